@@ -1,0 +1,3 @@
+name: adagrad
+_target_: torch.optim.Adagrad
+lr: 0.01

@@ -1,0 +1,5 @@
+name: nag
+_target_: torch.optim.SGD
+lr: 0.1
+momentum: 0.9
+nesterov: true

@@ -1,0 +1,79 @@
+"""The metrics of one run as text."""
+
+import math
+from collections.abc import Sequence
+
+from stability_gap.analysis.metrics import (
+    DECIMALS,
+    GAP_METRICS,
+    METRICS,
+    VARIANTS,
+    Metrics,
+    compute_metrics,
+)
+from stability_gap.runs.curves import Curves
+
+UNDEFINED = "n/a"
+_MEANING = {
+    "ACC": "final accuracy, %",
+    "FORG": "forgetting, points",
+    "min-ACC": "lowest accuracy on old tasks, %",
+    "TBP": "time below the earlier accuracy, steps",
+    "GD": "gap depth, points",
+    "DS": "decrease slope, points per step",
+    "RS": "recovery slope, points per step",
+    "WC-ACC": "worst-case accuracy, %",
+    "WF-10": "largest drop within 10 evaluations",
+    "WF-100": "largest drop within 100 evaluations",
+    "WP-10": "largest rise within 10 evaluations",
+    "WP-100": "largest rise within 100 evaluations",
+}
+
+
+def number(value: float, metric: str) -> str:
+    return UNDEFINED if math.isnan(value) else f"{value:z.{DECIMALS[metric]}f}"
+
+
+def align(rows: Sequence[Sequence[str]], left: Sequence[int]) -> str:
+    """Columns are flush right, except those numbered in `left`."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(
+            cell.ljust(width) if i in left else cell.rjust(width)
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def summarise(curves: Curves) -> str:
+    metrics = {variant: compute_metrics(curves, variant) for variant in VARIANTS}
+    rows = [["metric", *VARIANTS, ""]]
+    for name in METRICS:
+        rows.append(
+            [name, *(number(m.overall[name], name) for m in metrics.values()), _MEANING[name]]
+        )
+    never = ["{never_recovered} of {windows}".format(**m.counts) for m in metrics.values()]
+    rows.append(["never recovered", *never, "windows; their TBP is only a lower bound"])
+    parts = [align(rows, left=(0, 3))]
+    parts += [_windows(variant, m) for variant, m in metrics.items() if m.counts["windows"]]
+    if curves.tasks == 1:
+        parts.append(f"One task has no switch, so the gap metrics are undefined ({UNDEFINED}).")
+    elif any(m.counts["windows"] < len(m.windows) for m in metrics.values()):
+        parts.append(f"Evaluation was too sparse to see the gap: its metrics are {UNDEFINED}.")
+    elif (resolution := metrics["thesis"].resolution) > 1:
+        parts.append(
+            f"Evaluations are up to {resolution} steps apart and can miss the bottom of a gap. "
+            "Compare only with runs evaluated alike."
+        )
+    return "\n\n".join(parts)
+
+
+def _windows(variant: str, metrics: Metrics) -> str:
+    rows = [[f"window ({variant})", *GAP_METRICS, "recovered"]]
+    for (old, new), gap in metrics.windows.items():
+        recovered = {True: "yes", False: "never", None: UNDEFINED}[gap.recovered]
+        values = (number(getattr(gap, name), name) for name in GAP_METRICS)
+        rows.append([f"task {old} during task {new}", *values, recovered])
+    return align(rows, left=(0, 5))

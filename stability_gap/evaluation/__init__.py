@@ -1,0 +1,1 @@
+"""Accuracy after an update: the reference engine and the tuned one."""

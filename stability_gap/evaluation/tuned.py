@@ -1,0 +1,96 @@
+"""The tuned engine: 16-bit arithmetic settles the clear images, PyTorch the close ones."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stability_gap.data.examples import Examples
+from stability_gap.evaluation.reference import ReferenceEngine, Rows
+from stability_gap.kernels.blocks import Array
+from stability_gap.kernels.q15 import Lists, pack_inputs, pack_weights, q15_layer, settle
+
+CHUNK = 256  # Images whose activations stay in the second-level cache.
+SIGMAS = 6.0  # A margin is clear beyond this many (overestimated) standard errors of rounding.
+AUDITED = 2  # Images per task that PyTorch recomputes whatever their margin.
+
+
+class _Layer(NamedTuple):
+    panels: Array
+    lengths: Array
+    bias: Array
+    gain: float  # Summed variance of all logits per unit of this layer's rounding variance.
+
+
+class TunedEngine(ReferenceEngine):
+    """For the models that `linear_layers` accepts. docs/speed.md explains the method."""
+
+    name = "tuned"
+
+    def __init__(self, tests: Sequence[Examples]) -> None:
+        super().__init__(tests)
+        self._lists = []
+        for test in self.tests:
+            starts, entries, lengths = pack_inputs((test.pixels / 255).numpy())
+            self._lists.append((starts, entries.copy(), lengths))  # The copy drops the spare room.
+
+    def predict(self, model: nn.Module, picks: Sequence[Rows]) -> list[Tensor]:
+        with np.errstate(all="ignore"):  # Overflow and NaN end in the reference engine.
+            predictions = self._screened(model, picks)
+        return super().predict(model, picks) if predictions is None else predictions
+
+    def _screened(self, model: nn.Module, picks: Sequence[Rows]) -> list[Tensor] | None:
+        """The predictions, or None where 16 bits cannot be trusted with these weights."""
+        layers = _pack(model)
+        if not all(np.isfinite(layer.gain) for layer in layers):
+            return None
+        results = [_logits(layers, *task) for task in zip(self._lists, picks, strict=False)]
+        logits, errors = (np.concatenate(parts) for parts in zip(*results, strict=True))
+        classes, margins, tolerances = settle(logits, errors, SIGMAS)
+
+        ends = np.cumsum([len(pick) for pick in picks])[:-1]
+        close = ~(margins > tolerances)
+        if close.mean() > 0.5:
+            return None
+        inputs = []
+        for test, pick, flags in zip(self.tests, picks, np.split(close, ends), strict=False):
+            flags[:AUDITED] = True
+            inputs.append(test.inputs(torch.from_numpy(pick[flags])))
+        exact = model(torch.cat(inputs)).numpy()
+        # The tolerance rests on a model of the rounding, so check it on what was recomputed.
+        if not (np.ptp(exact - logits[close], axis=1) <= tolerances[close]).all():
+            return None
+        classes[close] = exact.argmax(1)
+        return [torch.from_numpy(part) for part in np.split(classes, ends)]
+
+
+def _pack(model: nn.Module) -> list[_Layer]:
+    linear = [part for part in model.children() if isinstance(part, nn.Linear)]
+    gains = np.ones(linear[-1].out_features, np.float32)
+    layers = []
+    for layer in reversed(linear):
+        panels, lengths, gains = pack_weights(layer.weight.detach().numpy(), gains)
+        bias = layer.bias.detach().numpy()
+        layers.append(_Layer(panels, lengths, bias, float(gains.sum(dtype=float))))
+    return layers[::-1]
+
+
+def _logits(layers: Sequence[_Layer], images: Lists, pick: Rows) -> tuple[Array, Array]:
+    """Approximate logits, and the standard error of a difference between two of them."""
+    logits = np.empty((len(pick), len(layers[-1].bias)), np.float32)
+    variances = np.zeros(len(pick))
+    for start in range(0, len(pick), CHUNK):
+        chunk = slice(start, start + CHUNK)
+        inputs, rows = images, pick[chunk]
+        for layer in layers:
+            floor = -np.inf if layer is layers[-1] else 0.0
+            values, variance = q15_layer(
+                inputs, rows, layer.panels, layer.lengths, layer.bias, floor
+            )
+            variances[chunk] += layer.gain * variance
+            if layer is not layers[-1]:
+                inputs, rows = pack_inputs(values), np.arange(len(rows))
+        logits[chunk] = values
+    return logits, np.sqrt(variances)

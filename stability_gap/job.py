@@ -1,0 +1,86 @@
+"""One run from its configuration to its folder, unless the folder already holds it."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stability_gap.analysis.metrics import VARIANTS, compute_metrics
+from stability_gap.errors import InputError
+from stability_gap.runs import store
+from stability_gap.runs.identity import folder_name, identity
+from stability_gap.settings import parse
+
+if TYPE_CHECKING:
+    from stability_gap.experiment import Experiment
+
+Progress = Callable[[int], None]
+
+
+class Job:
+    """Relative paths start at `base`, since a worker may have another working directory."""
+
+    def __init__(self, config: Mapping[str, Any], base: Path = Path()) -> None:
+        self.config = config
+        self.settings = parse(config)
+        self.folder = base / self.settings.output_dir / folder_name(config)
+
+    def finished(self) -> store.Run | None:
+        """The stored run, or None if it has to be made. What is not ours is never replaced."""
+        try:
+            run = store.read_run(self.folder)
+        except store.UnreadableRun as problem:
+            if problem.kind == "newer format":
+                raise
+            return None
+        if identity(run.config) != identity(self.config):
+            raise InputError(f"{self.folder} holds a run with other settings. Move it elsewhere.")
+        return run
+
+    def prepare(self, threads: int | None = None) -> "Experiment":
+        """Raises `InputError` for a run that cannot work. `threads` applies if none is set."""
+        from stability_gap.experiment import Experiment  # Imports torch, which takes seconds.
+
+        return Experiment(replace(self.settings, threads=self.settings.threads or threads))
+
+    def run(self, experiment: "Experiment", progress: Progress, wait: bool = True) -> store.Run:
+        """Without `wait`, raises `store.Busy` while another process makes the same run."""
+        with store.claim(self.folder, wait):
+            if run := self.finished():
+                return run
+            store.mark_unfinished(self.folder, self.config)
+            try:
+                self._train_and_write(experiment, progress)
+            except Exception as error:
+                with suppress(OSError):
+                    store.mark_unfinished(self.folder, self.config, describe(error))
+                raise
+        return store.read_run(self.folder)
+
+    def _train_and_write(self, experiment: "Experiment", progress: Progress) -> None:
+        start = time.perf_counter()
+        result = experiment.run(progress)
+        metrics = {variant: compute_metrics(result.curves, variant) for variant in VARIANTS}
+        record = {
+            "config": self.config,
+            "diverged_at": result.diverged_at,
+            "metrics": {variant: m.overall | m.counts for variant, m in metrics.items()},
+            "windows": {
+                variant: [
+                    {"task": old, "during": new, **asdict(gap)}
+                    for (old, new), gap in m.windows.items()
+                ]
+                for variant, m in metrics.items()
+            },
+            **result.provenance,
+            "wall_time_s": round(time.perf_counter() - start, 2),
+        }
+        store.write_run(self.folder, result.curves, record)
+
+
+def describe(error: BaseException) -> str:
+    """One line on why a run failed."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, InputError | OSError) else f"{type(error).__name__}: {text}"

@@ -1,0 +1,1 @@
+"""What one update trains on."""

@@ -1,0 +1,49 @@
+"""A perceptron's training pass in float32 that skips black pixels and inactive units."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stability_gap.kernels.product import WIDTH, sparse_product
+
+
+def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
+    sparse_product(left.detach().numpy(), right.detach().numpy(), out.numpy())
+
+
+class _LinearReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        out = inputs.new_empty(len(inputs), len(weight))
+        _multiply(inputs, weight.T, out)
+        context.save_for_backward(inputs, weight, out.add_(bias).relu_())
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        inputs, weight, out = context.saved_tensors
+        gradient = torch.ops.aten.threshold_backward(gradient, out, 0)
+        of_weight, of_inputs = torch.empty_like(weight), None
+        _multiply(inputs.T, gradient, of_weight.T)
+        if context.needs_input_grad[0]:
+            of_inputs = torch.empty_like(inputs)
+            _multiply(gradient, weight, of_inputs)
+        return of_inputs, of_weight, gradient.sum(0)
+
+
+def sparse_forward(layers: Sequence[nn.Linear]) -> Callable[[Tensor], Tensor]:
+    """The function that the layers compute with ReLUs between them, with the same gradients."""
+
+    def forward(inputs: Tensor) -> Tensor:
+        values = inputs.flatten(1)
+        for layer in layers[:-1]:
+            if layer.out_features >= WIDTH:
+                values = _LinearReLU.apply(values, layer.weight, layer.bias)
+            else:  # Most of a panel would be padding.
+                values = layer(values).relu()
+        return layers[-1](values)
+
+    return forward

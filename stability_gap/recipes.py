@@ -1,0 +1,48 @@
+"""Call what a `_target_` names, with errors that point at the setting."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from stability_gap.errors import InputError, ShapeError, suggest
+from stability_gap.settings import Recipe
+
+_FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.Adagrad)
+
+
+def _resolve(recipe: Recipe) -> Callable[..., Any]:
+    try:
+        return pkgutil.resolve_name(recipe.target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ShapeError(
+            f"Cannot import {recipe.group}._target_={recipe.target}: {error}"
+        ) from None
+
+
+def build(recipe: Recipe, *given: Any) -> Any:
+    target = _resolve(recipe)
+    try:
+        parameters = inspect.signature(target).parameters
+        if all(p.kind is not p.VAR_KEYWORD for p in parameters.values()):
+            names = [f"{recipe.group}.{name}" for name in list(parameters)[len(given) :]]
+            for key in recipe.arguments.keys() - parameters.keys():
+                hint = suggest(f"{recipe.group}.{key}", names)
+                raise ShapeError(f"{recipe.target} takes no '{key}'. {hint}")
+        return target(*given, **recipe.arguments)
+    except InputError:
+        raise
+    except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        raise InputError(f"The {recipe.group} settings were refused: {error}") from error
+
+
+def build_optimizer(recipe: Recipe, model: nn.Module) -> torch.optim.Optimizer:
+    """With a fused step, which passes over memory once, where torch has one for the CPU."""
+    chosen = recipe.arguments.keys() & {"fused", "foreach", "differentiable"}
+    if _resolve(recipe) in _FUSED and not chosen and next(model.parameters()).is_cpu:
+        recipe = replace(recipe, arguments={**recipe.arguments, "fused": True})
+    return build(recipe, model.parameters())

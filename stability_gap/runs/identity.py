@@ -1,0 +1,60 @@
+"""Which settings make a run the run it is, and the folder name that follows from them."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+RECORDED_ONLY = frozenset({"output_dir", "threads", "device", "eval.engine"})
+# Keys, each with the value that a run without it behaves as. That value is left out of the
+# identity, so that a key can be added without renaming, redoing or splitting older runs.
+IMPLIED: dict[str, Any] = {"init_seed": None, "eval.split": "test"}
+
+
+def canonical(value: Any) -> Any:
+    """One hashable spelling per value: 1.0 is 1, and a list is a tuple."""
+    if isinstance(value, list | tuple):
+        return tuple(map(canonical, value))
+    if isinstance(value, Mapping):
+        return tuple(sorted(flatten(value).items()))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Canonical values by the dotted keys that the command line uses."""
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = canonical(value)
+    return flat
+
+
+def identity(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in sorted(flatten(config).items())
+        if key not in RECORDED_ONLY and not (key in IMPLIED and IMPLIED[key] == value)
+    }
+
+
+def show(value: Any) -> str:
+    """A canonical value as it would be typed in an override."""
+    if isinstance(value, tuple):
+        return f"[{','.join(map(show, value))}]"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def folder_name(config: Mapping[str, Any]) -> str:
+    """Such as `sgd_lr0.1_momentum0.9_seed0_3f2a9c1b7d04`. Resuming relies on it never changing."""
+    settings = identity(config)
+    digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:12]
+    words = [str(settings.get("optimizer.name", "run"))] + [
+        f"{key}{show(settings[f'optimizer.{key}'])}"
+        for key in ("lr", "momentum", "alpha", "betas")
+        if f"optimizer.{key}" in settings
+    ]
+    label = re.sub(r"[^A-Za-z0-9._]+", "-", "_".join(words))[:48].strip("-._")
+    return f"{label or 'run'}_seed{show(settings.get('seed'))}_{digest}"
