@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 
 
+def as_inputs(images: Tensor) -> Tensor:
+    """Uint8 images as the float32 from 0 to 1 that a model gets."""
+    return images.float().div_(255)
+
+
 @dataclass(frozen=True)
 class Examples:
     """`pixels` is uint8 [examples, channels · height · width].
@@ -25,9 +30,9 @@ class Examples:
     def __getitem__(self, rows: slice) -> "Examples":
         return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
-    def inputs(self, rows: Tensor) -> Tensor:
-        """Float32 images [rows, *shape], from 0 to 1."""
-        return (self._moved(self.pixels.index_select(0, rows)) / 255).view(-1, *self.shape)
+    def take(self, rows: Tensor) -> Tensor:
+        """Uint8 images [rows, *shape]."""
+        return self._moved(self.pixels.index_select(0, rows)).view(-1, *self.shape)
 
     def applied(self) -> "Examples":
         """The same examples with their own, transformed pixels: larger, and quicker to draw."""

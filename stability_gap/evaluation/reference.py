@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from stability_gap.data.examples import Examples
+from stability_gap.data.examples import Examples, as_inputs
 
 Rows = NDArray[np.intp]
 BATCH = 2048
@@ -24,5 +24,6 @@ class ReferenceEngine:
         predictions = []
         for test, pick in zip(self.tests, picks, strict=False):
             batches = torch.from_numpy(pick).to(test.labels.device).split(BATCH)
-            predictions.append(torch.cat([model(test.inputs(rows)).argmax(1) for rows in batches]))
+            logits = [model(as_inputs(test.take(rows))) for rows in batches]
+            predictions.append(torch.cat(logits).argmax(1))
         return predictions

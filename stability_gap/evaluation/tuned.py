@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stability_gap.data.examples import Examples
+from stability_gap.data.examples import Examples, as_inputs
 from stability_gap.evaluation.reference import ReferenceEngine, Rows
 from stability_gap.kernels.blocks import Array
-from stability_gap.kernels.q15 import Lists, pack_inputs, pack_weights, q15_layer, settle
+from stability_gap.kernels.q15 import DEPTH, Lists, pack_inputs, pack_weights, q15_layer, settle
 
 CHUNK = 256  # Images whose activations stay in the second-level cache.
 SIGMAS = 6.0  # A margin is clear beyond this many (overestimated) standard errors of rounding.
 AUDITED = 2  # Images per task that PyTorch recomputes whatever their margin.
+SURVEYED, RARE = 1000, 0.03  # A pixel is rare if it is lit in under 3% of the first 1,000 images.
 
 
 class _Layer(NamedTuple):
@@ -31,10 +32,7 @@ class TunedEngine(ReferenceEngine):
 
     def __init__(self, tests: Sequence[Examples]) -> None:
         super().__init__(tests)
-        self._lists = []
-        for test in self.tests:
-            starts, entries, lengths = pack_inputs((test.pixels / 255).numpy())
-            self._lists.append((starts, entries.copy(), lengths))  # The copy drops the spare room.
+        self._lists = [_listed(test.pixels) for test in self.tests]
 
     def predict(self, model: nn.Module, picks: Sequence[Rows]) -> list[Tensor]:
         with np.errstate(all="ignore"):  # Overflow and NaN end in the reference engine.
@@ -54,16 +52,31 @@ class TunedEngine(ReferenceEngine):
         close = ~(margins > tolerances)
         if close.mean() > 0.5:
             return None
-        inputs = []
+        images = []
         for test, pick, flags in zip(self.tests, picks, np.split(close, ends), strict=False):
             flags[:AUDITED] = True
-            inputs.append(test.inputs(torch.from_numpy(pick[flags])))
-        exact = model(torch.cat(inputs)).numpy()
+            images.append(test.take(torch.from_numpy(pick[flags])))
+        exact = model(as_inputs(torch.cat(images))).numpy()
         # The tolerance rests on a model of the rounding, so check it on what was recomputed.
         if not (np.ptp(exact - logits[close], axis=1) <= tolerances[close]).all():
             return None
         classes[close] = exact.argmax(1)
         return [torch.from_numpy(part) for part in np.split(classes, ends)]
+
+
+def _listed(pixels: Tensor) -> Lists:
+    """The images' lists, grouped by how often a pixel is lit.
+
+    A block then holds weights that are worth keeping in the cache, and the rarely lit pixels
+    share one last block.
+    """
+    lit = np.count_nonzero(pixels[:SURVEYED].numpy(), axis=0) / min(SURVEYED, len(pixels))
+    order = np.argsort(-lit, kind="stable")
+    ordered = pixels.gather(1, torch.from_numpy(order).expand(len(pixels), -1))
+    starts, entries, lengths = pack_inputs(as_inputs(ordered).numpy())
+    entries = entries & ~0xFFFF | order.astype(np.int32)[entries & 0xFFFF]
+    busy = round(np.count_nonzero(lit > RARE) / DEPTH)
+    return np.ascontiguousarray(starts[:, [*range(busy + 1), -1]]), entries, lengths
 
 
 def _pack(model: nn.Module) -> list[_Layer]:
@@ -92,5 +105,5 @@ def _logits(layers: Sequence[_Layer], images: Lists, pick: Rows) -> tuple[Array,
             variances[chunk] += layer.gain * variance
             if layer is not layers[-1]:
                 inputs, rows = pack_inputs(values), np.arange(len(rows))
-        logits[chunk] = values
+        logits[chunk] = values[:, : logits.shape[1]]
     return logits, np.sqrt(variances)

@@ -10,7 +10,7 @@ from numba import njit
 
 from stability_gap.kernels.blocks import SET_BITS, Array, address, aligned, copy
 from stability_gap.kernels.compiler import kernel
-from stability_gap.kernels.simd import add_16_q15, add_80_q15, list_8_q15
+from stability_gap.kernels.simd import add_16_q15, add_80_q15, keep, list_8_q15, prefetch, rescale_8
 
 WIDE, NARROW = 80, 16
 DEPTH = 136  # Rows of a panel that fit into a first-level cache of 32 kB, beside the lists.
@@ -96,6 +96,7 @@ def pack_inputs(inputs: Array) -> Lists:
                 source = row + 4 * i if i < whole else address(tail)
                 at += list_8_q15(source, scale, i, address(SET_BITS), address(entries) + 4 * at)
         starts[n, blocks] = at
+    keep(tail)
     return starts, entries[:at], lengths
 
 
@@ -105,25 +106,31 @@ def q15_layer(
 ) -> tuple[Array, Array]:
     """max(inputs[pick] @ weight.T + bias, floor), and each example's rounding variance.
 
-    The variance is that of an output whose weights have unit length.
+    The variance is that of an output whose weights have unit length. Zero weights and biases pad
+    the outputs to a multiple of 16.
     """
     all_starts, entries, input_lengths = inputs
-    examples, outputs = len(pick), len(bias)
-    features = len(panels) // len(lengths)
+    examples, outputs = len(pick), len(lengths)
+    features = len(panels) // outputs
+    shifts = np.zeros(outputs, np.float32)
+    for j in range(len(bias)):
+        shifts[j] = bias[j]
     starts = np.empty((all_starts.shape[1], examples), np.intp)
     scales, variance = np.empty(examples, np.float32), np.empty(examples)
     for n in range(examples):
         for block in range(len(starts)):
             starts[block, n] = all_starts[pick[n], block]
+        for entry in range(starts[0, n], starts[-1, n], 16):
+            prefetch(address(entries) + 4 * entry)
         scales[n] = input_lengths[pick[n]] * STEP
         # One uniform rounding per term, and in sum about one each for the inputs and the weights.
         variance[n] = np.float64(scales[n]) ** 2 * (starts[-1, n] - starts[0, n] + 3) / 12
 
-    out = np.empty((examples, outputs), np.float32)
+    out = aligned(examples * outputs).reshape(examples, outputs)
     sums = aligned(examples * WIDE // 2).view(np.int16).reshape(examples, WIDE)
     lowest, first = np.float32(floor), 0
     while first < outputs:
-        width = _panel_width(first, len(lengths))
+        width = _panel_width(first, outputs)
         panel = address(panels) + 2 * first * features
         sums[:] = 0
         for block in range(len(starts) - 1):
@@ -134,13 +141,13 @@ def q15_layer(
                     add_80_q15(to, panel, at, at + 2, count)
                 else:
                     add_16_q15(to, panel, at, at + 2, count)
-        used, shift = np.uintp(min(width, outputs - first)), np.uintp(first)
+        factor, shift = address(lengths) + 4 * first, address(shifts) + 4 * first
         for n in range(examples):
-            scale = scales[n]
-            for j in range(used):
-                total = np.float32(sums[n, j]) * scale * lengths[shift + j] + bias[shift + j]
-                out[n, shift + j] = lowest if total < lowest else total
+            source, to = address(sums) + 2 * n * WIDE, address(out) + 4 * (n * outputs + first)
+            for j in range(0, 4 * width, 32):
+                rescale_8(source + j // 2, scales[n], factor + j, shift + j, lowest, to + j)
         first += width
+    keep((sums, shifts))
     return out, variance
 
 

@@ -134,6 +134,42 @@ def list_8_q15(context: Any, source: Any, scale: Any, first: Any, table: Any, ou
 
 
 @intrinsic
+def rescale_8(
+    context: Any, sums: Any, scale: Any, factors: Any, bias: Any, floor: Any, out: Any
+) -> Any:
+    """out = max(sums · scale · factors + bias, floor) for eight int16 sums. A NaN stays one."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        sums, scale, factors, bias, floor, out = arguments
+        values = builder.sitofp(_load(builder, sums, 0, ir.VectorType(_I16, 8)), _FLOATS)
+        values = builder.fmul(values, _broadcast(builder, scale, _FLOATS))
+        factors, bias = _load(builder, factors, 0, _FLOATS), _load(builder, bias, 0, _FLOATS)
+        values, floor = (
+            _float_step(builder, bias, factors, values),
+            _broadcast(builder, floor, _FLOATS),
+        )
+        _store(
+            builder, builder.select(builder.fcmp_ordered("<", values, floor), floor, values), out
+        )
+        return context.get_dummy_value()
+
+    pointer, number = types.intp, types.float32
+    return types.void(pointer, number, pointer, pointer, number, pointer), generate
+
+
+@intrinsic
+def prefetch(context: Any, place: Any) -> Any:
+    """Start loading a cache line into the second-level cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        line = _at(builder, arguments[0], 0, ir.IntType(8))
+        _call(builder, "llvm.prefetch.p0", line, _I32(0), _I32(2), _I32(1), returns=ir.VoidType())
+        return context.get_dummy_value()
+
+    return types.void(types.intp), generate
+
+
+@intrinsic
 def transpose_8x8(context: Any, source: Any, source_row: Any, out: Any, out_row: Any) -> Any:
     """Transpose a block of 32-bit words. The row strides are in bytes."""
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stability_gap.data.examples import Examples
+from stability_gap.data.examples import Examples, as_inputs
 
 
 def joint_batches(
@@ -25,6 +25,6 @@ def joint_batches(
                 for i, task in enumerate(seen)
             ]
             yield (
-                torch.cat([task.inputs(rows) for task, rows in parts]),
+                as_inputs(torch.cat([task.take(rows) for task, rows in parts])),
                 torch.cat([task.labels.index_select(0, rows) for task, rows in parts]),
             )
