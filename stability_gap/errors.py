@@ -15,6 +15,10 @@ class ShapeError(InputError):
     """A key is unknown or holds the wrong kind of value: the command is wrong, not one run."""
 
 
+class RunWarning(UserWarning):
+    """A run was left out of a result, or needs care."""
+
+
 def suggest(word: str, valid: Iterable[str]) -> str:
     """A sentence that names the nearest valid word, or else all of them."""
     names = sorted(valid)

@@ -16,6 +16,8 @@ from stability_gap.runs.files import write_atomically
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
 OPTIMIZER_COLOURS = dict(zip(("sgd", "nag", "adagrad", "rmsprop", "adam"), PALETTE, strict=False))
+# Tasks take Paul Tol's muted colours, so that none looks like an optimizer.
+TASK_COLOURS = ("#332288", "#44AA99", "#999933", "#882255", "#88CCEE", "#CC6677", "#117733")
 PAGE_WIDTH = 7.0  # Inches: the text width of a two-column paper.
 FONT = 8
 
@@ -26,8 +28,8 @@ def new_figure(height: float, width: float = PAGE_WIDTH) -> Figure:
 
 
 def task_colours(tasks: int) -> Sequence[ColorType]:
-    if tasks <= len(PALETTE):
-        return PALETTE[:tasks]
+    if tasks <= len(TASK_COLOURS):
+        return TASK_COLOURS[:tasks]
     return [matplotlib.colormaps["viridis"](x) for x in np.linspace(0, 0.95, tasks)]
 
 

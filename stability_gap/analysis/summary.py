@@ -1,7 +1,6 @@
 """The metrics of one run as text."""
 
 import math
-from collections.abc import Sequence
 
 from stability_gap.analysis.metrics import (
     DECIMALS,
@@ -11,9 +10,9 @@ from stability_gap.analysis.metrics import (
     Metrics,
     compute_metrics,
 )
+from stability_gap.analysis.tables import UNDEFINED, align
 from stability_gap.runs.curves import Curves
 
-UNDEFINED = "n/a"
 _MEANING = {
     "ACC": "final accuracy, %",
     "FORG": "forgetting, points",
@@ -32,19 +31,6 @@ _MEANING = {
 
 def number(value: float, metric: str) -> str:
     return UNDEFINED if math.isnan(value) else f"{value:z.{DECIMALS[metric]}f}"
-
-
-def align(rows: Sequence[Sequence[str]], left: Sequence[int]) -> str:
-    """Columns are flush right, except those numbered in `left`."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = (
-        "  ".join(
-            cell.ljust(width) if i in left else cell.rjust(width)
-            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    )
-    return "\n".join(line.rstrip() for line in lines)
 
 
 def summarise(curves: Curves) -> str:

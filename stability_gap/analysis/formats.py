@@ -1,0 +1,56 @@
+"""A summary of runs in each output format of the aggregator."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from stability_gap.analysis import tables
+from stability_gap.analysis.metrics import DECIMALS, DIRECTION, METRICS, THESIS_METRICS, Metrics
+from stability_gap.analysis.pooling import Group, Summary, count, estimate
+from stability_gap.analysis.tables import Cell, Number, Table
+from stability_gap.runs.identity import show
+from stability_gap.runs.store import without_nan
+
+_FOR_READING = {"text": tables.to_text, "markdown": tables.to_markdown, "latex": tables.to_latex}
+FORMATS = (*_FOR_READING, "csv", "json")
+
+
+def metric_column(groups: Sequence[Group[Metrics]], metric: str) -> list[Number]:
+    """Mean ± SE per group, the best in bold."""
+    estimates = (estimate(group, metric) for group in groups)
+    numbers = [Number(value.mean, value.se, DECIMALS[metric]) for value in estimates]
+    return tables.mark_best(numbers, DIRECTION.get(metric, 0))
+
+
+def never_recovered(group: Group[Metrics]) -> str:
+    windows = count(group, "windows")
+    return f"{count(group, 'never_recovered')} of {windows}" if windows else tables.UNDEFINED
+
+
+def summary_table(summary: Summary, metrics: Sequence[str] | None = None) -> Table:
+    """By default, those of the thesis's metrics that the runs define."""
+    groups = summary.groups
+    columns: list[tuple[str, Sequence[Cell]]] = [
+        (key, ["" if g.setting(key) is None else show(g.setting(key)) for g in groups])
+        for key in summary.keys
+    ]
+    columns.append(("n", [Number(len(group.runs), decimals=0) for group in groups]))
+    defined = (name for name in THESIS_METRICS if any(estimate(g, name).n for g in groups))
+    columns += [(name, metric_column(groups, name)) for name in metrics or defined]
+    if any(count(group, "windows") for group in groups):
+        columns.append(("never recovered", [never_recovered(group) for group in groups]))
+    if any(group.diverged for group in groups):
+        columns.append(("diverged", [Number(group.diverged, decimals=0) for group in groups]))
+    header, cells = zip(*columns, strict=True)
+    return Table(header, list(zip(*cells, strict=True)))
+
+
+def render(summary: Summary, form: str, variant: str, metrics: Sequence[str] | None = None) -> str:
+    if form in _FOR_READING:
+        return _FOR_READING[form](summary_table(summary, metrics))
+    records = summary.records(metrics or METRICS)
+    if form == "csv":
+        return tables.to_csv(records)
+    problems = [asdict(problem) for problem in summary.problems]
+    content = {"variant": variant, "configurations": records, "problems": problems}
+    return json.dumps(without_nan(content), indent=1) + "\n"

@@ -1,0 +1,1 @@
+"""The tables and figures of Obis (2025), from runs of this code."""
