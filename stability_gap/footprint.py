@@ -49,7 +49,8 @@ def check_memory(
 
 def _check(needs: dict[str, int], free: int, kind: str) -> None:
     if sum(needs.values()) > free:
+        largest = max(needs, key=lambda part: needs[part])
         raise InputError(
             f"This run needs about {sum(needs.values()) / 1e9:,.1f} GB of {kind}, but only "
-            f"{free / 1e9:,.1f} GB are free. The largest part is {max(needs, key=lambda k: needs[k])}."
+            f"{free / 1e9:,.1f} GB are free. The largest part is {largest}."
         )

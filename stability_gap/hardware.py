@@ -41,7 +41,7 @@ def describe(device: torch.device) -> dict[str, Any]:
 
 def versions() -> dict[str, str]:
     found = {"stability-gap": __version__, "python": platform.python_version()}
-    for package in ("torch", "torchvision", "numpy", "numba"):
+    for package in ("torchvision", "numpy", "numba"):
         with suppress(PackageNotFoundError):
             found[package] = version(package)
-    return found
+    return found | {"torch": str(torch.__version__)}  # With its build, such as +cpu.

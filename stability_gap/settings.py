@@ -107,7 +107,7 @@ def _optimizer(section: dict[str, Any]) -> Recipe:
         raise ShapeError("optimizer.name must be text: it labels the optimizer in tables.")
     if "betas" in section:
         betas = _numbers("optimizer.betas", section["betas"], "[0.9,0.99]")
-        if len(betas) < 2:
+        if len(betas) != 2 and str(section.get("_target_")).startswith("torch.optim."):
             raise ShapeError("optimizer.betas needs two numbers: 'optimizer.betas=[0.9,0.99]'.")
         section["betas"] = [float(beta) for beta in betas]  # torch refuses an int beside a float.
     if not isinstance(section.get("nesterov", False), bool):

@@ -62,6 +62,9 @@ class Command:
         self._loader = ConfigLoaderImpl(search_path)
         self._name = arguments.config_name or "config"
         self._overrides: list[str] = arguments.overrides
+        for override in self._overrides:
+            if override.lstrip("+").startswith(("hydra.run.dir=", "hydra.sweep.dir=")):
+                raise InputError(f"Set output_dir instead of {override.partition('=')[0]}.")
         self._parser = OverridesParser.create(config_loader=self._loader)
         self._master = self._compose(self._overrides, RunMode.MULTIRUN)
         self.is_sweep = bool(
@@ -95,6 +98,8 @@ class Command:
                 with self._explained(job):
                     config = self._loader.load_sweep_config(self._master, job)
                     entries.append(Entry(tuple(job), _plain(config)))
+        if not entries:
+            raise InputError("The sweep is empty: one of its ranges has no values.")
         return entries
 
     @property
@@ -162,8 +167,12 @@ def _folder(path: str | Path) -> Path:
     return Path(path).resolve()
 
 
-def main() -> None:
-    arguments = get_args_parser().parse_intermixed_args()
+def parse_arguments(argv: list[str] | None = None) -> Namespace:
+    return get_args_parser().parse_intermixed_args(argv)
+
+
+def main(argv: list[str] | None = None) -> None:
+    arguments = parse_arguments(argv)
     asks = ("help", "hydra_help", "cfg", "info", "shell_completion")
     if any(getattr(arguments, name) for name in asks):
         hydra.main(str(CONF), "config", version_base="1.3")(_plain)()

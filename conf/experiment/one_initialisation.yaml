@@ -6,6 +6,5 @@ init_seed: 0
 eval:
   every: ${scenario.steps_per_task}
 grid:
-  - optimizer=sgd optimizer.lr=0.001 optimizer.momentum=0,0.5,0.9 seed=range(5)
+  - optimizer=sgd optimizer.lr=0.001 optimizer.momentum=0,0.9 seed=range(5)
   - optimizer=sgd optimizer.lr=0.1 seed=range(5)
-  - optimizer=adagrad optimizer.lr=0.0001 seed=range(5)

@@ -166,9 +166,8 @@ def _notes(groups: Sequence[Group[Metrics]], keys: Sequence[str]) -> list[str]:
     for group in groups:
         for metric in METRICS:
             if 0 < (n := estimate(group, metric).n) < len(group.runs):
-                notes.append(
-                    f"{group.label(keys)}: {metric} is defined in only {n} of {len(group.runs)} runs"
-                )
+                share = f"{n} of {len(group.runs)} runs"
+                notes.append(f"{group.label(keys)}: {metric} is defined in only {share}")
         resolutions = (run.value.resolution for run in group.runs if run.value.counts["windows"])
         sparse = max([sparse, *resolutions])
     if sparse > 1:

@@ -117,7 +117,7 @@ def list_8(context: Any, source: Any, first: Any, table: Any, index: Any, value:
 
 @intrinsic
 def list_8_q15(context: Any, source: Any, scale: Any, first: Any, table: Any, out: Any) -> Any:
-    """Like `list_8`, for round(scale · float): the value in a word's high half, its position low."""
+    """Like `list_8`, for round(scale · float): each word has the value high, its position low."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         source, scale, first, table, out = arguments

@@ -59,7 +59,7 @@ def check(new: Path, stored: Path) -> Agreement:
         twins = {run.seed: run.value for run in reference.runs}
         for run in group.runs:
             if twin := twins.get(run.seed):
-                if twin.record == run.value.record:  # Down to the folder's name and the wall time.
+                if twin.record == run.value.record:  # Down to output_dir and the wall time.
                     raise InputError(f"{run.folder} is a copy of a stored run, not a new one.")
                 accuracies = twin.curves.accuracy, run.value.curves.accuracy
                 identical += np.array_equal(*accuracies, equal_nan=True)

@@ -1,0 +1,44 @@
+# Each target sets up what it needs in $(VENV). ARGS passes more arguments to its command.
+VENV ?= .venv
+PY := $(VENV)/bin/python
+SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
+	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
+
+.PHONY: run test lint benchmark grid tables figures docs reproduce reproduce-quick speed exactness
+
+run: $(VENV)/.installed
+	$(PY) -m stability_gap.train optimizer=rmsprop $(ARGS)
+
+test: $(VENV)/.dev
+	$(PY) -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+benchmark grid: $(VENV)/.installed
+	$(PY) -m stability_gap.train experiment=$@ $(ARGS)
+
+tables figures reproduce reproduce-quick: $(VENV)/.installed
+	$(PY) -m stability_gap.thesis $@ $(ARGS)
+
+docs: $(VENV)/.installed
+	$(PY) -m stability_gap.thesis docs --out docs
+
+speed exactness: $(VENV)/.installed
+	$(PY) benchmarks/$@.py $(ARGS)
+
+$(VENV)/.created:
+	@test -n "$(PYTHON)" || { echo "error: Python 3.11, 3.12 or 3.13 is needed." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	touch $@
+
+$(VENV)/.installed: pyproject.toml | $(VENV)/.created
+	$(PY) -m pip install -e .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(VENV)/.created
+	$(PY) -m pip install -e '.[dev]'
+	touch $(VENV)/.installed $@

@@ -1,0 +1,82 @@
+"""Small real runs, and made-up stored ones."""
+
+import copy
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from stability_gap.job import Job
+from stability_gap.runs import store
+from stability_gap.runs.curves import Curves
+from stability_gap.runs.identity import folder_name
+from stability_gap.train import Command, parse_arguments
+
+ROOT = Path(__file__).parents[1]
+TINY = (
+    "scenario.angles=[0,50]",
+    "scenario.steps_per_task=6",
+    "model.hidden=[96]",
+    "eval.samples=200",
+)
+
+
+@cache
+def _composed(overrides):
+    return Command(parse_arguments(list(overrides))).single()
+
+
+def config(*overrides):
+    return copy.deepcopy(_composed(overrides))
+
+
+def experiment(*overrides):
+    return Job(config(*TINY, *overrides)).prepare()
+
+
+def curves_of(*tasks, switches):
+    """Dense curves from each task's values, which start at its switch."""
+    accuracy = np.full((len(tasks[0]), len(tasks)), np.nan)
+    for task, (start, values) in enumerate(zip((0, *switches), tasks, strict=True)):
+        accuracy[start:, task] = values
+    return Curves(np.arange(len(accuracy)), accuracy, tuple(switches))
+
+
+def fake_run(root, final=90.0, *, overrides=(), seed=0, diverged_at=None, name=None):
+    """A stored run of two tasks with the given final accuracy and a gap 10 deep."""
+    settings = config(*overrides) | {"seed": seed}
+    if name is not None:
+        settings["optimizer"]["name"] = name
+    old = [final] * 12 + [final - 10] * 5 + [final] * 4
+    folder = Path(root) / folder_name(settings)
+    folder.mkdir(parents=True)
+    curves = curves_of(old, [final] * 11, switches=[10])
+    store.write_run(folder, curves, {"config": settings, "diverged_at": diverged_at})
+    return folder
+
+
+def start_training(folder, *arguments):
+    """The real command, in a process group of its own."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "stability_gap.train", *arguments],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+
+
+def wait_until(condition, process=None):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert process is None or process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
