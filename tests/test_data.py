@@ -7,6 +7,7 @@ import pytest
 import torch
 from torchvision.transforms.functional import rotate
 
+from stability_gap import kernels
 from stability_gap.data import embedded
 from stability_gap.data.examples import Examples, as_inputs
 from stability_gap.errors import InputError
@@ -50,7 +51,10 @@ def test_a_damaged_file_is_refused(damage, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("angle", [0, 50, 100, 150, -33.3, 45, 720])
-def test_rotation_is_torchvisions(data, angle):
+@pytest.mark.parametrize("compiled", [True, False])
+def test_rotation_is_torchvisions(data, angle, compiled, monkeypatch):
+    if not compiled:
+        monkeypatch.setattr(kernels, "obstacle", lambda: "switched off")
     (task,) = rotated(data, [angle])
     for ours, plain in ((task.train, data.train), (task.test.applied(), data.test)):
         assert torch.equal(ours.take(ROWS), rotate(plain.take(ROWS), angle))

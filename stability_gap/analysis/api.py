@@ -115,7 +115,8 @@ def plot_curves(folders: Folders, *, task: int = 1, where: Where | None = None) 
     labels = [label.replace("optimizer.", "").removeprefix("optimizer=") for label in labels]
     colours = bands.optimizer_colours(groups)
     lines = [
-        bands.band(g, task - 1, *look) for g, *look in zip(groups, labels, colours, strict=True)
+        bands.band(group, task - 1, label, colour)
+        for group, label, colour in zip(groups, labels, colours, strict=True)
     ]
     columns = max(1, 110 // (max(map(len, labels)) + 8))
     figure = plots.new_figure(3.8 + 0.17 * -(-len(groups) // columns))

@@ -90,6 +90,7 @@ def draw_gaps(
     _draw(main, bands, 0, bounds[-1], 0.6)
     dress(main, switches, "Updates", y_label)
     main.set_ylim(*(limits or _limits(bands, zoomed)))
+    main.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5]))
     for axes, switch in zip(zooms, zoomed, strict=True):
         length = bounds[list(bounds).index(switch) + 1] - switch
         first, last = switch - max(2, length / 25), switch + min(length, max(20, length / 5))

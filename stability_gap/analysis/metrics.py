@@ -42,7 +42,7 @@ def compute_metrics(curves: Curves, variant: str = "thesis") -> Metrics:
     tasks = [curves.task(task) for task in range(count)]
     by_task = [
         [
-            measure_window(*tasks[old], *bounds[new : new + 2], variant)
+            measure_window(*tasks[old], bounds[new], bounds[new + 1], variant)
             for new in range(old + 1, count)
         ]
         for old in range(count - 1)

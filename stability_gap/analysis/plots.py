@@ -54,7 +54,7 @@ def plot_run(curves: Curves, title: str = "") -> Figure:
         panels[0].plot(steps, values, color=colour, linewidth=0.8, label=f"Task {task + 1}")
         if task < curves.tasks - 1:
             old = steps >= curves.bounds[task + 1] - 0.1 * curves.bounds[1]
-            panels[1].plot(steps[old], values[old], color=colour, linewidth=0.8)
+            panels[1].plot(steps[old], values[old], color=colour, linewidth=0.5, alpha=0.85)
     for axes, label in zip(panels, ("Accuracy (%)", "Accuracy on old tasks (%)"), strict=False):
         dress(axes, curves.switches, y=label)
     panels[-1].set_xlabel("Updates (dashed: task switch)", fontsize=FONT)

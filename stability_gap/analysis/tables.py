@@ -122,6 +122,6 @@ def to_csv(records: Sequence[Mapping[str, Any]]) -> str:
         return show(value)
 
     out = io.StringIO()
-    rows = [records[0].keys(), *(record.values() for record in records)]
+    rows = [list(records[0]), *(list(record.values()) for record in records)]
     csv.writer(out, lineterminator="\n").writerows(map(cell, row) for row in rows)
     return out.getvalue()

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from stability_gap import kernels
+
 
 def as_inputs(images: Tensor) -> Tensor:
     """Uint8 images as the float32 from 0 to 1 that a model gets."""
@@ -32,21 +34,26 @@ class Examples:
 
     def take(self, rows: Tensor) -> Tensor:
         """Uint8 images [rows, *shape]."""
-        return self._moved(self.pixels.index_select(0, rows)).view(-1, *self.shape)
+        if self.source is None:
+            pixels = self.pixels.index_select(0, rows)
+        elif self.pixels.is_cpu and not kernels.obstacle():
+            from stability_gap.kernels.pixels import take_moved
+
+            arrays = (part.contiguous().numpy() for part in (self.pixels, rows, self.source))
+            pixels = torch.from_numpy(take_moved(*arrays))
+        else:
+            places = self.source.clamp(min=0).expand(len(rows), -1)
+            pixels = self.pixels.index_select(0, rows).gather(1, places) * (self.source >= 0)
+        return pixels.view(-1, *self.shape)
 
     def applied(self) -> "Examples":
         """The same examples with their own, transformed pixels: larger, and quicker to draw."""
-        return replace(self, pixels=self._moved(self.pixels), source=None)
+        everything = torch.arange(len(self), device=self.pixels.device)
+        return replace(self, pixels=self.take(everything).flatten(1), source=None)
 
     def to(self, device: torch.device) -> "Examples":
         source = None if self.source is None else self.source.to(device)
         return Examples(self.pixels.to(device), self.labels.to(device), self.shape, source)
-
-    def _moved(self, pixels: Tensor) -> Tensor:
-        if self.source is None:
-            return pixels
-        places = self.source.clamp(min=0).expand(len(pixels), -1)
-        return pixels.gather(1, places).mul_((self.source >= 0).to(torch.uint8))
 
 
 @dataclass(frozen=True)

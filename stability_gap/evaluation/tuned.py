@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from stability_gap.data.examples import Examples, as_inputs
 from stability_gap.evaluation.reference import ReferenceEngine, Rows
 from stability_gap.kernels.blocks import Array
+from stability_gap.kernels.pixels import take_moved
 from stability_gap.kernels.q15 import DEPTH, Lists, pack_inputs, pack_weights, q15_layer, settle
 
 CHUNK = 256  # Images whose activations stay in the second-level cache.
@@ -72,7 +73,7 @@ def _listed(pixels: Tensor) -> Lists:
     """
     lit = np.count_nonzero(pixels[:SURVEYED].numpy(), axis=0) / min(SURVEYED, len(pixels))
     order = np.argsort(-lit, kind="stable")
-    ordered = pixels.gather(1, torch.from_numpy(order).expand(len(pixels), -1))
+    ordered = torch.from_numpy(take_moved(pixels.numpy(), np.arange(len(pixels)), order))
     starts, entries, lengths = pack_inputs(as_inputs(ordered).numpy())
     entries = entries & ~0xFFFF | order.astype(np.int32)[entries & 0xFFFF]
     busy = round(np.count_nonzero(lit > RARE) / DEPTH)

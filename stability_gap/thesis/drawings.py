@@ -45,7 +45,7 @@ def momentum_steps() -> Figure:
     curvature, rate = np.array([0.35, 1.0]), 0.55
     start, carried = np.array([-3.2, -0.9]), np.array([1.0, 2.2])
     x, y = np.meshgrid(np.linspace(-4.6, 0.8, 80), np.linspace(-1.5, 2.3, 80))
-    figure = new_figure(2.6)
+    figure = new_figure(2.8)
     panels = (("sgd", "(a) SGD with momentum", start), ("nag", "(b) NAG", start + carried))
     for axes, (name, title, probe) in zip(figure.subplots(1, 2), panels, strict=True):
         descent, colour = -rate * curvature * probe, OPTIMIZER_COLOURS[name]

@@ -51,7 +51,12 @@ def on_first_task(
 
 def by_momentum(results: Results) -> Figure:
     figure = new_figure(7.2)
-    parts = zip(figure.subfigures(2), ("sgd", "nag"), ("(a) SGD", "(b) NAG"), strict=True)
+    parts = zip(
+        figure.subfigures(2, squeeze=False).flat,
+        ("sgd", "nag"),
+        ("(a) SGD", "(b) NAG"),
+        strict=True,
+    )
     for part, optimizer, title in parts:
         on_first_task(part, results, momenta(optimizer))
         part.suptitle(title, x=0.01, ha="left", fontsize=FONT + 1, fontweight="bold")
@@ -75,7 +80,13 @@ def on_all_tasks(results: Results, settings: Sequence[Setting]) -> Figure:
     old = [line.mean[line.steps >= bounds[t + 1]] for row in rows for t, line in enumerate(row)]
     limits = np.floor(min(values.min() for values in old)) - 1, 99
     figure = new_figure(1.6 * len(settings) + 0.2)
-    parts = zip(figure.subfigures(len(settings)), rows, settings, ascii_lowercase, strict=False)
+    parts = zip(
+        figure.subfigures(len(settings), squeeze=False).flat,
+        rows,
+        settings,
+        ascii_lowercase,
+        strict=False,
+    )
     for part, bands, setting, letter in parts:
         main = draw_gaps(part, bands, bounds, "Accuracy (%)", beside=True, limits=limits)
         main.set_title(f"({letter}) {setting.label}", loc="left", size=FONT + 1, fontweight="bold")
