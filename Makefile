@@ -5,7 +5,8 @@ SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 
-.PHONY: run test lint benchmark grid tables figures docs reproduce reproduce-quick speed exactness
+.PHONY: run test lint benchmark grid tables figures docs reproduce reproduce-quick speed exactness \
+	scaling
 
 run: $(VENV)/.installed
 	$(PY) -m stability_gap.train optimizer=rmsprop $(ARGS)
@@ -27,7 +28,7 @@ tables figures reproduce reproduce-quick: $(VENV)/.installed
 docs: $(VENV)/.installed
 	$(PY) -m stability_gap.thesis docs --out docs
 
-speed exactness: $(VENV)/.installed
+speed exactness scaling: $(VENV)/.installed
 	$(PY) benchmarks/$@.py $(ARGS)
 
 $(VENV)/.created:
@@ -36,9 +37,11 @@ $(VENV)/.created:
 	touch $@
 
 $(VENV)/.installed: pyproject.toml | $(VENV)/.created
-	$(PY) -m pip install -e .
+	@echo 'Installing into $(VENV). The first time, this takes a few minutes.'
+	$(PY) -m pip install --quiet -e .
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(VENV)/.created
-	$(PY) -m pip install -e '.[dev]'
+	@echo 'Installing into $(VENV). The first time, this takes a few minutes.'
+	$(PY) -m pip install --quiet -e '.[dev]'
 	touch $(VENV)/.installed $@

@@ -27,6 +27,7 @@ from hydra.errors import HydraException, MissingConfigException
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from tqdm import tqdm
 
 from stability_gap.errors import InputError, command_line, suggest
 from stability_gap.runs.identity import flatten
@@ -89,12 +90,14 @@ class Command:
             raise InputError("Only hydra/sweeper=basic is supported.")
         shared = [f"{key}={value}" for key, value in (sweeper.params or {}).items()]
         typed = list(OmegaConf.to_container(self._master.hydra.overrides.task) or [])
-        entries = []
+        jobs = []
         for line in self._master.get("grid") or [""]:
             words = [*shared, *shlex.split(str(line)), *map(str, typed)]
             with self._explained(words):
-                (jobs,) = BasicSweeper.split_arguments(self._parser.parse_overrides(words), None)
-            for job in jobs:
+                jobs += BasicSweeper.split_arguments(self._parser.parse_overrides(words), None)[0]
+        entries = []
+        with tqdm(jobs, "Checking settings", delay=2, leave=False, disable=None) as checking:
+            for job in checking:
                 with self._explained(job):
                     config = self._loader.load_sweep_config(self._master, job)
                     entries.append(Entry(tuple(job), _plain(config)))
