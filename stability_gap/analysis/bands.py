@@ -48,7 +48,7 @@ def optimizer_colours(groups: Sequence[Group[Curves]]) -> list[ColorType]:
     for i, name in enumerate(names):
         base = OPTIMIZER_COLOURS.get(name) or spare[others.index(name) % len(spare)]
         place, total = names[:i].count(name), names.count(name)
-        shade = float(np.linspace(0.62, -0.75, total)[place]) if total > 1 else 0
+        shade = float(np.linspace(0.52, -0.75, total)[place]) if total > 1 else 0
         red, green, blue = (
             c + (1 - c) * shade if shade > 0 else c * (1 + shade) for c in to_rgb(base)
         )
@@ -90,14 +90,14 @@ def draw_gaps(
     _draw(main, bands, 0, bounds[-1], 0.6)
     dress(main, switches, "Updates", y_label)
     main.set_ylim(*(limits or _limits(bands, zoomed)))
-    main.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5]))
+    main.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5]))
     for axes, switch in zip(zooms, zoomed, strict=True):
         length = bounds[list(bounds).index(switch) + 1] - switch
         first, last = switch - max(2, length / 25), switch + min(length, max(20, length / 5))
         _draw(axes, [line for line in bands if line.start < switch], first, last, 0.9)
         dress(axes, [switch], "Updates", y_label if axes is zooms[0] and not beside else "")
         axes.xaxis.set_major_locator(MaxNLocator(2 if beside else 3, integer=True, steps=[1, 2, 5]))
-        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5]))
+        axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5]))
         main.axvspan(first, last, color="0.93", linewidth=0, zorder=0)
     for axes in zooms:  # One scale for all zooms, so that depths compare.
         ranges = np.array([zoom.get_ylim() for zoom in zooms])
