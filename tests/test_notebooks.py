@@ -1,0 +1,15 @@
+import nbformat
+import pytest
+from helpers import ROOT
+from nbclient import NotebookClient
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_to_a_table_and_a_figure(path, tmp_path):
+    (tmp_path / "notebooks").mkdir()
+    (tmp_path / "multirun_outputs").symlink_to(ROOT / "multirun_outputs")
+    notebook = nbformat.read(path, as_version=4)
+    place = {"metadata": {"path": tmp_path / "notebooks"}}
+    NotebookClient(notebook, timeout=600, resources=place).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert {"text/html", "image/png"} <= {kind for o in outputs for kind in o.get("data", {})}
