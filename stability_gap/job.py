@@ -54,6 +54,8 @@ class Job:
             try:
                 self._train_and_write(experiment, progress)
             except Exception as error:
+                if _interrupted(error):
+                    raise KeyboardInterrupt from None
                 with suppress(OSError):
                     store.mark_unfinished(self.folder, self.config, describe(error))
                 raise
@@ -78,6 +80,13 @@ class Job:
             "wall_time_s": round(time.perf_counter() - start, 2),
         }
         store.write_run(self.folder, result.curves, record)
+
+
+def _interrupted(error: BaseException | None) -> bool:
+    """Numba wraps a Ctrl-C that arrives as a kernel returns in one SystemError or several."""
+    while isinstance(error, SystemError):
+        error = error.__cause__
+    return isinstance(error, KeyboardInterrupt)
 
 
 def describe(error: BaseException) -> str:
