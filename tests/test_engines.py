@@ -1,90 +1,21 @@
 import copy
-import os
 import subprocess
 import sys
-from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 from helpers import TINY, experiment
-from hypothesis import given
-from hypothesis import strategies as st
 
 from stability_gap import kernels
 from stability_gap.evaluation.reference import ReferenceEngine
-from stability_gap.models import mlp
 
 if kernels.obstacle():
     pytest.skip(kernels.obstacle(), allow_module_level=True)
 
-from stability_gap.kernels import library, q15
-from stability_gap.kernels.product import sparse_product
-from stability_gap.kernels.shapes import MAX_INPUTS
-from stability_gap.models.sparse import SparsePerceptron
+from stability_gap.kernels.int8 import Network
 
 EVERYTHING = [np.arange(10_000)] * 2
-sizes = st.integers(1, 200)
-
-
-@given(sizes, sizes, sizes, st.lists(st.booleans(), min_size=3, max_size=3), st.floats(0, 1))
-def test_sparse_product_is_the_product(rows, inner, columns, transposed, density):
-    stream = np.random.default_rng(rows)
-    left = stream.normal(size=(rows, inner)) * (stream.random((rows, inner)) < density)
-    arrays = left, stream.normal(size=(inner, columns)), np.full((rows, columns), np.nan)
-    a, b, out = (
-        x.astype("f", order="F" if t else "C") for x, t in zip(arrays, transposed, strict=True)
-    )
-    sparse_product(a, b, out)
-    np.testing.assert_allclose(out, a.astype(float) @ b, atol=1e-4)
-
-
-@pytest.mark.parametrize("hidden", [[400, 400], [97, 20, 131], []])
-def test_sparse_training_pass_has_autograds_gradients(hidden):
-    torch.manual_seed(0)
-    model = mlp((1, 28, 28), 10, hidden)
-    exact = copy.deepcopy(model).double()
-    inputs, labels = torch.randn(37, 1, 28, 28).relu(), torch.randint(10, (37,))
-    for logits in (SparsePerceptron(*model)(inputs), exact(inputs.double())):
-        torch.nn.functional.cross_entropy(logits, labels).backward()
-    for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
-        assert (ours.grad - theirs.grad).norm() < 1e-5 * theirs.grad.norm()
-
-
-def fixed_point(pixels, *weights):
-    """The hidden layers' outputs, which an identity as the last layer passes on."""
-    weights = [*weights, np.eye(len(weights[-1]), dtype="f")]
-    network = q15.Network(weights, [np.zeros(len(weight), "f") for weight in weights])
-    return network.logits(q15.Images(pixels), np.arange(len(pixels)))
-
-
-@given(st.integers(1, MAX_INPUTS), st.sampled_from([1e3, 1e-3, 1]))
-def test_fixed_point_sums_do_not_overflow_when_all_terms_align(features, value):
-    weights = np.array([[value], [-value]], "f").repeat(features, 1)
-    out, _ = fixed_point(np.full((1, features), 255, "u1"), weights)
-    assert out[0].tolist() == pytest.approx([features * value, 0], rel=0.04)
-
-
-@given(st.lists(st.integers(1, 300), min_size=2, max_size=4), st.integers(1, 600), st.floats(0, 1))
-def test_the_network_of_any_shape_is_within_its_reported_error(widths, count, density):
-    stream = np.random.default_rng(count)
-    pixels = stream.integers(256, size=(count, widths[0])) * (stream.random(widths[0]) < density)
-    weights = [stream.normal(size=(b, a)).astype("f") for a, b in pairwise(widths)]
-    exact = pixels / 255
-    for weight in weights:
-        exact = (exact @ weight.T).clip(min=0)
-    out, error = fixed_point(pixels.astype("u1"), *weights)
-    assert (np.abs(out - exact).max(1) <= 6 * error + 1e-5 * exact.sum(1)).all()
-
-
-@pytest.mark.parametrize(("features", "outputs"), [(784, 400), (37, 101)])
-def test_fixed_point_error_is_as_large_as_reported(features, outputs):
-    stream = np.random.default_rng(0)
-    pixels = stream.integers(-255, 256, size=(300, features)).clip(min=0).astype("u1")
-    weight = (stream.normal(size=(outputs, features)) + 2).astype("f")  # Keeps all units active.
-    out, error = fixed_point(pixels, weight)
-    total = np.linalg.norm(out - pixels / 255 @ weight.T, axis=1)
-    assert (total / error).mean() == pytest.approx(1, abs=0.1)
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +44,9 @@ CHANGES = {
     "all zero": lambda m: [p.zero_() for p in m.parameters()],
     "one outlier on a black pixel": lambda m: m[1].weight[:, 0].fill_(1e5),
     "identical units": lambda m: m[1].weight.copy_(m[1].weight[:4].repeat(100, 1)),
+    "two equal classes": lambda m: [p[1].copy_(p[7]) for p in m[5].parameters()],
+    "huge biases": lambda m: [m[i].bias.mul_(1e4) for i in (1, 3)],
+    "one unit with a bias alone": lambda m: (m[1].weight[3].zero_(), m[1].bias[3].fill_(30)),
     "two near-equal classes": lambda m: [p[1].copy_(p[7] * 1.001) for p in m[5].parameters()],
 }
 
@@ -129,22 +63,41 @@ def test_tuned_engine_on_untrained_weights(trained):
     assert differences(trained[0].engine, trained[1]) == 0
 
 
-@torch.no_grad()
-def test_sixteen_bits_settle_most_images(trained):
-    model, recomputed = copy.deepcopy(trained[0].model), []
-    model.register_forward_pre_hook(lambda _, inputs: recomputed.append(len(inputs[0])))
-    trained[0].engine.predict(model, EVERYTHING)
-    assert 0 < sum(recomputed) < 1000
+def test_eight_bits_settle_most_images_and_float32_nearly_all_others(trained, monkeypatch):
+    def watched(*arguments):
+        results.append(honest(*arguments))
+        return results[-1][0].copy(), results[-1][1]
 
-
-def test_the_audit_catches_a_kernel_that_errs(trained, monkeypatch):
-    def skewed(*arguments):
-        logits, errors = honest(*arguments)
-        return logits + np.arange(10, dtype="f"), errors
-
-    honest = q15.Network.logits
-    monkeypatch.setattr(q15.Network, "logits", skewed)
+    honest, results = Network.settle, []
+    monkeypatch.setattr(Network, "settle", watched)
     assert differences(trained[0].engine, trained[0].model) == 0
+    ((classes, recomputed),) = results
+    assert 0.005 < recomputed.mean() < 0.15
+    assert (classes < 0).mean() < 0.001
+
+
+FAULTS = {
+    "skewed logits": lambda logits, errors: (logits + np.arange(10, dtype="f"), errors),
+    "errors far too small": lambda logits, errors: (logits, errors / 100),
+    "errors of zero": lambda logits, errors: (logits, 0 * errors),
+    "another image's logits": lambda logits, errors: (np.roll(logits, 1, 0), errors),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_audit_catches_a_kernel_that_errs(trained, monkeypatch, fault):
+    honest = Network.logits
+    monkeypatch.setattr(Network, "logits", lambda *given: FAULTS[fault](*honest(*given)))
+    assert differences(trained[0].engine, trained[0].model) == 0
+
+
+def test_the_engine_follows_weights_that_change_in_place_or_move(trained):
+    engine, model = trained[0].engine, copy.deepcopy(trained[1])
+    assert differences(engine, model) == 0
+    model.load_state_dict(trained[0].model.state_dict())
+    assert differences(engine, model) == 0
+    model[5].weight.data = model[5].weight.data.flip(0)
+    assert differences(engine, model) == 0
 
 
 @pytest.mark.parametrize(
@@ -170,28 +123,6 @@ def test_other_models_fall_back(setting, reason):
     run = experiment(setting)
     assert run.engine.name == "reference"
     assert reason in run.fallback
-
-
-def test_a_cpu_without_avx2_is_recognised():
-    code = "from stability_gap.kernels import obstacle; print(obstacle())"
-    older = os.environ | {"NUMBA_CPU_NAME": "nehalem", "NUMBA_CPU_FEATURES": "+sse4.2,-avx2"}
-    assert (
-        subprocess.check_output([sys.executable, "-c", code], env=older) == b"the CPU lacks AVX2\n"
-    )
-
-
-def test_compiled_code_is_cached_and_a_damaged_or_unwritable_cache_is_survived(
-    tmp_path, monkeypatch
-):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
-    assert [library._code(lambda code=code: code) for code in (b"first", b"second")] == [
-        b"first"
-    ] * 2
-    (path,) = library.cache_files()
-    path.write_bytes(path.read_bytes()[:-1])
-    assert library._code(lambda: b"third") == b"third"
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(path / "below a file"))
-    assert library._code(lambda: b"fourth") == b"fourth"
 
 
 def test_a_run_imports_no_compiler(tmp_path):

@@ -132,8 +132,6 @@ class Evaluator:
         tests = self._engine.tests[: bisect_right(self._bounds, step)]
         picks = [draw(self._seed, step, i, len(t), self._settings) for i, t in enumerate(tests)]
         once = self._engine.alike and self._settings.samples is None
-        predictions = self._engine.predict(snapshot.model, picks[:1] if once else picks)
-        for task, predicted in enumerate(predictions * len(picks) if once else predictions):
-            rows = torch.from_numpy(picks[task]).to(self._device)
-            self._correct[row, task] = (predicted == tests[task].labels.index_select(0, rows)).sum()
+        counts = self._engine.correct(snapshot.model, picks[:1] if once else picks)
+        self._correct[row, : len(picks)] = counts
         self._spare.append(snapshot)

@@ -26,15 +26,25 @@ class ReferenceEngine:
     def test(self, task: int) -> Examples:
         """A task's test set with its pixels in place, made when it is first needed."""
         test = self.tests[task]
-        return self._applied.get(test) or self._applied.setdefault(test, test.applied())
+        if test not in self._applied:
+            self._applied.setdefault(test, test.applied())
+        return self._applied[test]
 
     def predict(self, model: nn.Module, picks: Sequence[Rows]) -> list[Tensor]:
         """The class that `model` gives to each picked image of the first `len(picks)` tasks."""
-        predictions = []
-        on_cpu = self.tests[0].labels.is_cpu
-        size = IMAGE_BATCH if on_cpu and linear_layers(model) is None else BATCH
-        for test, pick in zip(map(self.test, range(len(picks))), picks, strict=True):
-            batches = torch.from_numpy(pick).to(test.labels.device).split(size)
-            logits = [model(as_inputs(test.take(rows))) for rows in batches]
-            predictions.append(among(torch.cat(logits), test.outputs).argmax(-1))
-        return predictions
+        return [self.classes(model, task, pick) for task, pick in enumerate(picks)]
+
+    def correct(self, model: nn.Module, picks: Sequence[Rows]) -> Tensor:
+        """How many of each task's predictions are right."""
+        counts = []
+        for found, test, pick in zip(self.predict(model, picks), self.tests, picks, strict=False):
+            rows = torch.from_numpy(pick).to(found.device)
+            counts.append((found == test.labels.index_select(0, rows)).sum())
+        return torch.stack(counts)
+
+    def classes(self, model: nn.Module, task: int, pick: Rows) -> Tensor:
+        test = self.test(task)
+        size = IMAGE_BATCH if test.labels.is_cpu and linear_layers(model) is None else BATCH
+        batches = torch.from_numpy(pick).to(test.labels.device).split(size)
+        logits = [model(as_inputs(test.take(rows))) for rows in batches]
+        return among(torch.cat(logits), test.outputs).argmax(-1)

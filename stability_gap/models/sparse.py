@@ -9,16 +9,12 @@ from stability_gap.kernels.product import sparse_product
 from stability_gap.kernels.shapes import WIDTH
 
 
-def _multiply(left: Tensor, right: Tensor, out: Tensor) -> None:
-    sparse_product(left.detach().numpy(), right.detach().numpy(), out.numpy())
-
-
 class _LinearReLU(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         out = inputs.new_empty(len(inputs), len(weight))
-        _multiply(inputs, weight.T, out)
-        context.save_for_backward(inputs, weight, out.add_(bias).relu_())
+        sparse_product(inputs.numpy(), weight.numpy().T, out.numpy(), bias.numpy())
+        context.save_for_backward(inputs, weight, out)
         return out
 
     @staticmethod
@@ -27,10 +23,10 @@ class _LinearReLU(torch.autograd.Function):
         inputs, weight, out = context.saved_tensors
         gradient = torch.ops.aten.threshold_backward(gradient, out, 0)
         of_weight, of_inputs = torch.empty_like(weight), None
-        _multiply(inputs.T, gradient, of_weight.T)
+        sparse_product(inputs.numpy().T, gradient.numpy(), of_weight.numpy().T)
         if context.needs_input_grad[0]:
             of_inputs = torch.empty_like(inputs)
-            _multiply(gradient, weight, of_inputs)
+            sparse_product(gradient.numpy(), weight.numpy(), of_inputs.numpy())
         return of_inputs, of_weight, gradient.sum(0)
 
 

@@ -1,4 +1,4 @@
-"""Memory moves that the float32 and the 16-bit kernel share."""
+"""Memory moves that the float32 and the 8-bit kernels share."""
 
 from numba import njit
 

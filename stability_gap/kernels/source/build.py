@@ -5,15 +5,15 @@ from typing import Any
 from llvmlite import binding
 from numba import config, njit, types
 
-from stability_gap.kernels.source import pixels, product, q15
+from stability_gap.kernels.source import int8, pixels, product, rounding, settling
 
 KERNELS = (
     pixels.take_moved,
     product.sparse_product,
-    q15.pack_weights,
-    q15.list_images,
-    q15.network,
-    q15.leads,
+    rounding.pack_weights,
+    rounding.list_images,
+    int8.network,
+    settling.settle,
 )
 _AT_HAND = ("llvm.", "memset", "memcpy", "sqrtf")  # Built in, or part of every Python process.
 _BARE = {

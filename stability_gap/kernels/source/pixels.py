@@ -1,6 +1,6 @@
 """See kernels/pixels.py."""
 
-from stability_gap.kernels.source.simd import longs, octets
+from stability_gap.kernels.source.simd import longs, octets, prefetch
 
 
 def take_moved(
@@ -8,6 +8,8 @@ def take_moved(
 ) -> None:
     """`image` has room for an image behind one black pixel."""
     for n in range(count):
+        for line in range(0, size + 64, 64):
+            prefetch(pixels + longs(rows)[min(n + 2, count - 1)] * size + line)
         row, to = octets(pixels + longs(rows)[n] * size), octets(out + n * places)
         for i in range(size):
             octets(image)[1 + i] = row[i]

@@ -1,9 +1,11 @@
 """See kernels/product.py."""
 
+import numpy as np
+
 from stability_gap.kernels.shapes import FLOAT_DEPTH as DEPTH
 from stability_gap.kernels.shapes import WIDTH
 from stability_gap.kernels.source.blocks import clear, copy, helper
-from stability_gap.kernels.source.simd import add_floats, list_8, longs, prefetch
+from stability_gap.kernels.source.simd import add_rows, floats, list_8, longs, prefetch
 
 ROW = 4 * WIDTH
 
@@ -29,17 +31,30 @@ def _list_rows(
                 longs(starts)[lists] = at
 
 
+@helper
+def _activate(sums: int, rows: int, width: int, bias: int) -> None:
+    for i in range(rows):
+        row = floats(sums + i * ROW)
+        for j in range(width):
+            value = row[j] + floats(bias)[j]
+            row[j] = np.float32(0) if value < 0 else value  # A NaN stays one.
+
+
 def sparse_product(
     matrices: int,
     rows: int,
     inner: int,
     columns: int,
+    bias: int,
     table: int,
     panel: int,
     sums: int,
     lists: int,
 ) -> None:
-    """`matrices` holds the address and the two strides of each of left, right and out."""
+    """`matrices` holds the address and the two strides of each of left, right and out.
+
+    A `bias` that is not 0 is added, and a ReLU follows.
+    """
     blocks = (inner + DEPTH - 1) // DEPTH
     index = lists + 8 * (rows * blocks + 1)
     value = index + 4 * (rows * blocks * DEPTH + 8)
@@ -68,7 +83,10 @@ def sparse_product(
                         prefetch(coming + i * max(right[1], right[2]) + line)
                 at, end = starts[i], starts[i + 1]
                 if end > at:
-                    add_floats(
-                        sums + i * ROW, sums + i * ROW, panel, index + at, value + at, end - at
-                    )
+                    add_rows(sums + i * ROW, panel, index + at, value + at, end - at)
+        if bias:
+            _activate(sums, rows, width, bias + 4 * first)
         copy(rows, width, sums, ROW, 4, out[0] + first * out[2], out[1], out[2])
+
+
+multiply = helper(sparse_product)  # For other kernels.

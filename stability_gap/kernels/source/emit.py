@@ -1,0 +1,47 @@
+"""Shorthands for writing LLVM's instructions."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+VECTOR_BYTES = 32
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+BYTES, SHORTS, WORDS = ir.VectorType(I8, 32), ir.VectorType(I16, 16), ir.VectorType(I32, 8)
+FLOATS = ir.VectorType(ir.FloatType(), 8)
+
+
+def at(builder: Any, address: Any, offset: int, kind: Any) -> Any:
+    base = builder.inttoptr(address, I8.as_pointer())
+    return builder.bitcast(builder.gep(base, [I64(offset)]), kind.as_pointer())
+
+
+def load(builder: Any, address: Any, offset: int, kind: Any) -> Any:
+    return builder.load(at(builder, address, offset, kind), align=1)
+
+
+def store(builder: Any, value: Any, address: Any, offset: int = 0) -> None:
+    builder.store(value, at(builder, address, offset, value.type), align=1)
+
+
+def advance(builder: Any, address: Any, count: Any, size: int) -> Any:
+    """The address `count` items of `size` bytes on."""
+    return builder.add(address, builder.mul(builder.zext(count, I64), I64(size)))
+
+
+def call(builder: Any, name: str, *arguments: Any, returns: Any = None) -> Any:
+    signature = ir.FunctionType(returns or arguments[0].type, [a.type for a in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def fma(builder: Any, first: Any, second: Any, total: Any) -> Any:
+    return call(builder, "llvm.fma.v8f32", first, second, total)
+
+
+def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
+
+
+def broadcast(builder: Any, scalar: Any, kind: Any) -> Any:
+    first = builder.insert_element(kind(None), scalar, I32(0))
+    return shuffle(builder, first, first, [0] * kind.count)

@@ -1,0 +1,128 @@
+"""Turn approximate logits into classes, recomputing the close images. See kernels/int8.py."""
+
+import numpy as np
+
+from stability_gap.kernels.shapes import (
+    BARRED,
+    CLOSE,
+    INPUTS,
+    LAYER,
+    PADDED,
+    PIXELS,
+    SET,
+    SHIFTS,
+    UNITS,
+    WEIGHT,
+)
+from stability_gap.kernels.source.blocks import helper
+from stability_gap.kernels.source.int8 import classify
+from stability_gap.kernels.source.product import multiply
+from stability_gap.kernels.source.simd import floats, longs, octets, prefetch
+
+# A lead is clear beyond this many estimated errors, and beyond HEADROOM times the largest error
+# that a recomputed image shows, in the same unit.
+LEAST, HEADROOM = 3.5, 1.25
+AUDITED = 64  # Images that are recomputed whatever their lead.
+TIE = 2e-3  # A float32 lead under this share of the error may depend on the order of the sums.
+
+
+@helper
+def _lead(logits: int, classes: int, barred: int) -> tuple[int, np.float32]:
+    """The top class after adding `barred`, and its lead. That is NaN unless all are finite."""
+    best = second = np.float32(-np.inf)
+    top, broken = 0, np.float32(0)
+    for j in range(classes):
+        logit = floats(logits)[j]
+        score = logit + floats(barred)[j]
+        top = j if score > best else top
+        best, second = max(best, score), max(second, min(best, score))
+        broken += logit - logit
+    return top, best - second + broken
+
+
+@helper
+def _spread(first: int, second: int, classes: int) -> np.float32:
+    """The most that two sets of logits disagree on the difference of two classes."""
+    low, high, broken = np.float32(np.inf), np.float32(-np.inf), np.float32(0)
+    for j in range(classes):
+        error = floats(first)[j] - floats(second)[j]
+        low, high, broken = min(low, error), max(high, error), broken + error - error
+    return high - low + broken
+
+
+@helper
+def _recompute(layers: int, hidden: int, images: int, count: int, table: int, work: int) -> int:
+    """The last hidden layer of the images at these addresses, in float32. Returns where it is."""
+    values, out, matrices = longs(work)[0], longs(work)[1], longs(longs(work)[2])
+    stride = size = longs(layers)[INPUTS]
+    for n in range(count):
+        for line in range(0, size + 64, 64):
+            prefetch(longs(images)[min(n + 2, count - 1)] + line)
+        pixels, row = octets(longs(images)[n]), floats(values + 4 * n * size)
+        for i in range(size):
+            row[i] = np.float32(pixels[i]) * np.float32(1 / 255)
+    for number in range(hidden):
+        layer = longs(layers + 8 * LAYER * number)
+        inputs, units, padded = layer[INPUTS], layer[UNITS], layer[PADDED]
+        matrices[0], matrices[1], matrices[2] = values, 4 * stride, 4
+        matrices[3], matrices[4], matrices[5] = layer[WEIGHT], 4, 4 * inputs
+        matrices[6], matrices[7], matrices[8] = out, 4 * padded, 4
+        panel, sums, lists = longs(work)[3], longs(work)[4], longs(work)[5]
+        multiply(longs(work)[2], count, inputs, units, layer[SHIFTS], table, panel, sums, lists)
+        for n in range(count):
+            for j in range(units, padded):
+                floats(out)[n * padded + j] = 0
+        values, out, stride = out, values, padded
+    return values
+
+
+def settle(
+    layers: int,
+    hidden: int,
+    sets: int,
+    picks: int,
+    count: int,
+    table: int,
+    work: int,
+    logits: int,
+    errors: int,
+    leads: int,
+    tops: int,
+    exact: int,
+) -> None:
+    """`exact` comes zeroed, and marks what was recomputed. A tie gets the class -1."""
+    last, better = layers + 8 * LAYER * hidden, longs(work)[6]
+    close, images = longs(longs(work)[7]), longs(work)[8]
+    classes, stride, width = (
+        longs(last)[UNITS],
+        4 * longs(last)[PADDED],
+        longs(last)[PADDED - LAYER],
+    )
+    for n in range(count):
+        barred = longs(sets)[SET * longs(picks)[2 * n] + BARRED]
+        longs(tops)[n], lead = _lead(logits + n * stride, classes, barred)
+        floats(leads)[n] = lead / floats(errors)[n]
+    for n in range(0, count, (count + AUDITED - 1) // AUDITED):
+        floats(leads)[n] = 0
+    needed, n = LEAST, 0
+    while True:
+        found = 0
+        for _ in range(count):  # Once around, from where the last search ended.
+            if not (floats(leads)[n] > needed or octets(exact)[n]):
+                pick = longs(picks + 16 * n)
+                pixels = longs(sets)[SET * pick[0] + PIXELS]
+                close[found], longs(images)[found] = n, pixels + pick[1] * longs(layers)[INPUTS]
+                found += 1
+            n = n + 1 if n + 1 < count else 0
+            if found == CLOSE:
+                break
+        if found == 0:
+            return
+        rows = _recompute(layers, hidden, images, found, table, work)
+        for k in range(found):
+            place, error = close[k], floats(errors)[close[k]]
+            classify(last, rows + 4 * k * width, width, better)
+            top, lead = _lead(better, classes, longs(sets)[SET * longs(picks)[2 * place] + BARRED])
+            longs(tops)[place], octets(exact)[place] = top if lead > TIE * error else -1, 1
+            shown = HEADROOM * _spread(better, logits + place * stride, classes) / error
+            needed = max(needed, shown) if shown < np.inf else np.inf
