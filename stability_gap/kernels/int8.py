@@ -21,13 +21,14 @@ from stability_gap.kernels.shapes import (
     MAX_INPUTS,
     NARROW,
     ROW_STEP,
+    VECTOR,
     WIDE,
 )
 
-# Row m lists the set bits of m as 8 rows of a list, and again as 8 bytes.
-SET_BITS = aligned(256 * 32, np.uint8).reshape(256, 32)
+# Row m has the set bits of m as rows of a list, and as places among a first and a second 8 bytes.
+SET_BITS = aligned(256 * 64, np.uint8).reshape(256, 64)
 SET_BITS[:, :16] = (library.SET_BITS * ROW_STEP).astype(np.uint16).view(np.uint8)
-SET_BITS[:, 16:] = np.tile(library.SET_BITS, 2)
+SET_BITS[:, 16:] = np.tile(library.SET_BITS, 6) + np.repeat([0, 8, 0], 16)
 
 
 def _padded(size: int, unit: int) -> int:
@@ -97,29 +98,29 @@ class Network:
         if max(widths[:-1]) > MAX_INPUTS:
             raise ValueError("the layers are too wide")
         self._size, self._classes, self._hidden = widths[0], widths[-1], len(weights) - 1
-        self._noise, self._layers = np.zeros((len(weights), 1), np.float32), []
+        self._floats, self._layers = np.zeros((len(weights), 3), np.float32), []
         for number, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
             (units, inputs), (wide, padded) = weight.shape, _panels(len(weight))
-            size = padded * (rows := _padded(inputs + 1, NARROW))
+            rows = _padded(inputs + 1, VECTOR)
+            size = rows * (wide * WIDE + (padded - wide * WIDE) // NARROW * VECTOR)
             if number == self._hidden:
-                size = 4 * (padded := _padded(units, CLASSES)) * _panels(inputs)[1]
-            rounded = _zeros(size, np.int8), _zeros(padded), _zeros(padded), _zeros(inputs)
-            record = inputs, units, padded, rows, wide, weight, bias, *rounded, self._noise[number]
-            self._layers.append(record)
-        widest = max(widths[0], *(_panels(width)[1] for width in widths[1:-1]))
-        self._packing = aligned(NARROW * widest, np.int8)
+                size = 2 * (padded := _padded(units, CLASSES)) * _panels(inputs)[1]
+            rounded = _zeros(size, np.int8), _zeros(padded, np.int16), _zeros(padded, np.int16)
+            given_and_rounded = weight, bias, *rounded, _zeros(inputs), self._floats[number]
+            self._layers.append((inputs, units, padded, rows, wide, *given_and_rounded))
+        widest = max(widths[0], padded, *(_panels(width)[1] for width in widths[1:-1]))
+        self._packing = aligned(VECTOR * widest, np.int8), aligned(widest)
         self._screening = (
             aligned(CHUNK * widest, np.int16),
             np.empty(CHUNK * (3 * widest + 32), np.uint8),
             np.zeros((CHUNK + 2, 3), np.int64),
             *np.empty((2, CHUNK), np.float32),
-            aligned(widest),
+            aligned(widest + 16, np.int16),
         )
         self._settling = (
             *aligned(2 * CLOSE * widest).reshape(2, -1),
             np.empty(9, np.int64),
             *workspace(CLOSE, widest),
-            np.empty(padded, np.float32),
             *np.empty((2, CLOSE), np.int64),
         )
         self._padded_classes, self._records = padded, _table(*self._layers)
@@ -130,8 +131,8 @@ class Network:
 
     def round(self) -> bool:
         """Take the weights as they are now. False if they are not finite or too large."""
-        call("pack_weights", self._records, self._hidden, self._packing)
-        return bool(np.isfinite(self._noise).all())
+        call("pack_weights", self._records, self._hidden, *self._packing)
+        return bool(np.isfinite(self._floats).all())
 
     def logits(self, picks: Picks) -> tuple[Array, Array]:
         """Approximate logits, padded, and the estimated standard error of a difference of two."""

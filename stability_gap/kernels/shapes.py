@@ -6,7 +6,8 @@ FLOAT_DEPTH = 88  # Rows of a panel that fit into the cache.
 
 # The 8-bit network. A layer's units lie in wide panels, and the first of those may each take a
 # narrow one along, so that 400 units are three passes over an image's list.
-WIDE, NARROW = 128, 32
+WIDE, NARROW = 128, 16
+VECTOR = 32  # Bytes. A narrow row takes a whole one, and uses the first half of each of its halves.
 ROW_STEP = 16  # Lists count rows in this unit, which an address can scale to either width.
 CHUNK = 128  # Images whose sums and lists stay in the cache.
 CLASSES = 10  # Outputs of the last layer that are summed at a time.
@@ -26,11 +27,14 @@ WEIGHT_LENGTH = (2**15 - 1) // INPUT_LENGTH
     WIDE_PANELS,
     WEIGHT,  # The model's own, in float32.
     BIAS,
-    PANELS,  # The rounded weights. The last layer's stay float32, interleaved for `dot_products`.
-    STEPS,  # Per unit, what one level of its weights is worth.
-    SHIFTS,  # The bias with its padding.
+    PANELS,  # The rounded weights. The last layer's have 16 bits, interleaved for `dot_products`.
+    FACTORS,  # Per unit, what one level of its weights is worth, as a 16-bit share of SCALE.
+    SHIFTS,  # Per unit, its bias as a 16-bit share of LARGEST_BIAS.
     GAINS,  # Per input, the summed variance of all logits that a unit of variance in it causes.
-    NOISE,  # One float: the logits' variance from this layer's rounding, at an input step of 1.
+    FLOATS,  # See below.
 ) = range(LAYER := 12)
+# A layer's floats. If a level of its inputs is worth 1, a level of its outputs is worth SCALE, and
+# its rounding gives the logits the variance NOISE: for the last layer, per squared input length.
+SCALE, LARGEST_BIAS, NOISE = range(3)
 # A set of images, in longs. From PIXELS on, they are addresses.
 IMAGES, PIXELS, LABELS, ENTRIES, IMAGE_STEPS, BARRED = range(SET := 6)

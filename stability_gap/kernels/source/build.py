@@ -15,7 +15,7 @@ KERNELS = (
     int8.network,
     settling.settle,
 )
-_AT_HAND = ("llvm.", "memset", "memcpy", "sqrtf")  # Built in, or part of every Python process.
+_AT_HAND = ("llvm.", "memset", "memcpy", "sqrt")  # Built in, or part of every Python process.
 _BARE = {
     "error_model": "numpy",
     "_nrt": False,

@@ -5,7 +5,6 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-VECTOR_BYTES = 32
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 BYTES, SHORTS, WORDS = ir.VectorType(I8, 32), ir.VectorType(I16, 16), ir.VectorType(I32, 8)
 FLOATS = ir.VectorType(ir.FloatType(), 8)

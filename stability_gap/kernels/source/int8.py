@@ -6,48 +6,46 @@ An image's entry is three longs: where its list's rows and values lie, and its p
 import numpy as np
 
 from stability_gap.kernels.shapes import (
+    BIAS,
     CHUNK,
     CLASSES,
     ENTRIES,
+    FACTORS,
+    FLOATS,
     GROUPS,
     IMAGE_STEPS,
     INPUT_LENGTH,
     LABELS,
+    LARGEST_BIAS,
     LAYER,
     NARROW,
     NOISE,
     PADDED,
     PANELS,
     ROWS,
+    SCALE,
     SET,
     SHIFTS,
-    STEPS,
+    UNITS,
+    VECTOR,
     WIDE,
     WIDE_PANELS,
 )
-from stability_gap.kernels.source.blocks import helper, summing
-from stability_gap.kernels.source.rounding import inverse, room
-from stability_gap.kernels.source.simd import dot_products, floats, longs, octets, prefetch, shorts
+from stability_gap.kernels.source.blocks import helper
+from stability_gap.kernels.source.rounding import room
+from stability_gap.kernels.source.simd import floats, longs, octets, prefetch, shorts
 from stability_gap.kernels.source.simd8 import (
+    activate,
     add_more_pixels,
     add_more_units,
     add_pixels,
     add_units,
-    list_8_bytes,
-    rescale_8,
-    round_32,
+    dot_products,
+    list_units,
 )
 
 # Float32 rounds too, so an error is at least this share of the summed sizes of its logits.
 SIZE_SHARE = np.float32(1e-4)
-
-
-@summing
-def _length(row: int, count: int) -> np.float32:
-    squares = np.float32(0)
-    for i in range(count):
-        squares += floats(row)[i] * floats(row)[i]
-    return np.sqrt(squares)
 
 
 @helper
@@ -57,7 +55,7 @@ def _multiply(layer: int, of_pixels: bool, count: int, entries: int, sums: int) 
     panels = longs(layer)[WIDE_PANELS]
     for number in range(panels):
         first, extra = number * WIDE, panels * WIDE + number * NARROW
-        wide, narrow = weights + first * rows, weights + extra * rows
+        wide, narrow = weights + first * rows, weights + (panels * WIDE + number * VECTOR) * rows
         for n in range(count):
             entry, out = entries + 24 * n, sums + 2 * n * outputs
             if of_pixels and number == 0:
@@ -74,28 +72,25 @@ def _multiply(layer: int, of_pixels: bool, count: int, entries: int, sums: int) 
 
 
 @helper
-def _list_units(row: int, count: int, table: int, lists: int, entry: int) -> np.float32:
-    """Round a row of activations and list those that are left. Returns what one level is worth."""
-    step = _length(row, count) / room(INPUT_LENGTH, count)
-    scale, values, listed = inverse(step), lists + 2 * count + 16, 0
-    for first in range(0, count, 32):
-        lit = round_32(row + 4 * first, scale, row + first)
-        for i in range(0, 32, 8):
-            index, value = lists + 2 * listed, values + listed
-            listed += list_8_bytes(row + first + i, lit >> i & 255, first + i, table, index, value)
+def _list(row: int, count: int, squares: float, table: int, lists: int, entry: int) -> np.float32:
+    """Round a row of activations and list those that are left. Returns the new level's worth."""
+    scale = np.int64(min(2**15 * room(INPUT_LENGTH, count) / np.sqrt(squares), 2**15 - 1))
+    values = lists + 2 * count + 16
+    listed = list_units(row, count, scale, table, lists, values)
     shorts(lists)[listed] = octets(values)[listed] = 0
     longs(entry)[0], longs(entry)[1], longs(entry)[2] = lists, values, (listed + 1) // 2
-    return step
+    return np.float32(2**15) / np.float32(scale)
 
 
 @helper
-def classify(last: int, row: int, count: int, out: int) -> np.float32:
-    """The last layer, in float32. Returns the sum of the logits' sizes."""
-    classes, size = longs(last)[PADDED], np.float32(0)
-    for first in range(0, classes, CLASSES):
-        dot_products(row, longs(last)[PANELS] + 4 * first * count, count, out + 4 * first)
-    for j in range(classes):
-        floats(out)[j] += floats(longs(last)[SHIFTS])[j]
+def _classify(record: int, row: int, count: int, step: float, out: int) -> np.float32:
+    """The last layer. Returns the sum of the logits' sizes."""
+    last, size = longs(record), np.float32(0)
+    scale = step * floats(last[FLOATS])[SCALE]
+    for first in range(0, last[PADDED], CLASSES):
+        dot_products(row, last[PANELS] + 2 * first * count, count, scale, out + 4 * first)
+    for j in range(last[UNITS]):
+        floats(out)[j] += floats(last[BIAS])[j]
         size += abs(floats(out)[j])
     return size
 
@@ -150,18 +145,22 @@ def network(
                 longs(entries)[3 * n + i] = longs(source[ENTRIES])[3 * image + i]
         for number in range(hidden):
             layer = longs(layers + 8 * LAYER * number)
-            outputs, factors, bias = layer[PADDED], layer[STEPS], layer[SHIFTS]
+            outputs, numbers = layer[PADDED], floats(layer[FLOATS])
             _multiply(layers + 8 * LAYER * number, number == 0, images, entries, sums)
             for n in range(images):
-                step, start = steps[n], sums + 2 * n * outputs
-                variances[n] += np.float64(step) ** 2 * floats(layer[NOISE])[0]
-                for i in range(outputs // 8):
-                    rescale_8(start + 16 * i, step, factors + 32 * i, bias + 32 * i, row + 32 * i)
+                variances[n] += np.float64(steps[n]) ** 2 * numbers[NOISE]
+                step, start = steps[n] * numbers[SCALE], sums + 2 * n * outputs
+                bias = numbers[LARGEST_BIAS] / step
+                fits = bias < 2**14 - 1
+                levels = np.int64(bias + 0.5) if fits else 0
+                if not fits:  # Float32 takes this image.
+                    variances[n] = np.inf
+                squares = activate(start, outputs, layer[FACTORS], layer[SHIFTS], levels, row)
                 if number < hidden - 1:
-                    place = lists + n * (3 * outputs + 32)
-                    steps[n] = _list_units(row, outputs, table, place, entries + 24 * n)
-                else:
-                    size = classify(
-                        last, row, outputs, logits + 4 * places[n] * longs(last)[PADDED]
-                    )
-                    floats(errors)[places[n]] = np.sqrt(variances[n]) + SIZE_SHARE * size
+                    place, entry = lists + n * (3 * outputs + 32), entries + 24 * n
+                    steps[n] = step * _list(row, outputs, squares, table, place, entry)
+                    continue
+                out = logits + 4 * places[n] * longs(last)[PADDED]
+                size = _classify(last, row, outputs, step, out)
+                noise = np.float64(step) ** 2 * squares * floats(longs(last)[FLOATS])[NOISE]
+                floats(errors)[places[n]] = np.sqrt(variances[n] + noise) + SIZE_SHARE * size

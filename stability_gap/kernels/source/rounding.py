@@ -5,19 +5,24 @@ import numpy as np
 from stability_gap.kernels.shapes import (
     BIAS,
     CLASSES,
+    FACTORS,
+    FLOATS,
     GAINS,
     INPUT_LENGTH,
     INPUTS,
+    LARGEST_BIAS,
     LAYER,
+    MAX_INPUTS,
     NARROW,
     NOISE,
     PADDED,
     PANELS,
     ROW_STEP,
     ROWS,
+    SCALE,
     SHIFTS,
-    STEPS,
     UNITS,
+    VECTOR,
     WEIGHT,
     WEIGHT_LENGTH,
     WIDE,
@@ -56,56 +61,90 @@ def _survey(row: int, count: int, factor: np.float32, gain: int) -> tuple[np.flo
     return np.sqrt(max(above, below)), np.int32(largest).view(np.float32)
 
 
+@summing
+def _size(row: int, count: int, gain: int) -> np.float32:
+    """The sum of the weights' sizes. Adds their squares to `gain`."""
+    total = np.float32(0)
+    for i in range(count):
+        total += abs(floats(row)[i])
+        floats(gain)[i] += floats(row)[i] * floats(row)[i]
+    return total
+
+
 @helper
-def _pack_hidden(record: int, limit: int, gains: int, work: int) -> None:
+def _pack_hidden(record: int, limit: int, gains: int, work: int, steps: int) -> None:
     """Round to at most ±`limit`, into the wide panels and then the narrow ones."""
     layer = longs(record)
-    inputs, units, steps = layer[INPUTS], layer[UNITS], floats(layer[STEPS])
-    length, noise = room(WEIGHT_LENGTH, inputs), 0.0
-    for first in range(0, units, NARROW):
-        clear(work, NARROW // 4 * inputs)
-        for j in range(min(NARROW, units - first)):
+    inputs, units, wide = layer[INPUTS], layer[UNITS], layer[WIDE_PANELS] * WIDE
+    length, first = room(WEIGHT_LENGTH, inputs), 0
+    while first < units:
+        clear(work, VECTOR // 4 * inputs)
+        count = VECTOR if first < wide else NARROW
+        for j in range(min(count, units - first)):
             row, gain = layer[WEIGHT] + 4 * (first + j) * inputs, floats(gains)[first + j]
             longer, largest = _survey(row, inputs, gain, layer[GAINS])
-            step = steps[first + j] = max(longer / length, largest / np.float32(limit))
-            noise += (INPUT_LENGTH * np.float64(step)) ** 2 * gain
+            step = floats(steps)[first + j] = max(longer / length, largest / np.float32(limit))
             # Four units share a word, so that words can be transposed.
-            fours, shift = words(work + j // 4 * 4 * inputs), np.int32(8 * (j % 4))
+            byte = j if first < wide else j + j // 8 * 8
+            fours, shift = words(work + byte // 4 * 4 * inputs), np.int32(8 * (j % 4))
             scale = inverse(step)
             for i in range(inputs):
                 fours[i] |= np.int32(np.int32(np.rint(floats(row)[i] * scale)) & 255) << shift
-        width = WIDE if first < layer[WIDE_PANELS] * WIDE else NARROW
-        out = layer[PANELS] + (first - first % width) * layer[ROWS] + first % width
-        copy(inputs, NARROW // 4, work, 4, 4 * inputs, out, width, 4)
-    for i in range(inputs):
+        if first < wide:
+            place, width = (first - first % WIDE) * layer[ROWS] + first % WIDE, WIDE
+        else:
+            place, width = (wide + (first - wide) // NARROW * VECTOR) * layer[ROWS], VECTOR
+        copy(inputs, VECTOR // 4, work, 4, 4 * inputs, layer[PANELS] + place, width, 4)
+        first += count
+
+
+@helper
+def _scale_hidden(record: int, gains: int, steps: int) -> None:
+    """Bring all units to one scale, at which their sums take half of 16 bits and the bias half."""
+    layer, scale, largest, noise = longs(record), np.float32(0), np.float32(0), 0.0
+    bias, numbers = floats(layer[BIAS]), floats(layer[FLOATS])
+    for j in range(layer[UNITS]):
+        scale, largest = max(scale, 2 * floats(steps)[j]), max(largest, abs(bias[j]))
+    for j in range(layer[UNITS]):
+        step = np.float64(floats(steps)[j])
+        shorts(layer[FACTORS])[j] = np.int32(np.rint(2**15 * step * inverse(scale)))
+        shorts(layer[SHIFTS])[j] = np.int32(np.rint((2**15 - 1) * bias[j] * inverse(largest)))
+        # Rounded: the unit's weights, and four numbers on the way to its output. A bias that is
+        # not finite spoils the sum.
+        spread = (INPUT_LENGTH * step) ** 2 + 4 * np.float64(scale) ** 2 + 0 * bias[j]
+        noise += spread * floats(gains)[j]
+    for i in range(layer[INPUTS]):
         noise += floats(layer[GAINS])[i]
-    # Each weight and each input is off by a uniform share of its step.
-    floats(layer[NOISE])[0] = noise / 12
+    # Each number is off by a uniform share of its step.
+    numbers[SCALE], numbers[LARGEST_BIAS], numbers[NOISE] = scale, largest, noise / 12
 
 
 @helper
 def _pack_last(record: int, padded_inputs: int) -> None:
-    layer = longs(record)
+    """The sizes of a class's weights add up to under 2**15, so its sum fits into 32 bits."""
+    layer, most = longs(record), np.float32(0)
+    for j in range(layer[UNITS]):
+        most = max(most, _size(layer[WEIGHT] + 4 * j * layer[INPUTS], layer[INPUTS], layer[GAINS]))
+    step, numbers = most / np.float32(2**15 - MAX_INPUTS), floats(layer[FLOATS])
+    numbers[SCALE], numbers[NOISE], scale = step, 2 * step**2 / 12, inverse(step)
     for j in range(layer[UNITS]):
         row = floats(layer[WEIGHT] + 4 * j * layer[INPUTS])
-        out = floats(layer[PANELS] + 4 * ((j - j % CLASSES) * padded_inputs + 8 * (j % CLASSES)))
+        out = shorts(layer[PANELS] + 2 * ((j - j % CLASSES) * padded_inputs + 16 * (j % CLASSES)))
         for i in range(layer[INPUTS]):
-            out[(i - i % 8) * CLASSES + i % 8] = row[i]
-            floats(layer[GAINS])[i] += row[i] * row[i]
+            out[(i & -16) * CLASSES + (i & 15)] = np.int32(np.rint(row[i] * scale))
 
 
-def pack_weights(layers: int, hidden: int, work: int) -> None:
-    """The padding comes zeroed. `work` has room for `NARROW` bytes per input."""
+def pack_weights(layers: int, hidden: int, work: int, steps: int) -> None:
+    """The padding comes zeroed. `work` has a vector per input, and `steps` a float per unit."""
     for number in range(hidden, -1, -1):
         record = layers + 8 * LAYER * number
         layer = longs(record)
         clear(layer[GAINS], layer[INPUTS])
-        for j in range(layer[UNITS]):
-            floats(layer[SHIFTS])[j] = floats(layer[BIAS])[j]
         if number == hidden:
             _pack_last(record, layer[PADDED - LAYER])
         else:  # Two pixels' weights are added in 8 bits.
-            _pack_hidden(record, 127 if number else 63, layer[GAINS + LAYER], work)
+            _pack_hidden(record, 127 if number else 63, layer[GAINS + LAYER], work, steps)
+            _scale_hidden(record, layer[GAINS + LAYER], steps)
 
 
 @helper

@@ -4,25 +4,24 @@ import numpy as np
 
 from stability_gap.kernels.shapes import (
     BARRED,
+    BIAS,
     CLOSE,
     INPUTS,
     LAYER,
     PADDED,
     PIXELS,
     SET,
-    SHIFTS,
     UNITS,
     WEIGHT,
 )
-from stability_gap.kernels.source.blocks import helper
-from stability_gap.kernels.source.int8 import classify
+from stability_gap.kernels.source.blocks import helper, summing
 from stability_gap.kernels.source.product import multiply
 from stability_gap.kernels.source.simd import floats, longs, octets, prefetch
 
 # A lead is clear beyond this many estimated errors, and beyond HEADROOM times the largest error
 # that a recomputed image shows, in the same unit.
 LEAST, HEADROOM = 3.5, 1.25
-AUDITED = 64  # Images that are recomputed whatever their lead.
+AUDITED = 32  # Images that are recomputed whatever their lead.
 TIE = 2e-3  # A float32 lead under this share of the error may depend on the order of the sums.
 
 
@@ -50,9 +49,17 @@ def _spread(first: int, second: int, classes: int) -> np.float32:
     return high - low + broken
 
 
+@summing
+def _dot(first: int, second: int, count: int) -> np.float32:
+    total = np.float32(0)
+    for i in range(count):
+        total += floats(first)[i] * floats(second)[i]
+    return total
+
+
 @helper
 def _recompute(layers: int, hidden: int, images: int, count: int, table: int, work: int) -> int:
-    """The last hidden layer of the images at these addresses, in float32. Returns where it is."""
+    """The padded logits of the images at these addresses, in float32. Returns where they are."""
     values, out, matrices = longs(work)[0], longs(work)[1], longs(longs(work)[2])
     stride = size = longs(layers)[INPUTS]
     for n in range(count):
@@ -68,12 +75,14 @@ def _recompute(layers: int, hidden: int, images: int, count: int, table: int, wo
         matrices[3], matrices[4], matrices[5] = layer[WEIGHT], 4, 4 * inputs
         matrices[6], matrices[7], matrices[8] = out, 4 * padded, 4
         panel, sums, lists = longs(work)[3], longs(work)[4], longs(work)[5]
-        multiply(longs(work)[2], count, inputs, units, layer[SHIFTS], table, panel, sums, lists)
-        for n in range(count):
-            for j in range(units, padded):
-                floats(out)[n * padded + j] = 0
+        multiply(longs(work)[2], count, inputs, units, layer[BIAS], table, panel, sums, lists)
         values, out, stride = out, values, padded
-    return values
+    last = longs(layers + 8 * LAYER * hidden)
+    for n in range(count):
+        for j in range(last[UNITS]):
+            total = _dot(values + 4 * n * stride, last[WEIGHT] + 4 * j * last[INPUTS], last[INPUTS])
+            floats(out)[n * last[PADDED] + j] = total + floats(last[BIAS])[j]
+    return out
 
 
 def settle(
@@ -90,18 +99,15 @@ def settle(
     tops: int,
     exact: int,
 ) -> None:
-    """`exact` comes zeroed, and marks what was recomputed. A tie gets the class -1."""
-    last, better = layers + 8 * LAYER * hidden, longs(work)[6]
-    close, images = longs(longs(work)[7]), longs(work)[8]
-    classes, stride, width = (
-        longs(last)[UNITS],
-        4 * longs(last)[PADDED],
-        longs(last)[PADDED - LAYER],
-    )
+    """`exact` comes zeroed, and marks what 8 bits did not settle. What float32 cannot gets -1."""
+    last, close, images = longs(layers + 8 * LAYER * hidden), longs(longs(work)[6]), longs(work)[7]
+    classes, stride = last[UNITS], 4 * last[PADDED]
     for n in range(count):
         barred = longs(sets)[SET * longs(picks)[2 * n] + BARRED]
         longs(tops)[n], lead = _lead(logits + n * stride, classes, barred)
         floats(leads)[n] = lead / floats(errors)[n]
+        if not floats(errors)[n] < np.inf:
+            longs(tops)[n], octets(exact)[n] = -1, 1
     for n in range(0, count, (count + AUDITED - 1) // AUDITED):
         floats(leads)[n] = 0
     needed, n = LEAST, 0
@@ -120,8 +126,7 @@ def settle(
             return
         rows = _recompute(layers, hidden, images, found, table, work)
         for k in range(found):
-            place, error = close[k], floats(errors)[close[k]]
-            classify(last, rows + 4 * k * width, width, better)
+            place, error, better = close[k], floats(errors)[close[k]], rows + k * stride
             top, lead = _lead(better, classes, longs(sets)[SET * longs(picks)[2 * place] + BARRED])
             longs(tops)[place], octets(exact)[place] = top if lead > TIE * error else -1, 1
             shown = HEADROOM * _spread(better, logits + place * stride, classes) / error

@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from stability_gap.kernels.shapes import CLASSES, WIDTH
+from stability_gap.kernels.shapes import VECTOR, WIDTH
 from stability_gap.kernels.source.emit import (
     FLOATS,
     I8,
@@ -18,7 +18,6 @@ from stability_gap.kernels.source.emit import (
     I32,
     I64,
     SHORTS,
-    VECTOR_BYTES,
     WORDS,
     advance,
     at,
@@ -43,13 +42,13 @@ def _pointer(kind: Any) -> Any:
 
 
 floats, longs = _pointer(types.float32), _pointer(types.int64)
-words, shorts, octets = _pointer(types.int32), _pointer(types.uint16), _pointer(types.uint8)
+words, shorts, octets = _pointer(types.int32), _pointer(types.int16), _pointer(types.uint8)
 
 
 @intrinsic
 def add_rows(context: Any, sums: Any, panel: Any, index: Any, value: Any, size: Any) -> Any:
     """sums += Σ value[i] · row index[i], for lists of `size` bytes. The sums stay in registers."""
-    offsets = range(0, 4 * WIDTH, VECTOR_BYTES)
+    offsets = range(0, 4 * WIDTH, VECTOR)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         sums, panel, index, value, size = arguments
@@ -72,31 +71,6 @@ def add_rows(context: Any, sums: Any, panel: Any, index: Any, value: Any, size: 
 
 
 @intrinsic
-def dot_products(context: Any, row: Any, weights: Any, size: Any, out: Any) -> Any:
-    """The products of `size` floats with `CLASSES` rows of weights, interleaved in eights."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        row, weights, size, out = arguments
-        stride = builder.mul(size, I64(4))
-        totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(CLASSES)]
-        with cgutils.for_range_slice(builder, I64(0), stride, I64(VECTOR_BYTES)) as (done, _):
-            values = load(builder, builder.add(row, done), 0, FLOATS)
-            place = advance(builder, weights, done, CLASSES)
-            for i, total in enumerate(totals):
-                line = load(builder, place, i * VECTOR_BYTES, FLOATS)
-                builder.store(fma(builder, values, line, builder.load(total)), total)
-        for i, total in enumerate(totals):
-            lanes = builder.load(total)
-            for bit in (4, 2, 1):
-                swapped = shuffle(builder, lanes, lanes, [lane ^ bit for lane in range(8)])
-                lanes = builder.fadd(lanes, swapped)
-            store(builder, builder.extract_element(lanes, I32(0)), out, 4 * i)
-        return context.get_dummy_value()
-
-    return types.void(*[types.intp] * 4), generate
-
-
-@intrinsic
 def list_8(context: Any, source: Any, first: Any, table: Any, index: Any, value: Any) -> Any:
     """Store the non-zero ones of 8 floats, and their rows' offsets, from row `first` on.
 
@@ -107,7 +81,7 @@ def list_8(context: Any, source: Any, first: Any, table: Any, index: Any, value:
         source, first, table, index, value = arguments
         words = load(builder, source, 0, WORDS)
         mask = builder.bitcast(builder.icmp_signed("!=", words, WORDS(None)), I8)
-        lanes = load(builder, advance(builder, table, mask, VECTOR_BYTES), 0, WORDS)
+        lanes = load(builder, advance(builder, table, mask, VECTOR), 0, WORDS)
         rows = builder.add(lanes, broadcast(builder, builder.trunc(first, I32), WORDS))
         step = SHORTS([4 * WIDTH // _OFFSET_UNIT] * 16)
         store(builder, call(builder, "llvm.x86.avx2.permd", words, lanes), value)
