@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from stability_gap.errors import InputError, ShapeError, suggest
+from stability_gap.optimizers.rmsprop import quick_step
 from stability_gap.settings import Recipe
 
 _FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)
@@ -46,10 +47,17 @@ def _eager(kind: Any) -> Any:
     """One of torch's optimizers without the wrappers that serve `torch.compile` and the profiler.
 
     The first of them to run imports the compiler, which takes longer than importing torch.
+    RMSprop also gets a quicker step.
     """
     names = ("add_param_group", "state_dict", "load_state_dict", "step")
     methods = {name: inspect.unwrap(getattr(kind, name)) for name in names}
-    methods["step"] = torch.no_grad()(methods["step"])
+    own_step = torch.no_grad()(methods["step"])
+
+    def step(self: Any, closure: Any = None) -> Any:
+        quick = kind is torch.optim.RMSprop and closure is None and quick_step(self)
+        return None if quick else own_step(self, closure)
+
+    methods["step"] = step
     methods["step"].hooked = True
     return type(kind.__name__, (kind,), {"__module__": kind.__module__, **methods})
 

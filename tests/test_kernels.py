@@ -10,10 +10,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stability_gap import kernels
+from stability_gap import kernels, recipes
 from stability_gap.models import mlp
+from stability_gap.optimizers.rmsprop import quick_step
+from stability_gap.settings import Recipe
 
 if kernels.obstacle():
+    # Where they should work, kernels that fail to compile must not pass as skipped tests.
+    assert not os.environ.get("SYSTEM_TESTS") or "code depends" not in kernels.obstacle()
     pytest.skip(kernels.obstacle(), allow_module_level=True)
 
 from stability_gap.kernels import int8, library
@@ -137,6 +141,44 @@ def test_what_would_reach_outside_the_arrays_is_refused():
         network.settle(picks, *(part[1:] for part in network.logits(picks)))
     with pytest.raises(ValueError, match="fit each other"):
         int8.Network(weights[::-1], biases[::-1])
+
+
+@pytest.mark.parametrize(
+    ("options", "quick"),
+    [
+        ({"lr": 0.001, "alpha": 0.9}, True),
+        ({"lr": 0.5, "alpha": 0.0, "eps": 1e-3}, True),
+        ({"eps": 1e-20}, True),
+        ({"momentum": 0.5}, False),
+        ({"centered": True}, False),
+        ({"weight_decay": 0.1}, False),
+        ({"maximize": True}, False),
+    ],
+)
+def test_the_quick_rmsprop_is_torchs(options, quick, monkeypatch):
+    def watched(optimizer):
+        taken.append(quick_step(optimizer))
+        return taken[-1]
+
+    taken, model = [], mlp((1, 5, 7), 3, [13])
+    monkeypatch.setattr(recipes, "quick_step", watched)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    twin = copy.deepcopy(model)
+    ours = recipes.build_optimizer(Recipe("optimizer", "torch.optim.RMSprop", options), model)
+    theirs, chance = torch.optim.RMSprop(twin.parameters(), **options), torch.manual_seed(0)
+    for step in range(6):
+        for weights, others in zip(model.parameters(), twin.parameters(), strict=True):
+            sizes = torch.tensor([0, 1e-17, 1e-8, 1, 1e3])[torch.arange(weights.numel()) % 5]
+            weights.grad = torch.randn(weights.shape, generator=chance) * sizes.view_as(weights)
+            others.grad = weights.grad.clone()
+        if step == 3:
+            model[1].bias.grad = twin[1].bias.grad = None
+        ours.step()
+        theirs.step()
+    assert taken == [False, quick, quick, False, quick, quick]
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-6, atol=1e-8)
+    states = ours.state_dict()["state"], theirs.state_dict()["state"]
+    torch.testing.assert_close(*states, rtol=1e-6, atol=0)
 
 
 def test_a_cpu_without_avx2_is_recognised():

@@ -5,11 +5,13 @@ from typing import Any
 from llvmlite import binding
 from numba import config, njit, types
 
-from stability_gap.kernels.source import int8, pixels, product, rounding, settling
+from stability_gap.kernels.source import int8, pixels, product, rmsprop, rounding, settling
 
 KERNELS = (
     pixels.take_moved,
     product.sparse_product,
+    rmsprop.average_squares,
+    rmsprop.descend,
     rounding.pack_weights,
     rounding.list_images,
     int8.network,

@@ -46,6 +46,16 @@ words, shorts, octets = _pointer(types.int32), _pointer(types.int16), _pointer(t
 
 
 @intrinsic
+def multiply_add(context: Any, first: Any, second: Any, total: Any) -> Any:
+    """In float32, rounded once."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return call(builder, "llvm.fma.f32", *arguments)
+
+    return types.float32(*[types.float32] * 3), generate
+
+
+@intrinsic
 def add_rows(context: Any, sums: Any, panel: Any, index: Any, value: Any, size: Any) -> Any:
     """sums += Σ value[i] · row index[i], for lists of `size` bytes. The sums stay in registers."""
     offsets = range(0, 4 * WIDTH, VECTOR)
