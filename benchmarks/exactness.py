@@ -5,12 +5,17 @@ Takes the overrides of `stability_gap.train`, and exits with 1 if over one in 10
 
 import sys
 from collections.abc import Sequence
+from typing import Any
+from unittest.mock import patch
 
+import torch
 from torch import Tensor, nn
 
+from stability_gap.data.examples import among, as_inputs
 from stability_gap.errors import InputError, command_line
 from stability_gap.evaluation.reference import ReferenceEngine, Rows
 from stability_gap.job import Job
+from stability_gap.kernels.int8 import Network
 from stability_gap.train import Command, parse_arguments
 
 
@@ -19,23 +24,41 @@ class BothEngines(ReferenceEngine):
         super().__init__(tuned.tests)
         self.tuned = tuned
         self.counts: list[tuple[int, int]] = []
+        self.leads: list[float] = []  # Of the top logit, where the engines differ.
 
     def predict(self, model: nn.Module, picks: Sequence[Rows]) -> list[Tensor]:
         expected = super().predict(model, picks)
-        for ours, theirs in zip(self.tuned.predict(model, picks), expected, strict=True):
-            self.counts.append((int((ours != theirs).sum()), len(theirs)))
+        for task, ours in enumerate(self.tuned.predict(model, picks)):
+            rows = torch.from_numpy(picks[task])[ours != expected[task]]
+            self.counts.append((len(rows), len(ours)))
+            if len(rows):
+                test = self.test(task)
+                tops = among(model(as_inputs(test.take(rows))), test.outputs).topk(2).values
+                self.leads += (tops[:, 0] - tops[:, 1]).tolist()
         return expected
 
 
 def main() -> None:
+    settle, recomputed, tied = Network.settle, [], []
+
+    def counted(*arguments: Any) -> Any:
+        classes, exact = settle(*arguments)
+        recomputed.append(int(exact.sum()))
+        tied.append(int((classes < 0).sum()))
+        return classes, exact
+
     with command_line():
         experiment = Job(Command(parse_arguments()).single()).prepare()
         if experiment.engine.name != "tuned":
             raise InputError("This run does not use the tuned engine.")
         experiment.engine = both = BothEngines(experiment.engine)
-        result = experiment.run()
+        with patch.object(Network, "settle", counted):
+            result = experiment.run()
     different, total = map(sum, zip(*both.counts, strict=True))
     print(f"{different:,} of {total:,} predictions differ.")
+    if different:
+        print(f"The top logit of those leads by at most {max(both.leads):.1e}.")
+    print(f"Left to float32: {sum(recomputed) / total:.1%}. Left to PyTorch: {sum(tied):,}.")
     print(f"weights_sha256 under the reference engine: {result.provenance['weights_sha256']}")
     sys.exit(different * 100_000 > total)
 

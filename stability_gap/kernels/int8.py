@@ -124,10 +124,8 @@ class Network:
             *np.empty((2, CLOSE), np.int64),
         )
         self._padded_classes, self._records = padded, _table(*self._layers)
-        self._screening_table, self._settling_table = (
-            _table(self._screening),
-            _table(self._settling),
-        )
+        self._screening_table = _table(self._screening)
+        self._settling_table = _table(self._settling)
 
     def round(self) -> bool:
         """Take the weights as they are now. False if they are not finite or too large."""
@@ -137,20 +135,12 @@ class Network:
     def logits(self, picks: Picks) -> tuple[Array, Array]:
         """Approximate logits, padded, and the estimated standard error of a difference of two."""
         self._check(picks)
-        logits, errors = (
-            np.empty((picks.count, self._padded_classes), "f"),
-            np.empty(picks.count, "f"),
-        )
+        logits = np.empty((picks.count, self._padded_classes), np.float32)
+        errors = np.empty(picks.count, np.float32)
         order = np.empty(picks.count + GROUPS * len(picks.sets) + 1, np.int64)
-        given = (
-            self._records,
-            self._hidden,
-            picks.records,
-            len(picks.sets),
-            picks.pairs,
-            picks.count,
-        )
-        call("network", *given, SET_BITS, self._screening_table, order, logits, errors)
+        images = picks.records, len(picks.sets), picks.pairs, picks.count
+        work = SET_BITS, self._screening_table, order
+        call("network", self._records, self._hidden, *images, *work, logits, errors)
         return logits, errors
 
     def settle(self, picks: Picks, logits: Array, errors: Array) -> tuple[Array, Array]:

@@ -18,10 +18,10 @@ from stability_gap.kernels.source.blocks import helper, summing
 from stability_gap.kernels.source.product import multiply
 from stability_gap.kernels.source.simd import floats, longs, octets, prefetch
 
-# A lead is clear beyond this many estimated errors, and beyond HEADROOM times the largest error
-# that a recomputed image shows, in the same unit.
-LEAST, HEADROOM = 3.5, 1.25
-AUDITED = 32  # Images that are recomputed whatever their lead.
+# Leads and errors count in units of each image's estimated error. A lead is clear beyond HEADROOM
+# times the largest error that any recomputed image shows. To find that, some images are always
+# recomputed: FEWEST, and a SHARE of all. AUDITED of them are spread evenly, the rest the closest.
+HEADROOM, FEWEST, SHARE, AUDITED = 1.5, 128, 0.02, 32
 TIE = 2e-3  # A float32 lead under this share of the error may depend on the order of the sums.
 
 
@@ -47,6 +47,18 @@ def _spread(first: int, second: int, classes: int) -> np.float32:
         error = floats(first)[j] - floats(second)[j]
         low, high, broken = min(low, error), max(high, error), broken + error - error
     return high - low + broken
+
+
+@helper
+def _bar(leads: int, count: int, wanted: float) -> float:
+    """By bisection, a lead that about `wanted` images do not exceed."""
+    low, high = 2.0**-12, 2.0**12
+    for _ in range(10):
+        middle, clear = np.float32(np.sqrt(low * high)), 0
+        for n in range(count):
+            clear += floats(leads)[n] > middle
+        low, high = (float(middle), high) if count - clear < wanted else (low, float(middle))
+    return high
 
 
 @summing
@@ -110,7 +122,7 @@ def settle(
             longs(tops)[n], octets(exact)[n] = -1, 1
     for n in range(0, count, (count + AUDITED - 1) // AUDITED):
         floats(leads)[n] = 0
-    needed, n = LEAST, 0
+    needed, n = _bar(leads, count, FEWEST + SHARE * count), 0
     while True:
         found = 0
         for _ in range(count):  # Once around, from where the last search ended.
