@@ -65,13 +65,13 @@ def main() -> None:
     torch.set_num_threads(cores())
     square = torch.rand(2048, 2048)
     peak = 2 * 2048**3 / min(seconds(lambda: square @ square) for _ in range(12))
-    least = (needed[0] / 2 + needed[1]) / peak  # A register holds twice as many 16-bit numbers.
+    least = (needed[0] / 4 + needed[1]) / peak  # A register holds four times as many bytes.
     print(
         f"Best float32 matrix product: {peak / 1e9:.0f} GFLOP/s. At that rate, the run's", end=" "
     )
     print(f"{dense.sum() / 1e12:.1f} dense TFLOP take {dense.sum() / peak:.1f} s.")
     print(
-        f"Without zeros they are {needed.sum() / 1e12:.1f}, and with evaluation in 16 bits take",
+        f"Without zeros they are {needed.sum() / 1e12:.1f}, and with evaluation in 8 bits take",
         end=" ",
     )
     print(f"{least:.1f} s. The run takes that times {taken / least:.2f}")

@@ -42,15 +42,18 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=500, help="updates per task")
     parser.add_argument("--short", type=int, default=25, help="the same, beside Avalanche")
     parser.add_argument("--runs", type=int, default=2 * cores(), help="seeds in the sweep")
+    parser.add_argument("--rounds", type=int, default=3, help="of the yardstick and one run")
     options = parser.parse_args()
     ours, theirs = f"optimizer={options.optimizer}", f"--optimizer={options.optimizer}"
     steps = f"scenario.steps_per_task={options.steps}"
 
     train(ours, "scenario.steps_per_task=1")  # Compiles the kernels, if no run has yet.
-    yardstick, bare = script(
-        "yardstick.py", theirs, f"--steps={options.steps}", f"--threads={cores()}"
-    )
-    single, record = train(ours, steps)
+    # Machines drift, so the two take turns, and the round with the median ratio is shown.
+    baseline = "yardstick.py", theirs, f"--steps={options.steps}", f"--threads={cores()}"
+    rounds = [(*script(*baseline), *train(ours, steps)) for _ in range(options.rounds)]
+    rounds.sort(key=lambda costs: costs[0].seconds / costs[2].seconds)
+    yardstick, bare, single, record = rounds[(len(rounds) - 1) // 2]
+    ratios = ", ".join(f"{slow.seconds / fast.seconds:.2f}" for slow, _, fast, _ in rounds)
     sweep, _ = train(ours, steps, f"seed=range({options.runs})", "--multirun")
     avalanche, its_bare = script("in_avalanche.py", theirs, f"--steps={options.short}")
     short, brief = train(ours, f"scenario.steps_per_task={options.short}", "eval.resample=false")
@@ -78,7 +81,8 @@ def main() -> None:
     ]
     print(f"\n{cpu_name()}, {cores()} cores, {record['hardware']['instructions']}", end=", ")
     print(f"torch {record['versions']['torch']}, {record['engine']} engine, {options.optimizer}\n")
-    print(f"{align(rows, left=[0])}\n\n{start_up}\n{limits.output}", end="")
+    print(f"{align(rows, left=[0])}\n\nOne run against the yardstick, in each round: {ratios}.")
+    print(f"{start_up}\n{limits.output}", end="")
 
 
 if __name__ == "__main__":
