@@ -2,9 +2,7 @@
 
 import sys
 from bisect import bisect_left
-from collections.abc import Mapping
-from importlib import import_module
-from threading import Thread
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
@@ -12,12 +10,11 @@ from tqdm import tqdm
 from stability_gap.analysis.noise import sampling_of
 from stability_gap.analysis.summary import summarise
 from stability_gap.job import Job
+from stability_gap.plotter import PLOT, plot, plotter
 from stability_gap.runs import store
 
 if TYPE_CHECKING:
     from stability_gap.experiment import Experiment
-
-PLOT = "curves.png"
 
 
 def run_single(config: Mapping[str, Any]) -> None:
@@ -27,8 +24,13 @@ def run_single(config: Mapping[str, Any]) -> None:
             "This run has finished before, so nothing was trained: here is the stored result.\n"
             "To compute it again, choose another output_dir."
         )
+        _show(run, plot)
     else:
-        run = _train(job)
+        with plotter() as draw:
+            _show(_train(job), draw)
+
+
+def _show(run: store.Run, draw: Callable[[store.Run], None]) -> None:
     print(f"\n{summarise(run.curves, sampling_of(run.record, run.curves.tasks))}\n")
     if run.record.get("resumed_at"):
         print(f"It resumed from its checkpoint at step {run.record['resumed_at']}.\n")
@@ -41,12 +43,7 @@ def run_single(config: Mapping[str, Any]) -> None:
     print(f"  {store.RECORD}    settings, metrics and versions")
     if run.probes:
         print(f"  {store.PROBES}  the probes' readings")
-    if not (run.folder / PLOT).exists():
-        from stability_gap.analysis.plots import plot_run, save
-
-        save(
-            plot_run(run.curves, run.folder.name.rpartition("_")[0], run.probes), run.folder / PLOT
-        )
+    draw(run)
     print(f"  {PLOT}  the plot")
 
 
@@ -74,8 +71,6 @@ def _train(job: Job) -> store.Run:
     ) as bar:
 
         def progress(step: int) -> None:
-            if step == 2:  # Matplotlib is slow to import, and the plot is the last thing to do.
-                Thread(target=import_module, args=["stability_gap.analysis.plots"]).start()
             if step:
                 seen = bisect_left(experiment.bounds, step)
                 bar.set_description_str(f"task {seen}/{len(phases)}, step {step}", refresh=False)

@@ -24,6 +24,7 @@ Array = np.ndarray[Any, Any]
 _HERE = Path(__file__).parent
 _alive: list[object] = []  # The engine owns the code that the functions point to.
 _SPARE = np.zeros(2, np.int64)
+_SPARE_AT = _SPARE.ctypes.data
 # Row m lists the set bits of m.
 SET_BITS = np.array(
     [([bit for bit in range(8) if mask >> bit & 1] + [0] * 8)[:8] for mask in range(256)], np.int32
@@ -103,9 +104,8 @@ def address(array: Array) -> int:
 def call(name: str, *arguments: int | Array) -> None:
     """Arrays go by their address. Other threads run meanwhile."""
     # Numba's functions take places for a result and an error first, and return 0 or, for None, -2.
-    spare = address(_SPARE)
-    given = (a if isinstance(a, int) else address(a) for a in arguments)
-    if load()[name](spare, spare, *given) not in (0, -2):
+    given = [a if isinstance(a, int) else address(a) for a in arguments]
+    if load()[name](_SPARE_AT, _SPARE_AT, *given) not in (0, -2):
         raise RuntimeError(f"the kernel {name} failed")
 
 
