@@ -1,15 +1,15 @@
 """A run's plot, from a process that loads Matplotlib on the core that torch's import leaves idle.
 
-Loading it in the training process would hold up all threads for half a second.
+Loading it in the training process would hold up all threads for a quarter of a second.
 """
 
 import io
 import os
+import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from stability_gap.machine import cores
 from stability_gap.runs import store
@@ -37,7 +37,7 @@ def plotter() -> Iterator[Callable[[store.Run], None]]:
 
     def hand_over(run: store.Run) -> None:
         if process:
-            process.communicate(os.fsencode(run.folder.absolute()))
+            process.communicate(pickle.dumps(run.folder.absolute()))
         plot(run)
 
     try:
@@ -49,13 +49,15 @@ def plotter() -> Iterator[Callable[[store.Run], None]]:
 
 
 def _serve() -> None:
-    from stability_gap.analysis.plots import Figure
+    from matplotlib.figure import Figure
+
+    import stability_gap.analysis.plots  # noqa: F401
 
     figure = Figure()  # The first drawing loads fonts and codecs.
     figure.subplots().set_title("0")
     figure.savefig(io.BytesIO(), format="png")
-    if folder := sys.stdin.buffer.read():
-        plot(store.read_run(Path(os.fsdecode(folder))))
+    with suppress(EOFError):  # The run was killed.
+        plot(store.read_run(pickle.load(sys.stdin.buffer)))
     os._exit(0)  # The run is waiting, and nothing is left to clean up.
 
 

@@ -42,7 +42,7 @@ def test_sparse_product_is_the_product(rows, inner, columns, transposed, density
     np.testing.assert_allclose(out, (a.astype(float) @ b + bias).clip(min=0), atol=1e-4)
 
 
-@pytest.mark.parametrize("hidden", [[400, 400], [97, 20, 131], []])
+@pytest.mark.parametrize("hidden", [[400, 400], [97, 20, 131, 80], []])
 def test_sparse_training_pass_has_autograds_gradients(hidden):
     torch.manual_seed(0)
     model = mlp((1, 28, 28), 10, hidden)

@@ -8,9 +8,9 @@ from stability_gap.kernels.shapes import FLOAT_DEPTH, WIDTH
 
 def workspace(rows: int, inner: int) -> tuple[Array, Array, Array]:
     """The panel, the sums and the lists of a product whose left factor is at most this large."""
-    blocks, scratch = -(-inner // FLOAT_DEPTH), aligned((FLOAT_DEPTH + rows) * WIDTH)
+    blocks, scratch = -(-inner // FLOAT_DEPTH), aligned((FLOAT_DEPTH + 1 + rows) * WIDTH)
     lists = np.empty(rows * blocks * (FLOAT_DEPTH + 1) + 16, np.int64)
-    return scratch, scratch[FLOAT_DEPTH * WIDTH :], lists
+    return scratch, scratch[(FLOAT_DEPTH + 1) * WIDTH :], lists
 
 
 def sparse_product(left: Array, right: Array, out: Array, bias: Array | None = None) -> None:
@@ -20,7 +20,7 @@ def sparse_product(left: Array, right: Array, out: Array, bias: Array | None = N
     """
     (rows, inner), columns = left.shape, right.shape[1]
     floats = left.dtype == right.dtype == out.dtype == np.float32
-    if not floats or len(right) != inner or out.shape != (rows, columns):
+    if not floats or not len(right) == inner > 0 or out.shape != (rows, columns):
         raise ValueError("expected float32 matrices of matching shapes")
     if bias is not None and (bias.shape, bias.strides, bias.dtype) != ((columns,), (4,), "f"):
         raise ValueError("expected a contiguous float32 bias with a value per column")

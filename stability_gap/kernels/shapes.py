@@ -2,7 +2,7 @@
 
 # The float32 product.
 WIDTH = 80  # Columns of a panel, whose sums stay in the registers.
-FLOAT_DEPTH = 88  # Rows of a panel that fit into the cache.
+FLOAT_DEPTH = 80  # Rows of a panel that fit into the cache.
 
 # The 8-bit network. A layer's units lie in wide panels, and the first of those may each take a
 # narrow one along, so that 400 units are three passes over an image's list.

@@ -22,11 +22,13 @@ def _list_rows(
         clear(strip, 16 * DEPTH)
         for top in range(0, rows, 16):
             height = min(16, rows - top)
-            source = start + top * down + first * across
-            copy(height, depth, source, down, across, strip, 4 * DEPTH, 4)
+            source, step = start + top * down + first * across, down
+            if across != 4 or depth % 8:
+                copy(height, depth, source, down, across, strip, 4 * DEPTH, 4)
+                source, step = strip, 4 * DEPTH
             for i in range(height):
-                for k in range(0, DEPTH, 8):
-                    at += 4 * list_8(strip + 4 * (i * DEPTH + k), k, table, index + at, value + at)
+                for k in range(0, depth, 8):
+                    at += 4 * list_8(source + i * step + 4 * k, k, table, index + at, value + at)
                 lists += 1
                 longs(starts)[lists] = at
 
@@ -60,13 +62,13 @@ def sparse_product(
     value = index + 4 * (rows * blocks * DEPTH + 8)
     _list_rows(matrices, rows, inner, table, panel, lists, index, value)
     right, out = longs(matrices + 24), longs(matrices + 48)
-    clear(panel, DEPTH * WIDTH)
+    zeros = panel + DEPTH * ROW
+    clear(panel, (DEPTH + 1) * WIDTH)
     for first in range(0, columns, WIDTH):
         width = min(WIDTH, columns - first)
-        clear(sums, rows * WIDTH)
         for block in range(blocks):
             starts = longs(lists + 8 * block * rows)
-            if starts[rows] == starts[0]:
+            if block and starts[rows] == starts[0]:
                 continue
             source = right[0] + block * DEPTH * right[1] + first * right[2]
             copy(
@@ -82,8 +84,9 @@ def sparse_product(
                     for line in range(0, 4 * DEPTH + 64, 64):
                         prefetch(coming + i * max(right[1], right[2]) + line)
                 at, end = starts[i], starts[i + 1]
-                if end > at:
-                    add_rows(sums + i * ROW, panel, index + at, value + at, end - at)
+                if end > at or not block:
+                    to = sums + i * ROW
+                    add_rows(to if block else zeros, to, panel, index + at, value + at, end - at)
         if bias:
             _activate(sums, rows, width, bias + 4 * first)
         copy(rows, width, sums, ROW, 4, out[0] + first * out[2], out[1], out[2])

@@ -21,7 +21,7 @@ from stability_gap.kernels.source.simd import floats, longs, octets, prefetch
 # Leads and errors count in units of each image's estimated error. A lead is clear beyond HEADROOM
 # times the largest error that any recomputed image shows. To find that, some images are always
 # recomputed: FEWEST, and a SHARE of all. AUDITED of them are spread evenly, the rest the closest.
-HEADROOM, FEWEST, SHARE, AUDITED = 1.3, 128, 0.02, 32
+HEADROOM, FEWEST, SHARE, AUDITED = 1.3, 96, 0.016, 32
 TIE = 2e-3  # A float32 lead under this share of the error may depend on the order of the sums.
 
 

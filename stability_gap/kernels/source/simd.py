@@ -56,14 +56,16 @@ def multiply_add(context: Any, first: Any, second: Any, total: Any) -> Any:
 
 
 @intrinsic
-def add_rows(context: Any, sums: Any, panel: Any, index: Any, value: Any, size: Any) -> Any:
-    """sums += Σ value[i] · row index[i], for lists of `size` bytes. The sums stay in registers."""
+def add_rows(
+    context: Any, start: Any, sums: Any, panel: Any, index: Any, value: Any, size: Any
+) -> Any:
+    """sums = start + Σ value[i] · row index[i], for lists of `size` bytes, all in registers."""
     offsets = range(0, 4 * WIDTH, VECTOR)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        sums, panel, index, value, size = arguments
+        start, sums, panel, index, value, size = arguments
         totals = [
-            cgutils.alloca_once_value(builder, load(builder, sums, o, FLOATS)) for o in offsets
+            cgutils.alloca_once_value(builder, load(builder, start, o, FLOATS)) for o in offsets
         ]
         with cgutils.for_range_slice(builder, I64(0), size, I64(4)) as (entry, _):
             place = load(builder, builder.add(index, entry), 0, I16)
@@ -77,7 +79,7 @@ def add_rows(context: Any, sums: Any, panel: Any, index: Any, value: Any, size: 
             store(builder, builder.load(total), sums, offset)
         return context.get_dummy_value()
 
-    return types.void(*[types.intp] * 5), generate
+    return types.void(*[types.intp] * 6), generate
 
 
 @intrinsic
