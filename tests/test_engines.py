@@ -45,6 +45,10 @@ CHANGES = {
     "one outlier on a black pixel": lambda m: m[1].weight[:, 0].fill_(1e5),
     "identical units": lambda m: m[1].weight.copy_(m[1].weight[:4].repeat(100, 1)),
     "two equal classes": lambda m: [p[1].copy_(p[7]) for p in m[5].parameters()],
+    "two classes a rounding apart": lambda m: [
+        p[1].copy_(p[7] * (1 + 1e-7 * torch.arange(p[7].numel()).cos().squeeze()))
+        for p in m[5].parameters()
+    ],
     "huge biases": lambda m: [m[i].bias.mul_(1e4) for i in (1, 3)],
     "one unit with a bias alone": lambda m: (m[1].weight[3].zero_(), m[1].bias[3].fill_(30)),
     "two near-equal classes": lambda m: [p[1].copy_(p[7] * 1.001) for p in m[5].parameters()],

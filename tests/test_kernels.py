@@ -114,7 +114,7 @@ def test_a_network_of_any_shape_settles_on_the_allowed_top_class(widths, count, 
     logits, errors = network.logits(picks)
     classes, _ = network.settle(picks, logits, doubt * errors)
     scores = np.column_stack([np.where(allowed, exact, -np.inf), np.full(count, -np.inf)])
-    tied = np.diff(np.sort(scores)[:, -2:])[:, 0] <= 0.003 * doubt * errors
+    tied = np.diff(np.sort(scores)[:, -2:])[:, 0] <= 1e-6 * np.abs(exact).sum(1)
     assert ((classes == scores.argmax(1)) | ((classes == -1) & tied)).all()
 
 

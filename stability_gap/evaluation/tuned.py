@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stability_gap.data.examples import Examples
-from stability_gap.evaluation.reference import ReferenceEngine, Rows
+from stability_gap.evaluation.reference import BATCH, ReferenceEngine, Rows
 from stability_gap.kernels.int8 import Images, Network, Picks
 
 
@@ -46,8 +46,10 @@ class TunedEngine(ReferenceEngine):
         classes, _ = network.settle(picked, *network.logits(picked))
         parts = [classes[part] for part in picked.parts]
         for task, part in enumerate(parts) if classes.min() < 0 else ():
-            if (ties := part < 0).any():
-                part[ties] = self.classes(model, task, picks[task][ties]).numpy()
+            # PyTorch's rounding depends on the batch, so a tie takes the reference engine's own.
+            for start in np.unique(np.flatnonzero(part < 0) // BATCH) * BATCH:
+                batch = slice(start, start + BATCH)
+                part[batch] = self.classes(model, task, picks[task][batch]).numpy()
         return parts
 
     def _network(self, model: nn.Module, layers: Sequence[nn.Linear]) -> Network:

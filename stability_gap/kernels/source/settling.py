@@ -22,7 +22,8 @@ from stability_gap.kernels.source.simd import floats, longs, octets, prefetch
 # times the largest error that any recomputed image shows. To find that, some images are always
 # recomputed: FEWEST, and a SHARE of all. AUDITED of them are spread evenly, the rest the closest.
 HEADROOM, FEWEST, SHARE, AUDITED = 1.3, 96, 0.016, 32
-TIE = 2e-3  # A float32 lead under this share of the error may depend on the order of the sums.
+# A float32 lead under this share of the logits' summed sizes may depend on the order of the sums.
+TIE = 4e-7
 
 
 @helper
@@ -118,8 +119,6 @@ def settle(
         barred = longs(sets)[SET * longs(picks)[2 * n] + BARRED]
         longs(tops)[n], lead = _lead(logits + n * stride, classes, barred)
         floats(leads)[n] = lead / floats(errors)[n]
-        if not floats(errors)[n] < np.inf:
-            longs(tops)[n], octets(exact)[n] = -1, 1
     for n in range(0, count, (count + AUDITED - 1) // AUDITED):
         floats(leads)[n] = 0
     needed, n = _bar(leads, count, FEWEST + SHARE * count), 0
@@ -140,6 +139,9 @@ def settle(
         for k in range(found):
             place, error, better = close[k], floats(errors)[close[k]], rows + k * stride
             top, lead = _lead(better, classes, longs(sets)[SET * longs(picks)[2 * place] + BARRED])
-            longs(tops)[place], octets(exact)[place] = top if lead > TIE * error else -1, 1
+            size = np.float32(0)
+            for j in range(classes):
+                size += abs(floats(better)[j])
+            longs(tops)[place], octets(exact)[place] = top if lead > TIE * size else -1, 1
             shown = HEADROOM * _spread(better, logits + place * stride, classes) / error
             needed = max(needed, shown) if shown < np.inf else np.inf
