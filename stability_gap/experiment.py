@@ -27,7 +27,7 @@ from stability_gap.runs.curves import Curves
 from stability_gap.runs.readings import Readings
 from stability_gap.settings import Settings
 
-# Evaluation is about four times the work of training, so more helpers would only wait.
+# Evaluation is at most a few times the work of training, so more helpers would only wait.
 MAX_HELPERS = 15
 
 
