@@ -52,11 +52,11 @@ def cluster(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), str(ROOT / "tests")]))
     (nodes := tmp_path / "nodes").mkdir()
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short:
-        for name in (
-            "RAY_TMPDIR",
-            "HOME",
-        ):  # For its sockets, whose paths must be short, and token.
-            monkeypatch.setenv(name, short)
+        monkeypatch.setenv("RAY_TMPDIR", short)  # The paths of its sockets must be short.
+        monkeypatch.setenv("HOME", short)
+        # Without this file, Ray asks cloud metadata addresses who hosts it, even with its usage
+        # statistics off (get_cluster_config_to_report in its usage_lib.py).
+        Path(short, "ray_bootstrap_config.yaml").write_text("{}")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen([sys.executable, "-c", CLUSTER], cwd=nodes, **pipes) as head:
             yield json.loads(head.stdout.readline()), nodes
