@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from numpy._core._multiarray_umath import __cpu_features__
 
 from stability_gap.job import Job
 from stability_gap.runs import store
@@ -18,6 +19,9 @@ from stability_gap.runs.identity import folder_name
 from stability_gap.train import Command, parse_arguments
 
 ROOT = Path(__file__).parents[1]
+SAMPLES = ROOT / "tests" / "samples"
+# Decided apart from the package, so that kernels which fail to load fail their tests.
+KERNELS_EXPECTED = sys.platform != "win32" and __cpu_features__["AVX2"] and __cpu_features__["FMA3"]
 TINY = (
     "scenario.angles=[0,50]",
     "scenario.steps_per_task=6",
