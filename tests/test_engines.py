@@ -5,13 +5,12 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, experiment
+from helpers import KERNELS_EXPECTED, TINY, experiment
 
-from stability_gap import kernels
 from stability_gap.evaluation.reference import ReferenceEngine
 
-if kernels.obstacle():
-    pytest.skip(kernels.obstacle(), allow_module_level=True)
+if not KERNELS_EXPECTED:
+    pytest.skip("the kernels need an x86 CPU with AVX2", allow_module_level=True)
 
 from stability_gap.kernels.int8 import Network
 
@@ -108,14 +107,13 @@ def test_the_engine_follows_weights_that_change_in_place_or_move(trained):
     "settings",
     [
         ("optimizer=adam", "model=mlp3", "model.hidden=[100,90,17]"),
-        ("optimizer=rmsprop", "model.hidden=[]"),
+        ("optimizer=rmsprop", "model.hidden=[7]"),
         ("optimizer.lr=1e6",),
     ],
 )
-def test_both_engines_give_one_run(settings):
+def test_both_engines_give_the_same_curves(settings):
     ours, theirs = (experiment(*settings, f"eval.engine={e}").run() for e in ("auto", "reference"))
     assert (ours.provenance["engine"], theirs.provenance["engine"]) == ("tuned", "reference")
-    assert ours.provenance["weights_sha256"] == theirs.provenance["weights_sha256"]
     np.testing.assert_array_equal(ours.curves.accuracy, theirs.curves.accuracy)
 
 

@@ -7,18 +7,17 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
+from helpers import KERNELS_EXPECTED
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stability_gap import kernels, recipes
+from stability_gap import recipes
 from stability_gap.models import mlp
 from stability_gap.optimizers.rmsprop import quick_step
 from stability_gap.settings import Recipe
 
-if kernels.obstacle():
-    # Where they should work, kernels that fail to compile must not pass as skipped tests.
-    assert not os.environ.get("SYSTEM_TESTS") or "code depends" not in kernels.obstacle()
-    pytest.skip(kernels.obstacle(), allow_module_level=True)
+if not KERNELS_EXPECTED:
+    pytest.skip("the kernels need an x86 CPU with AVX2", allow_module_level=True)
 
 from stability_gap.kernels import int8, library
 from stability_gap.kernels.product import sparse_product
@@ -104,6 +103,13 @@ def test_a_network_of_any_shape_is_within_its_estimated_error(widths, count, den
     network, picks = prepared(*given)
     logits, errors = network.logits(picks)
     assert (np.abs(logits[:, : widths[-1]] - exact).max(1) <= 6 * errors).all()
+
+
+def test_ordinary_images_get_a_small_estimated_error():
+    """An infinite one would pass the test above, and leave every image to float32."""
+    *given, exact = random_network([784, 400, 400, 10], 300, 0.2)
+    network, picks = prepared(*given)
+    assert network.logits(picks)[1].max() < 0.5 * np.linalg.norm(exact, axis=1).mean()
 
 
 @given(*networks, st.sampled_from([1, 100]))

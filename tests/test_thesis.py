@@ -33,11 +33,30 @@ def test_the_stored_runs_cover_the_published_tables(results):
 
 
 @pytest.mark.parametrize("name", CHOSEN)
-def test_the_default_run_lands_where_the_thesis_says(results, name):
+def test_the_stored_default_run_lands_where_the_thesis_says(results, name):
     run, published = results.benchmark[CHOSEN[name]].runs[0], TABLE6[CHOSEN[name]]
     assert run.seed == 0
     assert run.value.overall["ACC"] == pytest.approx(published["ACC"].mean, abs=0.7)
     assert run.value.overall["min-ACC"] == pytest.approx(published["min-ACC"].mean, abs=1.5)
+
+
+@pytest.mark.parametrize("name", CHOSEN)
+def test_todays_training_begins_as_the_stored_run_does(results, call, tmp_path, name):
+    """Only the beginning, since training amplifies another CPU's rounding."""
+    assert call(main, f"optimizer={name}", "scenario.steps_per_task=[20,1,1,1]").status == 0
+    (folder,) = store.find_runs([tmp_path])
+    stored = store.read_run(results.benchmark[CHOSEN[name]].runs[0].folder)
+    today = store.read_run(folder).curves.accuracy[:21, 0]
+    assert today == pytest.approx(stored.curves.accuracy[:21, 0], abs=0.2)
+
+
+def test_a_whole_run_of_today_lands_where_the_thesis_says(call, tmp_path):
+    assert call(main, "optimizer=rmsprop").status == 0
+    (folder,) = store.find_runs([tmp_path])
+    today, published = store.read_run(folder).record["metrics"]["thesis"], TABLE6[CHOSEN["rmsprop"]]
+    assert today["ACC"] == pytest.approx(published["ACC"].mean, abs=0.7)
+    assert today["min-ACC"] == pytest.approx(published["min-ACC"].mean, abs=1.5)
+    assert today["GD"] == pytest.approx(published["GD"].mean, abs=0.75)
 
 
 def test_the_docs_page_is_what_the_runs_give(results):

@@ -3,9 +3,10 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
-from helpers import TINY, start_training, wait_until
+from helpers import TINY, config, start_training, wait_until
 
 from stability_gap import kernels, train
 from stability_gap.analysis.metrics import METRICS
@@ -46,7 +47,12 @@ def test_a_run_reports_and_stores_its_results(call, tmp_path):
 )
 def test_unusual_settings_work(call, tmp_path, overrides):
     assert call(train.main, *TINY, *overrides).status == 0
-    assert only_run(tmp_path).curves.accuracy[-1].size
+    run = only_run(tmp_path)
+    scenario = run.config["scenario"]
+    assert run.config == config(*TINY, *overrides)
+    assert run.record["steps"] == len(scenario["angles"]) * scenario["steps_per_task"]
+    assert run.curves.accuracy.shape == (run.record["steps"] + 1, len(scenario["angles"]))
+    assert np.isfinite(run.curves.accuracy[-1]).all()
 
 
 def test_a_diverged_run_says_so(call, tmp_path):
