@@ -30,11 +30,11 @@ noise: $(VENV)/.installed
 	$(PY) -m stability_gap.train experiment=control $(ARGS)
 
 tables figures reproduce reproduce-quick: $(VENV)/.installed
-	$(PY) -m stability_gap.thesis $@ $(ARGS)
+	$(PY) -m stability_gap.papers.thesis $@ $(ARGS)
 
 docs: $(VENV)/.installed
-	$(PY) -m stability_gap.thesis docs --out docs
-	$(PY) -m stability_gap.studies --out docs
+	$(PY) -m stability_gap.papers.thesis docs --out docs
+	$(PY) -m stability_gap.papers.studies --out docs
 
 speed: $(VENV)/.avalanche
 	$(PY) benchmarks/speed.py $(ARGS)

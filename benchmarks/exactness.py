@@ -11,12 +11,13 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from stability_gap.data.examples import among, as_inputs
-from stability_gap.errors import InputError, command_line
+from stability_gap.accel.kernels.int8 import Network
+from stability_gap.cli.terminal import command_line
+from stability_gap.data.examples import as_inputs, mask_logits
+from stability_gap.errors import InputError
 from stability_gap.evaluation.reference import ReferenceEngine, Rows
-from stability_gap.job import Job
-from stability_gap.kernels.int8 import Network
 from stability_gap.train import Command, parse_arguments
+from stability_gap.training.run import Job
 
 
 class BothEngines(ReferenceEngine):
@@ -33,7 +34,7 @@ class BothEngines(ReferenceEngine):
             self.counts.append((len(rows), len(ours)))
             if len(rows):
                 test = self.test(task)
-                tops = among(model(as_inputs(test.take(rows))), test.outputs).topk(2).values
+                tops = mask_logits(model(as_inputs(test.take(rows))), test.outputs).topk(2).values
                 self.leads += (tops[:, 0] - tops[:, 1]).tolist()
         return expected
 

@@ -3,15 +3,15 @@
 import numpy as np
 import torch
 
-from stability_gap.analysis.metrics import DECIMALS, VARIANTS
-from stability_gap.analysis.noise import FLOORED, Sampling, measure_curves
 from stability_gap.analysis.pooling import mean_and_se
-from stability_gap.analysis.tables import Cell, Number, Table, to_markdown
+from stability_gap.config.schema import Evaluation
 from stability_gap.evaluation.evaluator import draw
-from stability_gap.job import Job
-from stability_gap.runs.curves import Curves
-from stability_gap.settings import Evaluation
+from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.definitions import DECIMALS, VARIANTS
+from stability_gap.metrics.noise import FLOORED, Sampling, measure_curves
+from stability_gap.reporting.tables import Cell, Number, Table, to_markdown
 from stability_gap.train import Command, parse_arguments
+from stability_gap.training.run import Job
 
 SEEDS, TASKS, STEPS, SIZE = 60, 4, 500, 10_000
 

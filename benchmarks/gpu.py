@@ -6,10 +6,10 @@ import time
 import torch
 import yardstick
 
-from stability_gap.errors import command_line
-from stability_gap.job import Job
-from stability_gap.stacking.training import StackedRuns
+from stability_gap.cli.terminal import command_line
 from stability_gap.train import Command, parse_arguments
+from stability_gap.training.run import Job
+from stability_gap.training.stacking.training import StackedRuns
 
 
 def main() -> None:

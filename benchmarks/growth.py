@@ -4,7 +4,7 @@ import sys
 
 from commands import train
 
-from stability_gap.analysis.tables import align
+from stability_gap.reporting.tables import align
 
 
 def main() -> None:

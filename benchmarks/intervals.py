@@ -4,7 +4,7 @@ import numpy as np
 from scipy import stats
 
 from stability_gap import bootstrap_interval
-from stability_gap.analysis.tables import align
+from stability_gap.reporting.tables import align
 
 TRIALS = 2000
 

@@ -14,9 +14,9 @@ import torch
 
 from stability_gap.data.examples import as_inputs
 from stability_gap.evaluation.reference import ReferenceEngine
-from stability_gap.job import Job
-from stability_gap.machine import cores
 from stability_gap.train import Command, parse_arguments
+from stability_gap.training.run import Job
+from stability_gap.utils.machine import cores
 
 SAMPLES, BATCH = 2048, 128
 

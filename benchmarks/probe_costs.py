@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from stability_gap.analysis.tables import align
-from stability_gap.job import Job
+from stability_gap.reporting.tables import align
 from stability_gap.train import Command, parse_arguments
+from stability_gap.training.run import Job
 
 
 def main() -> None:

@@ -6,8 +6,8 @@ import tempfile
 
 from commands import measure, script, train
 
-from stability_gap.analysis.tables import align
-from stability_gap.machine import cores, cpu_name
+from stability_gap.reporting.tables import align
+from stability_gap.utils.machine import cores, cpu_name
 
 # The training command, ended as its first update returns.
 FIRST_UPDATE = """

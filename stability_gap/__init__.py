@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 from stability_gap.errors import InputError, RunWarning
 
 if TYPE_CHECKING:
-    from stability_gap.analysis.api import (
+    from stability_gap.analysis.frames import (
         compare_runs,
         load_curves,
         load_probes,
         load_runs,
         load_summary,
-        plot_curves,
     )
-    from stability_gap.analysis.arrays import gap_metrics, noise_floor, window_metrics
     from stability_gap.analysis.statistics import bootstrap_interval
+    from stability_gap.metrics.arrays import gap_metrics, noise_floor, window_metrics
     from stability_gap.recording.recorder import Recorder
+    from stability_gap.reporting.overview import plot_curves
 
 __version__ = "0.2.0"
 __all__ = [
@@ -37,14 +37,25 @@ __all__ = [
     "plot_curves",
     "window_metrics",
 ]
-_HOMES = {
+
+
+_MODULES = {
     "Recorder": "recording.recorder",
     "bootstrap_interval": "analysis.statistics",
-    **dict.fromkeys(("gap_metrics", "noise_floor", "window_metrics"), "analysis.arrays"),
+    "compare_runs": "analysis.frames",
+    "gap_metrics": "metrics.arrays",
+    "load_curves": "analysis.frames",
+    "load_probes": "analysis.frames",
+    "load_runs": "analysis.frames",
+    "load_summary": "analysis.frames",
+    "noise_floor": "metrics.arrays",
+    "plot_curves": "reporting.overview",
+    "window_metrics": "metrics.arrays",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:  # On first use, so that the commands start without pandas or torch.
-        return getattr(import_module(f"stability_gap.{_HOMES.get(name, 'analysis.api')}"), name)
+    """Import a public name on first use, so that the commands start without pandas or torch."""
+    if name in _MODULES:
+        return getattr(import_module(f"stability_gap.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,11 +3,11 @@
 import argparse
 import sys
 
-from stability_gap.analysis.formats import FORMATS, render
-from stability_gap.analysis.metrics import DIRECTION
 from stability_gap.analysis.pooling import summarise_runs
-from stability_gap.errors import command_line
-from stability_gap.options import filters, metric_names, runs_parser, warn
+from stability_gap.cli.flags import filters, metric_names, runs_parser
+from stability_gap.cli.terminal import command_line, warn
+from stability_gap.metrics.definitions import DIRECTION
+from stability_gap.reporting.formats import FORMATS, render
 
 
 def _parser() -> argparse.ArgumentParser:

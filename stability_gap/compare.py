@@ -6,11 +6,16 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from stability_gap.analysis import comparisons, tables
-from stability_gap.analysis.formats import FOR_READING, FORMATS
+from stability_gap.analysis import comparisons
 from stability_gap.analysis.pooling import Summary, count, summarise_runs
-from stability_gap.errors import command_line
-from stability_gap.options import filters, metric_names, runs_parser, warn
+from stability_gap.cli.flags import filters, metric_names, runs_parser
+from stability_gap.cli.terminal import command_line, warn
+from stability_gap.reporting import tables
+from stability_gap.reporting.comparison_tables import (
+    differences_table,
+    intervals_table,
+)
+from stability_gap.reporting.formats import FOR_READING, FORMATS
 from stability_gap.runs.store import without_nan
 
 
@@ -37,8 +42,8 @@ def main(argv: list[str] | None = None) -> None:
         differences, notes = comparisons.compare(summary, metrics, filters(options.baseline))
         records = [difference.record() for difference in differences]
         if options.format in FOR_READING:
-            shown = [comparisons.intervals_table(summary, metrics)]
-            shown += [comparisons.differences_table(differences)] if differences else []
+            shown = [intervals_table(summary, metrics)]
+            shown += [differences_table(differences)] if differences else []
             print("\n".join(map(FOR_READING[options.format], shown)), end="")
         elif options.format == "csv":
             print(tables.to_csv(records) if records else "", end="")

@@ -1,17 +1,14 @@
-"""Errors that users can act on, and how the commands show them."""
+"""Errors that users can act on, and helpers for their messages."""
 
 import difflib
-import os
-import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 
 class InputError(ValueError):
     """A setting or a file cannot be used. The message names the cause."""
 
 
-class ShapeError(InputError):
+class ConfigError(InputError):
     """A key is unknown or holds the wrong kind of value: the command is wrong, not one run."""
 
 
@@ -32,19 +29,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-@contextmanager
-def command_line() -> Iterator[None]:
-    """Turn what a user can put right into one message and an exit status."""
-    try:
-        yield
-        sys.stdout.flush()
-    except BrokenPipeError:  # The reader, `head` for one, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
-    except (InputError, OSError) as error:
-        text = "\n".join(map(printable, str(error).split("\n")))
-        print(f"error: {text}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
-    except KeyboardInterrupt:
-        print("\nInterrupted. Finished runs are kept.", file=sys.stderr)
-        sys.exit(130)
+def describe(error: BaseException) -> str:
+    """One line on why a run failed."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, InputError | OSError) else f"{type(error).__name__}: {text}"

@@ -10,17 +10,17 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from stability_gap.analysis import tables
-from stability_gap.analysis.arrays import checked_sampling, window_records
-from stability_gap.analysis.metrics import VARIANTS
-from stability_gap.analysis.noise import Sampling, measure_curves
-from stability_gap.analysis.summary import cautions, summarise
-from stability_gap.errors import InputError, command_line, printable
+from stability_gap.cli.terminal import command_line, warn
+from stability_gap.errors import InputError, printable
 from stability_gap.logs.assemble import FILES, LoggedRun, read_runs
 from stability_gap.logs.keeping import keep
 from stability_gap.logs.series import Choices
 from stability_gap.logs.values import REPEATS, UNITS
-from stability_gap.options import warn
+from stability_gap.metrics.arrays import checked_sampling, window_records
+from stability_gap.metrics.definitions import VARIANTS
+from stability_gap.metrics.noise import Sampling, measure_curves
+from stability_gap.reporting import tables
+from stability_gap.reporting.summary import cautions, summarise
 from stability_gap.runs.store import without_nan
 
 
@@ -110,7 +110,10 @@ def _print(runs: Sequence[LoggedRun], sampling: Sampling | None, form: str, vari
 
 
 def _plot(runs: Sequence[LoggedRun], wanted: Path | None) -> None:
-    from stability_gap.analysis.plots import plot_run, save  # Matplotlib is slow to import.
+    from stability_gap.reporting.plots import (
+        plot_run,
+        save,  # Matplotlib is slow to import.
+    )
 
     for number, run in enumerate(runs, 1):
         stem = re.sub(r"[^\w.-]+", "_", run.label)[:60].strip(".-") or "log"

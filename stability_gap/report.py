@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from stability_gap.errors import InputError, command_line
-from stability_gap.options import filters, metric_names, runs_parser, warn
+from stability_gap.cli.flags import filters, metric_names, runs_parser
+from stability_gap.cli.terminal import command_line, warn
+from stability_gap.errors import InputError
 from stability_gap.reporting.page import build_page
-from stability_gap.runs.files import write_atomically
+from stability_gap.utils.files import write_atomically
 
 
 def main(argv: list[str] | None = None) -> None:

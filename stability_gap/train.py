@@ -29,14 +29,15 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from tqdm import tqdm
 
-from stability_gap import clusters
-from stability_gap.dispatch import Entry
-from stability_gap.errors import InputError, command_line, suggest
-from stability_gap.overrides import CONF
-from stability_gap.runs.identity import flatten
-from stability_gap.single import run_single
-from stability_gap.sweep import run_sweep
-from stability_gap.worker import Outcome
+from stability_gap.cli.single import run_single
+from stability_gap.cli.terminal import command_line
+from stability_gap.config.identity import flatten
+from stability_gap.config.overrides import CONF
+from stability_gap.errors import InputError, suggest
+from stability_gap.sweeps import clusters
+from stability_gap.sweeps.dispatch import Entry
+from stability_gap.sweeps.sweep import run_sweep
+from stability_gap.sweeps.worker import Outcome
 
 
 def _plain(config: DictConfig) -> dict[str, Any]:

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 from numpy._core._multiarray_umath import __cpu_features__
 
-from stability_gap.job import Job
-from stability_gap.runs import store
-from stability_gap.runs.curves import Curves
-from stability_gap.runs.identity import folder_name
+from stability_gap.config.identity import folder_name
+from stability_gap.metrics.curves import Curves
+from stability_gap.runs.writer import RunWriter
 from stability_gap.train import Command, parse_arguments
+from stability_gap.training.run import Job
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"
@@ -85,7 +85,8 @@ def fake_run(root, final=90.0, *, overrides=(), seed=0, diverged_at=None, name=N
     folder = Path(root) / folder_name(settings)
     folder.mkdir(parents=True)
     curves = curves_of(old, [final] * 11, switches=[10])
-    store.write_run(folder, curves, {"config": settings, "diverged_at": diverged_at})
+    with RunWriter(folder, settings) as writer:
+        writer.finish(curves, {"diverged_at": diverged_at})
     return folder
 
 

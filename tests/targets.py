@@ -47,12 +47,12 @@ def three_classes(shape, classes, hidden):
 
 def blobs(size=9, channels=1):
     """Ten classes of small images, each a pattern under noise."""
-    chance = torch.Generator().manual_seed(0)
-    patterns = torch.rand(10, channels, size, size, generator=chance) < 0.4
+    rng = torch.Generator().manual_seed(0)
+    patterns = torch.rand(10, channels, size, size, generator=rng) < 0.4
 
     def part(count):
         labels = torch.arange(count) % 10
-        noise = torch.randint(56, (count, channels, size, size), generator=chance)
+        noise = torch.randint(56, (count, channels, size, size), generator=rng)
         return (200 * patterns[labels] + noise).to(torch.uint8), labels
 
     return part(400), part(100)

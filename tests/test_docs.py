@@ -6,9 +6,9 @@ from helpers import ROOT, options
 
 import stability_gap
 from stability_gap import train
+from stability_gap.config.identity import folder_name
+from stability_gap.papers.studies.pages import PAGES, render
 from stability_gap.runs import store
-from stability_gap.runs.identity import folder_name
-from stability_gap.studies.pages import PAGES, render
 
 DOCS = {
     p: p.read_text(encoding="utf-8") for p in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]

@@ -1,1 +1,1 @@
-"""From curves to metrics, tables and figures. Nothing here imports torch."""
+"""Pooling and statistics over stored runs."""

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from stability_gap.config.identity import canonical, flatten, identity, implied, show
 from stability_gap.errors import InputError, suggest
 from stability_gap.runs import store
-from stability_gap.runs.identity import canonical, flatten, identity, implied, show
 
 Value = TypeVar("Value")
 Where = Mapping[str, Any]

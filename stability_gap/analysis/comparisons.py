@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from stability_gap.analysis.collect import Problem, Where, matches
-from stability_gap.analysis.metrics import DECIMALS, Metrics
-from stability_gap.analysis.pooling import Group, Summary, count, paired
+from stability_gap.analysis.pooling import Group, Summary, paired
 from stability_gap.analysis.statistics import (
     Interval,
     bootstrap_interval,
@@ -18,8 +17,8 @@ from stability_gap.analysis.statistics import (
     median_recovery,
     p_value,
 )
-from stability_gap.analysis.tables import UNDEFINED, Cell, Number, Table
 from stability_gap.errors import InputError
+from stability_gap.metrics.definitions import Metrics
 
 COMPARED = ("ACC", "min-ACC", "GD", "TBP")
 LEVEL = 0.05
@@ -60,30 +59,10 @@ def interval(group: Group[Metrics], metric: str) -> Interval:
     return bootstrap_interval([run.value.overall[metric] for run in group.runs])
 
 
-def with_interval(value: Interval, metric: str) -> Number:
-    return Number(value.mean, decimals=DECIMALS[metric], ends=(value.low, value.high))
-
-
 def recovery(group: Group[Metrics]) -> float:
     """The median recovery time of all windows of a configuration."""
     gaps = [g for run in group.runs for g in run.value.windows.values() if g.recovered is not None]
     return median_recovery([gap.TBP for gap in gaps], [bool(gap.recovered) for gap in gaps])
-
-
-def intervals_table(summary: Summary, metrics: Sequence[str]) -> Table:
-    rows: list[list[Cell]] = []
-    for group in summary.groups:
-        median = recovery(group)
-        rows.append(
-            [
-                group.label(summary.keys),
-                Number(len(group.runs), decimals=0),
-                *(with_interval(interval(group, metric), metric) for metric in metrics),
-                "not reached" if math.isinf(median) else Number(median, decimals=0),
-                f"{count(group, 'never_recovered')} of {count(group, 'windows')}",
-            ]
-        )
-    return Table(["configuration", "n", *metrics, "median recovery", "never recovered"], rows)
 
 
 def choose_pairs(
@@ -154,19 +133,3 @@ def _notes(
             "time below the baseline within a window, not of the full time to recover"
         )
     return notes
-
-
-def differences_table(differences: Sequence[Difference]) -> Table:
-    rows: list[list[Cell]] = [
-        [
-            d.metric,
-            d.first,
-            d.second,
-            Number(d.interval.n, decimals=0),
-            with_interval(d.interval, d.metric),
-            Number(d.p_holm, decimals=4, least=1e-4),
-            UNDEFINED if math.isnan(d.p_holm) else "yes" if d.p_holm < LEVEL else "no",
-        ]
-        for d in differences
-    ]
-    return Table(["metric", "first", "second", "n", "first - second", "p (Holm)", "differs"], rows)

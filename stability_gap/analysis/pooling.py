@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stability_gap.analysis.collect import Item, Problem, Value, Where, collect, with_implied
-from stability_gap.analysis.metrics import DIRECTION, METRICS, Metrics
-from stability_gap.analysis.noise import FLOORED, measure_run
+from stability_gap.config.identity import show
 from stability_gap.errors import InputError
-from stability_gap.runs.identity import show
+from stability_gap.metrics.definitions import DIRECTION, METRICS, Metrics
+from stability_gap.metrics.noise import FLOORED
+from stability_gap.runs.measuring import measure_run
 
 NAMES = ("name", "optimizer")  # What a run from outside and one of our own are known by.
 _ADDED = ("branch.optimizer",)  # Shown even if all that have it agree.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from stability_gap import kernels
+from stability_gap.accel import kernels
 
 
 def as_inputs(images: Tensor) -> Tensor:
@@ -13,7 +13,7 @@ def as_inputs(images: Tensor) -> Tensor:
     return images if images.is_floating_point() else images.float().div_(255)
 
 
-def among(logits: Tensor, outputs: Tensor | None) -> Tensor:
+def mask_logits(logits: Tensor, outputs: Tensor | None) -> Tensor:
     """With the classes that `outputs` does not allow at minus infinity."""
     return logits if outputs is None else logits.masked_fill(~outputs, -torch.inf)
 
@@ -44,7 +44,7 @@ class Examples:
         if self.source is None:
             pixels = self.pixels.index_select(0, rows)
         elif self.pixels.is_cpu and self.pixels.dtype == torch.uint8 and not kernels.obstacle():
-            from stability_gap.kernels.pixels import take_moved
+            from stability_gap.accel.kernels.pixels import take_moved
 
             arrays = (part.contiguous().numpy() for part in (self.pixels, rows, self.source))
             pixels = torch.from_numpy(take_moved(*arrays))

@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from stability_gap.config.schema import TargetConfig
+from stability_gap.config.targets import build
 from stability_gap.data.examples import Examples, Task
 from stability_gap.errors import InputError
-from stability_gap.recipes import build
-from stability_gap.settings import Recipe
 
 _HELD_OUT = 6  # One training image in this many validates.
-MNIST = Recipe("data", "stability_gap.data.embedded_mnist", {})
+MNIST = TargetConfig("data", "stability_gap.data.embedded_mnist", {})
 _CHANNELS = (1, 3, 4)
 _last: dict[tuple[str, str, torch.device], Task] = {}
 
 
-def load(recipe: Recipe, split: str, device: torch.device, shared: bool = True) -> Task:
+def load(recipe: TargetConfig, split: str, device: torch.device, shared: bool = True) -> Task:
     """The runs of a sweep share our own datasets, unless the caller might write into them."""
     key = (repr(recipe), split, device)
     if shared and key in _last:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from stability_gap.checks import whole
 from stability_gap.data.idx import Pairs
 from stability_gap.errors import InputError
-from stability_gap.machine import free_memory
+from stability_gap.utils.checks import check_int
+from stability_gap.utils.machine import free_memory
 
 _ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 _NAMES = {"x": ("x", "images", "data", "inputs"), "y": ("y", "labels", "targets")}
@@ -90,7 +90,7 @@ def image_folder(path: str, size: int | None = None) -> Pairs:
     root = Path(str(path)).expanduser()
     if not root.is_dir():
         raise InputError(f"data.path={root} is not a folder.")
-    size = None if size is None else whole("data.size", size, 1, 4096)
+    size = None if size is None else check_int("data.size", size, 1, 4096)
     train, test = _image_files(root, "train"), _image_files(root, "test", "val")
     for name in sorted(train.keys() ^ test.keys()):
         raise InputError(f"The class '{name}' is in only one of {root}'s train and test folders.")

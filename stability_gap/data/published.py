@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from stability_gap.checks import flag
 from stability_gap.data.idx import NAMES, Pairs, md5, read_idx
 from stability_gap.errors import InputError
+from stability_gap.utils.checks import check_bool
 
 TIMEOUT = 20.0  # Seconds that a mirror may stay silent.
 _CACHE = Path("~/.cache/stability-gap")
@@ -52,7 +52,7 @@ def _files(
     if found := _locate(folders + [_DEBIAN / place for place in places if root is None], names):
         return found
     wanted = f"Put {', '.join(names)} into {base / places[0]}, or name their folder in data.root."
-    if not flag("data.download", download):
+    if not check_bool("data.download", download):
         raise InputError(f"{name} is missing, in whole or in part, from {base}. {wanted}")
     try:
         base.mkdir(parents=True, exist_ok=True)
@@ -88,7 +88,7 @@ def _like_mnist(
         digests = list(unpacked[index : index + 1])
         if not digests and path.suffix == ".gz":
             digests = [dict(_source(name).resources)[path.name]]
-        arrays.append(read_idx(path, digests if flag("data.verify", verify) else (), _ADVICE))
+        arrays.append(read_idx(path, digests if check_bool("data.verify", verify) else (), _ADVICE))
     return (arrays[0], arrays[1]), (arrays[2], arrays[3])
 
 
@@ -130,7 +130,7 @@ def _cifar(name: str, key: str, root: Any, download: bool, verify: bool) -> Pair
     source = _source(name)
     digests = dict(source.train_list + source.test_list)
     paths = _files(name, root, [source.base_folder], list(digests), download)
-    checked = flag("data.verify", verify)
+    checked = check_bool("data.verify", verify)
     *train, test = (_cifar_batch(p, digests.get(p.name) if checked else None, key) for p in paths)
     images, labels = map(np.concatenate, zip(*train, strict=True))
     return (images, labels), test

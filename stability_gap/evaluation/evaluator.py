@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stability_gap.config.schema import Evaluation
 from stability_gap.data.examples import Examples
 from stability_gap.evaluation.reference import ReferenceEngine, Rows
 from stability_gap.evaluation.weights import copy_state
-from stability_gap.hardware import use_threads
-from stability_gap.isolation import same_chance, tensors
+from stability_gap.metrics.curves import Curves
 from stability_gap.models.perceptron import linear_layers
-from stability_gap.runs.curves import Curves
-from stability_gap.settings import Evaluation
-from stability_gap.streams import Stream, generator
+from stability_gap.utils.hardware import use_threads
+from stability_gap.utils.isolation import preserve_rng_state, tensors
+from stability_gap.utils.streams import Stream, generator
 
 BACKLOG = 3  # Evaluations that may wait per helper thread, each with a copy of the model.
 
@@ -114,7 +114,7 @@ class Evaluator:
         if len(self._pending) < self._backlog:
             self._pending.append(self._pool.submit(self._evaluate, snapshot, row))
         else:  # Other models than perceptrons may draw random numbers in eval mode too.
-            with nullcontext() if self._tensors else same_chance([self._device]):
+            with nullcontext() if self._tensors else preserve_rng_state([self._device]):
                 self._evaluate(snapshot, row)
 
     def counts(self) -> Tensor:

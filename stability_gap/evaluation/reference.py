@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from stability_gap.data.examples import Examples, among, as_inputs
+from stability_gap.data.examples import Examples, as_inputs, mask_logits
 from stability_gap.models.perceptron import linear_layers
 
 Rows = NDArray[np.intp]
@@ -47,4 +47,4 @@ class ReferenceEngine:
         size = IMAGE_BATCH if test.labels.is_cpu and linear_layers(model) is None else BATCH
         batches = torch.from_numpy(pick).to(test.labels.device).split(size)
         logits = [model(as_inputs(test.take(rows))) for rows in batches]
-        return among(torch.cat(logits), test.outputs).argmax(-1)
+        return mask_logits(torch.cat(logits), test.outputs).argmax(-1)

@@ -5,8 +5,8 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from stability_gap.isolation import same_chance, tensors
 from stability_gap.optimizers.updater import Updater
+from stability_gap.utils.isolation import preserve_rng_state, tensors
 
 
 class EvaluatedWeights:
@@ -27,7 +27,7 @@ class EvaluatedWeights:
         if self._point is not self._trained:
             with updater.evaluation_point():
                 copy_state(self._trained, self._point)
-            if updater.has_two_points:
+            if updater.is_schedule_free:
                 _estimate_statistics(self._point, inputs)
         if self._average:
             share = (1 - self._average) / (1 - self._average**step)
@@ -48,5 +48,5 @@ def _estimate_statistics(model: nn.Module, inputs: Tensor) -> None:
         model.eval()
         for norm in norms:
             norm.train().momentum = 1.0
-        with same_chance([inputs.device]):
+        with preserve_rng_state([inputs.device]):
             model(inputs)

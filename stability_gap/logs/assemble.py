@@ -10,7 +10,7 @@ from stability_gap.logs.readers import about, read_logs
 from stability_gap.logs.series import MAX_TASKS, Choices, Log, Points, check_size
 from stability_gap.logs.timing import timeline
 from stability_gap.logs.values import in_percent, once_per_step
-from stability_gap.runs.curves import Curves
+from stability_gap.metrics.curves import Curves
 
 FILES = ("tasks", "runs")
 

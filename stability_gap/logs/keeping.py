@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from stability_gap import __version__
-from stability_gap.analysis.noise import Sampling
-from stability_gap.analysis.storing import write_measured
+from stability_gap.config.identity import folder_name
 from stability_gap.errors import InputError
 from stability_gap.logs.assemble import LoggedRun
+from stability_gap.metrics.noise import Sampling
 from stability_gap.runs import store
-from stability_gap.runs.identity import folder_name
+from stability_gap.runs.record import Record
+from stability_gap.runs.writer import RunWriter
 
 _SEED = re.compile(r"[ _.,-]*(?<![a-z])seed[ _=-]*(\d{1,18})", re.IGNORECASE)
 
@@ -58,11 +59,10 @@ def keep(
             if not (same and np.array_equal(old.accuracy, new.accuracy, equal_nan=True)):
                 raise InputError(f"{folder} holds other curves of this name and seed. {advice}")
     for run, config, folder in zip(runs, configs, folders, strict=True):
-        record = {"config": config, "diverged_at": None, "command": command}
-        record["versions"] = {"stability-gap": __version__}
+        record = Record(command=command, versions={"stability-gap": __version__})
         if sampling is not None:
             record["test_sizes"] = [sampling.size] * run.curves.tasks
-        with store.claim(folder, wait=True):
-            if not (folder / store.RECORD).exists():
-                write_measured(folder, run.curves, record)
+        with RunWriter(folder, config) as writer:
+            if not writer.has_run():
+                writer.finish(run.curves, record)
     return folders

@@ -169,19 +169,19 @@ def table_logs(path: Path, rows: list[Row], choices: Choices) -> list[Log]:
     if any(name.endswith("__MIN") for name in table.header):
         return _chart_export(path, table)
 
-    def among(words: Sequence[str]) -> list[int]:
+    def mask_logits(words: Sequence[str]) -> list[int]:
         return [i for i, name in names.items() if name in words]
 
-    runs = [i for i in among(_RUNS + _SEEDS) if len(set(table.column(i))) > 1]
-    tasks, parts = among(_TASKS), among(_PARTS)
-    values = [i for i in names if i not in (*among(_RUNS + _SEEDS), *tasks, *parts)]
+    runs = [i for i in mask_logits(_RUNS + _SEEDS) if len(set(table.column(i))) > 1]
+    tasks, parts = mask_logits(_TASKS), mask_logits(_PARTS)
+    values = [i for i in names if i not in (*mask_logits(_RUNS + _SEEDS), *tasks, *parts)]
     families = [family(table.header[i]) for i in values if is_accuracy(table.header[i])]
     wide = len(set(families)) < len(families)  # A `task` column then names the one in training.
-    if not wide and not tasks and not parts and among(_VALUES):
-        parts = among(["name"])
+    if not wide and not tasks and not parts and mask_logits(_VALUES):
+        parts = mask_logits(["name"])
     if not wide and (tasks or parts):
         keys = parts + _evaluated(table, tasks)
-        values = among(_VALUES) or values
+        values = mask_logits(_VALUES) or values
     else:
         keys = [i for i in parts if len(set(table.column(i))) > 1]
     logs = []

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from stability_gap.errors import InputError
 from stability_gap.logs.series import MAX_CELLS, Choices, Points, check_size
-from stability_gap.runs.curves import Curves
+from stability_gap.metrics.curves import Curves
 
 
 def _text(switches: Sequence[int]) -> str:

@@ -10,23 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stability_gap.checks import whole
 from stability_gap.data.examples import Examples
 from stability_gap.methods.base import Batch
 from stability_gap.methods.memory import ProjectingMethod
+from stability_gap.utils.checks import check_int
 
 
 class AGEM(ProjectingMethod):
     def __init__(self, per_task: int, samples: int) -> None:
         super().__init__(per_task)
-        self.samples = whole("method.samples", samples, 1)
+        self.samples = check_int("method.samples", samples, 1)
 
     def batches(
         self, tasks: Sequence[Examples], size: int, order: np.random.Generator
     ) -> Iterator[Batch]:
-        (chance,) = order.spawn(1)
+        (rng,) = order.spawn(1)
         for batch in super().batches(tasks, size, order):
-            old = [Batch.of(tasks[:-1], self.recall(self.samples, chance))] if self.memory else []
+            old = [Batch.of(tasks[:-1], self.recall(self.samples, rng))] if self.memory else []
             yield replace(batch, memories=tuple(old))
 
     def projected(self, gradient: Tensor, old: list[Tensor]) -> Tensor:

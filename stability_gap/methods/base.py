@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from stability_gap.data.examples import Examples, among, as_inputs
+from stability_gap.data.examples import Examples, as_inputs, mask_logits
 
 Rows = NDArray[np.intp]
 
@@ -36,7 +36,7 @@ class Batch:
         )
 
     def allowed(self, logits: Tensor) -> Tensor:
-        return among(logits, self.outputs)
+        return mask_logits(logits, self.outputs)
 
     def loss(self, logits: Tensor) -> Tensor:
         """The cross-entropy."""
@@ -91,7 +91,7 @@ class Method:
         return loss
 
     def end_task(
-        self, model: nn.Module, tasks: Sequence[Examples], chance: np.random.Generator
+        self, model: nn.Module, tasks: Sequence[Examples], rng: np.random.Generator
     ) -> None:
         """Called at each switch, when `tasks[-1]` has just been trained."""
 

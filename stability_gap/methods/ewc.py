@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stability_gap.checks import between, whole
 from stability_gap.data.examples import Examples
-from stability_gap.isolation import evaluating
 from stability_gap.methods.base import Batch, Method
 from stability_gap.methods.gradients import flat_gradient, trained
+from stability_gap.utils.checks import check_float, check_int
+from stability_gap.utils.isolation import evaluating
 
 
 class EWC(Method):
     """The tasks' penalties add up to one quadratic, so memory does not grow with their number."""
 
     def __init__(self, strength: float, samples: int) -> None:
-        self.strength = between("method.strength", strength, 0)
-        self.samples = whole("method.samples", samples, 1)
+        self.strength = check_float("method.strength", strength, 0)
+        self.samples = check_int("method.samples", samples, 1)
         self.fisher: Tensor | None = None
         self.anchor = self.least = torch.zeros(())  # Where the sum is smallest, and that sum.
 
@@ -33,9 +33,9 @@ class EWC(Method):
         return loss + self.strength / 2 * penalty
 
     def end_task(
-        self, model: nn.Module, tasks: Sequence[Examples], chance: np.random.Generator
+        self, model: nn.Module, tasks: Sequence[Examples], rng: np.random.Generator
     ) -> None:
-        fisher, weights = self._fisher(model, tasks[-1], chance), _flat(model).detach()
+        fisher, weights = self._fisher(model, tasks[-1], rng), _flat(model).detach()
         if self.fisher is None:
             self.fisher, self.anchor = fisher, weights
             return
@@ -44,15 +44,15 @@ class EWC(Method):
         self.least = self.least + (self.fisher * share) @ apart.square()
         self.fisher, self.anchor = total, self.anchor + share * apart
 
-    def _fisher(self, model: nn.Module, task: Examples, chance: np.random.Generator) -> Tensor:
+    def _fisher(self, model: nn.Module, task: Examples, rng: np.random.Generator) -> Tensor:
         """The mean of (∂ log p(y|x) / ∂θ)² over single images, with y drawn from the model."""
-        rows = chance.choice(len(task), min(self.samples, len(task)), replace=False)
+        rows = rng.choice(len(task), min(self.samples, len(task)), replace=False)
         total = torch.zeros_like(_flat(model))
         with evaluating(model), torch.enable_grad():
             for row in rows.reshape(-1, 1):
                 batch = Batch.of([task], [row])
                 logs = batch.allowed(model(batch.inputs))[0].log_softmax(0)
-                label = np.argmax(logs.detach().cpu().numpy() + chance.gumbel(size=len(logs)))
+                label = np.argmax(logs.detach().cpu().numpy() + rng.gumbel(size=len(logs)))
                 gradient = flat_gradient(logs[int(label)], model)
                 total.addcmul_(gradient, gradient)
         return total / len(rows)

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stability_gap.checks import between
 from stability_gap.data.examples import Examples
 from stability_gap.methods.base import Batch
 from stability_gap.methods.memory import ProjectingMethod
+from stability_gap.utils.checks import check_float
 
 
 class GEM(ProjectingMethod):
     def __init__(self, per_task: int, margin: float) -> None:
         super().__init__(per_task)
-        self.margin = between("method.margin", margin, 0)
+        self.margin = check_float("method.margin", margin, 0)
 
     def batches(
         self, tasks: Sequence[Examples], size: int, order: np.random.Generator

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import kl_div
 
-from stability_gap.checks import between
 from stability_gap.data.examples import Examples
-from stability_gap.isolation import copied, evaluating, tensors
 from stability_gap.methods.base import Batch, Method
+from stability_gap.utils.checks import check_float
+from stability_gap.utils.isolation import copied, evaluating, tensors
 
 
 class LwF(Method):
@@ -24,8 +24,8 @@ class LwF(Method):
     """
 
     def __init__(self, strength: float, temperature: float) -> None:
-        self.strength = between("method.strength", strength, 0)
-        self.temperature = between("method.temperature", temperature, 0, ends=False)
+        self.strength = check_float("method.strength", strength, 0)
+        self.temperature = check_float("method.temperature", temperature, 0, ends=False)
         self.teacher: list[Tensor] = []
         self.heads: list[Tensor] = []
 
@@ -43,7 +43,7 @@ class LwF(Method):
         return loss
 
     def end_task(
-        self, model: nn.Module, tasks: Sequence[Examples], chance: np.random.Generator
+        self, model: nn.Module, tasks: Sequence[Examples], rng: np.random.Generator
     ) -> None:
         self.teacher = copied(model)
         own = [task.outputs for task in tasks if task.outputs is not None]

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stability_gap.checks import whole
 from stability_gap.data.examples import Examples
 from stability_gap.methods.base import Batch, Method, Rows, by_task
 from stability_gap.methods.gradients import gradient_of, set_gradient
+from stability_gap.utils.checks import check_int
 
 
 class MemoryMethod(Method):
@@ -23,10 +23,10 @@ class MemoryMethod(Method):
         raise NotImplementedError
 
     def end_task(
-        self, model: nn.Module, tasks: Sequence[Examples], chance: np.random.Generator
+        self, model: nn.Module, tasks: Sequence[Examples], rng: np.random.Generator
     ) -> None:
         # The classes take turns in a random order, so every beginning of it is balanced.
-        shuffled = chance.permutation(len(tasks[-1]))
+        shuffled = rng.permutation(len(tasks[-1]))
         labels = tasks[-1].labels.cpu().numpy()[shuffled]
         turn = np.empty(len(labels), np.intp)
         for label in np.unique(labels):
@@ -35,10 +35,10 @@ class MemoryMethod(Method):
         rooms = self.room(len(kept))
         self.memory = [rows[:room].clone() for rows, room in zip(kept, rooms, strict=True)]
 
-    def recall(self, size: int, chance: np.random.Generator) -> list[Rows]:
+    def recall(self, size: int, rng: np.random.Generator) -> list[Rows]:
         """Per old task, its part of `size` remembered examples drawn without replacement."""
         sizes = list(map(len, self.memory))
-        picks = np.sort(chance.choice(sum(sizes), min(size, sum(sizes)), replace=False))
+        picks = np.sort(rng.choice(sum(sizes), min(size, sum(sizes)), replace=False))
         parts = zip(self.memory, by_task(picks, sizes), strict=True)
         return [rows.cpu().numpy()[pick] for rows, pick in parts]
 
@@ -48,7 +48,7 @@ class ProjectingMethod(MemoryMethod):
 
     def __init__(self, per_task: int) -> None:
         super().__init__()
-        self.per_task = whole("method.per_task", per_task, 1)
+        self.per_task = check_int("method.per_task", per_task, 1)
 
     def room(self, tasks: int) -> Sequence[int]:
         return [self.per_task] * tasks

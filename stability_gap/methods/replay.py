@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from stability_gap.checks import between, flag, whole
 from stability_gap.data.examples import Examples
 from stability_gap.methods.base import Batch, epochs
 from stability_gap.methods.memory import MemoryMethod
+from stability_gap.utils.checks import check_bool, check_float, check_int
 
 
 class Replay(MemoryMethod):
@@ -20,9 +20,9 @@ class Replay(MemoryMethod):
 
     def __init__(self, buffer: int, alpha: float, scale_first: bool = False) -> None:
         super().__init__()
-        self.buffer = whole("method.buffer", buffer, 1)
-        self.alpha = between("method.alpha", alpha, 0, 1)
-        self.scale_first = flag("method.scale_first", scale_first)
+        self.buffer = check_int("method.buffer", buffer, 1)
+        self.alpha = check_float("method.alpha", alpha, 0, 1)
+        self.scale_first = check_bool("method.scale_first", scale_first)
 
     def room(self, tasks: int) -> Sequence[int]:
         return [self.buffer // tasks + (task < self.buffer % tasks) for task in range(tasks)]
@@ -30,9 +30,9 @@ class Replay(MemoryMethod):
     def batches(
         self, tasks: Sequence[Examples], size: int, order: np.random.Generator
     ) -> Iterator[Batch]:
-        (chance,) = order.spawn(1)  # The new examples are then those of fine-tuning.
+        (rng,) = order.spawn(1)  # The new examples are then those of fine-tuning.
         for new in epochs(len(tasks[-1]), size, order):
-            batch = Batch.of(tasks, [*self.recall(size, chance), new])
+            batch = Batch.of(tasks, [*self.recall(size, rng), new])
             old = len(batch.labels) - size
             if old or self.scale_first:
                 shares = [(1 - self.alpha) / max(old, 1)] * old + [self.alpha / size] * size

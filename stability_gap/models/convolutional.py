@@ -5,9 +5,9 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from stability_gap.checks import numbers, whole
 from stability_gap.errors import InputError
 from stability_gap.models.perceptron import mlp
+from stability_gap.utils.checks import check_int, check_numbers
 
 
 def _check_image(shape: Sequence[int], least: int) -> None:
@@ -21,8 +21,8 @@ def cnn(
     shape: Sequence[int], classes: int, channels: Sequence[int], hidden: Sequence[int]
 ) -> nn.Sequential:
     """A 3 × 3 convolution, ReLU and 2 × 2 max pooling per entry of `channels`, then an `mlp`."""
-    given = numbers("model.channels", channels, "[16,32]")
-    widths = [shape[0], *(whole("Each of model.channels", width, 1, 2**20) for width in given)]
+    given = check_numbers("model.channels", channels, "[16,32]")
+    widths = [shape[0], *(check_int("Each of model.channels", width, 1, 2**20) for width in given)]
     shrink = 2 ** len(given)
     _check_image(shape, shrink)
     stages = [
@@ -55,7 +55,7 @@ class _Block(nn.Module):
 def resnet18(shape: Sequence[int], classes: int, width: int) -> nn.Sequential:
     """With `width` 20, the reduced ResNet-18 of Lopez-Paz and Ranzato (NeurIPS 2017)."""
     _check_image(shape, 9)
-    base = whole("model.width", width, 1, 2**20)
+    base = check_int("model.width", width, 1, 2**20)
     widths = [base * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
     return nn.Sequential(
         _normed(shape[0], base, 3),

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stability_gap.isolation import chance_state, set_chance_state
 from stability_gap.optimizers.moments import kind
+from stability_gap.utils.isolation import get_rng_state, set_rng_state
 
 _WITHOUT = ("pytorch_optimizer.Lion", "pytorch_optimizer.SOAP", "schedulefree.AdamWScheduleFree")
 
@@ -28,7 +28,7 @@ def step_with_closure(optimizer: Any, model: nn.Module, gradient: Callable[[], T
     leave batch norm's statistics as the first one left them.
     """
     parameters = list(model.parameters())
-    chance = chance_state(parameter.device for parameter in parameters)
+    rng = get_rng_state(parameter.device for parameter in parameters)
     loss = gradient().detach()
     buffers = [buffer.clone() for buffer in model.buffers()]
 
@@ -40,7 +40,7 @@ def step_with_closure(optimizer: Any, model: nn.Module, gradient: Callable[[], T
     def closure() -> Tensor:
         if len(now := seen()) == len(first) and all(map(torch.equal, now, first)):
             return loss
-        set_chance_state(chance)
+        set_rng_state(rng)
         with torch.enable_grad():
             again = gradient().detach()
         for buffer, kept in zip(model.buffers(), buffers, strict=True):

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stability_gap.config.schema import Training
+from stability_gap.config.targets import build_optimizer
 from stability_gap.errors import InputError
 from stability_gap.optimizers import moments
 from stability_gap.optimizers.closures import step_with_closure, takes_closure
 from stability_gap.optimizers.composites import leaves
 from stability_gap.optimizers.moments import FIRST, SECOND
-from stability_gap.recipes import build_optimizer
-from stability_gap.settings import Training
 
 
 def rate(training: Training, done: int, length: int) -> float:
@@ -41,10 +41,10 @@ class Updater:
         self.optimizer = build_optimizer(training.optimizer, self._model)
         self._needs_closure = takes_closure(self.optimizer)
         # Schedule-free optimizers take gradients at one point, and are evaluated at another.
-        self.has_two_points = all(hasattr(self.optimizer, mode) for mode in ("train", "eval"))
+        self.is_schedule_free = all(hasattr(self.optimizer, mode) for mode in ("train", "eval"))
         self._updates, self._ages = 0, {FIRST: 0, SECOND: 0}
         self._initial = [dict(group) for group in self._groups()]
-        if self.has_two_points:
+        if self.is_schedule_free:
             self.optimizer.train()
 
     def _check(self) -> None:
@@ -55,7 +55,7 @@ class Updater:
                 f"switch={training.switch} does not apply to {name} with these settings: it has "
                 f"no {moment} moment that can be reset alone. Use switch=reset or switch=keep."
             )
-        if self.has_two_points and training.decay != "none":
+        if self.is_schedule_free and training.decay != "none":
             raise InputError(f"{name} averages its weights in place of a schedule.decay.")
         scheduled = training.warmup or training.decay != "none"
         if scheduled and any(group.get("lr") is None for group in self._groups()):
@@ -112,7 +112,7 @@ class Updater:
         """Begin a task, under the same settings or those of a branch."""
         same = training.optimizer.target == self.training.optimizer.target
         if training.switch == "reset" or not same:
-            if self.has_two_points:
+            if self.is_schedule_free:
                 self.optimizer.eval()  # What was learnt is the average.
             self._begin(training)
             return
@@ -138,7 +138,7 @@ class Updater:
     @contextmanager
     def evaluation_point(self, restore: bool = True) -> Iterator[None]:
         """Hold the weights that the optimizer means to be used, and then put back every bit."""
-        if not self.has_two_points:
+        if not self.is_schedule_free:
             yield
             return
         kept = [parameter.detach().clone() for parameter in self._parameters]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stability_gap.methods.gradients import gradient_of, trained
-from stability_gap.probes.base import Moment, Probe, Reading, shares
+from stability_gap.probes.base import Probe, ProbeContext, Reading, shares
 
 
 class Angles(Probe):
@@ -18,19 +18,19 @@ class Angles(Probe):
 
     of_update = True
 
-    def measure(self, moment: Moment) -> Iterator[Reading]:
-        pairs = zip(trained(moment.after), trained(moment.before), strict=True)
+    def measure(self, context: ProbeContext) -> Iterator[Reading]:
+        pairs = zip(trained(context.after), trained(context.before), strict=True)
         update = torch.cat([(after - before).detach().flatten() for after, before in pairs])
-        new = self._downhill(moment, [moment.trained])
-        yield "new and update", moment.step, angle(new, update)
-        if moment.trained:
-            old = self._downhill(moment, range(moment.trained))
-            yield "old and update", moment.step, angle(old, update)
-            yield "old and new", moment.step, angle(old, new)
+        new = self._downhill(context, [context.trained])
+        yield "new and update", context.step, angle(new, update)
+        if context.trained:
+            old = self._downhill(context, range(context.trained))
+            yield "old and update", context.step, angle(old, update)
+            yield "old and new", context.step, angle(old, new)
 
-    def _downhill(self, moment: Moment, tasks: Sequence[int]) -> Tensor:
-        chunks = (pair for t in tasks for pair in shares(moment.images(t, self.samples, "train")))
-        parts = (share * gradient_of(chunk, moment.before)[1] for chunk, share in chunks)
+    def _downhill(self, context: ProbeContext, tasks: Sequence[int]) -> Tensor:
+        chunks = (pair for t in tasks for pair in shares(context.images(t, self.samples, "train")))
+        parts = (share * gradient_of(chunk, context.before)[1] for chunk, share in chunks)
         return -sum(parts, torch.zeros(()))
 
 

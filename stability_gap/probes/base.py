@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stability_gap.checks import whole
 from stability_gap.data.examples import Task
 from stability_gap.methods.base import Batch
-from stability_gap.streams import Stream, generator
+from stability_gap.utils.checks import check_int
+from stability_gap.utils.streams import Stream, generator
 
 Reading = tuple[str, float, float]  # A series, a place on its axis (mostly the step), a value.
 _CHUNK = 512
 
 
 @dataclass(frozen=True)
-class Moment:
+class ProbeContext:
     """The models are copies in eval mode."""
 
     step: int
@@ -43,24 +43,24 @@ class Moment:
     def images(self, task: int, samples: int | None, part: str = "test") -> list[Batch]:
         """The same `samples` images of a task's `train` or `test` set at every step, in chunks."""
         examples = getattr(self.tasks[task], part)
-        chance = generator(self.seed, Stream.PROBE, task)
-        rows = chance.choice(len(examples), min(samples or len(examples), len(examples)), False)
+        rng = generator(self.seed, Stream.PROBE, task)
+        rows = rng.choice(len(examples), min(samples or len(examples), len(examples)), False)
         return [Batch.of([examples], [r]) for r in np.split(rows, range(_CHUNK, len(rows), _CHUNK))]
 
 
 class Probe:
     """A checkpoint stores the attributes."""
 
-    of_update = False  # Whether it needs `Moment.before`, which costs a copy.
+    of_update = False  # Whether it needs `ProbeContext.before`, which costs a copy.
 
     def __init__(self, every: int, samples: int | str = "all") -> None:
-        self.every = whole("A probe's every", every, 1)
-        self.samples = None if samples == "all" else whole("A probe's samples", samples, 1)
+        self.every = check_int("A probe's every", every, 1)
+        self.samples = None if samples == "all" else check_int("A probe's samples", samples, 1)
 
     def due(self, step: int, bounds: Sequence[int]) -> bool:
         return step % self.every == 0 and (step > 0 or not self.of_update)
 
-    def measure(self, moment: Moment) -> Iterator[Reading]:
+    def measure(self, context: ProbeContext) -> Iterator[Reading]:
         raise NotImplementedError
 
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from stability_gap.data.examples import Task
 from stability_gap.evaluation.weights import copy_state
-from stability_gap.isolation import same_chance
-from stability_gap.probes.base import Moment, Probe
+from stability_gap.probes.base import Probe, ProbeContext
 from stability_gap.runs.readings import Readings
+from stability_gap.utils.isolation import preserve_rng_state
 
 
-class Panel:
+class ProbeRunner:
     def __init__(
         self,
         probes: Mapping[str, Probe],
@@ -37,10 +37,10 @@ class Panel:
             evaluated, before, after = self._copies
             copy_state(self._evaluated, evaluated)
             copy_state(self._trained, after)
-            moment = Moment(step, *self._run, evaluated, before, after, gradient_norm)
-            with same_chance([moment.tasks[0].test.labels.device]):
+            context = ProbeContext(step, *self._run, evaluated, before, after, gradient_norm)
+            with preserve_rng_state([context.tasks[0].test.labels.device]):
                 for name, probe in due.items():
-                    for series, place, value in probe.measure(moment):
+                    for series, place, value in probe.measure(context):
                         if math.isfinite(value):
                             self.readings[name].setdefault(series, {})[place] = value
         self.expect(step + 1)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stability_gap.checks import whole
-from stability_gap.isolation import copied, evaluating, tensors
-from stability_gap.probes.base import Moment, Probe, Reading, hits
+from stability_gap.probes.base import Probe, ProbeContext, Reading, hits
+from stability_gap.utils.checks import check_int
+from stability_gap.utils.isolation import copied, evaluating, tensors
 
 
 class Path(Probe):
@@ -21,7 +21,7 @@ class Path(Probe):
 
     def __init__(self, every: int, samples: int | str, points: int) -> None:
         super().__init__(every, samples)
-        self.points = whole("probe.path.points", points, 2)
+        self.points = check_int("probe.path.points", points, 2)
         self.start: list[Tensor] = []
         self.end: list[Tensor] = []
         self.base = self.lowest = math.nan
@@ -30,29 +30,29 @@ class Path(Probe):
     def due(self, step: int, bounds: Sequence[int]) -> bool:
         return step >= bounds[1] and (step % self.every == 0 or step in bounds)
 
-    def measure(self, moment: Moment) -> Iterator[Reading]:
-        model, old = moment.evaluated, moment.trained
+    def measure(self, context: ProbeContext) -> Iterator[Reading]:
+        model, old = context.evaluated, context.trained
         if old:
-            accuracy = self._accuracy(moment, model, old)
+            accuracy = self._accuracy(context, model, old)
             if accuracy < self.lowest:
                 self.lowest, self.end = accuracy, []
             if not self.end and accuracy >= self.base:
-                self.end, self.recovery = copied(model), moment.step
-        if moment.step in moment.bounds:
-            yield from self._line(moment, old) if old else ()
+                self.end, self.recovery = copied(model), context.step
+        if context.step in context.bounds:
+            yield from self._line(context, old) if old else ()
             self.start, self.end, self.lowest = copied(model), [], math.inf
-            self.base = self._accuracy(moment, model, old + 1)
+            self.base = self._accuracy(context, model, old + 1)
 
-    def _line(self, moment: Moment, old: int) -> Iterator[Reading]:
-        model, end = moment.evaluated, self.end or copied(moment.evaluated)
-        until = self.recovery if self.end else f"{moment.step}, never recovered"
+    def _line(self, context: ProbeContext, old: int) -> Iterator[Reading]:
+        model, end = context.evaluated, self.end or copied(context.evaluated)
+        until = self.recovery if self.end else f"{context.step}, never recovered"
         for share in np.linspace(0, 1, self.points).tolist():
             pairs = zip(self.start, end, strict=True)
             mixed = [a.lerp(b, share) if a.is_floating_point() else b for a, b in pairs]
             with evaluating(model, list(zip(tensors(model), mixed, strict=True))):
-                accuracy = self._accuracy(moment, model, old)
-            yield f"step {moment.bounds[old]} to {until}", share, accuracy
+                accuracy = self._accuracy(context, model, old)
+            yield f"step {context.bounds[old]} to {until}", share, accuracy
 
-    def _accuracy(self, moment: Moment, model: nn.Module, tasks: int) -> float:
-        right = (hits(model, moment.images(task, self.samples)) for task in range(tasks))
+    def _accuracy(self, context: ProbeContext, model: nn.Module, tasks: int) -> float:
+        right = (hits(model, context.images(task, self.samples)) for task in range(tasks))
         return 100 * float(torch.stack([task.double().mean() for task in right]).mean())

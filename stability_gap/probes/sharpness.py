@@ -10,7 +10,7 @@ from torch import nn
 
 from stability_gap.methods.base import Batch
 from stability_gap.methods.gradients import trained
-from stability_gap.probes.base import Moment, Probe, Reading, shares
+from stability_gap.probes.base import Probe, ProbeContext, Reading, shares
 
 TOLERANCE = 1e-3
 
@@ -18,12 +18,12 @@ TOLERANCE = 1e-3
 class Sharpness(Probe):
     """On `samples` fixed training images in all. Until the first switch, it is the first task's."""
 
-    def measure(self, moment: Moment) -> Iterator[Reading]:
-        old = max(1, moment.started - 1)
+    def measure(self, context: ProbeContext) -> Iterator[Reading]:
+        old = max(1, context.started - 1)
         each = self.samples and math.ceil(self.samples / old)
-        tasks = (shares(moment.images(task, each, "train")) for task in range(old))
+        tasks = (shares(context.images(task, each, "train")) for task in range(old))
         chunks = [(chunk, share / old) for task in tasks for chunk, share in task]
-        yield "old tasks", moment.step, top_eigenvalue(moment.evaluated, chunks)
+        yield "old tasks", context.step, top_eigenvalue(context.evaluated, chunks)
 
 
 def top_eigenvalue(model: nn.Module, chunks: Sequence[tuple[Batch, float]]) -> float:

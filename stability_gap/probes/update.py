@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from stability_gap.probes.base import Moment, Probe, Reading
+from stability_gap.probes.base import Probe, ProbeContext, Reading
 
 
 class UpdateSize(Probe):
@@ -18,13 +18,13 @@ class UpdateSize(Probe):
         super().__init__(every)
 
     @torch.no_grad()
-    def measure(self, moment: Moment) -> Iterator[Reading]:
+    def measure(self, context: ProbeContext) -> Iterator[Reading]:
         squares: dict[str, float] = defaultdict(float)
-        pairs = zip(moment.after.named_parameters(), moment.before.parameters(), strict=True)
+        pairs = zip(context.after.named_parameters(), context.before.parameters(), strict=True)
         for (name, after), before in pairs:
             squares[name.rpartition(".")[0] or name] += float((after - before).square().sum())
         for layer, square in squares.items():
-            yield f"layer {layer}", moment.step, math.sqrt(square)
-        length, gradient = math.sqrt(sum(squares.values())), float(moment.gradient_norm or 0)
-        yield "all layers", moment.step, length
-        yield "effective step size", moment.step, length / gradient if gradient else math.nan
+            yield f"layer {layer}", context.step, math.sqrt(square)
+        length, gradient = math.sqrt(sum(squares.values())), float(context.gradient_norm or 0)
+        yield "all layers", context.step, length
+        yield "effective step size", context.step, length / gradient if gradient else math.nan

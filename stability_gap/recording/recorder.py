@@ -15,19 +15,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from stability_gap import hardware
-from stability_gap.analysis.noise import FIXED
-from stability_gap.analysis.storing import write_measured
-from stability_gap.analysis.summary import summarise
-from stability_gap.checks import whole
+from stability_gap.config.identity import folder_name
 from stability_gap.errors import InputError
-from stability_gap.isolation import Weights, evaluating, snapshot, tensors
+from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.noise import FIXED
 from stability_gap.recording.testset import Batch, read_batches
-from stability_gap.runs import store
-from stability_gap.runs.curves import Curves, to_csv
-from stability_gap.runs.files import write_atomically
-from stability_gap.runs.identity import folder_name
-from stability_gap.streams import Stream, generator
+from stability_gap.reporting.summary import summarise
+from stability_gap.runs.curves import to_csv
+from stability_gap.runs.record import Record
+from stability_gap.runs.writer import Busy, RunWriter
+from stability_gap.utils import hardware
+from stability_gap.utils.checks import check_int
+from stability_gap.utils.files import write_atomically
+from stability_gap.utils.isolation import Weights, evaluating, snapshot, tensors
+from stability_gap.utils.streams import Stream, generator
 
 Forward = Callable[[nn.Module, Any, int], Any]
 _RESERVED = ("source", "name", "seed", "eval", "bounds")
@@ -64,9 +65,9 @@ class Recorder:
         if not isinstance(model, nn.Module):
             raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
         self._model, self._forward = model, forward or (lambda model, inputs, task: model(inputs))
-        self._seed, self._every = whole("seed", seed, 0), whole("every", every, 1)
-        self._samples = None if samples is None else whole("samples", samples, 1)
-        self._batch_size = whole("batch_size", batch_size, 1)
+        self._seed, self._every = check_int("seed", seed, 0), check_int("every", every, 1)
+        self._samples = None if samples is None else check_int("samples", samples, 1)
+        self._batch_size = check_int("batch_size", batch_size, 1)
         self._config = _plain(settings or {}) | {
             "source": "recorder",
             "name": str(name),
@@ -81,21 +82,21 @@ class Recorder:
         self._diverged_at: int | None = None
         self._recent: dict[int, Weights] = {}  # Of the last two steps, which may end a task.
         self._began, self._closed = time.perf_counter(), False
+        self._writer = RunWriter(self.folder, self._config, wait=False)
         self._claim = self._take_folder(overwrite)
 
     def _take_folder(self, overwrite: bool) -> ExitStack:
         with ExitStack() as stack:
             try:
-                stack.enter_context(store.claim(self.folder, wait=False))
-            except store.Busy:
+                stack.enter_context(self._writer)
+            except Busy:
                 raise InputError(f"Another recorder is writing to {self.folder}.") from None
-            if not (self.folder / store.RECORD).exists():
-                store.mark_unfinished(self.folder, self._config)
-            elif not overwrite:
+            if self._writer.has_run() and not overwrite:
                 raise InputError(
                     f"{self.folder} already holds a run with this name, seed and settings. "
                     "Change one of them, or pass overwrite=True."
                 )
+            self._writer.begin()
             return stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -116,8 +117,8 @@ class Recorder:
             raise InputError("The last task had no update. Call step() after each optimizer step.")
         if any(map(nn.parameter.is_lazy, tensors(self._model))):
             raise InputError("The model has lazy layers. Call it once before the first task.")
-        chance = generator(self._seed, Stream.EVALUATION, len(self._tests))
-        batches = read_batches(test_data, self._samples, self._batch_size, chance)
+        rng = generator(self._seed, Stream.EVALUATION, len(self._tests))
+        batches = read_batches(test_data, self._samples, self._batch_size, rng)
         self._end_task()
         with evaluating(self._model):
             first = self._accuracy(batches, len(self._tests))
@@ -151,8 +152,7 @@ class Recorder:
             finally:
                 self._closed = True
             device = next((t.device for t in tensors(self._model)), torch.device("cpu"))
-            record = {
-                "config": self._config,
+            record: Record = {
                 "diverged_at": self._diverged_at,
                 "test_sizes": [sum(len(labels) for _, labels in test) for test in self._tests],
                 "command": shlex.join(["python", *sys.orig_argv[1:]]),
@@ -160,8 +160,7 @@ class Recorder:
                 "hardware": hardware.describe(device),
                 "wall_time_s": round(time.perf_counter() - self._began, 2),
             }
-            (self.folder / store.RECORD).unlink(missing_ok=True)
-            write_measured(self.folder, curves, record)
+            self._writer.finish(curves, record)
             self._tests.clear()
 
     def summary(self) -> str:
@@ -207,8 +206,7 @@ class Recorder:
         """Keep the curves so far, in a file that `stability_gap.measure` reads."""
         if self._step:
             write_atomically(self.folder / "partial.csv", to_csv(self._curves()))
-        if not (self.folder / store.RECORD).exists():
-            store.mark_unfinished(self.folder, self._config, f"{type(error).__name__}: {error}")
+        self._writer.mark_unfinished(f"{type(error).__name__}: {error}")
 
 
 def _classes(output: Any, examples: int) -> Tensor:

@@ -11,37 +11,37 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from stability_gap.errors import InputError
-from stability_gap.isolation import same_chance
+from stability_gap.utils.isolation import preserve_rng_state
 
 Batch = tuple[Any, Tensor]  # Inputs, which may be a dict or a list of tensors, and labels.
 
 
 def read_batches(
-    data: Any, samples: int | None, batch_size: int, chance: np.random.Generator
+    data: Any, samples: int | None, batch_size: int, rng: np.random.Generator
 ) -> list[Batch]:
     """All examples, or `samples` of them chosen by `chance`."""
     sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
     sources = (data, getattr(data, "sampler", None), sampler)
     generators = [getattr(source, "generator", None) for source in sources]
-    with same_chance(generators=[g for g in generators if isinstance(g, torch.Generator)]):
-        batches = [_checked(batch) for batch in _batches(data, samples, batch_size, chance)]
+    with preserve_rng_state(generators=[g for g in generators if isinstance(g, torch.Generator)]):
+        batches = [_checked(batch) for batch in _batches(data, samples, batch_size, rng)]
     sizes = [len(labels) for _, labels in batches]
     if not sum(sizes):
         raise InputError("The test data are empty.")
     if samples is not None and samples < sum(sizes):
         chosen = torch.zeros(sum(sizes), dtype=torch.bool)
-        chosen[_choose(sum(sizes), samples, chance)] = True
+        chosen[_choose(sum(sizes), samples, rng)] = True
         parts = zip(batches, chosen.split(sizes), strict=True)
         batches = [tree_map_only(Tensor, itemgetter(keep), batch) for batch, keep in parts]
     return [batch for batch in batches if len(batch[1])]
 
 
-def _choose(size: int, samples: int, chance: np.random.Generator) -> list[int]:
-    return np.sort(chance.choice(size, samples, replace=False)).tolist()
+def _choose(size: int, samples: int, rng: np.random.Generator) -> list[int]:
+    return np.sort(rng.choice(size, samples, replace=False)).tolist()
 
 
 def _batches(
-    data: Any, samples: int | None, batch_size: int, chance: np.random.Generator
+    data: Any, samples: int | None, batch_size: int, rng: np.random.Generator
 ) -> Iterable[Any]:
     if isinstance(data, Tensor | np.ndarray | str | Mapping):
         data = None
@@ -53,7 +53,7 @@ def _batches(
         if len(data) and isinstance(data, list | tuple) and _holds_batch(data[0]):
             return data
         if samples is not None and samples < len(data):  # Spares reading the rest.
-            data = Subset(data, _choose(len(data), samples, chance))
+            data = Subset(data, _choose(len(data), samples, rng))
         return DataLoader(data, batch_size)
     if isinstance(data, Iterable):
         return data

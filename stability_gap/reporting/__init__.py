@@ -1,1 +1,1 @@
-"""A folder of runs as one offline HTML page."""
+"""Tables, figures and the HTML page."""

@@ -8,11 +8,11 @@ import numpy as np
 from matplotlib.colors import to_hex
 from numpy.typing import NDArray
 
-from stability_gap.analysis import bands
 from stability_gap.analysis.comparisons import interval
-from stability_gap.analysis.panels import ALONG, probe_panels
 from stability_gap.analysis.pooling import Summary
 from stability_gap.errors import InputError
+from stability_gap.reporting import bands
+from stability_gap.reporting.panels import ALONG, probe_panels
 from stability_gap.runs.store import Run
 
 MOST_VALUES = 30_000_000  # About 160 MB of page, which is as much as a browser takes with ease.

@@ -13,15 +13,19 @@ from plotly.offline import get_plotlyjs
 from stability_gap import __version__
 from stability_gap.analysis import comparisons
 from stability_gap.analysis.collect import Item, Problem, Where, collect
-from stability_gap.analysis.formats import summary_table
-from stability_gap.analysis.metrics import DECIMALS, THESIS_METRICS, Metrics
-from stability_gap.analysis.noise import measure_run
 from stability_gap.analysis.pooling import Summary, pool, summarise_items
-from stability_gap.analysis.tables import Cell, Number, Table
+from stability_gap.config.identity import show
+from stability_gap.config.overrides import command_for
 from stability_gap.errors import InputError, printable
-from stability_gap.overrides import command_for
+from stability_gap.metrics.definitions import DECIMALS, THESIS_METRICS, Metrics
 from stability_gap.reporting import charts
-from stability_gap.runs.identity import show
+from stability_gap.reporting.comparison_tables import (
+    differences_table,
+    intervals_table,
+)
+from stability_gap.reporting.formats import summary_table
+from stability_gap.reporting.tables import Cell, Number, Table
+from stability_gap.runs.measuring import measure_run
 from stability_gap.runs.store import Run, without_nan
 
 
@@ -99,8 +103,8 @@ def build_page(
     problems = summary.problems + notes
     tables = {
         "summary": summary_table(summary, metrics, floors=True),
-        "intervals": comparisons.intervals_table(summary, compared),
-        "differences": comparisons.differences_table(differences),
+        "intervals": intervals_table(summary, compared),
+        "differences": differences_table(differences),
         "runs": _runs_table(labels, runs),
     }
     drawn = [[_chart_run(run) for run in own] for own in runs]

@@ -1,1 +1,1 @@
-"""The stored format of a run: name, write, find and read."""
+"""The stored format of a run: one record type, one reader and one writer."""

@@ -1,26 +1,24 @@
-"""One run's folder. `run.json` is written last, and only it says that a run has finished."""
+"""Find and read stored runs. Only `run.json` says that a run has finished."""
 
 import json
 import math
 import os
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from stability_gap.errors import InputError
+from stability_gap.metrics.curves import Curves
 from stability_gap.runs import readings
-from stability_gap.runs.curves import Curves, from_csv, to_csv
-from stability_gap.runs.files import write_atomically
+from stability_gap.runs.curves import from_csv
 
 FORMAT_VERSION = 1
 RECORD, CURVES, UNFINISHED, LOCK = "run.json", "curves.csv", "unfinished.json", ".lock"
-PROBES, CHECKPOINT = "probes.csv", "checkpoint.pt"
+PROBES, CHECKPOINT, WEIGHTS, PLOT = "probes.csv", "checkpoint.pt", "weights.pt", "curves.png"
 
 
 class UnreadableRun(InputError):
@@ -29,10 +27,6 @@ class UnreadableRun(InputError):
     def __init__(self, folder: Path, kind: str, detail: str) -> None:
         super().__init__(f"{folder} ({kind}): {detail}")
         self.kind, self.detail = kind, detail
-
-
-class Busy(Exception):
-    """Another process is working on this run."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,84 +52,6 @@ def without_nan(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
-    whole = {"format_version": FORMAT_VERSION, **without_nan(content)}
-    write_atomically(path, json.dumps(whole, indent=1, allow_nan=False) + "\n")
-
-
-def check_writable(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
-            probe.write(b"0")
-    except OSError as error:
-        cause = error.strerror or error
-        raise InputError(
-            f"Cannot write to {folder}: {cause}. Choose another output_dir."
-        ) from error
-
-
-@contextmanager
-def claim(folder: Path, wait: bool) -> Iterator[None]:
-    """Be the only writer of a run. The system frees the lock of a process that dies."""
-    lock = FileLock(folder / LOCK)
-    check_writable(folder)
-    try:
-        lock.acquire(blocking=wait)
-    except Timeout:
-        raise Busy from None
-    try:
-        yield
-    finally:
-        lock.release()
-        if (folder / RECORD).exists():  # Whoever locks a new file now finds the run finished.
-            with suppress(OSError):
-                (folder / LOCK).unlink()
-
-
-def mark_unfinished(folder: Path, config: Mapping[str, Any], error: str | None = None) -> None:
-    """Note a run that has started or failed. Files of a damaged run are set aside, not lost."""
-    if (folder / RECORD).exists():
-        for name in (RECORD, CURVES, PROBES):
-            with suppress(FileNotFoundError):
-                (folder / name).replace(folder / f"{name}.damaged")
-    for leftover in folder.glob(".*.tmp"):
-        leftover.unlink(missing_ok=True)
-    _write_json(folder / UNFINISHED, {"config": config, "error": error})
-
-
-def write_run(
-    folder: Path, curves: Curves, record: Mapping[str, Any], probes: readings.Readings | None = None
-) -> None:
-    layout: dict[str, Any] = {
-        "switches": curves.switches,
-        "steps": int(curves.steps[-1]),
-        "evaluations": int(np.isfinite(curves.accuracy).sum()),
-    }
-    write_atomically(folder / CURVES, to_csv(curves))
-    if probes:
-        layout["readings"] = readings.count(probes)
-        write_atomically(folder / PROBES, readings.to_csv(probes))
-    _write_json(folder / RECORD, {**layout, **record})
-    for name in (UNFINISHED, CHECKPOINT):
-        (folder / name).unlink(missing_ok=True)
-
-
-def pack(folder: Path) -> dict[str, bytes]:
-    """A finished run's files, with run.json last."""
-    paths = (folder / name for name in (CURVES, PROBES, RECORD))
-    return {path.name: path.read_bytes() for path in paths if path.exists()}
-
-
-def unpack(folder: Path, config: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
-    with claim(folder, wait=True):
-        mark_unfinished(folder, config)
-        for name in (CURVES, PROBES, RECORD):
-            if name in files:
-                write_atomically(folder / name, files[name])
-        (folder / UNFINISHED).unlink()
 
 
 def _read_record(folder: Path) -> dict[str, Any]:

@@ -2,14 +2,14 @@
 
 import torch
 
-from stability_gap.checks import whole
 from stability_gap.data.examples import Task
-from stability_gap.streams import Stream, generator
+from stability_gap.utils.checks import check_int
+from stability_gap.utils.streams import Stream, generator
 
 
 def permuted(data: Task, tasks: int, order_seed: int) -> list[Task]:
     """The first task keeps its pixels in place. A pixel's colours move together."""
-    seed, size = whole("scenario.order_seed", order_seed, 0), data.train.pixels.shape[1]
+    seed, size = check_int("scenario.order_seed", order_seed, 0), data.train.pixels.shape[1]
     places = torch.arange(size).view(data.train.shape[0] if len(data.train.shape) > 1 else 1, -1)
     orders = (
         generator(seed, Stream.SCENARIO, t).permutation(len(places.T)) for t in range(1, tasks)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from stability_gap.checks import between
 from stability_gap.data.examples import Task
 from stability_gap.errors import InputError
+from stability_gap.utils.checks import check_float
 
 
 def rotated(data: Task, angles: Sequence[float]) -> list[Task]:
@@ -21,7 +21,7 @@ def rotated(data: Task, angles: Sequence[float]) -> list[Task]:
 
 def evenly_rotated(data: Task, tasks: int, last_angle: float) -> list[Task]:
     """In equal turns from 0 to `last_angle`."""
-    last = between("scenario.last_angle", last_angle, -1e6, 1e6)
+    last = check_float("scenario.last_angle", last_angle, -1e6, 1e6)
     return rotated(data, [last * task / max(tasks - 1, 1) for task in range(tasks)])
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from stability_gap.checks import choice, whole
 from stability_gap.data.examples import Task
 from stability_gap.errors import InputError
-from stability_gap.streams import Stream, generator
+from stability_gap.utils.checks import check_choice, check_int
+from stability_gap.utils.streams import Stream, generator
 
 
 def split(data: Task, tasks: int, incremental: str, order_seed: int | None) -> list[Task]:
@@ -16,13 +16,13 @@ def split(data: Task, tasks: int, incremental: str, order_seed: int | None) -> l
 
     The latter is a network with a head per task. `order_seed` shuffles the classes.
     """
-    headed = choice("scenario.incremental", incremental, "class", "task") == "task"
+    headed = check_choice("scenario.incremental", incremental, "class", "task") == "task"
     if tasks * (2 if headed else 1) > data.classes:
         each = "two classes each, since one leaves no choice" if headed else "a class each"
         raise InputError(f"{data.classes} classes cannot give {tasks} tasks {each}.")
     order = np.arange(data.classes)
     if order_seed is not None:
-        generator(whole("scenario.order_seed", order_seed, 0), Stream.SCENARIO).shuffle(order)
+        generator(check_int("scenario.order_seed", order_seed, 0), Stream.SCENARIO).shuffle(order)
     made = []
     for classes in np.array_split(order, tasks):
         own = torch.from_numpy(np.isin(np.arange(data.classes), classes)).to(

@@ -1,0 +1,1 @@
+"""All compiled and low-precision code."""

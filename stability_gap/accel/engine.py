@@ -1,0 +1,71 @@
+"""The tuned engine: 8 bits settle the clear images, float32 the close ones, and PyTorch ties."""
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stability_gap.accel.kernels.int8 import Images, Network, Picks
+from stability_gap.data.examples import Examples
+from stability_gap.evaluation.reference import BATCH, ReferenceEngine, Rows
+
+
+class TunedEngine(ReferenceEngine):
+    """For the models that `linear_layers` accepts. docs/speed.md explains the method.
+
+    Threads may evaluate different models at once.
+    """
+
+    name = "tuned"
+
+    def __init__(self, tests: Sequence[Examples]) -> None:
+        super().__init__(tests)
+        self._images: dict[Examples, Images] = {}
+        self._networks: WeakKeyDictionary[nn.Module, tuple[list[int], Network]]
+        self._networks = WeakKeyDictionary()
+
+    def predict(self, model: nn.Module, picks: Sequence[Rows]) -> list[Tensor]:
+        return [torch.from_numpy(part) for part in self._predict(model, picks)]
+
+    def correct(self, model: nn.Module, picks: Sequence[Rows]) -> Tensor:
+        """In NumPy, whose small operations hold up the training thread less than torch's."""
+        parts = zip(self._predict(model, picks), self.tests, picks, strict=False)
+        counts = [
+            np.count_nonzero(found == test.labels.numpy()[pick]) for found, test, pick in parts
+        ]
+        return torch.from_numpy(np.array(counts, np.int64))
+
+    def _predict(self, model: nn.Module, picks: Sequence[Rows]) -> list[Rows]:
+        layers = [part for part in model.children() if isinstance(part, nn.Linear)]
+        if len(layers) < 2 or not (network := self._network(model, layers)).round():
+            return [part.numpy() for part in super().predict(model, picks)]
+        sets = [self._listed(task, layers[-1].out_features) for task in range(len(picks))]
+        picked = Picks(sets, picks)
+        classes, _ = network.settle(picked, *network.logits(picked))
+        parts = [classes[part] for part in picked.parts]
+        for task, part in enumerate(parts) if classes.min() < 0 else ():
+            # PyTorch's rounding depends on the batch, so a tie takes the reference engine's own.
+            for start in np.unique(np.flatnonzero(part < 0) // BATCH) * BATCH:
+                batch = slice(start, start + BATCH)
+                part[batch] = self.classes(model, task, picks[task][batch]).numpy()
+        return parts
+
+    def _network(self, model: nn.Module, layers: Sequence[nn.Linear]) -> Network:
+        """It reads the model's own memory, and serves for as long as that stays in place."""
+        tensors = [layer.weight for layer in layers] + [layer.bias for layer in layers]
+        places = [tensor.data_ptr() for tensor in tensors]
+        if (known := self._networks.get(model)) is None or known[0] != places:
+            arrays = [tensor.detach().numpy() for tensor in tensors]
+            network = Network(arrays[: len(layers)], arrays[len(layers) :])
+            known = self._networks[model] = places, network
+        return known[1]
+
+    def _listed(self, task: int, classes: int) -> Images:
+        """Made when the task starts. Two threads that both make it get the same."""
+        test = self.test(task)
+        if test not in self._images:
+            allowed = np.ones(classes, bool) if test.outputs is None else test.outputs.numpy()
+            self._images.setdefault(test, Images(test.pixels.numpy(), test.labels.numpy(), allowed))
+        return self._images[test]

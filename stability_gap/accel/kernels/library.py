@@ -1,0 +1,116 @@
+"""Compile the kernels once, keep their machine code on disk, and call it through ctypes.
+
+Importing Numba and reading its own cache takes over a second of every run; this takes a tenth.
+"""
+
+import ctypes
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numpy as np
+from llvmlite import binding
+
+from stability_gap.utils.files import write_atomically
+
+Array = np.ndarray[Any, Any]
+_HERE = Path(__file__).parent
+_alive: list[object] = []  # The engine owns the code that the functions point to.
+_SPARE = np.zeros(2, np.int64)
+_SPARE_AT = _SPARE.ctypes.data
+# Row m lists the set bits of m.
+SET_BITS = np.array(
+    [([bit for bit in range(8) if mask >> bit & 1] + [0] * 8)[:8] for mask in range(256)], np.int32
+)
+
+
+def _features() -> str:
+    return os.environ.get("NUMBA_CPU_FEATURES") or binding.get_host_cpu_features().flatten()
+
+
+def has_avx2() -> bool:
+    return {"+avx2", "+fma"} <= set(_features().split(","))
+
+
+def target_machine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(binding.get_host_cpu_name(), _features(), 3, jit=True)
+
+
+def cache_files() -> list[Path]:
+    """Where the code for these sources and this CPU may lie, in order of preference."""
+    digest = hashlib.sha256(f"{llvmlite.__version__}{binding.get_host_cpu_name()}".encode())
+    digest.update(f"{sys.platform}{_features()}".encode())
+    for path in (_HERE / "shapes.py", *sorted((_HERE / "source").glob("*.py"))):
+        digest.update(path.read_bytes())
+    folders = [_HERE / "__pycache__", Path(os.path.expanduser("~/.cache/stability-gap"))]
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        folders = [Path(chosen)]
+    return [folder / f"kernels-{digest.hexdigest()[:20]}.bin" for folder in folders]
+
+
+def _code(compile_all: Callable[[], bytes]) -> bytes:
+    """A damaged file or a full disk costs a compilation, not the run."""
+    files = cache_files()
+    for path in files:
+        with suppress(OSError):
+            stored = path.read_bytes()
+            if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+                return stored[32:]
+    code = compile_all()
+    for path in files:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, hashlib.sha256(code).digest() + code)
+            break
+    return code
+
+
+def _compile() -> bytes:
+    from stability_gap.accel.kernels.source.build import compile_all
+
+    entries, machine_code = compile_all(target_machine())
+    return json.dumps(entries).encode() + b"\n" + machine_code
+
+
+@cache
+def load() -> dict[str, Any]:
+    header, _, machine_code = _code(_compile).partition(b"\n")
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
+    engine.add_object_file(binding.ObjectFileRef.from_data(machine_code))
+    engine.finalize_object()
+    _alive.append((engine, machine_code))
+    return {
+        name: ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_ssize_t] * (2 + count))(
+            engine.get_function_address(name)
+        )
+        for name, count in json.loads(header).items()
+    }
+
+
+def address(array: Array) -> int:
+    return array.__array_interface__["data"][0]
+
+
+def call(name: str, *arguments: int | Array) -> None:
+    """Arrays go by their address. Other threads run meanwhile."""
+    # Numba's functions take places for a result and an error first, and return 0 or, for None, -2.
+    given = [a if isinstance(a, int) else address(a) for a in arguments]
+    if load()[name](_SPARE_AT, _SPARE_AT, *given) not in (0, -2):
+        raise RuntimeError(f"the kernel {name} failed")
+
+
+def aligned(count: int, kind: Any = np.float32) -> Array:
+    """Uninitialised memory that starts on a cache line."""
+    size = count * np.dtype(kind).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-address(memory) % 64 :][:size].view(kind)

@@ -1,0 +1,46 @@
+"""Turn the kernels into one object file."""
+
+from typing import Any
+
+from llvmlite import binding
+from numba import config, njit, types
+
+from stability_gap.accel.kernels.source import int8, pixels, product, rmsprop, rounding, settling
+
+KERNELS = (
+    pixels.take_moved,
+    product.sparse_product,
+    rmsprop.average_squares,
+    rmsprop.descend,
+    rounding.pack_weights,
+    rounding.list_images,
+    int8.network,
+    settling.settle,
+)
+_AT_HAND = ("llvm.", "memset", "memcpy", "sqrt")  # Built in, or part of every Python process.
+_BARE = {
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+
+
+def compile_all(machine: Any) -> tuple[dict[str, int], bytes]:
+    """Each kernel's number of arguments, and the machine code."""
+    if config.DISABLE_JIT:
+        raise ImportError("its compiler is switched off")
+    entries, whole = {}, binding.parse_assembly("")
+    for kernel in KERNELS:
+        count = entries[kernel.__name__] = kernel.__code__.co_argcount
+        signature = (types.intp,) * count
+        compiled = njit(signature, **_BARE)(kernel)
+        module = binding.parse_assembly(compiled.inspect_llvm(signature))
+        name = compiled.overloads[signature].fndesc.mangled_name
+        module.get_function(name).name = kernel.__name__
+        whole.triple, whole.data_layout = module.triple, module.data_layout
+        whole.link_in(module)
+    for function in whole.functions:
+        if function.is_declaration and not function.name.startswith(_AT_HAND):
+            raise ImportError(f"this version's code depends on {function.name}")
+    return entries, machine.emit_object(whole)

@@ -1,0 +1,1 @@
+"""What the commands share: flags, and their output in the terminal."""

@@ -1,0 +1,1 @@
+"""The schema of the settings, a run's identity, and all contact with Hydra."""

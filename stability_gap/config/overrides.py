@@ -1,0 +1,82 @@
+"""The shortest command line that composes a stored config again."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from stability_gap.config.identity import IMPLIED, RECORDED_ONLY, canonical, flatten, show
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds the checkout's top-level conf/ inside the package.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_GROUPS = ("optimizer", "model", "scenario", "method", "data")
+
+
+@cache
+def _yaml(path: Path) -> Any:
+    return OmegaConf.to_container(OmegaConf.load(path))
+
+
+def typed(value: Any) -> str:
+    """A value in the grammar of Hydra's overrides."""
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{typed(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(typed, value))}]"
+    if not isinstance(value, str):
+        return show(value)
+    if re.fullmatch(r"(?!(?i:null|true|false|inf|nan)$)[A-Za-z_/][\w./-]*", value, re.ASCII):
+        return value
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return "'" + re.sub(r"(\\*)('|\Z)", lambda m: 2 * m[1] + "\\'" * len(m[2]), text) + "'"
+
+
+def _changes(wanted: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+    """The overrides that turn the config `given` into `wanted`."""
+    new, old = flatten(wanted, spell=lambda value: value), flatten(given)
+    new = {key: IMPLIED[key] for key in old if key in IMPLIED} | new
+    removed = [f"~{key}" for key in old if key not in new and key not in RECORDED_ONLY]
+    return removed + [
+        f"{'' if key in old else '++'}{key}={typed(value)}"
+        for key, value in new.items()
+        if key not in old or old[key] != canonical(value)
+    ]
+
+
+def overrides_for(config: Mapping[str, Any]) -> list[str]:
+    """For a run of our own training. `output_dir` and `threads` are left at their defaults."""
+    top = _yaml(CONF / "config.yaml")
+    defaults = {k: v for entry in top["defaults"] if entry != "_self_" for k, v in entry.items()}
+    words = []
+    for group in (group for group in _GROUPS if group in config):
+        options = {
+            path.stem: _changes({group: config[group]}, {group: _yaml(path)})
+            for path in sorted((CONF / group).glob("*.yaml"))
+        }
+        best = min(options, key=lambda name: (len(options[name]), name != defaults[group]))
+        words += [f"{group}={best}"] * (best != defaults[group] or group == "optimizer")
+        words += options[best]
+    skipped = (*_GROUPS, "defaults", "hydra", "grid", "output_dir", "threads")
+    rest = ({k: v for k, v in part.items() if k not in skipped} for part in (config, top))
+    wanted, given = rest
+    given["probe"] = {}
+    for name in config.get("probe") or ():
+        if (path := CONF / "probe" / f"{name}.yaml") in (CONF / "probe").iterdir():
+            given["probe"] |= _yaml(path)
+    words += [f"probe={typed(list(given['probe']))}"] * bool(given["probe"])
+    return words + _changes({"device": "cpu"} | wanted, {"device": "cpu"} | given)
+
+
+def command_for(record: Mapping[str, Any]) -> str:
+    """The shell command that makes the run with this run.json again."""
+    if "source" in record["config"]:
+        return str(record.get("command") or "")
+    words = overrides_for(record["config"])
+    if (threads := record.get("training_threads", 1)) != 1:  # They decide how sums round.
+        words.append(f"threads={threads}")
+    return shlex.join(["python", "-m", "stability_gap.train", *words])

@@ -1,0 +1,1 @@
+"""The metrics, as pure NumPy functions of curves."""

@@ -1,0 +1,30 @@
+"""`python -m stability_gap.papers.studies`: write the pages on noise and on the studies."""
+
+import argparse
+from pathlib import Path
+
+from stability_gap.cli.terminal import command_line
+from stability_gap.papers.studies.pages import PAGES, render
+from stability_gap.reporting.plots import save
+from stability_gap.utils.files import write_atomically
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m stability_gap.papers.studies", allow_abbrev=False
+    )
+    parser.add_argument("--runs", type=Path, default=Path("multirun_outputs"), help="stored runs")
+    parser.add_argument("--out", type=Path, default=Path("results", "studies"))
+    options = parser.parse_args(argv)
+    with command_line():
+        for page in PAGES:
+            text, figures = render(page, options.runs)
+            (options.out / "images").mkdir(parents=True, exist_ok=True)
+            write_atomically(options.out / page, text)
+            for name, figure in figures.items():
+                save(figure, options.out / "images" / f"{name}.png")
+        print(f"Wrote {' and '.join(PAGES)} and their images in {options.out}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""`python -m stability_gap.papers.thesis`: what the make targets of the same names run."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from stability_gap.cli.terminal import command_line
+from stability_gap.papers.thesis import drawings, figures
+from stability_gap.papers.thesis.page import agreement, render_page
+from stability_gap.papers.thesis.reproduce import FULL, QUICK, reproduce
+from stability_gap.papers.thesis.results import CHOSEN, Results
+from stability_gap.papers.thesis.tables import all_tables
+from stability_gap.reporting import plots
+from stability_gap.reporting.tables import to_latex, to_markdown, to_text
+from stability_gap.utils.files import write_atomically
+
+
+def write_tables(results: Results, out: Path) -> None:
+    tables = all_tables(results)
+    out.mkdir(parents=True, exist_ok=True)
+    for number, (caption, table) in enumerate(tables, 1):
+        title = f"Table {number}. {caption}."
+        print(f"{title}\n\n{to_text(table)}")
+        write_atomically(out / f"table{number}.md", f"{title}\n\n{to_markdown(table)}")
+        write_atomically(out / f"table{number}.tex", f"% {title}\n{to_latex(table)}")
+    print(f"Tables 1 to {len(tables)} are in {out}, as Markdown and LaTeX.")
+
+
+def write_figures(results: Results, out: Path) -> None:
+    for number, figure in enumerate(figures.all_figures(results), 1):
+        out.mkdir(parents=True, exist_ok=True)
+        for kind in ("pdf", "png"):
+            plots.save(figure, out / f"figure{number}.{kind}")
+    print(f"Figures 1 to {number} are in {out}, as PDF and PNG.")
+
+
+def write_docs(results: Results, out: Path) -> None:
+    page = render_page(results)
+    (out / "images").mkdir(parents=True, exist_ok=True)
+    write_atomically(out / "reproduction.md", page)
+    plots.save(figures.compared(results, list(CHOSEN.values())), out / "images" / "gap.png")
+    plots.save(drawings.metric_definitions(), out / "images" / "metrics.png")
+    print(f"Wrote reproduction.md and the images in {out}.")
+
+
+def main(argv: list[str] | None = None) -> None:
+    writers = {"tables": write_tables, "figures": write_figures, "docs": write_docs}
+    plans = {"reproduce": FULL, "reproduce-quick": QUICK}
+    parser = argparse.ArgumentParser(
+        prog="python -m stability_gap.papers.thesis", allow_abbrev=False
+    )
+    parser.add_argument("command", choices=[*writers, *plans])
+    parser.add_argument("--runs", type=Path, default=Path("multirun_outputs"), help="stored runs")
+    parser.add_argument("--out", type=Path, help="the folder to write to")
+    options = parser.parse_args(argv)
+    with command_line():
+        if options.command in writers:
+            out = options.out or Path("results", options.command)
+            writers[options.command](Results(options.runs), out)
+            return
+        out = options.out or Path(time.strftime("reproduction-%Y%m%d-%H%M%S"))
+        good = reproduce(out, options.runs, plans[options.command])
+        if options.command == "reproduce":
+            results = Results(out)
+            write_tables(results, out / "tables")
+            write_figures(results, out / "figures")
+            print(f"\nThe new runs against the thesis:\n\n{to_text(agreement(results))}")
+        sys.exit(0 if good else 1)
+
+
+if __name__ == "__main__":
+    main()

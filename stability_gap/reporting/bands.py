@@ -1,0 +1,125 @@
+"""Mean curves with standard-error bands, and zooms on the gaps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.ticker import MaxNLocator
+from matplotlib.typing import ColorType
+
+from stability_gap.analysis.pooling import Group
+from stability_gap.errors import InputError
+from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.windows import Steps, Values
+from stability_gap.reporting.plots import FONT, OPTIMIZER_COLOURS, PALETTE, TASK_COLOURS, dress
+
+MAX_ZOOMS = 4
+
+
+@dataclass(frozen=True)
+class Band:
+    label: str
+    colour: ColorType
+    start: int  # The step at which the task started.
+    steps: Steps
+    mean: Values
+    se: Values
+
+
+def band(group: Group[Curves], task: int, label: str, colour: ColorType) -> Band:
+    """Of one task, counted from 0."""
+    steps, values = zip(*(run.value.task(task) for run in group.runs), strict=True)
+    if any(not np.array_equal(steps[0], other) for other in steps):
+        raise InputError(f"The runs of {label} were evaluated at different steps.")
+    table = np.stack(values)
+    se = table.std(0, ddof=1) / np.sqrt(len(table)) if len(table) > 1 else np.zeros(len(steps[0]))
+    return Band(label, colour, group.runs[0].value.bounds[task], steps[0], table.mean(0), se)
+
+
+def optimizer_colours(groups: Sequence[Group[Any]]) -> list[ColorType]:
+    """Each optimizer's own colour; several settings of one run from light to dark."""
+    names = [str(group.setting("name") or group.setting("optimizer")) for group in groups]
+    others = sorted(set(names) - OPTIMIZER_COLOURS.keys())
+    taken = {OPTIMIZER_COLOURS.get(name) for name in names}
+    spare = [colour for colour in (*PALETTE, *TASK_COLOURS) if colour not in taken]
+    colours: list[ColorType] = []
+    for i, name in enumerate(names):
+        base = OPTIMIZER_COLOURS.get(name) or spare[others.index(name) % len(spare)]
+        place, total = names[:i].count(name), names.count(name)
+        shade = float(np.linspace(0.52, -0.75, total)[place]) if total > 1 else 0
+        red, green, blue = (
+            c + (1 - c) * shade if shade > 0 else c * (1 + shade) for c in to_rgb(base)
+        )
+        colours.append((red, green, blue))
+    return colours
+
+
+def _draw(axes: Axes, bands: Sequence[Band], first: float, last: float, width: float) -> None:
+    for line in bands:
+        shown = (line.steps >= first) & (line.steps <= last)
+        steps, mean, se = line.steps[shown], line.mean[shown], line.se[shown]
+        axes.fill_between(steps, mean - se, mean + se, color=line.colour, alpha=0.28, linewidth=0)
+        axes.plot(steps, mean, color=line.colour, linewidth=width, label=line.label)
+    axes.set_xlim(first, last)
+
+
+def draw_gaps(
+    figure: Figure | SubFigure,
+    bands: Sequence[Band],
+    bounds: Sequence[int],
+    y_label: str,
+    beside: bool = False,
+    limits: tuple[float, float] | None = None,
+) -> Axes:
+    """The whole run, and below or `beside` it the old tasks around each switch.
+
+    Returns the main axes. `limits` fixes the range of accuracy, so that panels compare.
+    """
+    switches = bounds[1:-1]
+    zoomed = [s for s in switches if any(line.start < s for line in bands)][:MAX_ZOOMS]
+    if not zoomed:
+        main, zooms = figure.subplots(), []
+    elif beside:
+        main, *zooms = figure.subplots(1, 1 + len(zoomed), width_ratios=[3.4] + [1] * len(zoomed))
+    else:
+        grid = figure.add_gridspec(2, len(zoomed), height_ratios=[1.25, 1])
+        main = figure.add_subplot(grid[0, :])
+        zooms = [figure.add_subplot(grid[1, i]) for i in range(len(zoomed))]
+    _draw(main, bands, 0, bounds[-1], 0.6)
+    dress(main, switches, "Updates", y_label)
+    main.set_ylim(*(limits or _limits(bands, zoomed)))
+    main.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5]))
+    for axes, switch in zip(zooms, zoomed, strict=True):
+        length = bounds[list(bounds).index(switch) + 1] - switch
+        first, last = switch - max(2, length / 25), switch + min(length, max(20, length / 5))
+        _draw(axes, [line for line in bands if line.start < switch], first, last, 0.9)
+        dress(axes, [switch], "Updates", y_label if axes is zooms[0] and not beside else "")
+        axes.xaxis.set_major_locator(MaxNLocator(2 if beside else 3, integer=True, steps=[1, 2, 5]))
+        axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5]))
+        main.axvspan(first, last, color="0.93", linewidth=0, zorder=0)
+    for axes in zooms:  # One scale for all zooms, so that depths compare.
+        ranges = np.array([zoom.get_ylim() for zoom in zooms])
+        axes.set_ylim(*(limits or (ranges[:, 0].min(), ranges[:, 1].max())))
+    return main
+
+
+def _limits(bands: Sequence[Band], switches: Sequence[int]) -> tuple[float, float]:
+    """Cut off the first rise, which would flatten the gaps."""
+    if not switches:
+        return 0, 100
+    old = np.concatenate([line.mean[line.steps >= switches[0] - 1] for line in bands])
+    return max(0, old.min() - 3), min(100, max(line.mean.max() for line in bands) + 1)
+
+
+def legend(figure: Figure | SubFigure, axes: Axes, columns: int) -> None:
+    handles, labels = axes.get_legend_handles_labels()
+    box = figure.legend(
+        handles, labels, loc="outside upper right", ncols=columns, fontsize=FONT, frameon=False
+    )
+    for line, text in zip(box.get_lines(), box.get_texts(), strict=True):
+        line.set_linewidth(2)
+        text.set_parse_math(False)

@@ -1,0 +1,69 @@
+"""A summary of runs in each output format of the aggregator."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from stability_gap.analysis.pooling import Group, Summary, count, estimate, noise_floor
+from stability_gap.config.identity import show
+from stability_gap.metrics.definitions import DECIMALS, DIRECTION, METRICS, THESIS_METRICS, Metrics
+from stability_gap.metrics.noise import FLOORED
+from stability_gap.reporting import tables
+from stability_gap.reporting.tables import Cell, Number, Table
+from stability_gap.runs.store import without_nan
+
+FOR_READING = {"text": tables.to_text, "markdown": tables.to_markdown, "latex": tables.to_latex}
+FORMATS = (*FOR_READING, "csv", "json")
+
+
+def metric_column(groups: Sequence[Group[Metrics]], metric: str) -> list[Number]:
+    """Mean ± SE per group, the best in bold."""
+    estimates = (estimate(group, metric) for group in groups)
+    numbers = [Number(value.mean, value.se, DECIMALS[metric]) for value in estimates]
+    return tables.mark_best(numbers, DIRECTION.get(metric, 0))
+
+
+def never_recovered(group: Group[Metrics]) -> str:
+    windows = count(group, "windows")
+    return f"{count(group, 'never_recovered')} of {windows}" if windows else tables.UNDEFINED
+
+
+def summary_table(
+    summary: Summary, metrics: Sequence[str] | None = None, floors: bool = False
+) -> Table:
+    """By default, those of the thesis's metrics that the runs define.
+
+    `floors` adds the noise floors, if any run has sampling noise.
+    """
+    groups = summary.groups
+    columns: list[tuple[str, Sequence[Cell]]] = [
+        (key, ["" if g.setting(key) is None else show(g.setting(key)) for g in groups])
+        for key in summary.keys
+    ]
+    columns.append(("n", [Number(len(group.runs), decimals=0) for group in groups]))
+    defined = (name for name in THESIS_METRICS if any(estimate(g, name).n for g in groups))
+    noisy = floors and any(noise_floor(group, "GD") > 0 for group in groups)
+    for name in metrics or defined:
+        columns.append((name, metric_column(groups, name)))
+        if noisy and name in FLOORED:
+            cells = [Number(noise_floor(group, name), decimals=DECIMALS[name]) for group in groups]
+            columns.append((f"{name} floor", cells))
+    if any(count(group, "windows") for group in groups):
+        columns.append(("never recovered", [never_recovered(group) for group in groups]))
+    if any(group.diverged for group in groups):
+        columns.append(("diverged", [Number(group.diverged, decimals=0) for group in groups]))
+    header, body = zip(*columns, strict=True)
+    return Table(header, list(zip(*body, strict=True)))
+
+
+def render(
+    summary: Summary, form: str, variant: str, metrics: Sequence[str] | None, floors: bool
+) -> str:
+    if form in FOR_READING:
+        return FOR_READING[form](summary_table(summary, metrics, floors))
+    records = summary.records(metrics or METRICS)
+    if form == "csv":
+        return tables.to_csv(records)
+    problems = [asdict(problem) for problem in summary.problems]
+    content = {"variant": variant, "configurations": records, "problems": problems}
+    return json.dumps(without_nan(content), indent=1) + "\n"

@@ -1,0 +1,99 @@
+"""The look of all figures, and the plot of one run."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.typing import ColorType
+
+from stability_gap.metrics.curves import Curves
+from stability_gap.reporting.panels import ALONG, ProbePanel, probe_panels
+from stability_gap.runs.readings import Readings
+from stability_gap.utils.files import write_atomically
+
+# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
+PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
+OPTIMIZER_COLOURS = dict(zip(("sgd", "nag", "adagrad", "rmsprop", "adam"), PALETTE, strict=False))
+# Tasks take Paul Tol's muted colours, so that none looks like an optimizer.
+TASK_COLOURS = ("#332288", "#44AA99", "#999933", "#882255", "#88CCEE", "#CC6677", "#117733")
+PAGE_WIDTH = 7.0  # Inches: the text width of a two-column paper.
+FONT = 8
+
+
+def new_figure(height: float, width: float = PAGE_WIDTH) -> Figure:
+    """No pyplot, so no window and no global state."""
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def task_colours(tasks: int) -> Sequence[ColorType]:
+    if tasks <= len(TASK_COLOURS):
+        return TASK_COLOURS[:tasks]
+    return [matplotlib.colormaps["viridis"](x) for x in np.linspace(0, 0.95, tasks)]
+
+
+def dress(axes: Axes, switches: Sequence[int] = (), x: str = "", y: str = "") -> None:
+    """Mark the switches and label the axes."""
+    for switch in switches:
+        axes.axvline(switch, color="0.35", linestyle=(0, (4, 3)), linewidth=0.7, zorder=1)
+    axes.set_xlabel(x, fontsize=FONT)
+    axes.set_ylabel(y, fontsize=FONT)
+    axes.tick_params(labelsize=FONT - 1, length=2.5)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="0.92", linewidth=0.6)
+    axes.set_axisbelow(True)
+
+
+def plot_run(curves: Curves, title: str = "", probes: Readings | None = None) -> Figure:
+    """Every task's curve, the old tasks alone, scaled to show their gaps, and then the probes."""
+    drawn, own = probe_panels(probes or {}), 2 if curves.switches else 1
+    figure = new_figure(1 + 1.8 * (own + len(drawn)))
+    panels = figure.subplots(own + len(drawn), squeeze=False)[:, 0]
+    for task, colour in enumerate(task_colours(curves.tasks)):
+        steps, values = curves.task(task)
+        panels[0].plot(steps, values, color=colour, linewidth=0.8, label=f"Task {task + 1}")
+        if task < curves.tasks - 1:
+            old = steps >= curves.bounds[task + 1] - 0.1 * curves.bounds[1]
+            panels[1].plot(steps[old], values[old], color=colour, linewidth=0.5, alpha=0.85)
+    labels = ("Accuracy (%)", "Accuracy on old tasks (%)")[:own]
+    for axes, label in zip(panels, labels, strict=False):
+        dress(axes, curves.switches, y=label)
+    for axes, panel in zip(panels[own:], drawn, strict=True):
+        _draw_probe(axes, panel, curves.switches)
+    timed = panels[: own + sum(panel.over_steps for panel in drawn)]
+    for axes in timed[1:]:
+        axes.sharex(panels[0])
+    timed[-1].set_xlabel("Updates (dashed: task switch)", fontsize=FONT)
+    panels[0].set(xlim=(0, curves.bounds[-1]), ylim=(0, 100))
+    panels[0].set_title(title, fontsize=FONT + 1, parse_math=False)
+    columns = 1 + (curves.tasks - 1) // 20
+    lines = panels[0].get_legend_handles_labels()
+    figure.legend(*lines, loc="outside right upper", fontsize=FONT, frameon=False, ncols=columns)
+    return figure
+
+
+def _draw_probe(axes: Axes, panel: ProbePanel, switches: Sequence[int]) -> None:
+    for (name, points), colour in zip(
+        panel.lines.items(), task_colours(len(panel.lines)), strict=True
+    ):
+        axes.plot(*zip(*points.items(), strict=True), color=colour, linewidth=0.7, label=name)
+    dress(
+        axes, switches if panel.over_steps else (), "" if panel.over_steps else ALONG, panel.title
+    )
+    if panel.logarithmic and any(v > 0 for points in panel.lines.values() for v in points.values()):
+        axes.set_yscale("log", nonpositive="mask")
+        axes.tick_params(which="minor", labelleft=False)
+    if 1 < len(panel.lines) <= 12 or not panel.over_steps:
+        axes.legend(fontsize=FONT - 2, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def save(figure: Figure, path: Path) -> None:
+    """PDFs get TrueType fonts, which publishers ask for, and no date, so that they repeat."""
+    content, kind = io.BytesIO(), path.suffix[1:].lower()
+    with matplotlib.rc_context({"pdf.fonttype": 42}):
+        metadata = {"CreationDate": None} if kind == "pdf" else None
+        figure.savefig(content, format=kind, dpi=200, metadata=metadata)
+    write_atomically(path, content.getvalue())

@@ -1,0 +1,128 @@
+"""Tables for the terminal, Markdown, LaTeX and spreadsheets. Text in a cell stays text."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stability_gap.config.identity import show
+from stability_gap.errors import printable
+
+UNDEFINED = "n/a"
+_LATEX = str.maketrans(
+    {symbol: f"\\{symbol}" for symbol in "&%$#_{}"}
+    | {symbol: f"{{{symbol}}}" for symbol in "[]*`"}  # `\\` would read [ and * as its options.
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+    | {"→": r"$\to$", "μ": r"$\mu$", "α": r"$\alpha$", "β": r"$\beta$"}
+)
+
+
+@dataclass(frozen=True)
+class Number:
+    mean: float
+    se: float = math.nan
+    decimals: int = 2
+    bold: bool = False
+    ends: tuple[float, float] = (math.nan, math.nan)  # Of an interval.
+    least: float = -math.inf  # What lies below this is shown as "< least".
+
+    def text(self, plus_minus: str = " ± ", space: str = " ") -> str:
+        if math.isnan(self.mean):
+            return UNDEFINED
+        if self.mean < self.least:
+            return f"< {self.least:.{self.decimals}f}"
+        mean, se, low, high = (f"{x:z.{self.decimals}f}" for x in (self.mean, self.se, *self.ends))
+        error = "" if math.isnan(self.se) else plus_minus + se
+        return mean + error + ("" if math.isnan(self.ends[0]) else f"{space}[{low}, {high}]")
+
+
+Cell = str | Number
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+    @property
+    def left(self) -> list[int]:
+        """The columns without numbers."""
+        columns = range(len(self.header))
+        return [i for i in columns if not any(isinstance(row[i], Number) for row in self.rows)]
+
+
+def mark_best(numbers: Sequence[Number], direction: int) -> list[Number]:
+    """Bold the highest mean for direction 1 and the lowest for -1, where there is a choice."""
+    scores = [direction * number.mean for number in numbers if not math.isnan(number.mean)]
+    if not direction or len(scores) < 2:
+        return list(numbers)
+    return [replace(number, bold=direction * number.mean == max(scores)) for number in numbers]
+
+
+def align(rows: Sequence[Sequence[str]], left: Sequence[int]) -> str:
+    """Columns are flush right, except those numbered in `left`."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(
+            cell.ljust(width) if i in left else cell.rjust(width)
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def to_text(table: Table) -> str:
+    rows = [table.header, *table.rows]
+    cells = [[c.text() if isinstance(c, Number) else printable(c) for c in row] for row in rows]
+    return align(cells, table.left) + "\n"
+
+
+def to_markdown(table: Table) -> str:
+    def cell(value: Cell) -> str:
+        if isinstance(value, Number):
+            return f"**{value.text()}**" if value.bold else value.text()
+        text = re.sub(r"([\\`*_\[\]|~$])", r"\\\1", printable(value))
+        return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+    left = table.left
+    rule = ["---" if i in left else "--:" for i in range(len(table.header))]
+    rows = [map(cell, table.header), rule, *(map(cell, row) for row in table.rows)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def to_latex(table: Table) -> str:
+    def cell(value: Cell) -> str:
+        if isinstance(value, str):
+            return printable(value).translate(_LATEX).replace("--", "-{}-")
+        if math.isnan(value.mean):
+            return UNDEFINED
+        text = value.text(r" \pm ", r"\;")
+        return rf"$\mathbf{{{text}}}$" if value.bold else f"${text}$"
+
+    left = table.left
+    columns = "".join("l" if i in left else "r" for i in range(len(table.header)))
+    head, *body = (" & ".join(map(cell, row)) + r" \\" for row in [table.header, *table.rows])
+    lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
+    return "\n".join([*lines, head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def to_csv(records: Sequence[Mapping[str, Any]]) -> str:
+    """Numbers unrounded. An apostrophe keeps a spreadsheet from running text as a formula."""
+
+    def cell(value: Any) -> str:
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            return ""
+        if isinstance(value, str):
+            text = printable(value)
+            return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+        return show(value)
+
+    out = io.StringIO()
+    rows = [list(records[0]), *(list(record.values()) for record in records)]
+    csv.writer(out, lineterminator="\n").writerows(map(cell, row) for row in rows)
+    return out.getvalue()

@@ -1,0 +1,136 @@
+import copy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from helpers import KERNELS_EXPECTED, TINY, experiment
+
+from stability_gap.evaluation.reference import ReferenceEngine
+
+if not KERNELS_EXPECTED:
+    pytest.skip("the kernels need an x86 CPU with AVX2", allow_module_level=True)
+
+from stability_gap.accel.kernels.int8 import Network
+
+EVERYTHING = [np.arange(10_000)] * 2
+
+
+@pytest.fixture(scope="module")
+def trained():
+    run = experiment("model.hidden=[400,400]", "scenario.steps_per_task=60", "eval.every=60")
+    untrained = copy.deepcopy(run.model)
+    run.run()
+    return run, untrained
+
+
+@torch.no_grad()
+def differences(engine, model):
+    pairs = engine.predict(model, EVERYTHING), ReferenceEngine.predict(engine, model, EVERYTHING)
+    return sum(int((ours != theirs).sum()) for ours, theirs in zip(*pairs, strict=True))
+
+
+CHANGES = {
+    "trained": lambda m: None,
+    "huge": lambda m: [p.mul_(1e9) for p in m.parameters()],
+    "overflowing": lambda m: [p.mul_(1e25) for p in m.parameters()],
+    "tiny": lambda m: [p.mul_(1e-24) for p in m.parameters()],
+    "one NaN weight": lambda m: m[1].weight[3, 0].fill_(torch.nan),
+    "one NaN bias": lambda m: m[3].bias[3].fill_(torch.nan),
+    "one infinite bias": lambda m: m[5].bias[3].fill_(torch.inf),
+    "dead": lambda m: m[3].bias.fill_(-1e4),
+    "all zero": lambda m: [p.zero_() for p in m.parameters()],
+    "one outlier on a black pixel": lambda m: m[1].weight[:, 0].fill_(1e5),
+    "identical units": lambda m: m[1].weight.copy_(m[1].weight[:4].repeat(100, 1)),
+    "two equal classes": lambda m: [p[1].copy_(p[7]) for p in m[5].parameters()],
+    "two classes a rounding apart": lambda m: [
+        p[1].copy_(p[7] * (1 + 1e-7 * torch.arange(p[7].numel()).cos().squeeze()))
+        for p in m[5].parameters()
+    ],
+    "huge biases": lambda m: [m[i].bias.mul_(1e4) for i in (1, 3)],
+    "one unit with a bias alone": lambda m: (m[1].weight[3].zero_(), m[1].bias[3].fill_(30)),
+    "two near-equal classes": lambda m: [p[1].copy_(p[7] * 1.001) for p in m[5].parameters()],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_tuned_engine_predicts_as_the_reference_does(trained, change):
+    model = copy.deepcopy(trained[0].model)
+    with torch.no_grad():
+        CHANGES[change](model)
+    assert differences(trained[0].engine, model) == 0
+
+
+def test_tuned_engine_on_untrained_weights(trained):
+    assert differences(trained[0].engine, trained[1]) == 0
+
+
+def test_eight_bits_settle_most_images_and_float32_nearly_all_others(trained, monkeypatch):
+    def watched(*arguments):
+        results.append(honest(*arguments))
+        return results[-1][0].copy(), results[-1][1]
+
+    honest, results = Network.settle, []
+    monkeypatch.setattr(Network, "settle", watched)
+    assert differences(trained[0].engine, trained[0].model) == 0
+    ((classes, recomputed),) = results
+    assert 0.005 < recomputed.mean() < 0.15
+    assert (classes < 0).mean() < 0.001
+
+
+FAULTS = {
+    "skewed logits": lambda logits, errors: (logits + np.arange(10, dtype="f"), errors),
+    "errors far too small": lambda logits, errors: (logits, errors / 100),
+    "errors of zero": lambda logits, errors: (logits, 0 * errors),
+    "another image's logits": lambda logits, errors: (np.roll(logits, 1, 0), errors),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_audit_catches_a_kernel_that_errs(trained, monkeypatch, fault):
+    honest = Network.logits
+    monkeypatch.setattr(Network, "logits", lambda *given: FAULTS[fault](*honest(*given)))
+    assert differences(trained[0].engine, trained[0].model) == 0
+
+
+def test_the_engine_follows_weights_that_change_in_place_or_move(trained):
+    engine, model = trained[0].engine, copy.deepcopy(trained[1])
+    assert differences(engine, model) == 0
+    model.load_state_dict(trained[0].model.state_dict())
+    assert differences(engine, model) == 0
+    model[5].weight.data = model[5].weight.data.flip(0)
+    assert differences(engine, model) == 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("optimizer=adam", "model=mlp3", "model.hidden=[100,90,17]"),
+        ("optimizer=rmsprop", "model.hidden=[7]"),
+        ("optimizer.lr=1e6",),
+    ],
+)
+def test_both_engines_give_the_same_curves(settings):
+    ours, theirs = (experiment(*settings, f"eval.engine={e}").run() for e in ("auto", "reference"))
+    assert (ours.provenance["engine"], theirs.provenance["engine"]) == ("tuned", "reference")
+    np.testing.assert_array_equal(ours.curves.accuracy, theirs.curves.accuracy)
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [("model._target_=targets.stochastic", "not a plain ReLU"), ("model.hidden=[2049]", "wider")],
+)
+def test_other_models_fall_back(setting, reason):
+    run = experiment(setting)
+    assert run.engine.name == "reference"
+    assert reason in run.fallback
+
+
+def test_a_run_imports_no_compiler(tmp_path):
+    code = (
+        "import sys; from stability_gap.train import main; main(sys.argv[1:]);"
+        "print({'numba', 'torch._dynamo', 'torchvision', 'scipy', 'pandas'} & set(sys.modules))"
+    )
+    out = subprocess.check_output([sys.executable, "-c", code, *TINY], cwd=tmp_path, text=True)
+    assert out.endswith("set()\n")

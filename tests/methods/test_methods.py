@@ -1,0 +1,144 @@
+"""Each method against its paper's equations, on a linear model of two inputs and two classes.
+
+At zero weights both classes have probability 1/2, so an example (x, y) gives the gradient -x/2 in
+row y of the weights and x/2 in the other.
+"""
+
+import math
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from helpers import small
+from scipy.optimize import minimize
+from torch import nn
+
+from stability_gap.data import Examples
+from stability_gap.methods import AGEM, EWC, GEM, Finetune, Joint, LwF, Replay
+from stability_gap.methods.gem import project
+
+
+def task(*points, label=0, copies=1):
+    inputs = torch.tensor(points, dtype=torch.float32).repeat(copies, 1)
+    return Examples(inputs, torch.full((len(inputs),), label), (2,))
+
+
+def linear(classes=2):
+    model = nn.Linear(2, classes, bias=False)
+    nn.init.zeros_(model.weight)
+    return model
+
+
+def learn(method, model, tasks):
+    for seen in range(1, len(tasks) + 1):
+        method.end_task(model, tasks[:seen], np.random.default_rng(seen))
+
+
+def update(method, model, tasks, size=1):
+    """The loss, and the gradient in the first row of the weights."""
+    model.zero_grad()
+    loss = method.backward(model, next(method.batches(tasks, size, np.random.default_rng(0))))
+    return loss.item(), model.weight.grad[0].tolist()
+
+
+def gradient(method, *tasks, size=1):
+    model = linear()
+    learn(method, model, tasks[:-1])
+    return pytest.approx(update(method, model, tasks, size)[1], abs=1e-6)
+
+
+OLD, NEW = task([2, 0]), task([2, 2], label=1)  # Their gradients are (-1, 0) and (1, 1).
+
+
+def test_joint_and_fine_tuning():
+    assert gradient(Joint(), OLD, NEW, size=2) == [0, 0.5]
+    assert gradient(Finetune(), OLD, NEW) == [1, 1]
+
+
+def test_replay_weighs_new_against_old():
+    many = task([2, 2], label=1, copies=4)
+    assert gradient(Replay(9, 0.3), OLD, many, size=4) == [0.3 - 0.7, 0.3]
+    assert gradient(Replay(9, 0.3), OLD) == [-1, 0]
+    assert gradient(Replay(9, 0.3, scale_first=True), OLD) == [-0.3, 0]
+
+
+def test_the_buffer_is_bounded_balanced_and_the_only_source_of_old_examples():
+    numbers = torch.arange(300)
+    labels = 2 * (numbers // 100) + (numbers % 10 == 0)
+    tasks = [Examples(numbers[:, None].float(), labels, (1,))[i : i + 100] for i in (0, 100, 200)]
+    method, kept = Replay(12, 0.5), []
+    for seen in (1, 2):
+        method.end_task(None, tasks[:seen], np.random.default_rng(0))
+        batches = list(islice(method.batches(tasks[: seen + 1], 5, np.random.default_rng(0)), 60))
+        assert all(len(batch.inputs.unique()) == 10 for batch in batches)
+        old = torch.cat([batch.inputs[:5, 0] for batch in batches]).unique().long()
+        assert labels[old].bincount().tolist() == [6 // seen] * 2 * seen
+        kept.append({n for n in old.tolist() if n < 100})
+    assert kept[1] < kept[0]
+
+
+def test_gem():
+    assert gradient(GEM(5, 0), OLD, NEW) == [0, 1]
+    assert gradient(GEM(5, 1.5), OLD, NEW) == [-0.5, 1]
+    assert gradient(GEM(5, 0.5), task([2, 0], label=1), NEW) == [1, 1]
+    # (0, 1) would conflict with a second memory, whose gradient is (1, -1), so both bind.
+    assert gradient(GEM(5, 0), OLD, task([-2, 2]), NEW) == [0, 0]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_gems_projection_solves_the_primal_problem(seed):
+    rng = np.random.default_rng(seed)
+    g, old = rng.normal(size=6), rng.normal(size=(5, 6)) * [[1], [100], [0.01], [1], [0]]
+    old[3] = old[0]
+    limits = {"type": "ineq", "fun": lambda z: old[:3] @ z / np.abs(old[:3]).sum(1)}
+    nearest = minimize(lambda z: ((z - g) ** 2).sum(), g, constraints=limits, tol=1e-12).x
+    np.testing.assert_allclose(project(torch.tensor(g), torch.tensor(old), 0), nearest, atol=1e-5)
+
+
+def test_agem():
+    assert gradient(AGEM(5, 5), OLD, NEW) == [0, 1]
+    assert gradient(AGEM(5, 5), task([2, 0], label=1), NEW) == [1, 1]
+    # The memories' mean gradient r is (-1, -1/2), so g - (g·r / r·r) r = (1, 1) + 1.2 r.
+    assert gradient(AGEM(5, 5), OLD, task([2, 2]), NEW) == [-0.2, 0.4]
+
+
+def test_ewc_sums_a_penalty_per_task():
+    """With equal rows each class has probability 1/2, and F is x²/4 whichever label is drawn."""
+    model, method = linear(), EWC(strength=3, samples=9)
+    tasks = [task([2, 0], [-2, 4]), task([4, 2]), task([0, 0])]  # F is (1, 2), then (4, 1).
+    for seen, weight in ((1, 1.0), (2, 5.0)):
+        method.end_task(model, tasks[:seen], np.random.default_rng(0))
+        nn.init.constant_(model.weight, weight)
+    loss, row = update(method, model, tasks)
+    assert row == pytest.approx([3 * (1 * 5 + 4 * 4), 3 * (2 * 5 + 1 * 4)])
+    assert loss == pytest.approx(math.log(2) + 3 / 2 * 2 * (3 * 25 + 5 * 16))
+
+
+def test_ewcs_fisher_draws_labels_from_the_model():
+    model, method = linear(), EWC(1, 1500)
+    model.weight.data[0, 0] = math.log(4)  # p = 0.8: Fisher 0.16; with the true label, 0.04.
+    learn(method, model, [task([1, 0], copies=1500)])
+    assert method.fisher[0].item() == pytest.approx(0.16, abs=0.02)
+
+
+def test_lwf_distils_the_old_outputs_at_a_temperature():
+    model, method = linear(4), LwF(strength=3, temperature=2)
+    old, new = replace(task([1, 0], [0, 1]), labels=torch.tensor([0, 1])), task([1, 0], label=2)
+    model.weight.data[0, 0] = math.log(16)  # Softened, the old classes have 4/5 and 1/5.
+    learn(method, model, [old])
+    nn.init.zeros_(model.weight)
+    loss, row = update(method, model, [old, new])
+    assert row == pytest.approx([1 / 4 + 3 * (0.5 - 0.8) / 2, 0])
+    assert loss == pytest.approx(math.log(4) + 3 * (0.8 * math.log(1.6) + 0.2 * math.log(0.4)))
+    headed = replace(new, outputs=torch.tensor([False, False, True, True]))
+    assert update(method, model, [old, headed])[1] == pytest.approx([3 * (0.5 - 0.8) / 2, 0])
+
+
+def test_every_method_trains_the_first_task_alike_and_replay_remembers_it():
+    schedule = "scenario=split_class", "scenario.tasks=2", "scenario.steps_per_task=30"
+    names = ("finetune", "joint", "replay", "gem", "agem", "ewc", "lwf")
+    runs = {n: small(f"method={n}", *schedule, "model.hidden=[20]").prepare().run() for n in names}
+    assert len({run.curves.accuracy[:31].tobytes() for run in runs.values()}) == 1
+    assert runs["finetune"].curves.accuracy[-1, 0] < 30 < 90 < runs["replay"].curves.accuracy[-1, 0]

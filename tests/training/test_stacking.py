@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+import torch
+from helpers import SMALL, small
+
+import stability_gap
+from stability_gap import train
+from stability_gap.runs import store
+from stability_gap.training.stacking import rules
+from stability_gap.training.stacking.training import StackedRuns
+
+BASE = ("model.hidden=[20]", "eval.samples=15")
+
+
+def flat(run):
+    return torch.cat([p.detach().flatten().cpu() for p in run.model.parameters()])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "optimizer=sgd clip=0.05",
+        "optimizer=nag scenario=split_task eval.every=3",
+        "optimizer=adam switch=reset_first schedule.warmup=2",
+        "optimizer=adamw scenario=permuted eval.samples=all normalise=true",
+        "optimizer=rmsprop method=finetune switch=reset eval.resample=false",
+        "optimizer=adagrad scenario=split_class scenario.growing=false",
+        "optimizer=radam model=cnn model.channels=[3]",
+    ],
+)
+def test_each_seed_of_a_stack_is_its_single_run(settings, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no cuda device")
+    given = *BASE, *settings.split(), "scenario.steps_per_task=6"
+    stacked = [small(*given, f"seed={seed}", f"device={device}").prepare() for seed in (0, 5, 2)]
+    assert rules.obstacle(stacked[0]) is None
+    for run, result in zip(stacked, StackedRuns(stacked).run(), strict=True):
+        single = small(*given, f"seed={run.settings.seed}").prepare()
+        start, expected = flat(single), single.run().curves
+        assert (flat(run) - flat(single)).norm() < 1e-2 * (flat(single) - start).norm()
+        np.testing.assert_array_equal(result.curves.steps, expected.steps)
+        differing = ~np.isclose(result.curves.accuracy, expected.accuracy, equal_nan=True)
+        assert differing.sum() <= 1  # Sums round otherwise, which can tip an image over.
+
+
+def test_a_seed_that_diverges_takes_no_other_along():
+    runs = [small(*BASE, "clip=1", f"seed={seed}").prepare() for seed in (0, 1)]
+    runs[0].model[1].weight.data[0, 0] = torch.nan
+    assert [result.diverged_at for result in StackedRuns(runs).run()] == [0, None]
+
+
+def test_a_stack_reads_nothing_back_while_it_trains(monkeypatch):
+    """On a GPU, each of these would make the host wait."""
+    stack = StackedRuns([small(*BASE, "clip=1", f"seed={seed}").prepare() for seed in (0, 1)])
+    monkeypatch.setattr(StackedRuns, "_result", lambda *arguments: None)
+    with torch.profiler.profile() as profile:
+        stack.run()
+    names = {event.key for event in profile.key_averages()}
+    assert "aten::bmm" in names and not names & {"aten::item", "aten::nonzero"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ("optimizer=muon", "element-wise"),
+        ("optimizer=adafactor", "element-wise"),
+        ("optimizer=sam", "element-wise"),
+        ("optimizer._target_=targets.Closed", "element-wise"),
+        ("method=gem", "only joint"),
+        ("probe=loss", "probes"),
+        ("model=resnet18 model.width=2", "running statistics"),
+        ("model._target_=targets.stochastic +data.size=28", "random layers"),
+    ],
+)
+def test_what_cannot_be_stacked(settings, cause):
+    assert cause in rules.obstacle(small(*settings.split()).prepare())
+
+
+def test_a_stacked_sweep_gives_ordinary_runs_and_resumes(call, tmp_path):
+    sweep = "-m", *SMALL, *BASE, "stack=3", "hydra.launcher.n_jobs=1"
+    assert "2 new" in call(train.main, *sweep, "seed=1,3").out
+    done = call(train.main, *sweep, "optimizer=sgd,adafactor", "seed=range(6)")
+    assert "10 new, 2 skipped" in done.out and "one by one: the optimizer" in done.out
+    sizes = [store.read_run(f).record.get("stacked") for f in sorted(tmp_path.glob("outputs/sgd*"))]
+    assert sizes == [3, 2, 3, 2, 3, None]
+    assert stability_gap.load_summary(tmp_path)["n"].tolist() == [6, 6]

@@ -1,0 +1,134 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from helpers import config, experiment, mnist
+from torchvision.transforms.functional import rotate
+
+from stability_gap.config.schema import Evaluation
+from stability_gap.evaluation.evaluator import draw, schedule
+from stability_gap.training.divergence import diverged_at
+from stability_gap.training.run import Job
+from stability_gap.utils.streams import Stream, generator
+
+PLAIN = {
+    "sgd": lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9),
+    "nag": lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9, nesterov=True),
+    "adagrad": lambda p: torch.optim.Adagrad(p, lr=0.01),
+    "rmsprop": lambda p: torch.optim.RMSprop(p, lr=0.001, alpha=0.9),
+    "adam": lambda p: torch.optim.Adam(p, lr=0.001, betas=(0.9, 0.99)),
+}
+
+
+def weights(result):
+    return result.provenance["weights_sha256"]
+
+
+def flat(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_a_run_is_the_protocol_in_plain_pytorch(name):
+    """One optimizer across the switch, batches of 128 per task seen, step k after k updates."""
+    run = experiment(f"optimizer={name}", "scenario.steps_per_task=3")
+    model, start = copy.deepcopy(run.model), flat(run.model)
+    optimizer, data = PLAIN[name](model.parameters()), mnist()
+    expected = np.full((7, 2), np.nan)
+
+    def images(examples, rows, angle):
+        return rotate(examples.pixels[rows].view(-1, 1, 28, 28), angle) / 255
+
+    def evaluate(step):
+        for task, angle in enumerate([0, 50] if step >= 3 else [0]):
+            rows = draw(0, step, task, 10_000, Evaluation(samples=200))
+            guesses = model(images(data.test, rows, angle)).argmax(1)
+            expected[step, task] = (guesses == data.test.labels[rows]).sum() / 2
+
+    for step in range(6):
+        evaluate(step)
+        seen = step // 3 + 1
+        epoch = generator(0, Stream.DATA_ORDER, seen).permutation(60_000 * seen)
+        batch = epoch[step % 3 * 128 * seen :][: 128 * seen]
+        parts = [batch[batch // 60_000 == task] % 60_000 for task in range(seen)]
+        inputs = torch.cat([images(data.train, rows, 50 * i) for i, rows in enumerate(parts)])
+        optimizer.zero_grad()
+        labels = data.train.labels[np.concatenate(parts)]
+        torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+    evaluate(6)
+
+    np.testing.assert_array_equal(run.run().curves.accuracy, expected)
+    assert (flat(run.model) - flat(model)).norm() < 1e-3 * (flat(model) - start).norm()
+
+
+def test_default_models_have_the_thesis_sizes():
+    sizes = [len(flat(Job(config(f"model={m}")).prepare().model)) for m in ("mlp", "mlp3")]
+    assert sizes == [478_410, 478_410 + 160_400]
+
+
+@pytest.mark.parametrize("model", ["stability_gap.models.mlp", "targets.stochastic"])
+def test_measuring_never_changes_the_weights(model):
+    ways = ("eval.every=1", "eval.every=50", "eval.samples=7", "eval.resample=false")
+    runs = (experiment(f"model._target_={model}", "threads=1", way).run() for way in ways)
+    assert len(set(map(weights, runs))) == 1
+
+
+def test_a_seed_fixes_the_run():
+    first, again, other = (experiment(f"seed={seed}").run() for seed in (3, 3, 4))
+    np.testing.assert_array_equal(first.curves.accuracy, again.curves.accuracy)
+    assert weights(first) == weights(again) != weights(other)
+
+
+def test_helper_threads_change_nothing():
+    one, four = experiment("threads=1"), experiment("threads=4")
+    if one.fallback:
+        pytest.skip("without the kernels, training itself runs on several threads")
+    np.testing.assert_array_equal(one.run().curves.accuracy, four.run().curves.accuracy)
+    assert torch.equal(flat(one.model), flat(four.model))
+
+
+def test_init_seed_pins_the_weights_and_nothing_else():
+    runs = [
+        experiment(*more) for more in (["seed=5"], ["init_seed=5"], ["seed=5", "optimizer=adam"])
+    ]
+    assert all(torch.equal(flat(run.model), flat(runs[0].model)) for run in runs)
+    assert not torch.equal(flat(experiment().model), flat(runs[0].model))
+    assert weights(runs[0].run()) != weights(runs[1].run())
+
+
+def test_a_sparse_curve_is_a_subset_of_the_dense_one():
+    dense, sparse = (experiment(f"eval.every={every}").run().curves for every in (1, 4))
+    assert sparse.steps.tolist() == [0, 4, 5, 6, 8, 11, 12]
+    np.testing.assert_array_equal(sparse.accuracy, dense.accuracy[sparse.steps])
+    assert schedule([0, 1, 2], 9).tolist() == [0, 1, 2]
+
+
+def test_images_are_drawn_afresh_without_replacement():
+    places = [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1)]
+    picks = {frozenset(draw(*place, 10_000, Evaluation())) for place in places}
+    assert [len(pick) for pick in picks] == [2048] * 4
+
+
+@pytest.mark.parametrize(
+    ("losses", "finite", "expected"),
+    [
+        ([2.3, 1, 0.5], True, None),
+        ([2.3] * 20, True, None),  # Learning nothing is not diverging.
+        ([2.3, 400] + [0.5] * 10, True, None),
+        ([2.3, 2, 400] + [2.3] * 10, True, 2),
+        ([2.3, 1, np.nan], True, 2),
+        ([2.3, 1], False, 2),
+    ],
+)
+def test_divergence(losses, finite, expected):
+    assert diverged_at(np.array(losses), finite) == expected
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_a_gpu_run_tracks_the_cpu_run(device):
+    if not getattr(torch, device).is_available():
+        pytest.skip(f"no {device} device")
+    cpu, gpu = (experiment(f"device={name}").run().curves for name in ("cpu", device))
+    np.testing.assert_allclose(gpu.accuracy, cpu.accuracy, atol=1.01)
