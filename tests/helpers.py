@@ -14,6 +14,7 @@ from numpy._core._multiarray_umath import __cpu_features__
 
 from stability_gap.config.identity import folder_name
 from stability_gap.metrics.curves import Curves
+from stability_gap.runs.corrections import REVISION
 from stability_gap.runs.writer import RunWriter
 from stability_gap.train import Command, parse_arguments
 from stability_gap.training.run import Job
@@ -86,7 +87,7 @@ def fake_run(root, final=90.0, *, overrides=(), seed=0, diverged_at=None, name=N
     folder.mkdir(parents=True)
     curves = curves_of(old, [final] * 11, switches=[10])
     with RunWriter(folder, settings) as writer:
-        writer.finish(curves, {"diverged_at": diverged_at})
+        writer.finish(curves, {"diverged_at": diverged_at, "revision": REVISION})
     return folder
 
 

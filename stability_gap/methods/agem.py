@@ -17,16 +17,20 @@ from stability_gap.utils.checks import check_int
 
 
 class AGEM(ProjectingMethod):
+    first_order_only = True
+
     def __init__(self, per_task: int, samples: int) -> None:
         super().__init__(per_task)
         self.samples = check_int("method.samples", samples, 1)
 
     def batches(
-        self, tasks: Sequence[Examples], size: int, order: np.random.Generator
+        self, tasks: Sequence[Examples], size: int, rng: np.random.Generator
     ) -> Iterator[Batch]:
-        (rng,) = order.spawn(1)
-        for batch in super().batches(tasks, size, order):
-            old = [Batch.of(tasks[:-1], self.recall(self.samples, rng))] if self.memory else []
+        (memory_rng,) = rng.spawn(1)
+        for batch in super().batches(tasks, size, rng):
+            old = (
+                [Batch.of(tasks[:-1], self.recall(self.samples, memory_rng))] if self.memory else []
+            )
             yield replace(batch, memories=tuple(old))
 
     def projected(self, gradient: Tensor, old: list[Tensor]) -> Tensor:

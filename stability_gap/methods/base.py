@@ -45,10 +45,10 @@ class Batch:
         return cross_entropy(self.allowed(logits), self.labels, reduction="none") @ self.weights
 
 
-def epochs(examples: int, size: int, order: np.random.Generator) -> Iterator[Rows]:
+def epochs(examples: int, size: int, rng: np.random.Generator) -> Iterator[Rows]:
     """Sorted batches from endless shuffled epochs, each without its incomplete last batch."""
     while True:
-        epoch = order.permutation(examples)
+        epoch = rng.permutation(examples)
         for batch in epoch[: examples - examples % size].reshape(-1, size):
             yield np.sort(batch)
 
@@ -66,17 +66,19 @@ class Method:
     A checkpoint stores the attributes, so they should be tensors, numbers and lists of them.
     """
 
+    first_order_only = True
+
     def pool(self, tasks: Sequence[Examples]) -> Sequence[Examples]:
         """The tasks that batches are drawn from."""
         return tasks[-1:]
 
     def batches(
-        self, tasks: Sequence[Examples], size: int, order: np.random.Generator
+        self, tasks: Sequence[Examples], size: int, rng: np.random.Generator
     ) -> Iterator[Batch]:
-        """A batch per update of the newest task, without end. Draw only from `order`."""
+        """A batch per update of the newest task, without end. Draw only from `rng`."""
         pool = self.pool(tasks)
         sizes = list(map(len, pool))
-        return (Batch.of(pool, by_task(rows, sizes)) for rows in epochs(sum(sizes), size, order))
+        return (Batch.of(pool, by_task(rows, sizes)) for rows in epochs(sum(sizes), size, rng))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return batch.loss(model(batch.inputs))
@@ -103,4 +105,6 @@ class Method:
 
 
 class Finetune(Method):
-    """Nothing protects the old tasks."""
+    """Train on the newest task alone. Nothing protects the old ones."""
+
+    first_order_only = True

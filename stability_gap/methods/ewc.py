@@ -19,6 +19,8 @@ from stability_gap.utils.isolation import evaluating
 class EWC(Method):
     """The tasks' penalties add up to one quadratic, so memory does not grow with their number."""
 
+    first_order_only = True
+
     def __init__(self, strength: float, samples: int) -> None:
         self.strength = check_float("method.strength", strength, 0)
         self.samples = check_int("method.samples", samples, 1)

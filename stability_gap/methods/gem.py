@@ -17,16 +17,18 @@ from stability_gap.utils.checks import check_float
 
 
 class GEM(ProjectingMethod):
+    first_order_only = True
+
     def __init__(self, per_task: int, margin: float) -> None:
         super().__init__(per_task)
         self.margin = check_float("method.margin", margin, 0)
 
     def batches(
-        self, tasks: Sequence[Examples], size: int, order: np.random.Generator
+        self, tasks: Sequence[Examples], size: int, rng: np.random.Generator
     ) -> Iterator[Batch]:
         kept = zip(tasks, self.memory, strict=False)
         memories = tuple(Batch.of([task], [rows.cpu().numpy()]) for task, rows in kept)
-        return (replace(b, memories=memories) for b in super().batches(tasks, size, order))
+        return (replace(b, memories=memories) for b in super().batches(tasks, size, rng))
 
     def projected(self, gradient: Tensor, old: list[Tensor]) -> Tensor:
         return project(gradient, torch.stack(old), self.margin)

@@ -7,5 +7,7 @@ from stability_gap.methods.base import Method
 
 
 class Joint(Method):
+    first_order_only = True
+
     def pool(self, tasks: Sequence[Examples]) -> Sequence[Examples]:
         return tasks

@@ -23,6 +23,8 @@ class LwF(Method):
     Tasks without heads of their own share one, over the classes seen so far.
     """
 
+    first_order_only = True
+
     def __init__(self, strength: float, temperature: float) -> None:
         self.strength = check_float("method.strength", strength, 0)
         self.temperature = check_float("method.temperature", temperature, 0, ends=False)

@@ -18,6 +18,8 @@ from stability_gap.utils.checks import check_bool, check_float, check_int
 class Replay(MemoryMethod):
     """The old tasks share `buffer` equally. `scale_first` applies α during the first task too."""
 
+    first_order_only = True
+
     def __init__(self, buffer: int, alpha: float, scale_first: bool = False) -> None:
         super().__init__()
         self.buffer = check_int("method.buffer", buffer, 1)
@@ -28,11 +30,11 @@ class Replay(MemoryMethod):
         return [self.buffer // tasks + (task < self.buffer % tasks) for task in range(tasks)]
 
     def batches(
-        self, tasks: Sequence[Examples], size: int, order: np.random.Generator
+        self, tasks: Sequence[Examples], size: int, rng: np.random.Generator
     ) -> Iterator[Batch]:
-        (rng,) = order.spawn(1)  # The new examples are then those of fine-tuning.
-        for new in epochs(len(tasks[-1]), size, order):
-            batch = Batch.of(tasks, [*self.recall(size, rng), new])
+        (memory_rng,) = rng.spawn(1)  # The new examples are then those of fine-tuning.
+        for new in epochs(len(tasks[-1]), size, rng):
+            batch = Batch.of(tasks, [*self.recall(size, memory_rng), new])
             old = len(batch.labels) - size
             if old or self.scale_first:
                 shares = [(1 - self.alpha) / max(old, 1)] * old + [self.alpha / size] * size

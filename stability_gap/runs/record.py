@@ -16,6 +16,8 @@ class Record(TypedDict, total=False):
     resumed_at: int | None
     weights_sha256: str
     data_sha256: str
+    init_weights_sha256: str
+    revision: int
     command: str
     versions: dict[str, str]
     hardware: dict[str, Any]

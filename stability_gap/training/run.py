@@ -16,6 +16,7 @@ from stability_gap.data import embedded
 from stability_gap.data.fingerprint import fingerprint
 from stability_gap.errors import InputError
 from stability_gap.runs import store
+from stability_gap.runs.corrections import REVISION
 from stability_gap.runs.writer import RunWriter
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ class Job:
     def write(self, writer: RunWriter, result: "Result", seconds: float) -> None:
         record: Any = {"diverged_at": result.diverged_at, **result.provenance}
         record |= {"data_sha256": self._data_digest} if self._data_digest else {}
-        record |= {"wall_time_s": round(seconds, 2)}
+        record |= {"wall_time_s": round(seconds, 2), "revision": REVISION}
         writer.finish(result.curves, record, result.readings)
 
     def _shelf(self, experiment: "Experiment") -> "CheckpointPaths":

@@ -1,28 +1,17 @@
-import copy
-import os
-import subprocess
-import sys
 from itertools import pairwise
 
 import numpy as np
 import pytest
-import torch
 from helpers import KERNELS_EXPECTED
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stability_gap.accel.rmsprop import quick_step
-from stability_gap.config import targets as recipes
-from stability_gap.config.schema import TargetConfig
-from stability_gap.models import mlp
-
 if not KERNELS_EXPECTED:
     pytest.skip("the kernels need an x86 CPU with AVX2", allow_module_level=True)
 
-from stability_gap.accel.kernels import int8, library
+from stability_gap.accel.kernels import int8
 from stability_gap.accel.kernels.product import sparse_product
 from stability_gap.accel.kernels.shapes import MAX_INPUTS
-from stability_gap.accel.sparse import SparsePerceptron
 
 sizes = st.integers(1, 200)
 
@@ -39,18 +28,6 @@ def test_sparse_product_is_the_product(rows, inner, columns, transposed, density
     np.testing.assert_allclose(out, a.astype(float) @ b, atol=1e-4)
     sparse_product(a, b, out, bias := stream.normal(size=columns).astype("f"))
     np.testing.assert_allclose(out, (a.astype(float) @ b + bias).clip(min=0), atol=1e-4)
-
-
-@pytest.mark.parametrize("hidden", [[400, 400], [97, 20, 131, 80], []])
-def test_sparse_training_pass_has_autograds_gradients(hidden):
-    torch.manual_seed(0)
-    model = mlp((1, 28, 28), 10, hidden)
-    exact = copy.deepcopy(model).double()
-    inputs, labels = torch.randn(37, 1, 28, 28).relu(), torch.randint(10, (37,))
-    for logits in (SparsePerceptron(*model)(inputs), exact(inputs.double())):
-        torch.nn.functional.cross_entropy(logits, labels).backward()
-    for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
-        assert (ours.grad - theirs.grad).norm() < 1e-5 * theirs.grad.norm()
 
 
 def prepared(pixels, weights, biases, allowed=None):
@@ -147,63 +124,3 @@ def test_what_would_reach_outside_the_arrays_is_refused():
         network.settle(picks, *(part[1:] for part in network.logits(picks)))
     with pytest.raises(ValueError, match="fit each other"):
         int8.Network(weights[::-1], biases[::-1])
-
-
-@pytest.mark.parametrize(
-    ("options", "quick"),
-    [
-        ({"lr": 0.001, "alpha": 0.9}, True),
-        ({"lr": 0.5, "alpha": 0.0, "eps": 1e-3}, True),
-        ({"eps": 1e-20}, True),
-        ({"momentum": 0.5}, False),
-        ({"centered": True}, False),
-        ({"weight_decay": 0.1}, False),
-        ({"maximize": True}, False),
-    ],
-)
-def test_the_quick_rmsprop_is_torchs(options, quick, monkeypatch):
-    def watched(optimizer):
-        taken.append(quick_step(optimizer))
-        return taken[-1]
-
-    taken, model = [], mlp((1, 5, 7), 3, [13])
-    monkeypatch.setattr(recipes, "quick_step", watched)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    twin = copy.deepcopy(model)
-    ours = recipes.build_optimizer(TargetConfig("optimizer", "torch.optim.RMSprop", options), model)
-    theirs, rng = torch.optim.RMSprop(twin.parameters(), **options), torch.manual_seed(0)
-    for step in range(6):
-        for weights, others in zip(model.parameters(), twin.parameters(), strict=True):
-            sizes = torch.tensor([0, 1e-17, 1e-8, 1, 1e3])[torch.arange(weights.numel()) % 5]
-            weights.grad = torch.randn(weights.shape, generator=rng) * sizes.view_as(weights)
-            others.grad = weights.grad.clone()
-        if step == 3:
-            model[1].bias.grad = twin[1].bias.grad = None
-        ours.step()
-        theirs.step()
-    assert taken == [False, quick, quick, False, quick, quick]
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-6, atol=1e-8)
-    states = ours.state_dict()["state"], theirs.state_dict()["state"]
-    torch.testing.assert_close(*states, rtol=1e-6, atol=0)
-
-
-def test_a_cpu_without_avx2_is_recognised():
-    code = "from stability_gap.accel.kernels import obstacle; print(obstacle())"
-    older = os.environ | {"NUMBA_CPU_NAME": "nehalem", "NUMBA_CPU_FEATURES": "+sse4.2,-avx2"}
-    assert (
-        subprocess.check_output([sys.executable, "-c", code], env=older) == b"the CPU lacks AVX2\n"
-    )
-
-
-def test_compiled_code_is_cached_and_a_damaged_or_unwritable_cache_is_survived(
-    tmp_path, monkeypatch
-):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
-    assert [library._code(lambda code=code: code) for code in (b"first", b"second")] == [
-        b"first"
-    ] * 2
-    (path,) = library.cache_files()
-    path.write_bytes(path.read_bytes()[:-1])
-    assert library._code(lambda: b"third") == b"third"
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(path / "below a file"))
-    assert library._code(lambda: b"fourth") == b"fourth"

@@ -1,0 +1,55 @@
+"""Recognise stored runs that were trained before a fault in their computation was corrected.
+
+A correction changes what a setting computes, but not the run's name. Each run therefore records
+the `REVISION` that it was trained under, and one without that key has revision 0.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stability_gap.config.identity import flatten
+from stability_gap.runs.store import Run
+
+REVISION = 1
+OUTDATED_SUFFIX = ".outdated"  # Of the folder that an outdated run is moved to.
+
+# By `_target_`: the revision that corrected it, and what was wrong before.
+_CORRECTED = {
+    "Muon": (1, "Muon trained the head, and no convolution"),
+    "GEM": (1, "GEM's projection lacked its authors' ridge"),
+}
+_UNCHECKED_MODEL = (
+    "the tuned path took its model unchecked, and trained another network if that has shared, "
+    "patched or hooked layers"
+)
+
+
+def latest_correction(config: Mapping[str, Any]) -> tuple[int, str]:
+    """Return the last revision that changed what `config` computes, and why, or `(0, "")`."""
+    targets = (str(value) for key, value in flatten(config).items() if key.endswith("._target_"))
+    names = (target.rpartition(".")[2] for target in targets if target.startswith("stability_gap."))
+    return max((_CORRECTED[name] for name in names if name in _CORRECTED), default=(0, ""))
+
+
+def outdated_reason(run: Run) -> str | None:
+    """Return why the run is known to differ from what its settings compute today, or None."""
+    if "source" in run.config:
+        return None
+    revision, fault = latest_correction(run.config)
+    if run.record.get("revision", 0) < revision:
+        return fault
+    return doubt_reason(run) if run.folder.suffix == OUTDATED_SUFFIX else None
+
+
+def doubt_reason(run: Run) -> str | None:
+    """Return why the run may be outdated, where only the user's own code can tell, or None.
+
+    The training command settles this: it builds the model and looks at its layers.
+    """
+    target = str(flatten(run.config).get("model._target_", "stability_gap."))
+    was_tuned = run.record.get("engine") in ("tuned", "reference") and not run.record.get(
+        "fallback"
+    )
+    if was_tuned and "revision" not in run.record and not target.startswith("stability_gap."):
+        return _UNCHECKED_MODEL
+    return None
