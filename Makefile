@@ -19,6 +19,7 @@ lint: $(VENV)/.dev
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
+	$(VENV)/bin/lint-imports --no-logo
 
 benchmark grid split_mnist_replay $(STUDIES): $(VENV)/.installed
 	$(PY) -m stability_gap.train experiment=$@ $(ARGS)

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from stability_gap.accel.kernels.int8 import Network
 from stability_gap.cli.terminal import command_line
-from stability_gap.data.examples import as_inputs, mask_logits
+from stability_gap.config.composer import compose
+from stability_gap.data.examples import Rows, as_inputs, mask_logits
 from stability_gap.errors import InputError
-from stability_gap.evaluation.reference import ReferenceEngine, Rows
-from stability_gap.train import Command, parse_arguments
+from stability_gap.evaluation.reference import ReferenceEngine
 from stability_gap.training.run import Job
+from stability_gap.training.session import train
 
 
 class BothEngines(ReferenceEngine):
@@ -49,18 +50,18 @@ def main() -> None:
         return classes, exact
 
     with command_line():
-        experiment = Job(Command(parse_arguments()).single()).prepare()
+        experiment = Job(compose(sys.argv[1:])).prepare()
         if experiment.engine.name != "tuned":
             raise InputError("This run does not use the tuned engine.")
         experiment.engine = both = BothEngines(experiment.engine)
         with patch.object(Network, "settle", counted):
-            result = experiment.run()
+            result = train(experiment)
     different, total = map(sum, zip(*both.counts, strict=True))
     print(f"{different:,} of {total:,} predictions differ.")
     if different:
         print(f"The top logit of those leads by at most {max(both.leads):.1e}.")
     print(f"Left to float32: {sum(recomputed) / total:.1%}. Left to PyTorch: {sum(tied):,}.")
-    print(f"weights_sha256 under the reference engine: {result.provenance['weights_sha256']}")
+    print(f"weights_sha256 under the reference engine: {result.record['weights_sha256']}")
     sys.exit(different * 100_000 > total)
 
 

@@ -4,32 +4,31 @@ import numpy as np
 import torch
 
 from stability_gap.analysis.pooling import mean_and_se
-from stability_gap.config.schema import Evaluation
-from stability_gap.evaluation.evaluator import draw
+from stability_gap.config.composer import compose
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import DECIMALS, VARIANTS
 from stability_gap.metrics.noise import FLOORED, Sampling, measure_curves
 from stability_gap.reporting.tables import Cell, Number, Table, to_markdown
-from stability_gap.train import Command, parse_arguments
 from stability_gap.training.run import Job
+from stability_gap.training.session import train
 
 SEEDS, TASKS, STEPS, SIZE = 60, 4, 500, 10_000
 
 
 def main() -> None:
     overrides = ["optimizer=rmsprop", f"eval.every={STEPS}"]
-    experiment = Job(Command(parse_arguments(overrides)).single()).prepare()
-    experiment.run()
+    experiment = Job(compose(overrides)).prepare()
+    train(experiment)
     with torch.no_grad():
         guesses = experiment.engine.predict(experiment.model, [np.arange(SIZE)] * TASKS)
     right = [(g == t.test.labels).numpy() for g, t in zip(guesses, experiment.tasks, strict=True)]
 
-    runs, protocol = [], Evaluation()
+    runs = []
     for seed in range(SEEDS):
         accuracy = np.full((TASKS * STEPS + 1, TASKS), np.nan)
         for task in range(TASKS):
             for step in range(task * STEPS, len(accuracy)):
-                rows = draw(seed, step, task, SIZE, protocol)
+                rows = experiment.schedule.images(seed, step, task)
                 accuracy[step, task] = 100 * right[task][rows].mean()
         switches = tuple(range(STEPS, TASKS * STEPS, STEPS))
         runs.append(Curves(np.arange(len(accuracy)), accuracy, switches))

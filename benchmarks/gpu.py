@@ -7,9 +7,9 @@ import torch
 import yardstick
 
 from stability_gap.cli.terminal import command_line
-from stability_gap.train import Command, parse_arguments
+from stability_gap.config.composer import compose
 from stability_gap.training.run import Job
-from stability_gap.training.stacking.training import StackedRuns
+from stability_gap.training.stacking.session import train_stack
 
 
 def main() -> None:
@@ -22,10 +22,10 @@ def main() -> None:
 
     def stacked(steps: int) -> float:
         given = [f"device={options.device}", f"optimizer={options.optimizer}"]
-        config = Command(parse_arguments([*given, f"scenario.steps_per_task={steps}"])).single()
+        config = compose([*given, f"scenario.steps_per_task={steps}"])
         runs = [Job(config | {"seed": seed}).prepare() for seed in range(options.seeds)]
         start = time.perf_counter()
-        StackedRuns(runs).run()
+        train_stack(runs)
         return time.perf_counter() - start
 
     def plain(steps: int) -> float:

@@ -12,10 +12,11 @@ from functools import partial
 import numpy as np
 import torch
 
+from stability_gap.config.composer import compose
 from stability_gap.data.examples import as_inputs
 from stability_gap.evaluation.reference import ReferenceEngine
-from stability_gap.train import Command, parse_arguments
 from stability_gap.training.run import Job
+from stability_gap.training.session import train
 from stability_gap.utils.machine import cores
 
 SAMPLES, BATCH = 2048, 128
@@ -30,7 +31,7 @@ def seconds(work: Callable[[], object]) -> float:
 def main() -> None:
     optimizer, steps, taken = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
     overrides = f"optimizer={optimizer}", f"scenario.steps_per_task={steps}", f"eval.every={steps}"
-    run = Job(Command(parse_arguments(list(overrides))).single()).prepare()
+    run = Job(compose(overrides)).prepare()
     every = max(1, steps // 20)
     dense, needed = np.zeros(2), np.zeros(2)  # Operations of evaluation and of training.
 
@@ -50,7 +51,7 @@ def main() -> None:
                     )
                 values = layer(values)
 
-    run.run(count)
+    train(run, count)
     torch.set_num_threads(1)
     picks, reference = [np.arange(10_000)] * 4, ReferenceEngine(run.engine.tests)
     with torch.no_grad():

@@ -5,29 +5,30 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from stability_gap.config.composer import compose
 from stability_gap.reporting.tables import align
-from stability_gap.train import Command, parse_arguments
 from stability_gap.training.run import Job
+from stability_gap.training.session import train
 
 
 def main() -> None:
     overrides = ["probe=all", "threads=1", "scenario.steps_per_task=100", *sys.argv[1:]]
-    run = Job(Command(parse_arguments(overrides)).single()).prepare()
+    run = Job(compose(overrides)).prepare()
     spent = dict.fromkeys(run.probes, 0.0)
 
     def timed(name: str, measure: Callable[[Any], Iterator[Any]]) -> Callable[[Any], list[Any]]:
-        def wrapper(moment: Any) -> list[Any]:
+        def wrapper(context: Any) -> list[Any]:
             start = time.process_time()
-            readings = list(measure(moment))
+            readings = list(measure(context))
             spent[name] += time.process_time() - start
             return readings
 
         return wrapper
 
     for name, probe in run.probes.items():
-        probe.measure = timed(name, probe.measure)
+        vars(probe)["measure"] = timed(name, probe.measure)
     start = time.process_time()
-    run.run()
+    train(run)
     rest = time.process_time() - start - sum(spent.values())
     rows = [[name, f"{seconds:.1f}", f"{seconds / rest:.0%}"] for name, seconds in spent.items()]
     print(align([["", "seconds", "adds"], ["the run itself", f"{rest:.1f}", ""], *rows], left=[0]))

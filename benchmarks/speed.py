@@ -12,7 +12,8 @@ from stability_gap.utils.machine import cores, cpu_name
 # The training command, ended as its first update returns.
 FIRST_UPDATE = """
 import os, sys
-from stability_gap import job, train
+from stability_gap import train
+from stability_gap.training import run as job
 run = job.Job.run
 job.Job.run = lambda self, made, _, wait: run(self, made, lambda step: step and os._exit(0), wait)
 train.main(sys.argv[1:])

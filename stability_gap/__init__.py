@@ -20,11 +20,16 @@ if TYPE_CHECKING:
     from stability_gap.metrics.arrays import gap_metrics, noise_floor, window_metrics
     from stability_gap.recording.recorder import Recorder
     from stability_gap.reporting.overview import plot_curves
+    from stability_gap.training.api import RunResult, run
+    from stability_gap.training.hooks import Hook, HookContext
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
+    "Hook",
+    "HookContext",
     "InputError",
     "Recorder",
+    "RunResult",
     "RunWarning",
     "bootstrap_interval",
     "compare_runs",
@@ -35,12 +40,16 @@ __all__ = [
     "load_summary",
     "noise_floor",
     "plot_curves",
+    "run",
     "window_metrics",
 ]
 
 
 _MODULES = {
+    "Hook": "training.hooks",
+    "HookContext": "training.hooks",
     "Recorder": "recording.recorder",
+    "RunResult": "training.api",
     "bootstrap_interval": "analysis.statistics",
     "compare_runs": "analysis.frames",
     "gap_metrics": "metrics.arrays",
@@ -50,6 +59,7 @@ _MODULES = {
     "load_summary": "analysis.frames",
     "noise_floor": "metrics.arrays",
     "plot_curves": "reporting.overview",
+    "run": "training.api",
     "window_metrics": "metrics.arrays",
 }
 

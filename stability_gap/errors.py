@@ -1,11 +1,23 @@
 """Errors that users can act on, and helpers for their messages."""
 
 import difflib
-from collections.abc import Iterable
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 
 class InputError(ValueError):
-    """A setting or a file cannot be used. The message names the cause."""
+    """A setting or a file cannot be used. The message names the cause.
+
+    Example:
+        >>> try:
+        ...     stability_gap.run("optimizer.lr=-1")
+        ... except stability_gap.InputError as error:
+        ...     print(error)
+        optimizer.lr must not be negative, but is -1.
+    """
 
 
 class ConfigError(InputError):
@@ -13,11 +25,15 @@ class ConfigError(InputError):
 
 
 class RunWarning(UserWarning):
-    """A run was left out of a result, or needs care."""
+    """A run was left out of a result, or needs care.
+
+    Example:
+        >>> warnings.simplefilter("error", stability_gap.RunWarning)  # Stop at the first.
+    """
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """A sentence that names the nearest valid word, or else all of them."""
+    """Return a sentence that names the nearest valid word, or else all of them."""
     names = sorted(valid)
     same_end = (name for name in names if name.rpartition(".")[2] == word.rpartition(".")[2])
     nearest = difflib.get_close_matches(word, names, n=1) or sorted(same_end, key=len)
@@ -25,11 +41,28 @@ def suggest(word: str, valid: Iterable[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """Line breaks and terminal escapes, spelled out."""
+    """Spell out line breaks and terminal escapes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def describe(error: BaseException) -> str:
-    """One line on why a run failed."""
+    """Say in one line why a run failed."""
     text = " ".join(str(error).split())
     return text if isinstance(error, InputError | OSError) else f"{type(error).__name__}: {text}"
+
+
+@contextmanager
+def short_warnings() -> Iterator[None]:
+    """Show each `RunWarning` as one line, without the place in our code that raised it."""
+    with warnings.catch_warnings():
+        show_others = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+            if issubclass(category, RunWarning):
+                print(f"warning: {printable(str(message))}", file=sys.stderr)
+            else:
+                show_others(message, category, *place, **more)
+
+        warnings.showwarning = show
+        warnings.simplefilter("default", RunWarning, append=True)
+        yield

@@ -1,4 +1,3 @@
-import sys
 from typing import NamedTuple
 
 import pytest
@@ -6,14 +5,6 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
-
-
-@pytest.fixture(autouse=True)
-def _restore_denormals():
-    """Training flushes them on its thread, and Hypothesis needs them."""
-    yield
-    if torch := sys.modules.get("torch"):
-        torch.set_flush_denormal(False)
 
 
 class Finished(NamedTuple):

@@ -10,13 +10,14 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 
+from stability_gap.config.composer import compose
 from stability_gap.config.identity import folder_name
 from stability_gap.metrics.curves import Curves
 from stability_gap.runs.corrections import REVISION
 from stability_gap.runs.writer import RunWriter
-from stability_gap.train import Command, parse_arguments
 from stability_gap.training.run import Job
 
 ROOT = Path(__file__).parents[1]
@@ -41,7 +42,7 @@ SMALL = (
 
 @cache
 def _composed(overrides):
-    return Command(parse_arguments(list(overrides))).single()
+    return compose(overrides)
 
 
 def config(*overrides):
@@ -63,6 +64,29 @@ def experiment(*overrides):
 def small(*overrides):
     """A job on made-up images of 9 by 9, which suits every scenario and model."""
     return Job(config(*SMALL, *overrides))
+
+
+def trained(experiment):
+    from stability_gap.training.session import train
+
+    return train(experiment)
+
+
+def small_run(*overrides):
+    return trained(small(*overrides).prepare())
+
+
+class Killed(BaseException):
+    pass
+
+
+def killed_at(job, last):
+    def progress(step):
+        if step == last:
+            raise Killed
+
+    with pytest.raises(Killed):
+        job.run(job.prepare(), progress)
 
 
 def options(group):

@@ -1,12 +1,21 @@
-"""Models and optimizers that tests name by `_target_`."""
+"""Users' own parts, which tests name by `_target_`."""
 
 import os
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
+from types import MethodType
+from typing import ClassVar
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize, prune
+
+from stability_gap import Hook
+from stability_gap.methods import Batch, Joint, Method
+from stability_gap.models import mlp
+from stability_gap.probes.base import Probe
 
 
 class Jitter(nn.Module):
@@ -65,3 +74,185 @@ class Closed(torch.optim.SGD):
 
 def lazy_and_wide(shape, classes, hidden):
     return nn.Sequential(nn.Flatten(), nn.LazyLinear(12), nn.BatchNorm1d(12).eval())
+
+
+def masked_forward(layer, inputs):
+    return nn.functional.linear(inputs, layer.weight * (layer.weight > 0), layer.bias)
+
+
+def broken_forward(inputs):
+    raise ValueError("a slip")
+
+
+class Positive(nn.Module):
+    def forward(self, weight):
+        return weight.relu()
+
+
+class Gate(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("open", torch.rand(width) < 0.5)
+
+    def forward(self, values):
+        return values * self.open
+
+
+def altered(shape, classes, hidden, how):
+    """A perceptron, changed in one of the ways that a list of its layers does not show."""
+    model = mlp(shape, classes, [96, 96, 96])
+    layer = model[3]
+    match how:
+        case "shared_layer":
+            model[5] = layer
+        case "shared_weight":
+            model[5].weight = layer.weight
+        case "method":
+            layer.forward = MethodType(masked_forward, layer)
+        case "closure":
+            layer.forward = lambda inputs: masked_forward(layer, inputs)
+        case "whole_forward":
+            original = model.forward
+            model.forward = lambda inputs: 2 * original(inputs)
+        case "forward_hook":
+            layer.register_forward_hook(lambda module, inputs, out: out - module.bias)
+        case "backward_hook":
+            layer.register_full_backward_hook(lambda module, inputs, out: (0 * inputs[0],))
+        case "gradient_hook":
+            layer.weight.register_hook(lambda gradient: 0 * gradient)
+        case "pruned":
+            prune.l1_unstructured(layer, "weight", 0.7)
+        case "parametrised":
+            parametrize.register_parametrization(layer, "weight", Positive())
+        case "random_buffer":
+            model.insert(4, Gate(96))
+        case "broken":
+            layer.forward = broken_forward
+    return model
+
+
+def with_activation(shape, classes, hidden, activation):
+    return mlp(shape, classes, []).append(activation)
+
+
+def broken_scenario(data, angles):
+    return [][0]
+
+
+class Shifted(Joint):
+    """A constant changes no gradient. From the first switch on, it is a large penalty."""
+
+    def __init__(self, offset):
+        self.offset = offset
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) + self.offset
+
+    def end_task(self, model, tasks, chance):
+        super().end_task(model, tasks, chance=chance)
+        self.offset = 1000
+
+
+class GradientPenalty(Joint):
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)
+        gradients = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+        return loss + sum(gradient.square().sum() for gradient in gradients)
+
+
+class Reservoir(Method):
+    """Its generator fills a buffer, holds on to it, and draws by its size."""
+
+    def __init__(self):
+        self.buffer, self.losses = [], 0
+
+    def batches(self, tasks, size, order):
+        buffer = self.buffer
+        for batch in super().batches(tasks, size, order=order):
+            buffer.append((batch.inputs, batch.labels))
+            inputs, labels = buffer[order.integers(len(self.buffer))]
+            yield Batch(torch.cat([batch.inputs, inputs]), torch.cat([batch.labels, labels]))
+
+    def loss(self, model, batch):
+        self.losses += 1
+        return super().loss(model, batch) / self.losses
+
+
+class Noisy(Method):
+    def batches(self, tasks, size, rng):
+        for batch in super().batches(tasks, size, rng):
+            yield replace(batch, inputs=batch.inputs + torch.rand_like(batch.inputs))
+
+
+class Shuffling(Method):
+    """Keeps an order from torch's global generator, which no replay can find again."""
+
+    def batches(self, tasks, size, rng):
+        for rows in torch.randperm(len(tasks[-1])).split(size):
+            yield Batch.of(tasks[-1:], [rows.numpy()])
+
+
+class Relabelling(Method):
+    def batches(self, tasks, size, rng):
+        tasks[-1].labels.zero_()
+        return super().batches(tasks, size, rng)
+
+
+class Unlucky(Method):
+    def end_task(self, model, tasks, rng):
+        if rng.bit_generator.seed_seq.entropy == 1:
+            raise ZeroDivisionError("not this seed")
+
+
+class Diary(Hook):
+    events: ClassVar = []
+
+    def on_task_start(self, context):
+        self.events.append(("start", context.task, context.step))
+
+    def on_update(self, context):
+        self.events.append((len(context.batch.labels), context.task, context.step))
+
+    def on_task_end(self, context):
+        self.events.append(("end", context.task, context.step))
+
+
+class Shrink(Hook):
+    """Shrinks the weights at the end of each task, more each time."""
+
+    def __init__(self, factor):
+        self.factor = factor
+
+    def on_task_end(self, context):
+        self.factor *= self.factor
+        for parameter in context.model.parameters():
+            parameter.data *= self.factor
+
+
+class Silence(Hook):
+    """From the start of the first or a later task on, the model answers 0 to everything."""
+
+    def __init__(self, task=1):
+        self.task = task
+
+    def on_task_start(self, context):
+        if context.task == self.task:
+            context.model[-1].register_forward_hook(lambda module, inputs, out: 0 * out)
+
+
+class CountSteps(Hook):
+    seen: ClassVar = []
+
+    def on_task_start(self, context):
+        if context.task == 1:
+            context.optimizer.register_step_post_hook(lambda o, *given: self.seen.append(type(o)))
+
+
+class Careless(Hook):
+    def on_update(self, context):
+        Path("no such file").read_text()
+
+
+class TensorProbe(Probe):
+    def measure(self, context):
+        yield "half", torch.tensor(context.step), torch.tensor(0.5)

@@ -6,6 +6,7 @@ from helpers import ROOT, options
 
 import stability_gap
 from stability_gap import train
+from stability_gap.config.composer import Composer
 from stability_gap.config.identity import folder_name
 from stability_gap.papers.studies.pages import PAGES, render
 from stability_gap.runs import store
@@ -41,7 +42,7 @@ def test_the_generated_pages_are_what_the_runs_give(page):
 
 @pytest.mark.parametrize("name", options("experiment"))
 def test_the_stored_runs_are_those_of_the_experiment_file(name):
-    entries = train.Command(train.parse_arguments([f"experiment={name}"])).sweep()
+    entries = Composer([f"experiment={name}"]).sweep()
     stored = [folder.name for folder in store.find_runs([STORED / name])]
     assert sorted(folder_name(entry.config) for entry in entries) == stored
 

@@ -1,1 +1,39 @@
-"""All compiled and low-precision code."""
+"""All compiled and low-precision code. `accelerate` is the only way in.
+
+Without this package, everything runs in plain PyTorch. docs/speed.md explains the methods.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from stability_gap.accel.support import unsupported_reason
+from stability_gap.config.schema import Settings
+from stability_gap.data.examples import Task
+from stability_gap.errors import describe
+from stability_gap.methods.base import Method
+
+if TYPE_CHECKING:
+    from stability_gap.accel.acceleration import Acceleration
+
+
+def accelerate(
+    settings: Settings, model: nn.Module, method: Method, tasks: Sequence[Task]
+) -> "Acceleration | str":
+    """Return quicker parts for a run, or the reason why it has to stay in plain PyTorch."""
+    try:
+        if reason := unsupported_reason(model, tasks):
+            return reason
+        # These import llvmlite, which only x86 machines have.
+        from stability_gap.accel.acceleration import Acceleration
+        from stability_gap.accel.agreement import disagreement
+        from stability_gap.accel.kernels import library
+
+        if not library.has_avx2():
+            return "the CPU lacks AVX2, or Numba is told so"
+        library.load()
+        acceleration = Acceleration(settings, model, method, tasks)
+        return disagreement(acceleration, model, tasks) or acceleration
+    except Exception as error:
+        return f"the kernels could not be used ({describe(error)})"

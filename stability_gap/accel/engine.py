@@ -7,21 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stability_gap.accel.guard import Guard
 from stability_gap.accel.kernels.int8 import Images, Network, Picks
-from stability_gap.data.examples import Examples
-from stability_gap.evaluation.reference import BATCH, ReferenceEngine, Rows
+from stability_gap.data.examples import Examples, Rows
+from stability_gap.evaluation.reference import BATCH, ReferenceEngine
 
 
 class TunedEngine(ReferenceEngine):
-    """For the models that `linear_layers` accepts. docs/speed.md explains the method.
+    """Evaluate a plain perceptron. docs/speed.md explains the method.
 
     Threads may evaluate different models at once.
     """
 
     name = "tuned"
 
-    def __init__(self, tests: Sequence[Examples]) -> None:
+    def __init__(self, tests: Sequence[Examples], guard: Guard) -> None:
         super().__init__(tests)
+        self._guard = guard
         self._images: dict[Examples, Images] = {}
         self._networks: WeakKeyDictionary[nn.Module, tuple[list[int], Network]]
         self._networks = WeakKeyDictionary()
@@ -38,6 +40,12 @@ class TunedEngine(ReferenceEngine):
         return torch.from_numpy(np.array(counts, np.int64))
 
     def _predict(self, model: nn.Module, picks: Sequence[Rows]) -> list[Rows]:
+        if self._guard.active:
+            with self._guard.catching():
+                return self._predict_in_8_bits(model, picks)
+        return [part.numpy() for part in super().predict(model, picks)]
+
+    def _predict_in_8_bits(self, model: nn.Module, picks: Sequence[Rows]) -> list[Rows]:
         layers = [part for part in model.children() if isinstance(part, nn.Linear)]
         if len(layers) < 2 or not (network := self._network(model, layers)).round():
             return [part.numpy() for part in super().predict(model, picks)]

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stability_gap.accel import kernels
+from stability_gap.accel.guard import Guard
+from stability_gap.accel.kernels.library import call
 
 _OPTIONS = ("momentum", "centered", "weight_decay", "maximize", "capturable")
 
@@ -18,7 +19,7 @@ def _dense(tensor: Tensor | None, size: int) -> bool:
     return tensor.dtype == torch.float32 and tensor.is_contiguous() and tensor.numel() == size
 
 
-def quick_step(optimizer: torch.optim.RMSprop) -> bool:
+def quick_step(optimizer: torch.optim.RMSprop, guard: Guard) -> bool:
     """Take the step and return True, or leave it to torch: the first, and any but the plainest."""
     group, *others = optimizer.param_groups
     if others or any(map(group.get, _OPTIONS)) or torch.get_num_threads() > 1:
@@ -29,16 +30,19 @@ def quick_step(optimizer: torch.optim.RMSprop) -> bool:
         if not all(_dense(tensor, size) for tensor in tensors):
             return False
         rows.append((size, *(tensor.data_ptr() for tensor in tensors)))
-    if kernels.obstacle():
-        return False
-    from stability_gap.accel.kernels.library import call
-
     alpha, eps = group["alpha"], group["eps"]
     floor = (eps * 2.0**-26) ** 2  # Its root vanishes beside eps.
     numbers = np.array([alpha, 1 - alpha, floor, eps, group["lr"]], np.float32)
     given = np.array(rows, np.int64), len(rows), numbers
     roots = torch.empty(sum(size for size, *_ in rows), dtype=torch.float32, device="cpu")
-    call("average_squares", *given, roots.data_ptr())
-    call("descend", *given, roots.sqrt_().data_ptr())
-    torch._foreach_add_([state["step"] for state in states], 1)
-    return True
+    averaged = False
+    with guard.catching():
+        call("average_squares", *given, roots.data_ptr())
+        averaged = True
+        torch._foreach_add_([state["step"] for state in states], 1)
+        call("descend", *given, roots.sqrt_().data_ptr())
+        return True
+    if averaged:  # Torch's step would take in the gradient a second time.
+        for weights, state in zip(group["params"], states, strict=True):
+            weights.addcdiv_(weights.grad, state["square_avg"].sqrt() + eps, value=-group["lr"])
+    return averaged

@@ -14,21 +14,19 @@ from contextlib import contextmanager, suppress
 from stability_gap.runs import store
 from stability_gap.utils.machine import cores
 
-PLOT = "curves.png"
-
 
 def plot(run: store.Run) -> None:
-    """Unless the run has its plot."""
-    if not (run.folder / PLOT).exists():
+    """Draw the run's plot, unless it has one."""
+    if not (run.folder / store.PLOT).exists():
         from stability_gap.reporting.plots import plot_run, save
 
         title = run.folder.name.rpartition("_")[0]
-        save(plot_run(run.curves, title, run.probes), run.folder / PLOT)
+        save(plot_run(run.curves, title, run.probes), run.folder / store.PLOT)
 
 
 @contextmanager
 def plotter() -> Iterator[Callable[[store.Run], None]]:
-    """Yields a quicker `plot`, for one run. If the process fails, that plots by itself."""
+    """Yield a quicker `plot`, for one run. If the process fails, that plots by itself."""
     process = None
     if cores() > 1 and "torch" not in sys.modules:
         with suppress(OSError):

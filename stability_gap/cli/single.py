@@ -1,17 +1,14 @@
 """One run in the terminal: a progress bar, then its metrics, its files and a plot."""
 
-import sys
-from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
-
-from stability_gap.cli.plotter import PLOT, plot, plotter
+from stability_gap.cli.plotter import plot, plotter
 from stability_gap.reporting.summary import summarise
 from stability_gap.runs import store
 from stability_gap.runs.measuring import sampling_of
-from stability_gap.runs.writer import Busy, check_writable
+from stability_gap.runs.writer import check_writable
+from stability_gap.training.progress import run_with_progress
 from stability_gap.training.run import Job
 
 if TYPE_CHECKING:
@@ -23,12 +20,37 @@ def run_single(config: Mapping[str, Any]) -> None:
     if run := job.finished():
         print(
             "This run has finished before, so nothing was trained: here is the stored result.\n"
-            "To compute it again, choose another output_dir."
+            "To train it again, add overwrite=true."
         )
         _show(run, plot)
-    else:
-        with plotter() as draw:
-            _show(_train(job), draw)
+        return
+    with plotter() as draw:
+        experiment = job.prepare()
+        check_writable(job.folder.parent)
+        _announce(job, experiment)
+        fallback = experiment.fallback
+        run = run_with_progress(job, experiment)
+        if experiment.fallback != fallback:
+            print(f"It went on in plain PyTorch, as {experiment.fallback}.")
+        _show(run, draw)
+
+
+def _announce(job: Job, experiment: "Experiment") -> None:
+    settings, phases = experiment.settings, experiment.phases
+    if (job.folder / store.RECORD).exists() and settings.save_weights and not settings.overwrite:
+        print("This run has finished before, but without its weights, so it is trained again.")
+    smallest = min(experiment.schedule.sizes)
+    if smallest < (samples := settings.eval.samples or 0):
+        print(f"Tasks with under {samples} images, down to {smallest}, are evaluated on all.")
+    if phases[0].update.optimizer.target != phases[-1].update.optimizer.target:
+        task = settings.branch.task
+        print(f"At task {task}, another class of optimizer begins, with an empty state.")
+    fallback = f" (fell back, as {experiment.fallback})" if experiment.fallback else ""
+    print(
+        f"Training on {experiment.device}, threads: {experiment.threads}, "
+        f"engine: {experiment.engine.name}{fallback}",
+        flush=True,
+    )
 
 
 def _show(run: store.Run, draw: Callable[[store.Run], None]) -> None:
@@ -44,50 +66,7 @@ def _show(run: store.Run, draw: Callable[[store.Run], None]) -> None:
     print(f"  {store.RECORD}    settings, metrics and versions")
     if run.probes:
         print(f"  {store.PROBES}  the probes' readings")
+    if (run.folder / store.WEIGHTS).exists():
+        print(f"  {store.WEIGHTS}  the model's state dict")
     draw(run)
-    print(f"  {PLOT}  the plot")
-
-
-def _train(job: Job) -> store.Run:
-    experiment = job.prepare()
-    check_writable(job.folder.parent)
-    fallback = f" (fell back, as {experiment.fallback})" if experiment.fallback else ""
-    print(
-        f"Training on {experiment.device.type}, threads: {experiment.threads}, "
-        f"engine: {experiment.engine.name}{fallback}",
-        flush=True,
-    )
-    _announce(experiment)
-    # Batches and evaluations grow with the tasks seen, so the bar counts work instead of steps.
-    phases = experiment.phases
-
-    def work(step: int) -> int:
-        return sum(n * min(max(step - p.start, 0), p.length) for n, p in enumerate(phases, 1))
-
-    with tqdm(
-        total=work(phases[-1].stop),
-        smoothing=0,
-        mininterval=0.1 if sys.stderr.isatty() else 5,
-        bar_format="{l_bar}{bar}| [{elapsed} gone, {remaining} left]",
-    ) as bar:
-
-        def progress(step: int) -> None:
-            if step:
-                seen = bisect_left(experiment.bounds, step)
-                bar.set_description_str(f"task {seen}/{len(phases)}, step {step}", refresh=False)
-                bar.update(work(step) - bar.n)
-
-        try:
-            return job.run(experiment, progress, wait=False)
-        except Busy:
-            bar.write("Another process is making this run. Waiting for it.", file=sys.stderr)
-            return job.run(experiment, progress)
-
-
-def _announce(experiment: "Experiment") -> None:
-    settings, branch = experiment.settings, experiment.settings.branch
-    smallest = min(len(task.test) for task in experiment.tasks)
-    if smallest < (samples := settings.evaluation.samples or 0):
-        print(f"Tasks with under {samples} images, down to {smallest}, are evaluated on all.")
-    if branch and branch.training.optimizer.target != settings.training.optimizer.target:
-        print(f"At task {branch.task}, another class of optimizer begins, with an empty state.")
+    print(f"  {store.PLOT}  the plot")

@@ -1,25 +1,30 @@
 """How the commands show errors and warnings."""
 
+import io
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from stability_gap.errors import InputError, printable
+from stability_gap.config.targets import user_traceback
+from stability_gap.errors import InputError, printable, short_warnings
 
 
 @contextmanager
 def command_line() -> Iterator[None]:
     """Turn what a user can put right into one message and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe's encoding may lack μ or ±.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        yield
+        with short_warnings():
+            yield
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, `head` for one, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (InputError, OSError) as error:
-        text = "\n".join(map(printable, str(error).split("\n")))
-        print(f"error: {text}", file=sys.stderr)
+        text = f"{user_traceback(error) or ''}error: {error}"
+        warn(text.split("\n"))
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         print("\nInterrupted. Finished runs are kept.", file=sys.stderr)

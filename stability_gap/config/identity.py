@@ -6,35 +6,14 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-RECORDED_ONLY = frozenset(
-    {"output_dir", "threads", "device", "eval.engine"}
-    | {"checkpoint_every", "stack", "data.root", "data.download"}
-)
-# Keys, each with the value that a run without it behaves as. That value is left out of the
-# identity, so that a key can be added without renaming, redoing or splitting older runs.
-IMPLIED: dict[str, Any] = {
-    "init_seed": None,
-    "eval.split": "test",
-    "eval.average": None,
-    "normalise": False,
-    "scenario.control": False,
-    "scenario.growing": True,
-    "method.name": "joint",
-    "method._target_": "stability_gap.methods.Joint",
-    "data.name": "mnist",
-    "data._target_": "stability_gap.data.embedded_mnist",
-    "switch": "keep",
-    "clip": None,
-    "schedule.warmup": 0,
-    "schedule.decay": "none",
-    **dict.fromkeys(("branch.task", "branch.switch", "branch.clip", "branch.optimizer.lr")),
-    **dict.fromkeys(("branch.schedule.warmup", "branch.schedule.decay")),
-}
+from stability_gap.config.fields import REQUIRED, Identity, walk
+from stability_gap.config.schema import Settings
+
 _IN_NAME = ("method.name", "data.name", "switch")
 
 
 def canonical(value: Any) -> Any:
-    """One hashable spelling per value: 1.0 is 1, and a list is a tuple."""
+    """Return one hashable spelling per value: 1.0 is 1, and a list is a tuple."""
     if isinstance(value, list | tuple):
         return tuple(map(canonical, value))
     if isinstance(value, Mapping):
@@ -45,7 +24,7 @@ def canonical(value: Any) -> Any:
 def flatten(
     config: Mapping[str, Any], prefix: str = "", spell: Callable[[Any], Any] = canonical
 ) -> dict[str, Any]:
-    """The values by the dotted keys that the command line uses."""
+    """Return the values by the dotted keys that the command line uses."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, Mapping):
@@ -55,8 +34,19 @@ def flatten(
     return flat
 
 
+RECORDED_ONLY = frozenset(name for name, key in walk(Settings) if key.identity is Identity.NEVER)
+# Keys that are left out of the identity while they have these values.
+IMPLIED = flatten(
+    {
+        name: key.default
+        for name, key in walk(Settings)
+        if key.identity is Identity.IF_CHANGED and key.default is not REQUIRED
+    }
+)
+
+
 def implied(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Nothing is known of a run that names another `source` than our own training."""
+    """Return the defaults that a run implies: none, if its `source` is not our own training."""
     return {} if "source" in settings else IMPLIED
 
 
@@ -70,14 +60,14 @@ def identity(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def show(value: Any) -> str:
-    """A canonical value as it would be typed in an override."""
+    """Spell a canonical value as it would be typed in an override."""
     if isinstance(value, tuple):
         return f"[{','.join(map(show, value))}]"
     return value if isinstance(value, str) else json.dumps(value)
 
 
 def folder_name(config: Mapping[str, Any]) -> str:
-    """Such as `sgd_lr0.1_momentum0.9_seed0_3f2a9c1b7d04`. Resuming relies on it never changing."""
+    """Name a run, as in `sgd_lr0.1_momentum0.9_seed0_3f2a9c1b7d04`. This must never change."""
     settings = identity(config)
     digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:12]
     words = [str(settings.get("name", settings.get("optimizer.name", "run")))] + [

@@ -9,7 +9,9 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from stability_gap.config.fields import defaults
 from stability_gap.config.identity import IMPLIED, RECORDED_ONLY, canonical, flatten, show
+from stability_gap.config.schema import Settings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the checkout's top-level conf/ inside the package.
@@ -23,7 +25,7 @@ def _yaml(path: Path) -> Any:
 
 
 def typed(value: Any) -> str:
-    """A value in the grammar of Hydra's overrides."""
+    """Spell a value in the grammar of Hydra's overrides."""
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{key}:{typed(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
@@ -37,7 +39,7 @@ def typed(value: Any) -> str:
 
 
 def _changes(wanted: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
-    """The overrides that turn the config `given` into `wanted`."""
+    """Return the overrides that turn the config `given` into `wanted`."""
     new, old = flatten(wanted, spell=lambda value: value), flatten(given)
     new = {key: IMPLIED[key] for key in old if key in IMPLIED} | new
     removed = [f"~{key}" for key in old if key not in new and key not in RECORDED_ONLY]
@@ -49,31 +51,35 @@ def _changes(wanted: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
 
 
 def overrides_for(config: Mapping[str, Any]) -> list[str]:
-    """For a run of our own training. `output_dir` and `threads` are left at their defaults."""
-    top = _yaml(CONF / "config.yaml")
-    defaults = {k: v for entry in top["defaults"] if entry != "_self_" for k, v in entry.items()}
+    """Return the overrides for a run of our own training, without those on where it was made."""
+    entries = _yaml(CONF / "config.yaml")["defaults"]
+    chosen = {k: v for entry in entries if isinstance(entry, dict) for k, v in entry.items()}
     words = []
     for group in (group for group in _GROUPS if group in config):
         options = {
             path.stem: _changes({group: config[group]}, {group: _yaml(path)})
             for path in sorted((CONF / group).glob("*.yaml"))
         }
-        best = min(options, key=lambda name: (len(options[name]), name != defaults[group]))
-        words += [f"{group}={best}"] * (best != defaults[group] or group == "optimizer")
+        best = min(options, key=lambda name: (len(options[name]), name != chosen[group]))
+        if best != chosen[group] or group == "optimizer":
+            words.append(f"{group}={best}")
         words += options[best]
-    skipped = (*_GROUPS, "defaults", "hydra", "grid", "output_dir", "threads")
-    rest = ({k: v for k, v in part.items() if k not in skipped} for part in (config, top))
-    wanted, given = rest
-    given["probe"] = {}
+    probes: dict[str, Any] = {}
     for name in config.get("probe") or ():
         if (path := CONF / "probe" / f"{name}.yaml") in (CONF / "probe").iterdir():
-            given["probe"] |= _yaml(path)
-    words += [f"probe={typed(list(given['probe']))}"] * bool(given["probe"])
-    return words + _changes({"device": "cpu"} | wanted, {"device": "cpu"} | given)
+            probes |= _yaml(path)
+    if probes:
+        words.append(f"probe={typed(list(probes))}")
+    skipped = (*_GROUPS, "output_dir", "threads", "overwrite")
+    wanted, given = (
+        {"device": "cpu"} | {key: value for key, value in part.items() if key not in skipped}
+        for part in (config, defaults(Settings) | {"probe": probes})
+    )
+    return words + _changes(wanted, given)
 
 
 def command_for(record: Mapping[str, Any]) -> str:
-    """The shell command that makes the run with this run.json again."""
+    """Return the shell command that makes the run with this run.json again."""
     if "source" in record["config"]:
         return str(record.get("command") or "")
     words = overrides_for(record["config"])

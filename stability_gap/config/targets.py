@@ -2,75 +2,88 @@
 
 import inspect
 import pkgutil
+import traceback
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import nn
-
-from stability_gap.accel.rmsprop import quick_step
-from stability_gap.config.schema import TargetConfig
 from stability_gap.errors import ConfigError, InputError, suggest
 
-_FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)
+_LIBRARIES = ("stability_gap", "torch", "pytorch_optimizer", "schedulefree")  # Those of conf/.
+_user_packages: set[str] = set()  # All others that a `_target_` has named.
 
 
-def _resolve(recipe: TargetConfig) -> Callable[..., Any]:
+@dataclass(frozen=True)
+class TargetConfig:
+    """A class or function by its import path, with its keyword arguments."""
+
+    group: str
+    target: str
+    arguments: dict[str, Any]
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.target.startswith("stability_gap.")
+
+
+def resolve(config: TargetConfig) -> Callable[..., Any]:
+    package = config.target.replace(":", ".").partition(".")[0]
+    if package not in _LIBRARIES:
+        _user_packages.add(package)
     try:
-        return pkgutil.resolve_name(recipe.target)
+        return pkgutil.resolve_name(config.target)
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(
-            f"Cannot import {recipe.group}._target_={recipe.target}: {error}"
-        ) from None
+            f"Cannot import {config.group}._target_={config.target}: {error}"
+        ) from error
 
 
-def build(recipe: TargetConfig, *given: Any, target: Callable[..., Any] | None = None) -> Any:
-    target = target or _resolve(recipe)
+def instantiate(config: TargetConfig, *given: Any, call: Callable[..., Any] | None = None) -> Any:
+    """Call the target with `given` and its arguments, through `call(target, ...)` if there is one.
+
+    Hydra's own `instantiate` would turn `given` into config nodes, so it makes only the arguments
+    that have a `_target_` themselves, and only under `_recursive_: true`.
+    """
+    target, arguments = resolve(config), dict(config.arguments)
+    if arguments.pop("_recursive_", False):
+        arguments = _instantiate_nested(config.group, arguments)
     try:
-        parameters = inspect.signature(target).parameters
-        if all(p.kind is not p.VAR_KEYWORD for p in parameters.values()):
-            names = [f"{recipe.group}.{name}" for name in list(parameters)[len(given) :]]
-            for key in recipe.arguments.keys() - parameters.keys():
-                hint = suggest(f"{recipe.group}.{key}", names)
-                raise ConfigError(f"{recipe.target} takes no '{key}'. {hint}")
-        return target(*given, **recipe.arguments)
+        _check_names(config, target, arguments, len(given))
+        return call(target, *given, **arguments) if call else target(*given, **arguments)
     except InputError:
         raise
     except (ValueError, TypeError, IndexError, RuntimeError) as error:
-        raise InputError(f"The {recipe.group} settings were refused: {error}") from error
+        raise InputError(f"The {config.group} settings were refused: {error}") from error
 
 
-@cache
-def _eager(kind: Any) -> Any:
-    """One of torch's optimizers without the wrappers that serve `torch.compile` and the profiler.
+def _instantiate_nested(group: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    import hydra  # Those who only read stored runs import this module too.
 
-    The first of them to run imports the compiler, which takes longer than importing torch.
-    RMSprop also gets a quicker step.
-    """
-    names = ("add_param_group", "state_dict", "load_state_dict", "step")
-    methods = {name: inspect.unwrap(getattr(kind, name)) for name in names}
-    own_step = torch.no_grad()(methods["step"])
-
-    def step(self: Any, closure: Any = None) -> Any:
-        quick = kind is torch.optim.RMSprop and closure is None and quick_step(self)
-        return None if quick else own_step(self, closure)
-
-    methods["step"] = step
-    methods["step"].hooked = True
-    return type(kind.__name__, (kind,), {"__module__": kind.__module__, **methods})
+    try:
+        return hydra.utils.instantiate(arguments, _convert_="all")
+    except hydra.errors.InstantiationException as error:
+        raise InputError(f"The {group} settings were refused: {error}") from error
 
 
-def build_optimizer(recipe: TargetConfig, model: nn.Module) -> Any:
-    """With a fused step, which passes over memory once, where torch has one for the CPU."""
-    kind, parameters = _resolve(recipe), list(model.parameters())
-    if not recipe.arguments.keys() & {"fused", "foreach", "differentiable"}:
-        if kind in _FUSED and all(parameter.is_cpu for parameter in parameters):
-            recipe = replace(recipe, arguments={**recipe.arguments, "fused": True})
-        if kind in (*_FUSED, torch.optim.RMSprop):
-            kind = _eager(kind)
-    optimizer = build(recipe, parameters, target=kind)
-    if not hasattr(optimizer, "step"):
-        raise InputError(f"{recipe.target} does not return an optimizer.")
-    return optimizer
+def _check_names(
+    config: TargetConfig, target: Callable[..., Any], arguments: dict[str, Any], positional: int
+) -> None:
+    parameters = inspect.signature(target).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    names = [f"{config.group}.{name}" for name in list(parameters)[positional:]]
+    for key in arguments:
+        if key not in parameters:
+            hint = suggest(f"{config.group}.{key}", names)
+            raise ConfigError(f"{config.target} takes no '{key}'. {hint}")
+
+
+def user_traceback(error: BaseException | None) -> str | None:
+    """Return the traceback of an error or its cause, if it passed through a user's own code."""
+    while error is not None:
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
+        if packages & _user_packages:
+            return "".join(traceback.format_exception(error))
+        error = error.__cause__
+    return None

@@ -2,29 +2,40 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from stability_gap.accel import kernels
+Rows = NDArray[np.intp]
 
 
 def as_inputs(images: Tensor) -> Tensor:
-    """The float32 that a model gets: bytes from 0 to 1, and floats as they are."""
+    """Return the float32 that a model gets: bytes from 0 to 1, and floats as they are."""
     return images if images.is_floating_point() else images.float().div_(255)
 
 
 def mask_logits(logits: Tensor, outputs: Tensor | None) -> Tensor:
-    """With the classes that `outputs` does not allow at minus infinity."""
+    """Set the classes that `outputs` does not allow to minus infinity."""
     return logits if outputs is None else logits.masked_fill(~outputs, -torch.inf)
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """`pixels` is uint8 or float32 [examples, channels · height · width].
+    """Labelled images. Index them by rows to get a part.
 
-    With `source`, pixel i of an image is its stored pixel `source[i]`, or black where that is -1.
-    Tasks that only move pixels therefore share one copy of the data. With `outputs`, a boolean
-    per class, the model chooses only among those classes.
+    Attributes:
+        pixels: uint8 or float32 [examples, channels · height · width].
+        labels: A class number per example.
+        shape: The shape of one image.
+        source: If given, pixel i of an image is its stored pixel `source[i]`, or black where that
+            is -1. Tasks that only move pixels therefore share one copy of the data.
+        outputs: If given, a boolean per class: the model chooses only among those classes.
+
+    Example:
+        >>> sevens = examples[examples.labels == 7]
+        >>> sevens.take(torch.arange(5)).shape
+        torch.Size([5, 1, 28, 28])
     """
 
     pixels: Tensor
@@ -40,21 +51,16 @@ class Examples:
         return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
     def take(self, rows: Tensor) -> Tensor:
-        """Images [rows, *shape]."""
+        """Return the images [rows, *shape]."""
         if self.source is None:
             pixels = self.pixels.index_select(0, rows)
-        elif self.pixels.is_cpu and self.pixels.dtype == torch.uint8 and not kernels.obstacle():
-            from stability_gap.accel.kernels.pixels import take_moved
-
-            arrays = (part.contiguous().numpy() for part in (self.pixels, rows, self.source))
-            pixels = torch.from_numpy(take_moved(*arrays))
         else:
             places = self.source.clamp(min=0).expand(len(rows), -1)
             pixels = self.pixels.index_select(0, rows).gather(1, places) * (self.source >= 0)
         return pixels.view(-1, *self.shape)
 
     def applied(self) -> "Examples":
-        """The same examples with their own, transformed pixels: larger, and quicker to draw."""
+        """Return the examples with their own, transformed pixels: larger, and quicker to draw."""
         everything = torch.arange(len(self), device=self.pixels.device)
         return replace(self, pixels=self.take(everything).flatten(1), source=None)
 
@@ -65,12 +71,23 @@ class Examples:
 
 @dataclass(frozen=True)
 class Task:
+    """One task's data.
+
+    Attributes:
+        train: The examples that it trains on.
+        test: The examples that it is evaluated on.
+        classes: The number of classes in the whole dataset.
+
+    Example:
+        >>> mirrored = task.moved(torch.arange(784).view(28, 28).flip(1).flatten())
+    """
+
     train: Examples
     test: Examples
     classes: int
 
     def moved(self, source: Tensor) -> "Task":
-        """With pixel i of each image taken from its pixel `source[i]`, or black for -1."""
+        """Return the task with pixel i taken from pixel `source[i]`, or black for -1."""
 
         def move(part: Examples) -> Examples:
             places = source.to(part.pixels.device).long()

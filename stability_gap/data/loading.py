@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stability_gap.config.schema import TargetConfig
-from stability_gap.config.targets import build
+from stability_gap.config.targets import TargetConfig, instantiate
 from stability_gap.data.examples import Examples, Task
 from stability_gap.errors import InputError
 
@@ -16,15 +15,17 @@ _CHANNELS = (1, 3, 4)
 _last: dict[tuple[str, str, torch.device], Task] = {}
 
 
-def load(recipe: TargetConfig, split: str, device: torch.device, shared: bool = True) -> Task:
-    """The runs of a sweep share our own datasets, unless the caller might write into them."""
-    key = (repr(recipe), split, device)
+def load(config: TargetConfig, split: str, device: torch.device, shared: bool = True) -> Task:
+    """Load a dataset. With `shared`, nobody writes into it, so a sweep's runs get one copy."""
+    key = (repr(config), split, device)
     if shared and key in _last:
         return _last[key]
     _last.clear()
-    data = _task(build(recipe), split, tail=recipe == MNIST)
+    data = _task(instantiate(config), split, tail=config == MNIST)
     task = Task(data.train.to(device), data.test.to(device), data.classes)
-    if shared and recipe.ours and "path" not in recipe.arguments:  # A user's files may change.
+    if (
+        shared and config.is_builtin and "path" not in config.arguments
+    ):  # A user's files may change.
         _last[key] = task
     return task
 

@@ -1,1 +1,1 @@
-"""Accuracy after an update: the reference engine and the tuned one."""
+"""Accuracy after an update: when, on which images, and at which weights."""

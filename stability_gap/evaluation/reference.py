@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from stability_gap.data.examples import Examples, as_inputs, mask_logits
+from stability_gap.data.examples import Examples, Rows, as_inputs, mask_logits
 from stability_gap.models.perceptron import linear_layers
 
-Rows = NDArray[np.intp]
 BATCH = 2048
 IMAGE_BATCH = 128  # For models other than perceptrons, whose activations are far larger.
 
@@ -21,21 +18,21 @@ class ReferenceEngine:
     def __init__(self, tests: Sequence[Examples]) -> None:
         self.tests = tests
         self._applied: dict[Examples, Examples] = {}
-        self.alike = all(test is tests[0] for test in tests)  # As in a control run.
+        self.tasks_are_equal = all(test is tests[0] for test in tests)  # As in a control run.
 
     def test(self, task: int) -> Examples:
-        """A task's test set with its pixels in place, made when it is first needed."""
+        """Return a task's test set with its pixels in place, made when it is first needed."""
         test = self.tests[task]
         if test not in self._applied:
             self._applied.setdefault(test, test.applied())
         return self._applied[test]
 
     def predict(self, model: nn.Module, picks: Sequence[Rows]) -> list[Tensor]:
-        """The class that `model` gives to each picked image of the first `len(picks)` tasks."""
+        """Classify the picked images of the first `len(picks)` tasks."""
         return [self.classes(model, task, pick) for task, pick in enumerate(picks)]
 
     def correct(self, model: nn.Module, picks: Sequence[Rows]) -> Tensor:
-        """How many of each task's predictions are right."""
+        """Count each task's right predictions."""
         counts = []
         for found, test, pick in zip(self.predict(model, picks), self.tests, picks, strict=False):
             rows = torch.from_numpy(pick).to(found.device)

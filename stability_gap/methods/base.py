@@ -1,31 +1,43 @@
 """Batches, and the method that all others change: training on the newest task alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from stability_gap.data.examples import Examples, as_inputs, mask_logits
-
-Rows = NDArray[np.intp]
+from stability_gap.data.examples import Examples, Rows, as_inputs, mask_logits
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The examples of one update.
+
+    Attributes:
+        inputs: float32 [examples, *shape].
+        labels: A class number per example.
+        outputs: If given, [examples, classes]: the classes that each example may be given.
+        weights: Each example's share of the loss. The shares are equal if it is None.
+        memories: Batches of old examples that a method compares this one with.
+
+    Example:
+        >>> batch = Batch.of(tasks[-1:], [rng.choice(len(tasks[-1]), 128)])
+        >>> batch.loss(model(batch.inputs))
+    """
+
     inputs: Tensor
     labels: Tensor
-    outputs: Tensor | None = None  # [examples, classes]: those that each example may be given.
-    weights: Tensor | None = None  # Each example's share of the loss; equal shares if None.
-    memories: tuple["Batch", ...] = ()  # Old examples that a method compares the batch with.
+    outputs: Tensor | None = None
+    weights: Tensor | None = None
+    memories: tuple["Batch", ...] = ()
 
     @classmethod
     def of(cls, tasks: Sequence[Examples], rows: Sequence[Rows]) -> Self:
-        """The examples `rows[i]` of each `tasks[i]`."""
+        """Make a batch of the examples `rows[i]` of each `tasks[i]`."""
         device = tasks[0].labels.device
         parts = [(t, torch.from_numpy(r).to(device)) for t, r in zip(tasks, rows, strict=True)]
         outputs = [t.outputs.expand(len(r), -1) for t, r in parts if t.outputs is not None]
@@ -39,14 +51,14 @@ class Batch:
         return mask_logits(logits, self.outputs)
 
     def loss(self, logits: Tensor) -> Tensor:
-        """The cross-entropy."""
+        """Return the cross-entropy, within each example's `outputs`."""
         if self.weights is None:
             return cross_entropy(self.allowed(logits), self.labels)
         return cross_entropy(self.allowed(logits), self.labels, reduction="none") @ self.weights
 
 
 def epochs(examples: int, size: int, rng: np.random.Generator) -> Iterator[Rows]:
-    """Sorted batches from endless shuffled epochs, each without its incomplete last batch."""
+    """Yield sorted batches from endless shuffled epochs, each without its incomplete last batch."""
     while True:
         epoch = rng.permutation(examples)
         for batch in epoch[: examples - examples % size].reshape(-1, size):
@@ -54,33 +66,68 @@ def epochs(examples: int, size: int, rng: np.random.Generator) -> Iterator[Rows]
 
 
 def by_task(rows: Rows, sizes: Sequence[int]) -> list[Rows]:
-    """Sorted rows of the tasks laid end to end, as rows of each."""
+    """Split sorted rows of the tasks laid end to end into rows of each."""
     starts = np.cumsum([0, *sizes])
     cuts = np.searchsorted(rows, starts)
     return [rows[cuts[i] : cuts[i + 1]] - starts[i] for i in range(len(sizes))]
 
 
-class Method:
-    """Subclass this and override what differs. `tasks` are the training sets so far, in order.
+def _also_named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let callers pass the argument `rng` as `name` too."""
 
-    A checkpoint stores the attributes, so they should be tensors, numbers and lists of them.
+    @wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        if name in keywords:
+            keywords["rng"] = keywords.pop(name)
+        return function(*arguments, **keywords)
+
+    return wrapper
+
+
+def _accept_released_names(cls: type) -> None:
+    """Users' methods may call ours with `order=` and `chance=`."""
+    for method, name in (("batches", "order"), ("end_task", "chance")):
+        if method in vars(cls) and cls.__module__.startswith("stability_gap.methods."):
+            setattr(cls, method, _also_named(name, vars(cls)[method]))
+
+
+class Method:
+    """A way to learn tasks in turn. This one fine-tunes: subclass it, and override what differs.
+
+    `tasks` are always the training sets so far, in order. A checkpoint stores the attributes, so
+    they should be tensors, numbers and lists of them.
+
+    Attributes:
+        first_order_only: Set it in a class that takes no second derivatives and leaves the model's
+            layers alone, to train through the quicker sparse pass. It is not inherited.
+
+    Example:
+        class Penalised(Method):
+            def loss(self, model, batch):
+                logits = model(batch.inputs)
+                return batch.loss(logits) + 0.01 * logits.square().mean()
     """
 
     first_order_only = True
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _accept_released_names(cls)
+
     def pool(self, tasks: Sequence[Examples]) -> Sequence[Examples]:
-        """The tasks that batches are drawn from."""
+        """Return the tasks that batches are drawn from."""
         return tasks[-1:]
 
     def batches(
         self, tasks: Sequence[Examples], size: int, rng: np.random.Generator
     ) -> Iterator[Batch]:
-        """A batch per update of the newest task, without end. Draw only from `rng`."""
+        """Yield a batch of `size` per update of the newest task, without end, drawn by `rng`."""
         pool = self.pool(tasks)
         sizes = list(map(len, pool))
         return (Batch.of(pool, by_task(rows, sizes)) for rows in epochs(sum(sizes), size, rng))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Return the loss that an update descends on."""
         return batch.loss(model(batch.inputs))
 
     def backward(self, model: nn.Module, batch: Batch) -> Tensor:
@@ -95,13 +142,16 @@ class Method:
     def end_task(
         self, model: nn.Module, tasks: Sequence[Examples], rng: np.random.Generator
     ) -> None:
-        """Called at each switch, when `tasks[-1]` has just been trained."""
+        """Act at a switch, when `tasks[-1]` has just been trained."""
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+
+
+_accept_released_names(Method)
 
 
 class Finetune(Method):

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stability_gap.data.examples import Examples
-from stability_gap.methods.base import Batch, Method, Rows, by_task
+from stability_gap.data.examples import Examples, Rows
+from stability_gap.methods.base import Batch, Method, by_task
 from stability_gap.methods.gradients import gradient_of, set_gradient
 from stability_gap.utils.checks import check_int
 

@@ -19,7 +19,7 @@ _CHUNK = 512
 
 @dataclass(frozen=True)
 class ProbeContext:
-    """The models are copies in eval mode."""
+    """What a probe is given. The models are copies in eval mode."""
 
     step: int
     seed: int
@@ -49,7 +49,7 @@ class ProbeContext:
 
 
 class Probe:
-    """A checkpoint stores the attributes."""
+    """A measurement each `every` steps, on `samples` images. Checkpoints store its attributes."""
 
     of_update = False  # Whether it needs `ProbeContext.before`, which costs a copy.
 

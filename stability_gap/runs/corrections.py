@@ -12,6 +12,7 @@ from stability_gap.runs.store import Run
 
 REVISION = 1
 OUTDATED_SUFFIX = ".outdated"  # Of the folder that an outdated run is moved to.
+MODEL_CHECKED = ".model_checked"  # In the folder of a run whose doubt has been settled.
 
 # By `_target_`: the revision that corrected it, and what was wrong before.
 _CORRECTED = {
@@ -51,5 +52,5 @@ def doubt_reason(run: Run) -> str | None:
         "fallback"
     )
     if was_tuned and "revision" not in run.record and not target.startswith("stability_gap."):
-        return _UNCHECKED_MODEL
+        return None if (run.folder / MODEL_CHECKED).exists() else _UNCHECKED_MODEL
     return None

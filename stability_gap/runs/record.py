@@ -18,6 +18,7 @@ class Record(TypedDict, total=False):
     data_sha256: str
     init_weights_sha256: str
     revision: int
+    invocation: str
     command: str
     versions: dict[str, str]
     hardware: dict[str, Any]

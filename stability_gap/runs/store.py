@@ -22,7 +22,7 @@ PROBES, CHECKPOINT, WEIGHTS, PLOT = "probes.csv", "checkpoint.pt", "weights.pt",
 
 
 class UnreadableRun(InputError):
-    """`kind` is "unfinished", "damaged" or "newer format"."""
+    """`kind` is "unfinished", "damaged", "newer format", or "unreadable" for a fault elsewhere."""
 
     def __init__(self, folder: Path, kind: str, detail: str) -> None:
         super().__init__(f"{folder} ({kind}): {detail}")
@@ -78,9 +78,7 @@ def _why_unfinished(folder: Path) -> str:
 
 
 def read_run(folder: Path) -> Run:
-    """Raises `UnreadableRun` unless the folder holds a whole, finished run."""
-    if not os.path.exists(folder / RECORD):
-        raise UnreadableRun(folder, "unfinished", _why_unfinished(folder))
+    """Read a whole, finished run, or raise `UnreadableRun`."""
     name, probes = RECORD, {}
     try:
         record = _read_record(folder)
@@ -98,14 +96,19 @@ def read_run(folder: Path) -> Run:
                 raise ValueError(f"it has {found} readings, not {record['readings']}")
     except UnreadableRun:
         raise
-    except (OSError, ValueError, RecursionError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise UnreadableRun(folder, "damaged", f"{name}: {cause}") from error
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if name == RECORD:
+            raise UnreadableRun(folder, "unfinished", _why_unfinished(folder)) from None
+        raise UnreadableRun(folder, "damaged", f"{name}: {error.strerror}") from error
+    except OSError as error:  # Such as a missing permission: the file itself may be good.
+        raise UnreadableRun(folder, "unreadable", f"{name}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise UnreadableRun(folder, "damaged", f"{name}: {error}") from error
     return Run(folder, record, curves, probes)
 
 
 def find_runs(roots: Iterable[Path]) -> list[Path]:
-    """Every folder below `roots` that holds a run or a part of one, each once."""
+    """Find every folder below `roots` that holds a run or a part of one, each once."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.")

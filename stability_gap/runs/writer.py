@@ -127,6 +127,15 @@ class RunWriter:
         for name in (store.UNFINISHED, store.CHECKPOINT):
             (self.folder / name).unlink(missing_ok=True)
 
+    def move_run(self, suffix: str) -> Path:
+        """Move the stored run to a folder beside this one, and return that."""
+        other = self.folder.with_name(self.folder.name + suffix)
+        with RunWriter(other, self._config) as writer:
+            writer.write_files(read_files(self.folder))
+        for name in reversed(_RESULT_FILES):
+            (self.folder / name).unlink(missing_ok=True)
+        return other
+
     def _set_aside(self, suffix: str) -> None:
         for name in reversed(_RESULT_FILES):
             with suppress(FileNotFoundError):

@@ -1,101 +1,100 @@
-"""Many runs: skip the finished ones, launch the rest, and account for every one."""
+"""Sort a sweep's runs into finished, failed and pending ones, and have the last made."""
 
-import shlex
-import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+import uuid
+from functools import partial
 from pathlib import Path
 
-from tqdm import tqdm
-
+from stability_gap.config.composer import Composer, SweepEntry
 from stability_gap.errors import ConfigError, InputError
 from stability_gap.runs import store
-from stability_gap.runs.writer import check_writable
-from stability_gap.sweeps.dispatch import Entry, Launch, complete
+from stability_gap.runs.writer import RunWriter, check_writable
+from stability_gap.sweeps.dispatch import Stacks, launch_all
+from stability_gap.sweeps.launchers import Launcher
+from stability_gap.sweeps.worker import Failure, Outcome, work
 from stability_gap.training.run import Job
 
 
-def run_sweep(
-    entries: Sequence[Entry], launch: Launch, workers: int | None, reserved: int | None = None
-) -> bool:
-    """Returns whether every run finished. A `ConfigError` is raised before any run starts.
+class Sweep:
+    """Making one checks every run's settings, and raises a `ConfigError` before any starts."""
 
-    `reserved` are the cores of each run on a cluster, and None means this machine.
-    """
-    jobs: dict[Entry, Job] = {}
-    failures: dict[Entry, str] = {}
-    todo, folders = [], set()
-    for entry in entries:
+    def __init__(self, composer: Composer) -> None:
+        self.pending: dict[SweepEntry, Job] = {}
+        self.failures: dict[SweepEntry, Failure] = {}
+        self.unstacked_reasons: set[str] = set()
+        self._composer, self._invocation = composer, uuid.uuid4().hex
+        self._jobs: dict[SweepEntry, Job] = {}
+        self._by_folder: dict[Path, Job] = {}
+        for entry in composer.sweep():
+            try:
+                self._add(entry)
+            except ConfigError:
+                raise
+            except InputError as error:
+                self.failures[entry] = Failure.of(error)
+        self.skipped = len(self._jobs) - len(self.pending)
+        for folder in {job.folder.parent for job in self.pending.values()}:
+            check_writable(folder)
+
+    def _add(self, entry: SweepEntry) -> None:
+        job = Job(entry.config, invocation=self._invocation)
+        if twin := self._by_folder.get(job.folder):  # Two spellings of one run make it once.
+            if twin.settings.data != job.settings.data and twin.digests != job.digests:
+                raise InputError("Another run of this name has other data. Set data.name for each.")
+            return
+        if not job.finished():
+            self.pending[entry] = job
+        self._jobs[entry] = self._by_folder[job.folder] = job
+
+    def launch(self) -> None:
+        """Launch until each pending run has finished or failed."""
+        stacks, base = _stacks(self.pending), Path.cwd()
+        launcher = Launcher(self._composer, [job.settings for job in self.pending.values()])
+        task = partial(
+            work,
+            base=base,
+            invocation=self._invocation,
+            threads=launcher.threads_per_run(len(stacks)),
+            sweep_process=None if launcher.is_cluster else os.getpid(),
+            more_seeds={
+                str(base / self.pending[first].folder): [entry.config["seed"] for entry in others]
+                for first, (_, *others) in stacks.items()
+                if others
+            },
+        )
+        for first, outcome in launch_all(launcher, task, self.pending, stacks).items():
+            if outcome.unstacked_reason:
+                self.unstacked_reasons.add(outcome.unstacked_reason)
+            for entry in stacks[first]:
+                self._receive(entry, outcome)
+
+    def _receive(self, entry: SweepEntry, outcome: Outcome) -> None:
+        job = self.pending[entry]
+        files = outcome.files.get(job.folder.name)  # From a cluster that may not share our folder.
         try:
-            job = Job(entry.config)
-            if job.folder not in folders:  # Two spellings of one run make it once.
-                folders.add(job.folder)
-                todo += [] if job.finished() else [entry]
-                jobs[entry] = job
-        except ConfigError:
-            raise
+            if files and not job.finished():
+                with RunWriter(job.folder, job.config) as writer:
+                    job.begin(writer)
+                    writer.write_files(files)
+            if not job.finished():
+                failure = outcome.failures.get(job.folder.name, outcome.failure)
+                self.failures[entry] = failure or Failure("its files did not arrive")
         except InputError as error:
-            failures[entry] = str(error)
-    total, before = len(jobs) + len(failures), len(jobs) - len(todo)
-    for folder in {jobs[entry].folder.parent for entry in todo}:
-        check_writable(folder)
+            self.failures[entry] = Failure.of(error)
 
-    if todo:
-        pending = {entry: jobs[entry] for entry in todo}
-        with _progress([job.folder for job in pending.values()], before):
-            failures |= complete(pending, launch, workers, reserved)
-    runs = {entry: job.finished() for entry, job in jobs.items() if entry not in failures}
-    failures |= {entry: "its files did not arrive" for entry, run in runs.items() if not run}
-    finished = {entry: run for entry, run in runs.items() if run}
-    print(
-        f"{len(finished)} of {total} runs finished: {len(finished) - before} new, "
-        f"{before} skipped as done before, {len(failures)} failed."
-    )
-    _report(finished, failures)
-    return not failures
+    def finished_runs(self) -> dict[SweepEntry, store.Run]:
+        jobs = self._jobs.items()
+        return {entry: store.read_run(j.folder) for entry, j in jobs if entry not in self.failures}
 
 
-def _report(finished: dict[Entry, store.Run], failures: dict[Entry, str]) -> None:
-    for reason in sorted({run.record.get("fallback") or "" for run in finished.values()} - {""}):
-        print(f"Runs fell back to the reference engine: {reason}.")
-    for entry, run in finished.items():
-        if run.diverged:
-            print(f"diverged: {' '.join(entry.overrides)}")
-    if roots := sorted({str(run.folder.parent) for run in finished.values()}):
-        print(f"For a table: python -m stability_gap.aggregate {shlex.join(roots)}")
-    for entry, error in failures.items():
-        print(f"failed: {' '.join(entry.overrides)}: {error}", file=sys.stderr)
-
-
-@contextmanager
-def _progress(folders: Sequence[Path], before: int) -> Iterator[None]:
-    """One bar for all workers. It watches the folders, so it needs nothing from the launcher."""
-    stop = threading.Event()
-    bar = tqdm(
-        total=before + len(folders),
-        initial=before,
-        unit="run",
-        smoothing=0,
-        bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} runs [{elapsed} gone, {remaining} left]",
-    )
-
-    def count() -> None:
-        done = before + sum((folder / store.RECORD).exists() for folder in folders)
-        if done != bar.n or sys.stderr.isatty():
-            bar.n = done
-            bar.refresh()
-
-    def watch() -> None:
-        while not stop.wait(1):
-            count()
-
-    thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-        count()
-        bar.close()
+def _stacks(jobs: dict[SweepEntry, Job]) -> Stacks:
+    """Group the runs that differ only in their seed, up to `stack` at a time."""
+    alike: dict[str, list[SweepEntry]] = {}
+    for entry in jobs:
+        alike.setdefault(repr(entry.config | {"seed": None}), []).append(entry)
+    stacks = {}
+    for entries in alike.values():
+        size = jobs[entries[0]].settings.stack
+        for start in range(0, len(entries), size):
+            stacks[entries[start]] = entries[start : start + size]
+    return stacks

@@ -1,8 +1,10 @@
 """The state of a run under way, as one file. Loading one runs no code from it."""
 
 import io
-import sys
+import pickle
 import zipfile
+import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,41 +14,79 @@ from stability_gap.errors import InputError
 from stability_gap.utils.files import write_atomically
 
 FORMAT_VERSION = 1
+_HOST_GENERATORS = ("python", "numpy", "cpu")
+_ADVICE = (
+    "The state_dict() of the method, the optimizer and the hooks must give tensors, numbers, "
+    "text, and lists or dicts of them."
+)
 
 
-def save(path: Path, state: dict[str, Any], stamp: str) -> None:
-    """`stamp` stands for all that the state depends on and its path does not say."""
+@dataclass(frozen=True)
+class CheckpointPaths:
+    checkpoint: Path
+    trunk: Path | None  # The part that all branches of a run share.
+    data_hash: str  # Digests of the user's dataset and initial weights, and the code's revision.
+
+
+class CannotResume(Exception):
+    """The checkpoint is of no use. It is kept, with `suffix` added to its name."""
+
+    def __init__(self, reason: str, suffix: str = "unused") -> None:
+        super().__init__(reason)
+        self.suffix = suffix
+
+
+def save(path: Path, state: dict[str, Any], data_hash: str) -> None:
     content = io.BytesIO()
-    torch.save({"format_version": FORMAT_VERSION, "stamp": stamp, "state": state}, content)
+    try:
+        torch.save({"format_version": FORMAT_VERSION, "stamp": data_hash, "state": state}, content)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InputError(f"A checkpoint cannot hold this state ({error}). {_ADVICE}") from error
     content.seek(0)
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(content):
-        raise InputError(
-            f"A checkpoint cannot hold {', '.join(unsafe)}. The state_dict() of the method and of "
-            "the optimizer must give tensors, numbers, text, and lists or dicts of them."
-        )
+        raise InputError(f"A checkpoint cannot hold {', '.join(unsafe)}. {_ADVICE}")
     write_atomically(path, content.getvalue())
 
 
-def load(path: Path, stamp: str, device: torch.device) -> dict[str, Any] | None:
-    """The state, or None if there is no usable one. An unusable file is set aside, not lost."""
-    if not path.exists():
-        return None
+def load(path: Path, data_hash: str, device: torch.device) -> dict[str, Any]:
+    """Return the state, for a run on `device`, or raise `CannotResume`.
+
+    Only the archive's own checksums say that it is damaged. Any other error, such as a lack of
+    memory, is raised as it is and leaves the file in place.
+    """
+    _check_archive(path.read_bytes())
+    content = torch.load(path, map_location="cpu", weights_only=True)
+    if not isinstance(content, dict) or "format_version" not in content:
+        raise CannotResume("it is no checkpoint", "damaged")
+    if (version := content["format_version"]) > FORMAT_VERSION:
+        raise InputError(f"{path} has format {version}. Upgrade stability-gap to resume from it.")
+    if content["stamp"] != data_hash:
+        raise CannotResume("the data, the initial weights or the computation have changed since")
+    generators = content["state"]["chance"]
+    saved_on = next((name for name in generators if name not in _HOST_GENERATORS), "cpu")
+    same_kind = torch.device(saved_on).type == device.type
+    if device.type != "cpu":
+        content = torch.load(path, _map_location(device, same_kind), weights_only=True)
+    state = content["state"]
+    state["chance"] = {name: generators[name] for name in _HOST_GENERATORS}
+    if same_kind:
+        state["chance"][str(device)] = generators[saved_on]
+    return state
+
+
+def _check_archive(content: bytes) -> None:
+    """torch does not look at the checksums that it writes."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch does not look at the checksums that it writes.
-                raise ValueError("it fails its checksum")
-        content = torch.load(path, _place(device), weights_only=True)
-        if (version := content["format_version"]) <= FORMAT_VERSION:
-            if content["stamp"] != stamp:
-                raise ValueError("the data have changed since")
-            return content["state"]
-    except Exception as error:  # A damaged archive can raise anything.
-        print(f"warning: cannot resume from {path} ({error}). Starting anew.", file=sys.stderr)
-        path.replace(path.with_name(f"{path.name}.damaged"))
-        return None
-    raise InputError(f"{path} has format {version}. Upgrade stability-gap to resume from it.")
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if archive.testzip():
+                raise CannotResume("it fails its checksum", "damaged")
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
+        raise CannotResume(f"it is cut off or damaged ({error})", "damaged") from error
 
 
-def _place(device: torch.device) -> Any:
-    """What was on the CPU stays there, and what was on a GPU goes to this run's device."""
-    return lambda storage, where: storage if where == "cpu" else storage.to(device=device)
+def _map_location(device: torch.device, same_kind: bool) -> dict[str, str] | torch.device:
+    """On the same kind of device, what the run kept on the CPU stays there."""
+    if not same_kind:
+        return device
+    places = [device.type, *(f"{device.type}:{number}" for number in range(64))]
+    return dict.fromkeys(places, str(device))

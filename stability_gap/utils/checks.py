@@ -1,7 +1,7 @@
 """Checks of single settings, with messages that name the key."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
@@ -25,7 +25,7 @@ def check_int(key: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
 def check_float(
     key: str, value: Any, low: float, high: float = math.inf, ends: bool = True
 ) -> float:
-    """A finite number, which may equal `low` or `high` only with `ends`."""
+    """Return a finite number, which may equal `low` or `high` only with `ends`."""
     if not is_number(value):
         raise ConfigError(f"{key} must be a number, not {value!r}.")
     if not math.isfinite(value) or not (low <= value <= high if ends else low < value < high):
@@ -56,20 +56,8 @@ def check_numbers(key: str, value: Any, example: str) -> list[Any]:
     return value
 
 
-def section(
-    key: str,
-    value: Any,
-    required: Sequence[str] | None = None,
-    defaults: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """A copy. With `required`, it may hold only those keys and the keys of `defaults`."""
+def check_mapping(key: str, value: Any) -> dict[str, Any]:
+    """Return a copy of a group of settings."""
     if not isinstance(value, Mapping):
         raise ConfigError(f"{key} is a group of settings and cannot be {value!r}.")
-    if required is not None:
-        prefix, known = f"{key}." if key else "", [*required, *(defaults or {})]
-        for name in value.keys() - known:
-            hint = suggest(f"{prefix}{name}", (prefix + other for other in known))
-            raise ConfigError(f"There is no setting '{prefix}{name}'. {hint}")
-        for name in set(required) - value.keys():
-            raise ConfigError(f"The setting '{prefix}{name}' is missing.")
-    return {**(defaults or {}), **value}
+    return dict(value)

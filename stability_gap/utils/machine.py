@@ -7,27 +7,44 @@ from pathlib import Path
 import joblib
 import psutil
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
-    """Cores that this process may use, by its affinity and its container's quota."""
+    """Count the cores that this process may use, by its affinity and its container's quota."""
     return int(joblib.cpu_count())
 
 
 def free_memory() -> int:
-    """Bytes that this process can still take."""
+    """Return the bytes that this process can still take."""
     process = psutil.Process()
     used = process.memory_info()
     limits = [psutil.virtual_memory().available]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()) - used.rss)
+    limits += [limit - used.rss for limit in _cgroup_limits()]
     if hasattr(psutil, "RLIMIT_AS"):
         address_space = process.rlimit(psutil.RLIMIT_AS)[0]
         if address_space != psutil.RLIM_INFINITY:
             limits.append(address_space - used.vms)
     return max(0, min(limits))
+
+
+def _cgroup_limits() -> list[int]:
+    """Return the memory limits of this process's control group, and of all that contain it."""
+    files = [_CGROUPS / "memory.max", _CGROUPS / "memory" / "memory.limit_in_bytes"]
+    with suppress(OSError):
+        for line in _MEMBERSHIPS.read_text().splitlines():
+            _, controllers, place = line.split(":", 2)
+            group = Path(place.lstrip("/"))
+            for level in (group, *group.parents):
+                if not controllers:  # Version 2.
+                    files.append(_CGROUPS / level / "memory.max")
+                elif "memory" in controllers.split(","):
+                    files.append(_CGROUPS / "memory" / level / "memory.limit_in_bytes")
+    limits = []
+    for file in files:
+        with suppress(OSError, ValueError):  # No such file, or "max".
+            limits.append(int(file.read_text()))
+    return limits
 
 
 def cpu_name() -> str:

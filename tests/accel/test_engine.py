@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import KERNELS_EXPECTED, TINY, experiment
+from helpers import KERNELS_EXPECTED, TINY, experiment, trained
 
 from stability_gap.evaluation.reference import ReferenceEngine
 
@@ -18,10 +18,10 @@ EVERYTHING = [np.arange(10_000)] * 2
 
 
 @pytest.fixture(scope="module")
-def trained():
+def fitted():
     run = experiment("model.hidden=[400,400]", "scenario.steps_per_task=60", "eval.every=60")
     untrained = copy.deepcopy(run.model)
-    run.run()
+    trained(run)
     return run, untrained
 
 
@@ -55,25 +55,25 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_tuned_engine_predicts_as_the_reference_does(trained, change):
-    model = copy.deepcopy(trained[0].model)
+def test_tuned_engine_predicts_as_the_reference_does(fitted, change):
+    model = copy.deepcopy(fitted[0].model)
     with torch.no_grad():
         CHANGES[change](model)
-    assert differences(trained[0].engine, model) == 0
+    assert differences(fitted[0].engine, model) == 0
 
 
-def test_tuned_engine_on_untrained_weights(trained):
-    assert differences(trained[0].engine, trained[1]) == 0
+def test_tuned_engine_on_untrained_weights(fitted):
+    assert differences(fitted[0].engine, fitted[1]) == 0
 
 
-def test_eight_bits_settle_most_images_and_float32_nearly_all_others(trained, monkeypatch):
+def test_eight_bits_settle_most_images_and_float32_nearly_all_others(fitted, monkeypatch):
     def watched(*arguments):
         results.append(honest(*arguments))
         return results[-1][0].copy(), results[-1][1]
 
     honest, results = Network.settle, []
     monkeypatch.setattr(Network, "settle", watched)
-    assert differences(trained[0].engine, trained[0].model) == 0
+    assert differences(fitted[0].engine, fitted[0].model) == 0
     ((classes, recomputed),) = results
     assert 0.005 < recomputed.mean() < 0.15
     assert (classes < 0).mean() < 0.001
@@ -88,16 +88,16 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_audit_catches_a_kernel_that_errs(trained, monkeypatch, fault):
+def test_the_audit_catches_a_kernel_that_errs(fitted, monkeypatch, fault):
     honest = Network.logits
     monkeypatch.setattr(Network, "logits", lambda *given: FAULTS[fault](*honest(*given)))
-    assert differences(trained[0].engine, trained[0].model) == 0
+    assert differences(fitted[0].engine, fitted[0].model) == 0
 
 
-def test_the_engine_follows_weights_that_change_in_place_or_move(trained):
-    engine, model = trained[0].engine, copy.deepcopy(trained[1])
+def test_the_engine_follows_weights_that_change_in_place_or_move(fitted):
+    engine, model = fitted[0].engine, copy.deepcopy(fitted[1])
     assert differences(engine, model) == 0
-    model.load_state_dict(trained[0].model.state_dict())
+    model.load_state_dict(fitted[0].model.state_dict())
     assert differences(engine, model) == 0
     model[5].weight.data = model[5].weight.data.flip(0)
     assert differences(engine, model) == 0
@@ -112,19 +112,11 @@ def test_the_engine_follows_weights_that_change_in_place_or_move(trained):
     ],
 )
 def test_both_engines_give_the_same_curves(settings):
-    ours, theirs = (experiment(*settings, f"eval.engine={e}").run() for e in ("auto", "reference"))
-    assert (ours.provenance["engine"], theirs.provenance["engine"]) == ("tuned", "reference")
+    ours, theirs = (
+        trained(experiment(*settings, f"eval.engine={e}")) for e in ("auto", "reference")
+    )
+    assert (ours.record["engine"], theirs.record["engine"]) == ("tuned", "reference")
     np.testing.assert_array_equal(ours.curves.accuracy, theirs.curves.accuracy)
-
-
-@pytest.mark.parametrize(
-    ("setting", "reason"),
-    [("model._target_=targets.stochastic", "not a plain ReLU"), ("model.hidden=[2049]", "wider")],
-)
-def test_other_models_fall_back(setting, reason):
-    run = experiment(setting)
-    assert run.engine.name == "reference"
-    assert reason in run.fallback
 
 
 def test_a_run_imports_no_compiler(tmp_path):

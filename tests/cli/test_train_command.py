@@ -9,7 +9,6 @@ import torch
 from helpers import TINY, config, start_training, wait_until
 
 from stability_gap import train
-from stability_gap.accel import kernels
 from stability_gap.metrics.definitions import METRICS
 from stability_gap.runs import store
 
@@ -61,12 +60,6 @@ def test_a_diverged_run_says_so(call, tmp_path):
     assert only_run(tmp_path).diverged
 
 
-def test_a_fallback_is_announced_and_recorded(call, tmp_path, monkeypatch):
-    monkeypatch.setattr(kernels, "obstacle", lambda: "the CPU lacks AVX2")
-    assert "reference (fell back, as the CPU lacks AVX2)" in call(train.main, *TINY).out
-    assert only_run(tmp_path).record["fallback"] == "the CPU lacks AVX2"
-
-
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -97,7 +90,6 @@ def test_a_fallback_is_announced_and_recorded(call, tmp_path, monkeypatch):
         ("scenario.steps_per_task=0", "at least 1"),
         ("scenario.steps_per_task=2.5", "whole number"),
         ("scenario.batch_size=60001", "only 60000 training images"),
-        ("eval.samples=10001", "only 10000 images"),
         ("eval.samples=0", "at least 1"),
         ("eval.every=0", "at least 1"),
         ("eval.engine=referense", "Did you mean 'reference'"),
@@ -136,6 +128,14 @@ def test_a_fallback_is_announced_and_recorded(call, tmp_path, monkeypatch):
         ("device=cuda", "no such GPU"),
         ("device=gpu", "Did you mean 'cpu'"),
         ("output_dir=file/below", "Cannot write to file/below"),
+        ("device=cuda:1", "no such GPU"),
+        ("init_weights=none.pt", "Cannot read init_weights=none.pt"),
+        ("init_weights=file", "no state dict"),
+        ("hooks.a._target_=targets.Diary", "Write +hooks.a._target_"),
+        ("+hooks.a._target_=fractions.Fraction", "is no stability_gap.Hook"),
+        ("+hooks.a._target_=stability_gap.Hook", "overrides none of"),
+        ("data=npz data.path=a,b/d.npz", """write 'data.path="a,b/d.npz"'"""),
+        ("optimizer.name=r&d", """write 'optimizer.name="r&d"'"""),
         ("hydra.run.dir=x", "Set output_dir"),
         ("--config-dir=nowhere", "does not exist"),
     ],
@@ -171,3 +171,25 @@ def test_hydras_own_flags_work():
     assert "alpha: 0.9" in subprocess.check_output(
         [*command, "optimizer=rmsprop", "-c", "job"], text=True
     )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "status", "place"),
+    [
+        (["scenario._target_=targets.broken_scenario"], 2, "in broken_scenario"),
+        (["model._target_=targets.altered", "+model.how=broken"], 2, "in broken_forward"),
+        (["+hooks.a._target_=targets.Careless"], 1, "in on_update"),
+        (["-m", "hydra/launcher=basic", "+hooks.a._target_=targets.Careless"], 1, "in on_update"),
+    ],
+)
+def test_an_error_in_a_users_own_code_keeps_its_traceback(call, overrides, status, place):
+    result = call(train.main, *TINY, *overrides)
+    assert result.status == status
+    assert "targets.py" in result.err and place in result.err
+
+
+def test_output_survives_an_encoding_without_its_signs():
+    code = "from stability_gap.cli.terminal import command_line\nwith command_line(): print('μ ±')"
+    narrow = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    out = subprocess.check_output([sys.executable, "-c", code], env=narrow)
+    assert out.decode("cp1252").strip() == r"\u03bc ±"

@@ -8,7 +8,6 @@ import torch
 from helpers import mnist
 from torchvision.transforms.functional import rotate
 
-from stability_gap.accel import kernels
 from stability_gap.data import embedded
 from stability_gap.data.examples import Examples, Task, as_inputs
 from stability_gap.errors import InputError
@@ -51,10 +50,7 @@ def test_a_damaged_file_is_refused(damage, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("angle", [0, 50, 100, 150, -33.3, 45, 720])
-@pytest.mark.parametrize("compiled", [True, False])
-def test_rotation_is_torchvisions(data, angle, compiled, monkeypatch):
-    if not compiled:
-        monkeypatch.setattr(kernels, "obstacle", lambda: "switched off")
+def test_rotation_is_torchvisions(data, angle):
     (task,) = rotated(data, [angle])
     for ours, plain in ((task.train, data.train), (task.test.applied(), data.test)):
         assert torch.equal(ours.take(ROWS), rotate(plain.take(ROWS), angle))

@@ -11,7 +11,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from helpers import small
+from helpers import small_run
 from scipy.optimize import minimize
 from torch import nn
 
@@ -139,6 +139,6 @@ def test_lwf_distils_the_old_outputs_at_a_temperature():
 def test_every_method_trains_the_first_task_alike_and_replay_remembers_it():
     schedule = "scenario=split_class", "scenario.tasks=2", "scenario.steps_per_task=30"
     names = ("finetune", "joint", "replay", "gem", "agem", "ewc", "lwf")
-    runs = {n: small(f"method={n}", *schedule, "model.hidden=[20]").prepare().run() for n in names}
+    runs = {n: small_run(f"method={n}", *schedule, "model.hidden=[20]") for n in names}
     assert len({run.curves.accuracy[:31].tobytes() for run in runs.values()}) == 1
     assert runs["finetune"].curves.accuracy[-1, 0] < 30 < 90 < runs["replay"].curves.accuracy[-1, 0]

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import config, small
+from helpers import config, small, small_run
 from torch import nn
 
-from stability_gap.config.schema import Training, parse
+from stability_gap.config.schema import UpdateConfig, parse_settings, update_config
 from stability_gap.evaluation.weights import EvaluatedWeights
 from stability_gap.optimizers.updater import Updater, rate
 
@@ -15,7 +15,7 @@ GRADIENTS = [1.0, -2.0, 0.5, 3.0, 1.5, 2.0, -1.0, 0.25, 4.0, 1.0, -0.5, 2.0, 1.0
 
 
 def updater_of(model, *overrides):
-    return Updater(model, parse(config(*overrides)).training)
+    return Updater(model, update_config(parse_settings(config(*overrides))))
 
 
 def scalar(*overrides):
@@ -43,7 +43,7 @@ def changes(*overrides):
     found = []
     for i, gradient in enumerate(GRADIENTS):
         if i == 6:
-            updater.switch(updater.training)
+            updater.switch(updater.config)
         found.append(push(weight, updater, lambda w, g=gradient: g * w))
     return found
 
@@ -120,7 +120,7 @@ def test_a_weight_with_momentum_but_no_gradient_is_not_flung_away(name):
     weight, updater = scalar(f"optimizer={name}")
     for _ in range(50):
         push(weight, updater, lambda w: w)
-    updater.switch(replace(updater.training, switch="reset_second"))
+    updater.switch(replace(updater.config, switch="reset_second"))
     moves = [-push(weight, updater, lambda w: 0 * w) for _ in range(30)]
     assert name != "adam" or moves[0] == pytest.approx(0.001)
     assert 0 < min(moves) < max(moves) < 0.002
@@ -128,7 +128,7 @@ def test_a_weight_with_momentum_but_no_gradient_is_not_flung_away(name):
 
 def test_schedules():
     def shares(**settings):
-        return [rate(Training(None, **settings), done, 6) for done in range(6)]
+        return [rate(UpdateConfig(None, **settings), done, 6) for done in range(6)]
 
     assert shares(warmup=4) == [0.25, 0.5, 0.75, 1, 1, 1]
     assert shares(warmup=2, decay="linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]
@@ -137,11 +137,11 @@ def test_schedules():
 
 def test_the_warm_up_starts_anew_with_each_task_and_clipping_bounds_the_update():
     plain = "optimizer.momentum=0", "probe=update", "scenario.angles=[0,90]"
-    warm = small(*plain, "schedule.warmup=2").prepare().run().readings["update"]
+    warm = small_run(*plain, "schedule.warmup=2").readings["update"]
     assert list(warm["effective step size"].values()) == pytest.approx(
         [0.05, 0.1, 0.1, 0.1] * 2, rel=1e-3
     )
-    clipped = small(*plain, "clip=0.01").prepare().run().readings["update"]
+    clipped = small_run(*plain, "clip=0.01").readings["update"]
     assert list(clipped["all layers"].values()) == pytest.approx([0.001] * 8, rel=1e-2)
 
 
@@ -199,14 +199,14 @@ def test_muon_takes_the_matrices_and_adamw_the_rest():
 
 
 @pytest.mark.parametrize(
-    ("settings", "decay", "trained", "evaluated"),
+    ("settings", "decay", "in_training", "evaluated"),
     [
         # Steps of 0.1 take z to 0.9, 0.8 and 0.7. Their mean x is 0.8, and y = 0.1 z + 0.9 x.
         (["optimizer=schedulefree"], None, 0.79, 0.8),
         (["optimizer.momentum=0"], 0.5, 0.7, (0.9 / 4 + 0.8 / 2 + 0.7) / 1.75),
     ],
 )
-def test_the_evaluated_weights(settings, decay, trained, evaluated):
+def test_the_evaluated_weights(settings, decay, in_training, evaluated):
     model = nn.Linear(1, 1, bias=False, dtype=torch.float64)
     nn.init.ones_(model.weight)
     updater = updater_of(model, *settings, "optimizer.lr=0.1")
@@ -214,10 +214,12 @@ def test_the_evaluated_weights(settings, decay, trained, evaluated):
     for step in (1, 2, 3):
         push(model.weight, updater, lambda w: w)
         view.follow(updater, step, torch.ones(1, 1))
-    assert (model.weight.item(), view.model.weight.item()) == pytest.approx((trained, evaluated))
+    assert (model.weight.item(), view.model.weight.item()) == pytest.approx(
+        (in_training, evaluated)
+    )
 
 
 def test_an_average_changes_the_curves_but_not_the_training():
-    plain, averaged = (small(f"eval.average={d}").prepare().run() for d in ("null", 0.9))
-    assert plain.provenance["weights_sha256"] == averaged.provenance["weights_sha256"]
+    plain, averaged = (small_run(f"eval.average={d}") for d in ("null", 0.9))
+    assert plain.record["weights_sha256"] == averaged.record["weights_sha256"]
     assert (plain.curves.accuracy[-1] != averaged.curves.accuracy[-1]).any()

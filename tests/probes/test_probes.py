@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from helpers import SMALL, small
+from helpers import SMALL, small_run
 from torch import nn
 
 import stability_gap
@@ -95,8 +95,8 @@ def test_the_path_ends_at_the_recovery_from_the_lowest_point(last, name, line):
 )
 def test_no_probe_changes_the_run(settings):
     shared = settings, "scenario.angles=[0,50]", "+data.size=28", "model.hidden=[8]"
-    plain, probed = (small(*shared, *more).prepare().run() for more in ([], ["probe=all"]))
-    assert plain.provenance["weights_sha256"] == probed.provenance["weights_sha256"]
+    plain, probed = (small_run(*shared, *more) for more in ([], ["probe=all"]))
+    assert plain.record["weights_sha256"] == probed.record["weights_sha256"]
     assert plain.curves.accuracy.tobytes() == probed.curves.accuracy.tobytes()
     assert plain.readings == {} and len(probed.readings) == 6 and all(probed.readings.values())
 
@@ -109,3 +109,13 @@ def test_readings_are_stored_and_a_cut_is_noticed(call, tmp_path):
     file.write_text("".join(file.read_text().splitlines(keepends=True)[:-1]))
     with pytest.raises(store.UnreadableRun, match=r"probes\.csv"):
         store.read_run(file.parent)
+
+
+def test_a_probe_may_yield_tensors_and_an_earlier_file_with_them_opens(call, tmp_path):
+    own = "+probe.mine._target_=targets.TensorProbe", "+probe.mine.every=8"
+    assert call(train.main, *SMALL, *own, "model.hidden=[8]").status == 0
+    (file,) = tmp_path.rglob(store.PROBES)
+    expected = {"mine": {"half": {0: 0.5, 8: 0.5, 16: 0.5}}}
+    assert store.read_run(file.parent).probes == expected
+    file.write_text(file.read_text().replace(",0.5", ",tensor(0.5000)"))
+    assert store.read_run(file.parent).probes == expected

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from helpers import ROOT, TINY, experiment, start_training, wait_until
+from helpers import ROOT, TINY, experiment, start_training, trained, wait_until
 
 from stability_gap.runs import store
 
@@ -34,9 +34,9 @@ def assert_like_local_runs(root, count):
     assert len(runs) == count
     for run in runs:
         same = f"optimizer.lr={run.config['optimizer']['lr']}", f"seed={run.config['seed']}"
-        local = experiment("optimizer._target_=targets.Closed", *same, "threads=1").run()
+        local = trained(experiment("optimizer._target_=targets.Closed", *same, "threads=1"))
         np.testing.assert_array_equal(run.curves.accuracy, local.curves.accuracy)
-        assert run.record["weights_sha256"] == local.provenance["weights_sha256"]
+        assert run.record["weights_sha256"] == local.record["weights_sha256"]
     return runs
 
 

@@ -1,15 +1,19 @@
 import os
 import signal
+from contextlib import suppress
 
 import numpy as np
 import psutil
 import pytest
-from helpers import TINY, experiment, start_training, wait_until
+import torch
+from helpers import TINY, experiment, mnist, start_training, trained, wait_until
 
 from stability_gap import train
+from stability_gap.config.composer import Composer
+from stability_gap.config.schema import parse_settings
 from stability_gap.runs import store
 from stability_gap.runs.writer import RunWriter
-from stability_gap.sweeps import dispatch
+from stability_gap.sweeps import launchers
 from stability_gap.sweeps.worker import Outcome
 
 IN_PROCESS = ("-m", *TINY, "hydra.launcher.n_jobs=1")
@@ -60,6 +64,10 @@ def test_a_diverged_run_is_named(call):
         ("optimizer=sgd,adm", "Did you mean 'adam'"),
         ("sead=0,1", "Did you mean 'seed'"),
         ("seed=range(0)", "empty"),
+        ("seed=range(1000000000)", "at most 100,000 runs"),
+        ("seed=shuffle(range(1000000000)) init_seed=range(0)", "at most 100,000 runs"),
+        ("seed=range(1000) optimizer.lr=range(0,1,0.001)", "at most 100,000 runs"),
+        ("seed=range(0,5,0)", "a step other than 0"),
         ("optimizer.lr=interval(0,1)", "does not support"),
         ("experiment=benchmrk", "Did you mean 'benchmark'"),
         ("seed=0,1 output_dir=file", "Cannot write to file"),
@@ -101,14 +109,14 @@ def test_a_users_experiment_file_and_the_command_line_combine(call, tmp_path):
     ],
 )
 def test_cores_are_shared_out(call, monkeypatch, overrides, gigabytes, expected):
-    def launch(self, work, entries, workers):
-        asked.append((workers, work.keywords["threads"]))
+    def launch(self, work, entries):
+        asked.append((self.workers, work.keywords["threads"]))
         return [Outcome()] * len(entries)
 
     asked = []
-    monkeypatch.setattr(dispatch, "cores", lambda: 8)
-    monkeypatch.setattr(dispatch, "free_memory", lambda: int(gigabytes * 1e9))
-    monkeypatch.setattr(train.Command, "launch", launch)
+    monkeypatch.setattr(launchers, "cores", lambda: 8)
+    monkeypatch.setattr(launchers, "free_memory", lambda: int(gigabytes * 1e9))
+    monkeypatch.setattr(launchers.Launcher, "launch", launch)
     assert "its files did not arrive" in call(train.main, "-m", *overrides).err
     assert asked == [expected]
 
@@ -126,8 +134,48 @@ def test_a_killed_sweep_takes_its_workers_along_and_resumes(call, tmp_path):
     assert "1 new, 2 skipped" in call(train.main, *arguments, "hydra.launcher.n_jobs=1").out
     assert before.items() < records(tmp_path).items()
     (folder,) = tmp_path.glob("outputs/sgd_lr0.2*")
-    alone = experiment(TROUBLED[-1], "optimizer.lr=0.2", "threads=1").run().curves
+    alone = trained(experiment(TROUBLED[-1], "optimizer.lr=0.2", "threads=1")).curves
     np.testing.assert_array_equal(store.read_run(folder).curves.accuracy, alone.accuracy)
+
+
+def test_a_sweep_killed_while_its_workers_start_leaves_none(tmp_path):
+    def workers():
+        children = psutil.Process(process.pid).children()
+        return [child for child in children if "LokyProcess" in " ".join(child.cmdline())]
+
+    process = start_training(tmp_path, *TROUBLED, "optimizer.lr=0.5", "seed=0,1", TWO)
+    wait_until(lambda: len(workers()) == 2, process)
+    process.kill()
+    try:
+        process.communicate(timeout=120)  # Returns once no worker holds the pipes any more.
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def test_overwrite_trains_each_run_of_a_sweep_once_more(call, tmp_path):
+    call(train.main, *IN_PROCESS, "seed=0,1")
+    before = records(tmp_path)
+    assert "3 new, 0 skipped" in call(train.main, *IN_PROCESS, "seed=0,1,2", "overwrite=true").out
+    assert not before.items() & records(tmp_path).items()
+
+
+def test_a_method_that_edits_labels_reaches_no_later_run(call, tmp_path):
+    methods = "method._target_=targets.Relabelling,stability_gap.methods.Joint"
+    assert call(train.main, *IN_PROCESS, methods).status == 0
+    assert mnist().train.labels[:5].tolist() == [5, 0, 4, 1, 9]
+    assert len({store.read_run(p.parent).record["weights_sha256"] for p in records(tmp_path)}) == 2
+
+
+@pytest.mark.parametrize(
+    ("device", "present", "reserved"),
+    [("cpu", True, 0), ("auto", True, 1), ("auto", False, 0), ("cuda", False, 1)],
+)
+def test_a_cluster_reserves_a_gpu_for_a_run_that_takes_one(monkeypatch, device, present, reserved):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: present)
+    composer = Composer(["hydra/launcher=submitit_slurm", f"device={device}"])
+    launchers.Launcher(composer, [parse_settings(composer.single())])
+    assert (composer.hydra_config.launcher.gpus_per_node or 0) == reserved
 
 
 def test_ctrl_c_ends_a_sweep_quietly(tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import options, small
+from helpers import killed_at, options, small, small_run, trained
 
 from stability_gap.runs import store
 
@@ -50,21 +50,10 @@ OTHERS = {
     "one moment": (*ALONE["adam"], "switch=reset_first", "schedule.decay=cosine"),
     "branch": (*ALONE["adam"], "branch.task=2", "optimizer@branch.optimizer=schedulefree"),
     "L-BFGS": (*ALONE["adagrad"], "optimizer._target_=torch.optim.LBFGS", "+optimizer.max_iter=3"),
+    "plain PyTorch": (*ALONE["rmsprop"], "accelerate=false", "method=replay"),
     "probes": (*ALONE["mlp3"], "probe=all", "probe.angles.every=1", "probe.path.every=1"),
 }
 CASES = ALONE | MIXED | OTHERS
-
-
-class Killed(BaseException):
-    pass
-
-
-def stop_at(last):
-    def progress(step):
-        if step == last:
-            raise Killed
-
-    return progress
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -72,7 +61,7 @@ def test_the_contract(tmp_path, case):
     """It trains, measuring leaves it alone, and it resumes from anywhere to the same run."""
     whole = small(*CASES[case]).prepare()
     first = torch.cat([p.detach().flatten() for p in whole.model.parameters()])
-    result = whole.run()
+    result = trained(whole)
     last = torch.cat([p.detach().flatten() for p in whole.model.parameters()])
     assert last.isfinite().all() and not torch.equal(first, last)
     assert result.curves.bounds == (0, 4, 8, 12)
@@ -80,11 +69,10 @@ def test_the_contract(tmp_path, case):
 
     job = small(*CASES[case], f"output_dir={tmp_path}", "eval.every=3", "checkpoint_every=2")
     for step in (5, 7):  # The checkpoints lie at a switch, and within a task.
-        with pytest.raises(Killed):
-            job.run(job.prepare(), stop_at(step))
+        killed_at(job, step)
     run = job.run(job.prepare(), lambda step: None)
     assert run.record["resumed_at"] == 6
-    assert run.record["weights_sha256"] == result.provenance["weights_sha256"]
+    assert run.record["weights_sha256"] == result.record["weights_sha256"]
     np.testing.assert_array_equal(run.curves.accuracy, result.curves.accuracy[run.curves.steps])
     assert run.probes == result.readings
     assert not (run.folder / store.CHECKPOINT).exists()
@@ -95,7 +83,7 @@ def test_the_contract(tmp_path, case):
 )
 def test_each_part_learns_its_first_task(case):
     longer = "scenario.steps_per_task=[80,1,1]", "eval.every=80"
-    curves = small(*ALONE[case], *longer).prepare().run().curves
+    curves = small_run(*ALONE[case], *longer).curves
     assert curves.accuracy[curves.steps == 80, 0] > curves.accuracy[0, 0] + 20
 
 
@@ -109,7 +97,7 @@ def test_models_have_their_sizes_on_cifar(model, size):
 @pytest.mark.parametrize("engine", ["auto", "reference"])
 def test_a_task_incremental_model_chooses_among_the_tasks_classes(engine):
     run = small("scenario=split_task", f"eval.engine={engine}", "optimizer.lr=0").prepare()
-    curves = run.run().curves
+    curves = trained(run).curves
     for task, data in enumerate(run.tasks):
         logits = run.model(data.test.pixels / 255)[:, 2 * task : 2 * task + 2]
         right = logits.argmax(1) + 2 * task == data.test.labels
@@ -124,7 +112,7 @@ def test_inputs_can_be_standardised():
 
 def test_a_users_model_may_be_lazy_have_spare_outputs_and_keep_layers_in_eval_mode():
     run = small("model._target_=targets.lazy_and_wide").prepare()
-    assert run.run().diverged_at is None
+    assert trained(run).record["diverged_at"] is None
     assert run.model[2].num_batches_tracked == 0
 
 
@@ -133,7 +121,7 @@ def test_every_optimizer_follows_the_schedule(name):
     """Halfway down a cosine, an update from the same state is half as long."""
     given = *ALONE[name], "probe=update", "scenario.steps_per_task=[4,2,1]", "branch.task=2"
     plain, decayed = (
-        small(*given, f"branch.schedule.decay={decay}").prepare().run().readings["update"]
+        small_run(*given, f"branch.schedule.decay={decay}").readings["update"]
         for decay in ("none", "cosine")
     )
     assert decayed["all layers"][6] == pytest.approx(plain["all layers"][6] / 2, rel=1e-3)

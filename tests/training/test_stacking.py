@@ -1,13 +1,17 @@
+import gc
+import weakref
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, small
+from helpers import SMALL, small, trained
 
 import stability_gap
 from stability_gap import train
 from stability_gap.runs import store
-from stability_gap.training.stacking import rules
-from stability_gap.training.stacking.training import StackedRuns
+from stability_gap.training.stacking import rules, session
+from stability_gap.training.stacking.session import train_stack
 
 BASE = ("model.hidden=[20]", "eval.samples=15")
 
@@ -34,10 +38,10 @@ def test_each_seed_of_a_stack_is_its_single_run(settings, device):
         pytest.skip("no cuda device")
     given = *BASE, *settings.split(), "scenario.steps_per_task=6"
     stacked = [small(*given, f"seed={seed}", f"device={device}").prepare() for seed in (0, 5, 2)]
-    assert rules.obstacle(stacked[0]) is None
-    for run, result in zip(stacked, StackedRuns(stacked).run(), strict=True):
+    assert rules.unsupported_reason(stacked[0]) is None
+    for run, result in zip(stacked, train_stack(stacked), strict=True):
         single = small(*given, f"seed={run.settings.seed}").prepare()
-        start, expected = flat(single), single.run().curves
+        start, expected = flat(single), trained(single).curves
         assert (flat(run) - flat(single)).norm() < 1e-2 * (flat(single) - start).norm()
         np.testing.assert_array_equal(result.curves.steps, expected.steps)
         differing = ~np.isclose(result.curves.accuracy, expected.accuracy, equal_nan=True)
@@ -47,15 +51,15 @@ def test_each_seed_of_a_stack_is_its_single_run(settings, device):
 def test_a_seed_that_diverges_takes_no_other_along():
     runs = [small(*BASE, "clip=1", f"seed={seed}").prepare() for seed in (0, 1)]
     runs[0].model[1].weight.data[0, 0] = torch.nan
-    assert [result.diverged_at for result in StackedRuns(runs).run()] == [0, None]
+    assert [result.record["diverged_at"] for result in train_stack(runs)] == [0, None]
 
 
 def test_a_stack_reads_nothing_back_while_it_trains(monkeypatch):
     """On a GPU, each of these would make the host wait."""
-    stack = StackedRuns([small(*BASE, "clip=1", f"seed={seed}").prepare() for seed in (0, 1)])
-    monkeypatch.setattr(StackedRuns, "_result", lambda *arguments: None)
+    runs = [small(*BASE, "clip=1", f"seed={seed}").prepare() for seed in (0, 1)]
+    monkeypatch.setattr(session, "collect_result", lambda *given: SimpleNamespace(record={}))
     with torch.profiler.profile() as profile:
-        stack.run()
+        train_stack(runs)
     names = {event.key for event in profile.key_averages()}
     assert "aten::bmm" in names and not names & {"aten::item", "aten::nonzero"}
 
@@ -69,12 +73,15 @@ def test_a_stack_reads_nothing_back_while_it_trains(monkeypatch):
         ("optimizer._target_=targets.Closed", "element-wise"),
         ("method=gem", "only joint"),
         ("probe=loss", "probes"),
+        ("+hooks.a._target_=targets.Diary", "hooks"),
+        ("model._target_=targets.altered +model.how=gradient_hook", "has hooks"),
+        ("model._target_=targets.altered +model.how=closure", "patched"),
         ("model=resnet18 model.width=2", "running statistics"),
         ("model._target_=targets.stochastic +data.size=28", "random layers"),
     ],
 )
 def test_what_cannot_be_stacked(settings, cause):
-    assert cause in rules.obstacle(small(*settings.split()).prepare())
+    assert cause in rules.unsupported_reason(small(*settings.split()).prepare())
 
 
 def test_a_stacked_sweep_gives_ordinary_runs_and_resumes(call, tmp_path):
@@ -85,3 +92,39 @@ def test_a_stacked_sweep_gives_ordinary_runs_and_resumes(call, tmp_path):
     sizes = [store.read_run(f).record.get("stacked") for f in sorted(tmp_path.glob("outputs/sgd*"))]
     assert sizes == [3, 2, 3, 2, 3, None]
     assert stability_gap.load_summary(tmp_path)["n"].tolist() == [6, 6]
+
+
+def test_seeds_with_buffers_of_their_own_are_not_stacked(call):
+    own = "model._target_=targets.altered", "+model.how=random_buffer"
+    done = call(
+        train.main, "-m", *SMALL, *BASE, *own, "stack=2", "seed=0,1", "hydra/launcher=basic"
+    )
+    assert "2 new" in done.out and "differ in more than their parameters" in done.out
+
+
+def test_a_failure_of_one_unstacked_seed_is_its_own(call):
+    unlucky = "method._target_=targets.Unlucky", "stack=3", "seed=0,1,2", "hydra/launcher=basic"
+    done = call(train.main, "-m", *SMALL, *BASE, *unlucky)
+    assert "2 of 3 runs finished" in done.out
+    (failure,) = [line for line in done.err.splitlines() if line.startswith("failed:")]
+    assert "seed=1" in failure and "ZeroDivisionError" in failure
+
+
+def test_a_finished_stack_frees_its_graphs_without_the_garbage_collector(monkeypatch):
+    class Recorded:
+        def __init__(self, function):
+            self.function = function
+            graphs.append(weakref.ref(self))
+
+        def __call__(self, rows):
+            return self.function(rows)
+
+    graphs, runs = [], [small(*BASE, f"seed={seed}").prepare() for seed in (0, 1)]
+    monkeypatch.setattr(session, "Graphed", Recorded)
+    monkeypatch.setattr(rules, "update_config_for", lambda run: (run.phases[0].update, True))
+    gc.disable()
+    try:
+        train_stack(runs)
+        assert [graph() for graph in graphs] == [None] * 4
+    finally:
+        gc.enable()

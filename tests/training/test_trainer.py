@@ -3,11 +3,9 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import config, experiment, mnist
+from helpers import config, experiment, mnist, small_run, trained
 from torchvision.transforms.functional import rotate
 
-from stability_gap.config.schema import Evaluation
-from stability_gap.evaluation.evaluator import draw, schedule
 from stability_gap.training.divergence import diverged_at
 from stability_gap.training.run import Job
 from stability_gap.utils.streams import Stream, generator
@@ -22,7 +20,7 @@ PLAIN = {
 
 
 def weights(result):
-    return result.provenance["weights_sha256"]
+    return result.record["weights_sha256"]
 
 
 def flat(model):
@@ -42,7 +40,7 @@ def test_a_run_is_the_protocol_in_plain_pytorch(name):
 
     def evaluate(step):
         for task, angle in enumerate([0, 50] if step >= 3 else [0]):
-            rows = draw(0, step, task, 10_000, Evaluation(samples=200))
+            rows = run.schedule.images(0, step, task)
             guesses = model(images(data.test, rows, angle)).argmax(1)
             expected[step, task] = (guesses == data.test.labels[rows]).sum() / 2
 
@@ -59,7 +57,7 @@ def test_a_run_is_the_protocol_in_plain_pytorch(name):
         optimizer.step()
     evaluate(6)
 
-    np.testing.assert_array_equal(run.run().curves.accuracy, expected)
+    np.testing.assert_array_equal(trained(run).curves.accuracy, expected)
     assert (flat(run.model) - flat(model)).norm() < 1e-3 * (flat(model) - start).norm()
 
 
@@ -71,12 +69,12 @@ def test_default_models_have_the_thesis_sizes():
 @pytest.mark.parametrize("model", ["stability_gap.models.mlp", "targets.stochastic"])
 def test_measuring_never_changes_the_weights(model):
     ways = ("eval.every=1", "eval.every=50", "eval.samples=7", "eval.resample=false")
-    runs = (experiment(f"model._target_={model}", "threads=1", way).run() for way in ways)
+    runs = (trained(experiment(f"model._target_={model}", "threads=1", way)) for way in ways)
     assert len(set(map(weights, runs))) == 1
 
 
 def test_a_seed_fixes_the_run():
-    first, again, other = (experiment(f"seed={seed}").run() for seed in (3, 3, 4))
+    first, again, other = (trained(experiment(f"seed={seed}")) for seed in (3, 3, 4))
     np.testing.assert_array_equal(first.curves.accuracy, again.curves.accuracy)
     assert weights(first) == weights(again) != weights(other)
 
@@ -85,7 +83,7 @@ def test_helper_threads_change_nothing():
     one, four = experiment("threads=1"), experiment("threads=4")
     if one.fallback:
         pytest.skip("without the kernels, training itself runs on several threads")
-    np.testing.assert_array_equal(one.run().curves.accuracy, four.run().curves.accuracy)
+    np.testing.assert_array_equal(trained(one).curves.accuracy, trained(four).curves.accuracy)
     assert torch.equal(flat(one.model), flat(four.model))
 
 
@@ -95,20 +93,13 @@ def test_init_seed_pins_the_weights_and_nothing_else():
     ]
     assert all(torch.equal(flat(run.model), flat(runs[0].model)) for run in runs)
     assert not torch.equal(flat(experiment().model), flat(runs[0].model))
-    assert weights(runs[0].run()) != weights(runs[1].run())
+    assert weights(trained(runs[0])) != weights(trained(runs[1]))
 
 
 def test_a_sparse_curve_is_a_subset_of_the_dense_one():
-    dense, sparse = (experiment(f"eval.every={every}").run().curves for every in (1, 4))
+    dense, sparse = (trained(experiment(f"eval.every={every}")).curves for every in (1, 4))
     assert sparse.steps.tolist() == [0, 4, 5, 6, 8, 11, 12]
     np.testing.assert_array_equal(sparse.accuracy, dense.accuracy[sparse.steps])
-    assert schedule([0, 1, 2], 9).tolist() == [0, 1, 2]
-
-
-def test_images_are_drawn_afresh_without_replacement():
-    places = [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1)]
-    picks = {frozenset(draw(*place, 10_000, Evaluation())) for place in places}
-    assert [len(pick) for pick in picks] == [2048] * 4
 
 
 @pytest.mark.parametrize(
@@ -120,15 +111,30 @@ def test_images_are_drawn_afresh_without_replacement():
         ([2.3, 2, 400] + [2.3] * 10, True, 2),
         ([2.3, 1, np.nan], True, 2),
         ([2.3, 1], False, 2),
+        ([-5.0, -5.5] + [-4.0] * 10, True, None),
     ],
 )
 def test_divergence(losses, finite, expected):
     assert diverged_at(np.array(losses), finite) == expected
 
 
+@pytest.mark.parametrize("offset", [-100, -2.3])
+def test_a_loss_with_an_offset_or_a_penalty_is_no_divergence(offset):
+    shifted = "method._target_=targets.Shifted", f"+method.offset={offset}"
+    result = small_run(*shifted, "scenario.angles=[0,50]", "scenario.steps_per_task=30")
+    assert result.curves.accuracy[-1, 1] > 90
+    assert result.record["diverged_at"] is None
+
+
+def test_a_method_with_its_own_loss_can_still_diverge():
+    result = small_run("method=lwf", "optimizer.lr=30", "scenario.steps_per_task=10")
+    assert result.curves.accuracy[-1].max() < 15
+    assert result.record["diverged_at"] is not None
+
+
 @pytest.mark.parametrize("device", ["cuda", "mps"])
 def test_a_gpu_run_tracks_the_cpu_run(device):
     if not getattr(torch, device).is_available():
         pytest.skip(f"no {device} device")
-    cpu, gpu = (experiment(f"device={name}").run().curves for name in ("cpu", device))
+    cpu, gpu = (trained(experiment(f"device={name}")).curves for name in ("cpu", device))
     np.testing.assert_allclose(gpu.accuracy, cpu.accuracy, atol=1.01)

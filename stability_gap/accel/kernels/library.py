@@ -7,10 +7,13 @@ import ctypes
 import hashlib
 import json
 import os
+import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +35,17 @@ SET_BITS = np.array(
 
 
 def _features() -> str:
-    return os.environ.get("NUMBA_CPU_FEATURES") or binding.get_host_cpu_features().flatten()
+    """Return the CPU's features as Numba will see them."""
+    if "NUMBA_CPU_FEATURES" in os.environ:
+        return os.environ["NUMBA_CPU_FEATURES"]
+    if os.environ.get("NUMBA_CPU_NAME", "").lower() == "generic":
+        return ""
+    return binding.get_host_cpu_features().flatten()
 
 
 def has_avx2() -> bool:
-    return {"+avx2", "+fma"} <= set(_features().split(","))
+    both = _features(), binding.get_host_cpu_features().flatten()
+    return all({"+avx2", "+fma"} <= set(features.split(",")) for features in both)
 
 
 def target_machine() -> Any:
@@ -47,9 +56,11 @@ def target_machine() -> Any:
 
 
 def cache_files() -> list[Path]:
-    """Where the code for these sources and this CPU may lie, in order of preference."""
-    digest = hashlib.sha256(f"{llvmlite.__version__}{binding.get_host_cpu_name()}".encode())
-    digest.update(f"{sys.platform}{_features()}".encode())
+    """Return where the code for these sources, compilers and CPU may lie, the best place first."""
+    options = {k: v for k, v in os.environ.items() if k.startswith("NUMBA_") and "CACHE" not in k}
+    compilers = version("numba"), llvmlite.__version__, sorted(options.items())
+    machine = sys.platform, binding.get_host_cpu_name(), _features()
+    digest = hashlib.sha256(repr((compilers, machine)).encode())
     for path in (_HERE / "shapes.py", *sorted((_HERE / "source").glob("*.py"))):
         digest.update(path.read_bytes())
     folders = [_HERE / "__pycache__", Path(os.path.expanduser("~/.cache/stability-gap"))]
@@ -59,7 +70,7 @@ def cache_files() -> list[Path]:
 
 
 def _code(compile_all: Callable[[], bytes]) -> bytes:
-    """A damaged file or a full disk costs a compilation, not the run."""
+    """Return the cached code. A damaged file or a full disk costs a compilation, not the run."""
     files = cache_files()
     for path in files:
         with suppress(OSError):
@@ -76,15 +87,39 @@ def _code(compile_all: Callable[[], bytes]) -> bytes:
 
 
 def _compile() -> bytes:
-    from stability_gap.accel.kernels.source.build import compile_all
+    """Compile in another process, since LLVM aborts the one in which it meets an error."""
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch, "kernels")
+        done = subprocess.run(
+            [sys.executable, "-m", f"{__package__}.source.build", str(out)],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if done.returncode:
+            last_words = done.stderr.strip().rpartition("\n")[2][:200]
+            raise RuntimeError(f"compiling them ended with status {done.returncode}: {last_words}")
+        return out.read_bytes()
 
-    entries, machine_code = compile_all(target_machine())
-    return json.dumps(entries).encode() + b"\n" + machine_code
+
+def load() -> dict[str, Any]:
+    """Return each kernel by its name. A failure is remembered, since compiling takes long."""
+    if isinstance(kernels := _load_once(), Exception):
+        raise kernels
+    return kernels
 
 
 @cache
-def load() -> dict[str, Any]:
-    header, _, machine_code = _code(_compile).partition(b"\n")
+def _load_once() -> dict[str, Any] | Exception:
+    try:
+        return _link(_code(_compile))
+    except Exception as error:
+        return error
+
+
+def _link(code: bytes) -> dict[str, Any]:
+    header, _, machine_code = code.partition(b"\n")
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
     engine.add_object_file(binding.ObjectFileRef.from_data(machine_code))
     engine.finalize_object()
@@ -102,7 +137,7 @@ def address(array: Array) -> int:
 
 
 def call(name: str, *arguments: int | Array) -> None:
-    """Arrays go by their address. Other threads run meanwhile."""
+    """Call a kernel. Arrays go by their address. Other threads run meanwhile."""
     # Numba's functions take places for a result and an error first, and return 0 or, for None, -2.
     given = [a if isinstance(a, int) else address(a) for a in arguments]
     if load()[name](_SPARE_AT, _SPARE_AT, *given) not in (0, -2):
@@ -110,7 +145,7 @@ def call(name: str, *arguments: int | Array) -> None:
 
 
 def aligned(count: int, kind: Any = np.float32) -> Array:
-    """Uninitialised memory that starts on a cache line."""
+    """Return uninitialised memory that starts on a cache line."""
     size = count * np.dtype(kind).itemsize
     memory = np.empty(size + 64, np.uint8)
     return memory[-address(memory) % 64 :][:size].view(kind)

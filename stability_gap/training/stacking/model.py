@@ -1,11 +1,12 @@
 """Models of one shape as one, with the seed as the first axis of every tensor."""
 
-import copy
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
+
+from stability_gap.models.copying import copy_model
 
 
 class Stack(nn.Module):
@@ -16,10 +17,10 @@ class Stack(nn.Module):
         self.weights = nn.ParameterList(
             nn.Parameter(torch.stack(parts).detach(), parts[0].requires_grad) for parts in alike
         )
-        self._shells = {mode: copy.deepcopy(models[0]).train(mode) for mode in (True, False)}
+        self._shells = {mode: copy_model(models[0]).train(mode) for mode in (True, False)}
 
     def forward(self, inputs: Tensor, training: bool = True) -> Tensor:
-        """[seeds, examples, ...] to [seeds, examples, classes]. Random layers raise an error."""
+        """Map [seeds, examples, ...] to [seeds, examples, classes]. Random layers are refused."""
 
         def one(weights: list[Tensor], images: Tensor) -> Tensor:
             named = dict(zip(self._names, weights, strict=True))
@@ -29,7 +30,7 @@ class Stack(nn.Module):
 
     @torch.no_grad()
     def clip(self, limit: float) -> None:
-        """As `clip_grad_norm_` does, but by each seed's own norm."""
+        """Clip as `clip_grad_norm_` does, but by each seed's own norm."""
         gradients = [p.grad for p in self.weights if p.grad is not None]
         norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradients]).norm(dim=0)
         shares = (limit / (norms + 1e-6)).clamp(max=1)

@@ -1,15 +1,20 @@
 """Which runs can be stacked, and which stacks can be CUDA graphs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from stability_gap.config.schema import Training
+from stability_gap.config.schema import UpdateConfig
 from stability_gap.data.examples import as_inputs
 from stability_gap.methods import Finetune, Joint
+from stability_gap.models.copying import eval_copy
+from stability_gap.models.inspection import customisation
 from stability_gap.optimizers.moments import kind
 from stability_gap.training.build import Experiment
 from stability_gap.training.stacking.model import Stack
+from stability_gap.utils import hardware
 from stability_gap.utils.isolation import preserve_rng_state
 
 _CAPTURABLE = ("torch.Adam", "torch.AdamW", "torch.RAdam", "torch.NAdam", "torch.RMSprop")
@@ -18,40 +23,55 @@ _ELEMENT_WISE = (*_CAPTURABLE, "torch.SGD", "torch.Adagrad", "pytorch_optimizer.
 _NOT_ELEMENT_WISE = {"use_gc", "adanorm", "cautious", "orthogonal"}  # Options of Lion.
 
 
-def obstacle(run: Experiment) -> str | None:
-    """Why this run has to train by itself, or None."""
+def unsupported_reason(run: Experiment) -> str | None:
+    """Say why this run has to train by itself, or return None."""
     settings = run.settings
-    options = settings.training.optimizer.arguments.keys()
+    options = settings.optimizer.arguments.keys()
     if kind(run.updater.optimizer) not in _ELEMENT_WISE or options & _NOT_ELEMENT_WISE:
         return "the optimizer is not known to be element-wise"
     if type(run.method) not in (Joint, Finetune):
         return "only joint training and fine-tuning are stacked"
-    if settings.probes or settings.branch or settings.checkpoint_every:
-        return "probes, branches and checkpoints need a run of their own"
-    if settings.evaluation.average:
+    if settings.probe or settings.hooks or settings.branch.task or settings.checkpoint_every:
+        return "probes, hooks, branches and checkpoints need a run of their own"
+    if settings.eval.average:
         return "averaged weights need a run of their own"
-    images = run.tasks[0].train.take(torch.zeros(2, dtype=torch.long, device=run.device))
+    if reason := customisation(run.model):
+        return reason
     try:
         with preserve_rng_state([run.device]):
             stack = Stack([run.model] * 2)
             for training in (True, False):
-                stack(torch.stack([as_inputs(images)] * 2), training)
+                stack(torch.stack([_images(run)] * 2), training)
     except RuntimeError:
         return "the model has random layers or running statistics"
     return None
 
 
-def for_stack(run: Experiment) -> tuple[Training, bool]:
-    """The settings of the stack's updater, and whether its updates can be a CUDA graph.
+def disagreement(runs: Sequence[Experiment]) -> str | None:
+    """Say if a seed's outputs in the stack are not its own, as with a random mask in a buffer."""
+    with hardware.torch_settings(runs[0].threads), torch.no_grad():
+        images = _images(runs[0])
+        stacked = Stack([run.model for run in runs])(torch.stack([images] * len(runs)), False)
+        alone = torch.stack([eval_copy(run.model)(images) for run in runs])
+    if (stacked - alone).norm() > 1e-4 * alone.norm():
+        return "the seeds' models differ in more than their parameters"
+    return None
+
+
+def _images(run: Experiment) -> Tensor:
+    train = run.tasks[0].train
+    return as_inputs(train.take(torch.arange(8, device=run.device) % len(train)))
+
+
+def update_config_for(run: Experiment) -> tuple[UpdateConfig, bool]:
+    """Return the settings of the stack's updater, and whether its updates can be a CUDA graph.
 
     A graph repeats the learning rate that it was recorded with. The stack does its own clipping.
     """
-    training, name = replace(run.settings.training, clip=None), kind(run.updater.optimizer)
-    steady = (
-        not training.warmup and training.decay == "none" and training.switch in ("keep", "reset")
-    )
+    config, name = replace(run.phases[0].update, clip=None), kind(run.updater.optimizer)
+    steady = not config.warmup and config.decay == "none" and config.switch in ("keep", "reset")
     graphed = run.device.type == "cuda" and steady and name in (*_CAPTURABLE, "torch.SGD")
     if graphed and name in _CAPTURABLE:
-        arguments = training.optimizer.arguments | {"capturable": True}
-        training = replace(training, optimizer=replace(training.optimizer, arguments=arguments))
-    return training, graphed
+        arguments = config.optimizer.arguments | {"capturable": True}
+        config = replace(config, optimizer=replace(config.optimizer, arguments=arguments))
+    return config, graphed

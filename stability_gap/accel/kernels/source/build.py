@@ -1,10 +1,14 @@
-"""Turn the kernels into one object file."""
+"""Compile the kernels into the file that the command line names."""
 
+import json
+import sys
+from pathlib import Path
 from typing import Any
 
 from llvmlite import binding
 from numba import config, njit, types
 
+from stability_gap.accel.kernels.library import target_machine
 from stability_gap.accel.kernels.source import int8, pixels, product, rmsprop, rounding, settling
 
 KERNELS = (
@@ -27,9 +31,9 @@ _BARE = {
 
 
 def compile_all(machine: Any) -> tuple[dict[str, int], bytes]:
-    """Each kernel's number of arguments, and the machine code."""
+    """Return each kernel's number of arguments, and the machine code."""
     if config.DISABLE_JIT:
-        raise ImportError("its compiler is switched off")
+        raise RuntimeError("Numba's compiler is switched off")
     entries, whole = {}, binding.parse_assembly("")
     for kernel in KERNELS:
         count = entries[kernel.__name__] = kernel.__code__.co_argcount
@@ -42,5 +46,10 @@ def compile_all(machine: Any) -> tuple[dict[str, int], bytes]:
         whole.link_in(module)
     for function in whole.functions:
         if function.is_declaration and not function.name.startswith(_AT_HAND):
-            raise ImportError(f"this version's code depends on {function.name}")
+            raise RuntimeError(f"this Numba's code depends on {function.name}")
     return entries, machine.emit_object(whole)
+
+
+if __name__ == "__main__":
+    argument_counts, machine_code = compile_all(target_machine())
+    Path(sys.argv[1]).write_bytes(json.dumps(argument_counts).encode() + b"\n" + machine_code)

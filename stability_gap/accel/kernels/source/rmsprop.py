@@ -1,4 +1,4 @@
-"""See optimizers/rmsprop.py.
+"""See accel/rmsprop.py.
 
 Each tensor is four longs: its size, and the addresses of its weights, gradient and mean squares.
 `numbers` holds floats. Every operation rounds as in torch's own step.

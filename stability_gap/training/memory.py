@@ -12,22 +12,26 @@ from stability_gap.errors import InputError
 from stability_gap.evaluation.evaluator import BACKLOG
 from stability_gap.evaluation.reference import BATCH, IMAGE_BATCH
 from stability_gap.models.perceptron import linear_layers
+from stability_gap.training.phases import Phase
 from stability_gap.utils.machine import free_memory
 
 
 def check_memory(
     settings: Settings,
-    outline: nn.Module,
+    meta_model: nn.Module,
     tasks: Sequence[Task],
+    phases: Sequence[Phase],
     helpers: int,
-    device: torch.device,
     copies: int,
 ) -> None:
-    """`outline` is the model on the meta device. The byte counts are generous estimates."""
-    weights = 4 * sum(p.numel() for p in outline.parameters() if not nn.parameter.is_lazy(p))
-    pixels, phases = tasks[0].train.pixels.shape[1], settings.phases(len(tasks))
-    steps, units = phases[-1].stop, pixels + _activations(outline, tasks[0].train.shape)
-    evaluated = BATCH if linear_layers(outline) or device.type != "cpu" else IMAGE_BATCH
+    """Raise `InputError` if the run does not fit. The byte counts are generous estimates."""
+    device = tasks[0].test.labels.device
+    if not (settings.accelerate and device.type == "cpu" and linear_layers(meta_model)):
+        helpers = 0  # Only the tuned path has helper threads.
+    weights = 4 * sum(p.numel() for p in meta_model.parameters() if not nn.parameter.is_lazy(p))
+    pixels = tasks[0].train.pixels.shape[1]
+    steps, units = phases[-1].stop, pixels + _activations(meta_model, tasks[0].train.shape)
+    evaluated = BATCH if linear_layers(meta_model) or device.type != "cpu" else IMAGE_BATCH
     images = phases[-1].batch_size + (helpers + 1) * evaluated // 2
     # Weights, gradients, two moments and a temporary; then the copies under evaluation.
     on_device = {
@@ -40,8 +44,7 @@ def check_memory(
     }
     on_host = {
         "the curves (scenario.steps_per_task, eval.every)": (
-            8 * steps
-            + 80 * (steps // settings.evaluation.every + 2 * len(tasks)) * (len(tasks) + 1)
+            8 * steps + 80 * (steps // settings.eval.every + 2 * len(tasks)) * (len(tasks) + 1)
         )
     }
     if device.type == "cuda":
@@ -51,16 +54,16 @@ def check_memory(
         _check(on_device | on_host, free_memory(), "memory")
 
 
-def _activations(outline: nn.Module, shape: Sequence[int]) -> int:
-    """The values that the layers put out for one image."""
-    if layers := linear_layers(outline):  # A pass on the meta device takes seconds to set up.
+def _activations(meta_model: nn.Module, shape: Sequence[int]) -> int:
+    """Count the values that the layers put out for one image."""
+    if layers := linear_layers(meta_model):  # A pass on the meta device takes seconds to set up.
         return 2 * sum(layer.out_features for layer in layers)
     sizes = []
-    for module in outline.modules():
+    for module in meta_model.modules():
         if not any(module.children()):
             module.register_forward_hook(lambda m, given, out: sizes.append(out.numel() // 2))
     with suppress(Exception), torch.no_grad():  # A model that cannot run is refused later.
-        outline(torch.zeros(2, *shape, device=next(outline.parameters()).device))
+        meta_model(torch.zeros(2, *shape, device=next(meta_model.parameters()).device))
     return sum(sizes)
 
 

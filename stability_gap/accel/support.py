@@ -1,0 +1,29 @@
+"""Which machines, data and models the kernels are made for."""
+
+import platform
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from stability_gap.accel.kernels.shapes import MAX_INPUTS
+from stability_gap.data.examples import Task
+from stability_gap.models.inspection import not_a_plain_perceptron
+
+
+def unsupported_reason(model: nn.Module, tasks: Sequence[Task]) -> str | None:
+    """Say why the kernels cannot serve a run, or return None."""
+    if (device := tasks[0].test.labels.device.type) != "cpu":
+        return f"the device is {device}"
+    if reason := not_a_plain_perceptron(model):
+        return reason
+    if any(m.in_features > MAX_INPUTS for m in model.modules() if isinstance(m, nn.Linear)):
+        return f"a layer is wider than {MAX_INPUTS}"
+    if any(task.test.pixels.dtype != torch.uint8 for task in tasks):
+        return "the images are floats, not bytes"
+    if sys.platform == "win32":
+        return "the kernels are not built for Windows"
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return f"the kernels are for x86 CPUs, and this is {platform.machine()}"
+    return None

@@ -1,0 +1,267 @@
+"""Compose configs and call launchers. This is the only module that uses Hydra's private parts.
+
+Hydra's public `compose` needs a global state that a user's own Hydra application already holds,
+and its basic sweeper stops at the first failure and knows nothing of finished runs.
+"""
+
+import math
+import re
+import shlex
+from argparse import ArgumentParser
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, RangeSweep
+from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from tqdm import tqdm
+
+from stability_gap.config.fields import defaults
+from stability_gap.config.identity import flatten
+from stability_gap.config.overrides import CONF
+from stability_gap.config.paths import quote_path
+from stability_gap.config.schema import NUMBERED_GPUS, Settings
+from stability_gap.errors import InputError, suggest
+
+MAX_RUNS = 100_000  # Of one sweep.
+_LAUNCHER_EXTRAS = {"ray": "ray", "submitit_slurm": "slurm", "submitit_local": "slurm"}
+
+
+@dataclass(frozen=True, eq=False)
+class SweepEntry:
+    """One run of a sweep: the overrides that ask for it, and the config that they give."""
+
+    overrides: tuple[str, ...]
+    config: dict[str, Any]
+
+
+def argument_parser() -> ArgumentParser:
+    return get_args_parser()
+
+
+def answer_hydra_flags() -> None:
+    """Let Hydra answer `--help`, `--cfg`, `--info` or `--shell-completion` from `sys.argv`."""
+    _register_schema()
+    hydra.main(str(CONF), "config", version_base="1.3")(_to_dict)()
+
+
+def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> dict[str, Any]:
+    """Return one run's config, apart from any Hydra application that this process is running."""
+    Plugins.instance()  # They register their configs once, which must happen in the real store.
+    store, versions = ConfigStore.instance(), hydra.version.VersionBase.instance()
+    repo, version = store.repo, versions.version_base
+    # Hydra would merge the application's stored `config` or `optimizer/adam` into our files.
+    store.repo = {name: repo[name] for name in ("hydra", "_dummy_empty_config_.yaml")}
+    try:
+        composer = Composer(overrides, config_dir=config_dir)
+        if composer.is_sweep:
+            raise InputError("These settings are a sweep. Start it with stability_gap.train.")
+        return composer.single()
+    finally:
+        store.repo, versions.version_base = repo, version
+
+
+class Composer:
+    """Turn overrides into the config of one run, or into those of a sweep."""
+
+    def __init__(
+        self,
+        overrides: Sequence[str],
+        multirun: bool = False,
+        config_dir: str | Path | None = None,
+        config_path: str | Path | None = None,
+        config_name: str | None = None,
+    ) -> None:
+        hydra.version.setbase("1.3")
+        setup_globals()
+        _register_schema()
+        search_path = create_config_search_path(str(_folder(config_path or CONF)))
+        if config_dir:
+            extra = f"file://{_folder(config_dir)}"
+            search_path.prepend("command-line", extra, anchor=SearchPathQuery(provider="schema"))
+        self._loader = ConfigLoaderImpl(search_path)
+        self._parser = OverridesParser.create(config_loader=self._loader)
+        self._name = config_name or "config"
+        for override in overrides:
+            if override.lstrip("+").startswith(("hydra.run.dir=", "hydra.sweep.dir=")):
+                raise InputError(f"Set output_dir instead of {override.partition('=')[0]}.")
+        self._typed = list(overrides)
+        self._overrides = [quote_path(override, is_sweep=True) for override in overrides]
+        with self._short_errors(self._overrides):
+            self._master = self._loader.load_configuration(
+                self._name, self._overrides, RunMode.MULTIRUN
+            )
+        by_config = self._master.get("grid") or self._master.hydra.mode == RunMode.MULTIRUN
+        self.is_sweep = bool(multirun or by_config)
+
+    @property
+    def hydra_config(self) -> DictConfig:
+        """Hydra's own settings. Changes to them reach the next `launch`."""
+        return self._master.hydra
+
+    def single(self) -> dict[str, Any]:
+        overrides = [quote_path(override, is_sweep=False) for override in self._typed]
+        with self._short_errors(overrides):
+            for override in self._parser.parse_overrides(overrides):
+                if override.is_sweep_override():
+                    key, _, values = str(override.input_line).partition("=")
+                    hint = f" For a list, write '{key}=[{values}]'." if "(" not in values else ""
+                    raise InputError(f"{key} has several values. To sweep, add --multirun.{hint}")
+            return _to_dict(self._master)
+
+    def sweep(self) -> list[SweepEntry]:
+        entries = []
+        with tqdm(self._expand(), "Checking settings", delay=2, leave=False, disable=None) as jobs:
+            for job in jobs:
+                with self._short_errors(job):
+                    config = self._loader.load_sweep_config(self._master, job)
+                    entries.append(SweepEntry(tuple(job), _to_dict(config)))
+        if not entries:
+            raise InputError("The sweep is empty: one of its ranges has no values.")
+        return entries
+
+    def _expand(self) -> list[list[str]]:
+        """Each line of `grid` is a product of its own, and the command line wins over it."""
+        sweeper = self._master.hydra.sweeper
+        if not sweeper._target_.endswith(BasicSweeper.__name__):
+            raise InputError("Only hydra/sweeper=basic is supported.")
+        shared = [f"{key}={value}" for key, value in (sweeper.params or {}).items()]
+        typed = list(OmegaConf.to_container(self._master.hydra.overrides.task) or [])
+        jobs: list[list[str]] = []
+        for line in self._master.get("grid") or [""]:
+            in_file = [quote_path(word, is_sweep=True) for word in shared + shlex.split(str(line))]
+            words = [*in_file, *map(str, typed)]
+            with self._short_errors(words):
+                by_key = {o.get_key_element(): o for o in self._parser.parse_overrides(words)}
+                counts = [_count_values(override) for override in by_key.values()]
+                if max(counts, default=1) > MAX_RUNS or len(jobs) + math.prod(counts) > MAX_RUNS:
+                    raise InputError(f"A sweep may have at most {MAX_RUNS:,} runs. Split this one.")
+                jobs += BasicSweeper.split_arguments(list(by_key.values()), None)[0]
+        return jobs
+
+    def launch(
+        self,
+        work: Callable[[dict[str, Any]], Any],
+        entries: Sequence[SweepEntry],
+        joblib_options: dict[str, Any],
+    ) -> list[Any]:
+        """Apply `work` to each entry's config through the launcher, and return the results."""
+        launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=HydraContext(self._loader, Callbacks(self._master)),
+            task_function=partial(_task, work),
+            config=self._master.copy(),
+        )
+        if hasattr(launcher, "joblib"):  # The arguments of `joblib.Parallel`.
+            launcher.joblib.update(joblib_options)
+        jobs = [list(entry.overrides) for entry in entries]
+        return [job.return_value for job in launcher.launch(jobs, initial_job_idx=0)]
+
+    @contextmanager
+    def _short_errors(self, overrides: Sequence[str]) -> Iterator[None]:
+        """Replace Hydra's long errors by a short one with the nearest valid name."""
+        try:
+            yield
+        except (HydraException, OmegaConfBaseException) as error:
+            message = str(error).strip()
+            if isinstance(error, MissingConfigException) and error.options:
+                message = _unknown_option(error.missing_cfg_file or "", error.options)
+            elif unknown := re.search(r"Could not override '([^']*)'", message):
+                message = self._unknown_key(unknown[1], overrides)
+            elif isinstance(error, MissingMandatoryValue):
+                message = f"{error.full_key} has no default. Give it, as in {error.full_key}=..."
+            elif override := getattr(error, "override", None):
+                message = _unreadable(override, message)
+            raise InputError(message.splitlines()[0]) from None
+
+    def _unknown_key(self, key: str, overrides: Sequence[str]) -> str:
+        if key.startswith("hydra"):
+            return f"There is no setting '{key}'. --cfg hydra lists Hydra's own."
+        if key.startswith("branch.optimizer."):
+            return f"Write +{key}=... to change more than the learning rate in a branch."
+        if key.startswith("hooks."):
+            return f"Write +{key}=... to add a hook or one of its arguments."
+        groups = self._loader.list_groups("")
+        chosen = [o for o in overrides if o.partition("=")[0] in groups and "," not in o]
+        config = self._loader.load_configuration(self._name, chosen, RunMode.RUN)
+        hint = suggest(key, [*flatten(_to_dict(config, resolve=False)), *groups])
+        if key.startswith("optimizer."):
+            return (
+                f"optimizer={config.optimizer.name} has no setting '{key}'. "
+                f"{hint} Write +{key}=... to pass one more argument."
+            )
+        return f"There is no setting '{key}'. {hint}"
+
+
+def _register_schema() -> None:
+    """Give Hydra the schema's defaults, which conf/config.yaml starts from.
+
+    They are plain values, since a typed node would convert what the schema's checks must see.
+    """
+    store = ConfigStore.instance()
+    store.store("stability_gap_schema", defaults(Settings))
+    for name in NUMBERED_GPUS:
+        store.store(name, {"device": name}, group="device", package="_global_")
+
+
+def _to_dict(config: DictConfig, resolve: bool = True) -> dict[str, Any]:
+    view = OmegaConf.masked_copy(config, [str(k) for k in config if k not in ("hydra", "grid")])
+    plain = OmegaConf.to_container(view, resolve=resolve, throw_on_missing=resolve)
+    return cast(dict[str, Any], plain)
+
+
+def _task(work: Callable[[dict[str, Any]], Any], config: DictConfig) -> Any:
+    return work(_to_dict(config))
+
+
+def _count_values(override: Override) -> float:
+    """Count the values that an override sweeps over, without listing a range."""
+    if not (override.is_sweep_override() and override.is_discrete_sweep()):
+        return 1
+    sweep = override.value()
+    if not isinstance(sweep, RangeSweep):
+        return len(list(override.sweep_iterator()))
+    if sweep.start is None or sweep.stop is None or not sweep.step:
+        raise InputError(
+            f"The range of {override.key_or_group} needs two ends and a step other than 0."
+        )
+    count = (sweep.stop - sweep.start) / sweep.step
+    return max(0, math.ceil(count)) if math.isfinite(count) else math.inf
+
+
+def _unknown_option(path: str, options: Sequence[str]) -> str:
+    group, _, option = path.rpartition("/")
+    if group == "hydra/launcher" and option in _LAUNCHER_EXTRAS:
+        extra = _LAUNCHER_EXTRAS[option]
+        return f"This launcher needs an extra: pip install '.[{extra}]' in a clone."
+    return f"There is no {group} '{option}'. {suggest(option, options)}"
+
+
+def _unreadable(override: str, message: str) -> str:
+    key, equals, text = override.partition("=")
+    start = f"Cannot read {override!r} as key=value"
+    if "while evaluating" in message and "Unknown function" not in message:
+        return f"{start}: {message}"  # Such as a range with wrong arguments.
+    quoted = shlex.quote(f'{key}="{text}"')
+    return f"{start}. If the value is text, write {quoted}." if equals else f"{start}."
+
+
+def _folder(path: str | Path) -> Path:
+    if not Path(path).is_dir():
+        raise InputError(f"The config folder {path} does not exist.")
+    return Path(path).resolve()

@@ -1,0 +1,52 @@
+"""At which steps a run is evaluated, and on which images."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from torch import Tensor
+
+from stability_gap.config.schema import EvalConfig
+from stability_gap.data.examples import Rows
+from stability_gap.metrics.curves import Curves
+from stability_gap.utils.streams import Stream, generator
+
+
+class EvalSchedule:
+    """`bounds` are the steps at which tasks start and end, and `sizes` their numbers of images."""
+
+    def __init__(self, config: EvalConfig, bounds: Sequence[int], sizes: Sequence[int]) -> None:
+        self.config, self.bounds, self.sizes = config, bounds, sizes
+        self.samples = [min(config.samples or size, size) for size in sizes]
+        # ACC and FORG read the last two steps of each task, however sparse the rest is.
+        ends = np.array(bounds[1:])
+        regular = np.arange(0, ends[-1], config.every)
+        self.steps = np.unique(np.concatenate([regular, ends - 1, ends]))
+        self.rows = {step: row for row, step in enumerate(self.steps.tolist())}
+
+    def tasks_at(self, step: int) -> range:
+        """Return the tasks that have started, one that starts at this step among them."""
+        return range(sum(start <= step for start in self.bounds[:-1]))
+
+    def images(self, seed: int, step: int, task: int) -> Rows:
+        """Return the rows of the test images that evaluate `task` at `step`."""
+        size, samples = self.sizes[task], self.samples[task]
+        if samples == size:
+            return np.arange(size)
+        if self.config.resample:
+            return _choose(seed, size, samples, task, step)
+        return _choose_once(seed, size, samples, task)
+
+    def curves(self, correct: Tensor) -> Curves:
+        """Turn counts of right answers [evaluated steps, tasks], -1 before a task, into curves."""
+        counts = correct.cpu().numpy()
+        accuracy = np.where(counts < 0, np.nan, 100 * counts / np.array(self.samples))
+        return Curves(self.steps, accuracy, tuple(self.bounds[1:-1]))
+
+
+def _choose(seed: int, size: int, samples: int, *place: int) -> Rows:
+    rng = generator(seed, Stream.EVALUATION, *place)
+    return rng.choice(size, samples, replace=False, shuffle=False)
+
+
+_choose_once = lru_cache(maxsize=256)(_choose)

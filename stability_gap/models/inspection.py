@@ -1,0 +1,69 @@
+"""Tell a plain model from one that a user has changed in ways that its weights do not show."""
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+from torch.nn.utils import parametrize
+
+from stability_gap.models.perceptron import linear_layers
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def customisation(model: nn.Module) -> str | None:
+    """Say whether the model has shared, parametrised, hooked or patched layers, or return None."""
+    modules = [module for _, module in model.named_modules(remove_duplicate=False)]
+    weights = [weight for _, weight in model.named_parameters(remove_duplicate=False)]
+    storages = [weight.untyped_storage().data_ptr() for weight in weights]
+    if len(set(map(id, modules))) < len(modules) or len(set(storages)) < len(storages):
+        return "the model shares layers or weights"
+    if any(map(parametrize.is_parametrized, modules)):
+        return "the model has parametrised layers"
+    if (
+        any(map(_count_hooks, modules))
+        or any(getattr(torch_module, f"_global{kind}") for kind in _HOOKS)
+        or any(w._backward_hooks or w._post_accumulate_grad_hooks for w in weights)
+    ):
+        return "the model has hooks"
+    if any(map(_patched_methods, modules)):
+        return "the model has patched layers"
+    return None
+
+
+def not_a_plain_perceptron(model: nn.Module) -> str | None:
+    """Say why the model may compute anything else than a float32 `mlp` does, or return None."""
+    if reason := customisation(model):
+        return reason
+    layers = linear_layers(model)
+    if layers is None:
+        return "the model is not a plain ReLU perceptron"
+    own = [id(tensor) for layer in layers for tensor in (layer.weight, layer.bias)]
+    if list(map(id, model.parameters())) != own or any(True for _ in model.buffers()):
+        return "the model has tensors beside its weights and biases"
+    forwards = (type(module).forward for module in model.modules())
+    if any(not f.__globals__["__name__"].startswith("torch.nn.") for f in forwards):
+        return "the classes of the model's layers are patched"
+    return None
+
+
+def structure(model: nn.Module) -> list[str]:
+    """Describe each layer apart from the values of its tensors."""
+    layers = [
+        f"{name}: {type(module).__name__}, {_count_hooks(module)}, {_patched_methods(module)}"
+        for name, module in model.named_modules()
+    ]
+    return layers + [
+        f"{name}: {list(weight.shape)}, {weight.requires_grad}, {len(weight._backward_hooks or ())}"
+        for name, weight in model.named_parameters()
+    ]
+
+
+def _count_hooks(module: nn.Module) -> int:
+    return sum(len(getattr(module, kind)) for kind in _HOOKS)
+
+
+def _patched_methods(module: nn.Module) -> list[str]:
+    return [
+        name
+        for name, value in vars(module).items()
+        if callable(value) and hasattr(type(module), name)
+    ]

@@ -1,0 +1,123 @@
+"""`stability_gap.run`: one run from Python."""
+
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch import nn
+
+from stability_gap.analysis.frames import load_curves
+from stability_gap.config.composer import compose
+from stability_gap.errors import InputError, RunWarning
+from stability_gap.runs import store
+from stability_gap.runs.measuring import measure_run
+from stability_gap.training.inputs import check_same_inputs
+from stability_gap.training.progress import run_with_progress
+from stability_gap.training.run import Job
+from stability_gap.training.session import train
+from stability_gap.utils.isolation import preserve_rng_state
+
+# Hydra's config store and torch's random state are global, so threads take turns.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+class RunResult:
+    """A finished run, as `stability_gap.run` returns it.
+
+    Attributes:
+        folder: The absolute path of the run's files.
+        metrics: Every metric in the `thesis` variant, with the counts of windows and the floors.
+        diverged: Whether training broke down, so that the metrics describe a broken network.
+        trained: False if the run had finished before, and was only read.
+        curves: A data frame with a row per evaluation, as `load_curves` gives.
+        model: The network whose accuracy the curves end on, in eval mode.
+    """
+
+    def __init__(self, job: Job, stored: store.Run) -> None:
+        self._job, self._stored = job, stored
+        metrics = measure_run(stored)
+        self.folder: Path = stored.folder
+        self.metrics: dict[str, float] = metrics.overall | metrics.counts | metrics.floor
+        self.diverged: bool = stored.diverged
+        self.trained: bool = job.result is not None
+        with warnings.catch_warnings(action="ignore", category=RunWarning):
+            self.curves: pd.DataFrame = load_curves(stored.folder)
+
+    def __repr__(self) -> str:
+        return f"RunResult(folder={str(self.folder)!r}, metrics={self.metrics})"
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """If the run was only read, this loads its weights.pt, or else trains it in memory."""
+        job = self._job
+        if job.result is not None:
+            return job.result.model.eval()
+        with _isolated():
+            experiment = job.prepare()
+            root = job.config["data"].get("root")
+            check_same_inputs(self._stored, job.settings, job.digests, root)
+            # A user's hooks or method may have changed the layers, which no state dict says.
+            if (self.folder / store.WEIGHTS).exists() and _is_as_built(job):
+                state = torch.load(self.folder / store.WEIGHTS, "cpu", weights_only=True)
+                experiment.model.load_state_dict(state)
+                return experiment.model.eval()
+            result = train(experiment)
+        if result.record["weights_sha256"] != self._stored.record.get("weights_sha256"):
+            message = (
+                f"The model was trained again, to other weights than the run in {self.folder} "
+                "had: the code, the machine or the threads differ. Pass 'overwrite=true' for "
+                "curves that describe it."
+            )
+            warnings.warn(message, RunWarning, stacklevel=3)
+        return result.model.eval()
+
+
+def run(
+    *overrides: str, config_dir: str | os.PathLike[str] | None = None, progress: bool = True
+) -> RunResult:
+    """Train and store one run, or read it if it has finished before.
+
+    The caller's random states, torch settings and Hydra application are left as they were.
+
+    Args:
+        *overrides: Settings as on the command line of `stability_gap.train`, one per argument.
+        config_dir: A folder with config groups of your own, as for `--config-dir`.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The run's metrics, curves, model and folder.
+
+    Raises:
+        InputError: A setting or a file cannot be used, or the settings are a sweep.
+
+    Example:
+        >>> result = stability_gap.run("optimizer=adam", "seed=1")
+        >>> result.metrics["GD"], result.curves.head(), result.model
+    """
+    if not all(isinstance(override, str) for override in overrides):
+        raise InputError("Give each override as text, as in run('optimizer=adam', 'seed=1').")
+    with _isolated():
+        job = Job(compose(overrides, Path(config_dir) if config_dir else None), Path.cwd())
+        stored = job.finished() or run_with_progress(job, job.prepare(), progress)
+        result = RunResult(job, stored)
+    if stored.diverged:
+        step = stored.record["diverged_at"]
+        warnings.warn(f"The run in {stored.folder} diverged at step {step}.", RunWarning, 2)
+    return result
+
+
+def _is_as_built(job: Job) -> bool:
+    return job.settings.method.is_builtin and not job.settings.hooks
+
+
+@contextmanager
+def _isolated() -> Iterator[None]:
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with _ONE_AT_A_TIME, preserve_rng_state(torch.device("cuda", gpu) for gpu in gpus):
+        yield

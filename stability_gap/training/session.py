@@ -1,0 +1,147 @@
+"""Train one experiment: connect the trainer to its evaluator, probes and checkpoints."""
+
+import random
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from stability_gap.errors import RunWarning
+from stability_gap.evaluation.evaluator import Evaluator
+from stability_gap.probes.runner import ProbeRunner
+from stability_gap.training import checkpoints
+from stability_gap.training.build import Experiment
+from stability_gap.training.checkpoints import CannotResume, CheckpointPaths
+from stability_gap.training.learner import Learner
+from stability_gap.training.result import TrainingResult, collect_result
+from stability_gap.training.trainer import Trainer
+from stability_gap.utils import hardware
+from stability_gap.utils.isolation import get_rng_state, set_rng_state
+from stability_gap.utils.streams import Stream, torch_seed
+
+Progress = Callable[[int], None]
+
+
+def train(
+    experiment: Experiment, progress: Progress | None = None, paths: CheckpointPaths | None = None
+) -> TrainingResult:
+    """Train to the end. Without `paths`, nothing is read from disk or written to it."""
+    evaluator = Evaluator(
+        experiment.evaluated,
+        experiment.engine,
+        experiment.schedule,
+        experiment.settings.seed,
+        experiment.helper_threads,
+    )
+    with hardware.torch_settings(experiment.training_threads, experiment.device), evaluator:
+        _keep_freed_memory()
+        return _Session(experiment, evaluator, progress or (lambda step: None), paths).complete()
+
+
+class _Session:
+    def __init__(
+        self,
+        experiment: Experiment,
+        evaluator: Evaluator,
+        progress: Progress,
+        paths: CheckpointPaths | None,
+    ) -> None:
+        self._experiment, self._settings = experiment, experiment.settings
+        self._evaluator, self._progress, self._paths = evaluator, progress, paths
+        self._learner = Learner(experiment)
+        self._probes = ProbeRunner(
+            experiment.probes,
+            experiment.evaluated,
+            experiment.updater,
+            experiment.tasks,
+            experiment.bounds,
+            experiment.settings.seed,
+        )
+        losses = torch.zeros(experiment.bounds[-1], device=experiment.device)
+        self._trainer = Trainer(self._learner, experiment.phases, losses)
+
+    def complete(self) -> TrainingResult:
+        paths, resumed_at = self._paths, None
+        if paths and self._restore(paths.checkpoint, paths.data_hash):
+            resumed_at = self._trainer.step
+        if paths and paths.trunk and self._settings.branch.task:
+            self._reach_branch(self._settings.branch.task - 1, paths.trunk, paths.data_hash)
+        self._fit()
+        result = collect_result(self._experiment, self._trainer.losses, self._evaluator.counts())
+        result.record["resumed_at"] = resumed_at
+        result.readings.update(self._probes.readings)
+        return result
+
+    def _fit(self, tasks: int | None = None) -> None:
+        if self._trainer.step == 0:
+            _seed_everything(torch_seed(self._settings.seed, Stream.TRAINING))
+        self._trainer.fit(
+            self._evaluator.evaluate, self._probes.measure, self._checkpoint, self._progress, tasks
+        )
+
+    def _reach_branch(self, tasks: int, trunk: Path, data_hash: str) -> None:
+        """Load the first `tasks` from the trunk. The first branch to come trains them for all."""
+        if self._trainer.step >= self._experiment.bounds[tasks]:
+            return
+        trunk.parent.mkdir(exist_ok=True)
+        with FileLock(trunk.with_suffix(".lock")):
+            if self._settings.overwrite or not self._restore(trunk, data_hash):
+                self._fit(tasks)
+                checkpoints.save(trunk, self._state_dict(), data_hash)
+
+    def _checkpoint(self, step: int) -> None:
+        every = self._settings.checkpoint_every
+        if self._paths and every and step % every == 0:
+            checkpoints.save(self._paths.checkpoint, self._state_dict(), self._paths.data_hash)
+
+    def _restore(self, path: Path, data_hash: str) -> bool:
+        """Return whether there was a usable checkpoint. An unusable one is set aside, not lost."""
+        if not path.exists():
+            return False
+        try:
+            self._load_state_dict(checkpoints.load(path, data_hash, self._experiment.device))
+        except CannotResume as problem:
+            warnings.warn(f"cannot resume from {path}: {problem}. Starting anew.", RunWarning, 1)
+            path.replace(path.with_name(f"{path.name}.{problem.suffix}"))
+            return False
+        self._progress(self._trainer.step)
+        return True
+
+    def _state_dict(self) -> dict[str, Any]:
+        """These keys and the learner's are part of the stored format."""
+        return self._learner.state_dict() | {
+            "step": self._trainer.step,
+            "losses": self._trainer.losses,
+            "correct": self._evaluator.counts(),
+            "panel": self._probes.state_dict(),
+            "chance": get_rng_state([self._experiment.device]),
+        }
+
+    def _load_state_dict(self, state: dict[str, Any]) -> None:
+        step = state["step"]
+        phase = next(phase for phase in self._experiment.phases if step <= phase.stop)
+        self._learner.load_state_dict(state, phase, step)
+        self._trainer.step = step
+        self._trainer.losses.copy_(state["losses"])
+        self._evaluator.counts().copy_(state["correct"])
+        self._probes.load_state_dict(state["panel"])
+        self._probes.prepare(step + 1)
+        set_rng_state(state["chance"])
+
+
+def _seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)  # For users' own classes.
+    np.random.seed(seed % 2**32)
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from handing each step's buffers back to the system, only to fault them in again.
+
+    It keeps up to twice the largest mapped block freed so far, if that was below 32 MB.
+    """
+    np.empty(30_000_000, np.uint8)

@@ -1,0 +1,86 @@
+"""The sparse pass, the quick optimizer calls and the compiled images, against plain PyTorch."""
+
+import copy
+
+import pytest
+import torch
+from helpers import KERNELS_EXPECTED, mnist
+
+from stability_gap.models import mlp
+from stability_gap.scenarios import rotated
+
+if not KERNELS_EXPECTED:
+    pytest.skip("the kernels need an x86 CPU with AVX2", allow_module_level=True)
+
+from stability_gap.accel import optimizers
+from stability_gap.accel.examples import with_compiled_take
+from stability_gap.accel.guard import Guard
+from stability_gap.accel.rmsprop import quick_step
+from stability_gap.accel.sparse import SparsePerceptron
+
+
+@pytest.mark.parametrize("hidden", [[400, 400], [97, 20, 131, 80], []])
+def test_sparse_training_pass_has_autograds_gradients(hidden):
+    torch.manual_seed(0)
+    model = mlp((1, 28, 28), 10, hidden)
+    exact, guard = copy.deepcopy(model).double(), Guard(model)
+    inputs, labels = torch.randn(37, 1, 28, 28).relu(), torch.randint(10, (37,))
+    for logits in (SparsePerceptron(model, guard)(inputs), exact(inputs.double())):
+        torch.nn.functional.cross_entropy(logits, labels).backward()
+    for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() < 1e-5 * theirs.grad.norm()
+    assert guard.active
+
+
+def test_the_sparse_pass_refuses_second_derivatives():
+    model = mlp((4,), 2, [80])
+    total = SparsePerceptron(model, Guard(model))(torch.ones(1, 4)).sum()
+    with pytest.raises(RuntimeError, match="second derivatives"):
+        torch.autograd.grad(total, list(model.parameters()), create_graph=True)
+
+
+def test_compiled_images_are_the_plain_ones():
+    tasks, guard = rotated(mnist(), [0, 50, -33.3]), Guard(mlp((4,), 2, []))
+    rows = torch.arange(0, 10_000, 37)
+    for plain, compiled in zip(tasks, with_compiled_take(tasks, guard), strict=True):
+        assert torch.equal(compiled.train.take(rows), plain.train.take(rows))
+    assert guard.active
+
+
+@pytest.mark.parametrize(
+    ("options", "quick"),
+    [
+        ({"lr": 0.001, "alpha": 0.9}, True),
+        ({"lr": 0.5, "alpha": 0.0, "eps": 1e-3}, True),
+        ({"eps": 1e-20}, True),
+        ({"momentum": 0.5}, False),
+        ({"centered": True}, False),
+        ({"weight_decay": 0.1}, False),
+        ({"maximize": True}, False),
+    ],
+)
+def test_the_quick_rmsprop_is_torchs(options, quick, monkeypatch):
+    def watched(*given):
+        taken.append(quick_step(*given))
+        return taken[-1]
+
+    taken, model = [], mlp((1, 5, 7), 3, [13])
+    monkeypatch.setattr(optimizers, "quick_step", watched)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    twin = copy.deepcopy(model)
+    calls = optimizers.QuickOptimizerCalls(Guard(model))
+    ours = calls.create(torch.optim.RMSprop, model.parameters(), **options)
+    theirs, rng = torch.optim.RMSprop(twin.parameters(), **options), torch.manual_seed(0)
+    for step in range(6):
+        for weights, others in zip(model.parameters(), twin.parameters(), strict=True):
+            sizes = torch.tensor([0, 1e-17, 1e-8, 1, 1e3])[torch.arange(weights.numel()) % 5]
+            weights.grad = torch.randn(weights.shape, generator=rng) * sizes.view_as(weights)
+            others.grad = weights.grad.clone()
+        if step == 3:
+            model[1].bias.grad = twin[1].bias.grad = None
+        calls.step(ours)
+        theirs.step()
+    assert taken == [False, quick, quick, False, quick, quick]
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-6, atol=1e-8)
+    states = ours.state_dict()["state"], theirs.state_dict()["state"]
+    torch.testing.assert_close(*states, rtol=1e-6, atol=0)

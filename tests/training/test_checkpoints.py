@@ -1,0 +1,132 @@
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    ROOT,
+    TINY,
+    experiment,
+    killed_at,
+    small,
+    small_run,
+    start_training,
+    trained,
+    wait_until,
+)
+
+from stability_gap import InputError, RunWarning, train
+from stability_gap.runs import store
+from stability_gap.training import checkpoints
+
+BASE = ("optimizer=adam", "model.hidden=[80]", "scenario.angles=[0,50,100]")
+
+
+def stored(root, *overrides):
+    job = small(*BASE, f"output_dir={root}", *overrides)
+    return job.run(job.prepare(), lambda step: None)
+
+
+def test_a_killed_run_resumes_to_the_unbroken_one(call, tmp_path):
+    arguments = *TINY, "scenario.steps_per_task=150", "optimizer=adam", "threads=2"
+    process = start_training(tmp_path, *arguments, "checkpoint_every=7")
+    wait_until(lambda: list(tmp_path.rglob(store.CHECKPOINT)), process)
+    process.send_signal(signal.SIGKILL)
+    process.communicate()
+    assert "resumed from its checkpoint" in call(train.main, *arguments).out
+    (folder,) = store.find_runs([tmp_path])
+    unbroken = trained(experiment(*arguments)).curves
+    np.testing.assert_array_equal(store.read_run(folder).curves.accuracy, unbroken.accuracy)
+
+
+SAMPLE = ROOT / "tests" / "samples" / "checkpoint_1" / store.CHECKPOINT
+SAMPLED = ("model.hidden=[3]", "method=replay", "eval.average=0.9", "probe=path")
+
+
+def planted(tmp_path):
+    folder = small(*BASE, *SAMPLED, f"output_dir={tmp_path}").folder
+    folder.mkdir()
+    return shutil.copy(SAMPLE, folder / store.CHECKPOINT)
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    planted(tmp_path)
+    run, unbroken = stored(tmp_path, *SAMPLED), small_run(*BASE, *SAMPLED)
+    assert run.record["resumed_at"] == 6
+    np.testing.assert_allclose(run.curves.accuracy, unbroken.curves.accuracy, atol=1.01)
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-99], lambda b: b[:9000] + b"?" * 400 + b[9400:]])
+def test_a_damaged_checkpoint_is_set_aside(tmp_path, damage):
+    path = planted(tmp_path)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.warns(RunWarning, match="cannot resume"):
+        assert stored(tmp_path, *SAMPLED).record["resumed_at"] is None
+    assert path.with_name("checkpoint.pt.damaged").exists()
+
+
+def test_checkpoints_hold_no_code_and_a_newer_one_is_kept(tmp_path):
+    with pytest.raises(InputError, match="cannot hold"):
+        checkpoints.save(tmp_path / "a.pt", {"method": np.random.default_rng()}, "")
+    torch.save({"format_version": 2}, path := planted(tmp_path))
+    with pytest.raises(InputError, match="Upgrade"):
+        stored(tmp_path, *SAMPLED)
+    assert path.exists()
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("out of memory"), OSError(5, "I/O")])
+def test_an_error_elsewhere_leaves_a_good_checkpoint_in_place(tmp_path, monkeypatch, error):
+    def fail(*given, **more):
+        raise error
+
+    path = planted(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(type(error)):
+        patch.setattr(torch, "load", fail)
+        stored(tmp_path, *SAMPLED)
+    assert path.read_bytes() == SAMPLE.read_bytes()
+    assert stored(tmp_path, *SAMPLED).record["resumed_at"] == 6
+
+
+def test_a_checkpoint_from_a_gpu_resumes_on_the_cpu(tmp_path, monkeypatch):
+    content = torch.load(path := planted(tmp_path))
+    content["state"]["chance"]["cuda:1"] = torch.zeros(16, dtype=torch.uint8)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:1")
+        torch.save(content, path)
+    assert b"cuda:1" in path.read_bytes()
+    assert stored(tmp_path, *SAMPLED).record["resumed_at"] == 6
+
+
+def resumed(root, *overrides):
+    """The run after two kills, one within a task, and the same run unbroken."""
+    job = small(*BASE, f"output_dir={root}", "checkpoint_every=2", *overrides)
+    killed_at(job, 5)
+    killed_at(job, 7)
+    return job.run(job.prepare()).record, small_run(*BASE, *overrides).record
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["method._target_=targets.Reservoir"],
+        ["method._target_=targets.Noisy"],
+        ["+hooks.a._target_=targets.Shrink", "+hooks.a.factor=0.9"],
+    ],
+)
+def test_a_users_own_state_resumes_to_the_unbroken_run(tmp_path, overrides):
+    broken, whole = resumed(tmp_path, *overrides)
+    assert (broken["resumed_at"], broken["weights_sha256"]) == (6, whole["weights_sha256"])
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("method._target_=targets.Shuffling", "depend on more than"),
+        ("+hooks.a._target_=targets.Silence", "changed the model"),
+    ],
+)
+def test_what_a_checkpoint_cannot_bring_back_starts_anew(tmp_path, override, cause):
+    with pytest.warns(RunWarning, match=cause):
+        broken, whole = resumed(tmp_path, override)
+    assert (broken["resumed_at"], broken["weights_sha256"]) == (None, whole["weights_sha256"])
