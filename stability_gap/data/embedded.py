@@ -25,6 +25,14 @@ def read_ahead() -> None:
 
 
 def embedded_mnist() -> Pairs:
+    """Read the copy of MNIST inside the package.
+
+    Returns:
+        The training images and labels, and the test images and labels.
+
+    Example:
+        >>> (images, labels), (test_images, test_labels) = embedded_mnist()
+    """
     return _ahead.pop().result() if _ahead else _read()
 
 

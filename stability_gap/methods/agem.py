@@ -17,6 +17,16 @@ from stability_gap.utils.checks import check_int
 
 
 class AGEM(ProjectingMethod):
+    """Project each gradient so that it does not conflict with one batch from all memories.
+
+    Args:
+        per_task: The number of examples kept of each task.
+        samples: The size of that batch.
+
+    Example:
+        python -m stability_gap.train method=agem method.per_task=256
+    """
+
     first_order_only = True
 
     def __init__(self, per_task: int, samples: int) -> None:
@@ -34,7 +44,7 @@ class AGEM(ProjectingMethod):
             yield replace(batch, memories=tuple(old))
 
     def projected(self, gradient: Tensor, old: list[Tensor]) -> Tensor:
-        """Where g · r < 0 for the memory's gradient r, the gradient is g − (g · r / r · r) r."""
+        """Return g − (g · r / r · r) r where g · r < 0 for the memory's gradient r, and else g."""
         (reference,) = old
         conflict, length = gradient @ reference, reference @ reference
         share = torch.where((conflict < 0) & (length > 0), conflict / length, 0)

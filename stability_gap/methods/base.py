@@ -155,6 +155,10 @@ _accept_released_names(Method)
 
 
 class Finetune(Method):
-    """Train on the newest task alone. Nothing protects the old ones."""
+    """Train on the newest task alone. Nothing protects the old ones.
+
+    Example:
+        python -m stability_gap.train method=finetune
+    """
 
     first_order_only = True

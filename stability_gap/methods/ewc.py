@@ -17,7 +17,17 @@ from stability_gap.utils.isolation import evaluating
 
 
 class EWC(Method):
-    """The tasks' penalties add up to one quadratic, so memory does not grow with their number."""
+    """Pull the weights towards those that each old task ended with.
+
+    The tasks' penalties add up to one quadratic, so memory does not grow with their number.
+
+    Args:
+        strength: The factor λ of the penalty.
+        samples: The number of images that estimate the Fisher information F.
+
+    Example:
+        python -m stability_gap.train method=ewc method.strength=100
+    """
 
     first_order_only = True
 
@@ -47,7 +57,7 @@ class EWC(Method):
         self.fisher, self.anchor = total, self.anchor + share * apart
 
     def _fisher(self, model: nn.Module, task: Examples, rng: np.random.Generator) -> Tensor:
-        """The mean of (∂ log p(y|x) / ∂θ)² over single images, with y drawn from the model."""
+        """Average (∂ log p(y|x) / ∂θ)² over single images, with y drawn from the model."""
         rows = rng.choice(len(task), min(self.samples, len(task)), replace=False)
         total = torch.zeros_like(_flat(model))
         with evaluating(model), torch.enable_grad():

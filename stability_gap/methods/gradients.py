@@ -16,7 +16,7 @@ def flat_gradient(loss: Tensor, model: nn.Module) -> Tensor:
 
 
 def gradient_of(batch: Batch, model: nn.Module) -> tuple[Tensor, Tensor]:
-    """The batch's loss, and its gradient as one vector."""
+    """Return the batch's loss, and its gradient as one vector."""
     loss = batch.loss(model(batch.inputs))
     return loss, flat_gradient(loss, model)
 

@@ -7,6 +7,12 @@ from stability_gap.methods.base import Method
 
 
 class Joint(Method):
+    """Draw each batch from all tasks so far.
+
+    Example:
+        python -m stability_gap.train method=joint
+    """
+
     first_order_only = True
 
     def pool(self, tasks: Sequence[Examples]) -> Sequence[Examples]:

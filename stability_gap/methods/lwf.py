@@ -17,10 +17,17 @@ from stability_gap.utils.isolation import copied, evaluating, tensors
 
 
 class LwF(Method):
-    """L + λ · Σ_heads KL(old ‖ new), both softened by the temperature.
+    """Distil the old outputs on the new images: L + λ · Σ_heads KL(old ‖ new).
 
-    That differs from the paper's cross-entropy by a constant, and as there, no T² scales it.
-    Tasks without heads of their own share one, over the classes seen so far.
+    That differs from the paper's cross-entropy by a constant, and as there, no T² scales it. Tasks
+    without heads of their own share one, over the classes seen so far.
+
+    Args:
+        strength: The factor λ.
+        temperature: The temperature T that softens both distributions.
+
+    Example:
+        python -m stability_gap.train method=lwf method.temperature=2
     """
 
     first_order_only = True

@@ -19,7 +19,7 @@ class MemoryMethod(Method):
         self.memory: list[Tensor] = []
 
     def room(self, tasks: int) -> Sequence[int]:
-        """How many examples each of so many old tasks may keep."""
+        """Return how many examples each of so many old tasks may keep."""
         raise NotImplementedError
 
     def end_task(
@@ -36,7 +36,7 @@ class MemoryMethod(Method):
         self.memory = [rows[:room].clone() for rows, room in zip(kept, rooms, strict=True)]
 
     def recall(self, size: int, rng: np.random.Generator) -> list[Rows]:
-        """Per old task, its part of `size` remembered examples drawn without replacement."""
+        """Draw `size` remembered examples without replacement, as rows of each old task."""
         sizes = list(map(len, self.memory))
         picks = np.sort(rng.choice(sum(sizes), min(size, sum(sizes)), replace=False))
         parts = zip(self.memory, by_task(picks, sizes), strict=True)

@@ -16,7 +16,16 @@ from stability_gap.utils.checks import check_bool, check_float, check_int
 
 
 class Replay(MemoryMethod):
-    """The old tasks share `buffer` equally. `scale_first` applies α during the first task too."""
+    """Train on a new batch and as many examples from a buffer.
+
+    Args:
+        buffer: The number of examples kept. The old tasks share it equally.
+        alpha: The new batch's share α of the loss.
+        scale_first: Whether α applies during the first task too.
+
+    Example:
+        python -m stability_gap.train method=replay method.buffer=500
+    """
 
     first_order_only = True
 

@@ -20,7 +20,20 @@ def _check_image(shape: Sequence[int], least: int) -> None:
 def cnn(
     shape: Sequence[int], classes: int, channels: Sequence[int], hidden: Sequence[int]
 ) -> nn.Sequential:
-    """A 3 × 3 convolution, ReLU and 2 × 2 max pooling per entry of `channels`, then an `mlp`."""
+    """Make stages of a 3 × 3 convolution, ReLU and 2 × 2 max pooling, followed by an `mlp`.
+
+    Args:
+        shape: The shape of one image.
+        classes: The number of outputs.
+        channels: The channels of each stage.
+        hidden: The hidden widths of the `mlp`.
+
+    Returns:
+        The network, which gives a score per class.
+
+    Example:
+        python -m stability_gap.train model=cnn 'model.channels=[16,32]'
+    """
     given = check_numbers("model.channels", channels, "[16,32]")
     widths = [shape[0], *(check_int("Each of model.channels", width, 1, 2**20) for width in given)]
     shrink = 2 ** len(given)
@@ -53,7 +66,20 @@ class _Block(nn.Module):
 
 
 def resnet18(shape: Sequence[int], classes: int, width: int) -> nn.Sequential:
-    """With `width` 20, the reduced ResNet-18 of Lopez-Paz and Ranzato (NeurIPS 2017)."""
+    """Make a slim ResNet-18.
+
+    Args:
+        shape: The shape of one image.
+        classes: The number of outputs.
+        width: The channels of the first stage. With 20, this is the network of Lopez-Paz and
+            Ranzato (NeurIPS 2017).
+
+    Returns:
+        The network, which gives a score per class.
+
+    Example:
+        python -m stability_gap.train model=resnet18 model.width=20
+    """
     _check_image(shape, 9)
     base = check_int("model.width", width, 1, 2**20)
     widths = [base * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]

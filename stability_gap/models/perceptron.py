@@ -9,7 +9,19 @@ from torch import nn
 
 
 def mlp(shape: Sequence[int], classes: int, hidden: Sequence[int]) -> nn.Sequential:
-    """Make fully connected ReLU layers with PyTorch's default initialisation."""
+    """Make fully connected ReLU layers with PyTorch's default initialisation.
+
+    Args:
+        shape: The shape of one image.
+        classes: The number of outputs.
+        hidden: The width of each hidden layer.
+
+    Returns:
+        The network, which gives a score per class.
+
+    Example:
+        python -m stability_gap.train model=mlp 'model.hidden=[256,256]'
+    """
     widths = [math.prod(shape), *hidden]
     layers = [part for a, b in pairwise(widths) for part in (nn.Linear(a, b), nn.ReLU())]
     return nn.Sequential(nn.Flatten(), *layers, nn.Linear(widths[-1], classes))

@@ -14,7 +14,7 @@ _WITHOUT = ("pytorch_optimizer.Lion", "pytorch_optimizer.SOAP", "schedulefree.Ad
 
 
 def takes_closure(optimizer: Any) -> bool:
-    """An unknown class gets one if it accepts one, since it may well need it."""
+    """Say whether a step gets a closure. An unknown class that accepts one may well need it."""
     name = kind(optimizer)
     if name in _WITHOUT or (name.startswith("torch.") and name != "torch.LBFGS"):
         return False
@@ -22,10 +22,11 @@ def takes_closure(optimizer: Any) -> bool:
 
 
 def step_with_closure(optimizer: Any, model: nn.Module, gradient: Callable[[], Tensor]) -> Tensor:
-    """SAM expects a gradient before its step, while others ask the closure for the first one too.
+    """Take a step with a closure, and return the loss.
 
-    Both get theirs, at the cost of one pass. Later passes draw the first one's dropout masks, and
-    leave batch norm's statistics as the first one left them.
+    SAM expects a gradient before its step, while others ask the closure for the first one too. Both
+    get theirs, at the cost of one pass. Later passes draw the first one's dropout masks, and leave
+    batch norm's statistics as the first one left them.
     """
     parameters = list(model.parameters())
     rng = get_rng_state(parameter.device for parameter in parameters)

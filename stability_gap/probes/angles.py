@@ -11,9 +11,16 @@ from stability_gap.probes.base import Probe, ProbeContext, Reading, shares
 
 
 class Angles(Probe):
-    """In degrees, at the weights before the update, on fixed training images.
+    """Measure the angles in degrees, at the weights before the update, on fixed training images.
 
     Gradients count downhill: an update at over 90° to a gradient raises that loss to first order.
+
+    Args:
+        every: Steps between readings.
+        samples: Images per task, or `all`.
+
+    Example:
+        python -m stability_gap.train probe=angles
     """
 
     of_update = True
@@ -35,6 +42,6 @@ class Angles(Probe):
 
 
 def angle(a: Tensor, b: Tensor) -> float:
-    """NaN if either has no length. The arc cosine would lose small angles."""
+    """Return the angle in degrees, or NaN without a length. The arc cosine loses small ones."""
     a, b = (vector.cpu().double() / vector.cpu().double().norm() for vector in (a, b))
     return math.degrees(2 * math.atan2((a - b).norm(), (a + b).norm()))

@@ -41,7 +41,7 @@ class ProbeContext:
         return bisect_left(self.bounds, self.step) - 1
 
     def images(self, task: int, samples: int | None, part: str = "test") -> list[Batch]:
-        """The same `samples` images of a task's `train` or `test` set at every step, in chunks."""
+        """Return the same `samples` images of a task's `train` or `test` set, in chunks."""
         examples = getattr(self.tasks[task], part)
         rng = generator(self.seed, Stream.PROBE, task)
         rows = rng.choice(len(examples), min(samples or len(examples), len(examples)), False)
@@ -65,10 +65,12 @@ class Probe:
 
 
 def shares(chunks: Sequence[Batch]) -> Iterator[tuple[Batch, float]]:
+    """Pair each chunk with its share of all images."""
     total = sum(len(chunk.labels) for chunk in chunks)
     return ((chunk, len(chunk.labels) / total) for chunk in chunks)
 
 
 @torch.no_grad()
 def hits(model: nn.Module, chunks: Sequence[Batch]) -> Tensor:
+    """Mark the images that the model gets right."""
     return torch.cat([c.allowed(model(c.inputs)).argmax(1) == c.labels for c in chunks]).cpu()

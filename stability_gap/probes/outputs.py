@@ -8,6 +8,16 @@ from stability_gap.probes.base import Probe, ProbeContext, Reading, hits, shares
 
 
 class Loss(Probe):
+    """Measure each task's cross-entropy.
+
+    Args:
+        every: Steps between readings.
+        samples: Images per task, or `all`.
+
+    Example:
+        python -m stability_gap.train probe=loss probe.loss.every=5
+    """
+
     @torch.no_grad()
     def measure(self, context: ProbeContext) -> Iterator[Reading]:
         for task in range(context.started):
@@ -17,6 +27,16 @@ class Loss(Probe):
 
 
 class Classes(Probe):
+    """Measure the accuracy on each class of each task.
+
+    Args:
+        every: Steps between readings.
+        samples: Images per task, or `all`.
+
+    Example:
+        python -m stability_gap.train probe=classes
+    """
+
     def measure(self, context: ProbeContext) -> Iterator[Reading]:
         for task in range(context.started):
             chunks = context.images(task, self.samples)

@@ -13,10 +13,18 @@ from stability_gap.utils.isolation import copied, evaluating, tensors
 
 
 class Path(Probe):
-    """It watches the old tasks' mean accuracy on its own images, to know when they have recovered.
+    """Measure the old tasks' mean accuracy along the line from a switch to their recovery.
 
-    That is the first look, after the lowest one, with the accuracy that they had at the switch. If
-    there is none, the line ends with the task.
+    The probe watches that accuracy on its own images. The recovery is its first look, after the
+    lowest one, with the accuracy at the switch. If there is none, the line ends with the task.
+
+    Args:
+        every: Steps between readings.
+        samples: Images per task, or `all`.
+        points: The number of readings along the line.
+
+    Example:
+        python -m stability_gap.train probe=path
     """
 
     def __init__(self, every: int, samples: int | str, points: int) -> None:

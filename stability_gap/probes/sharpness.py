@@ -16,7 +16,15 @@ TOLERANCE = 1e-3
 
 
 class Sharpness(Probe):
-    """On `samples` fixed training images in all. Until the first switch, it is the first task's."""
+    """Measure the sharpness of the old tasks' loss, and until the first switch of the first task's.
+
+    Args:
+        every: Steps between readings.
+        samples: Fixed training images in all, or `all`.
+
+    Example:
+        python -m stability_gap.train probe=sharpness
+    """
 
     def measure(self, context: ProbeContext) -> Iterator[Reading]:
         old = max(1, context.started - 1)
@@ -27,7 +35,7 @@ class Sharpness(Probe):
 
 
 def top_eigenvalue(model: nn.Module, chunks: Sequence[tuple[Batch, float]]) -> float:
-    """By Lanczos's method, which finds the highest one where power iteration finds the longest."""
+    """Find the highest eigenvalue by Lanczos's method. Power iteration would find the longest."""
     from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh  # Slow to import.
 
     parameters = trained(model)

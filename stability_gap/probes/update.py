@@ -10,7 +10,16 @@ from stability_gap.probes.base import Probe, ProbeContext, Reading
 
 
 class UpdateSize(Probe):
-    """The effective step size is ‖Δθ‖ / ‖g‖, which is the learning rate for plain SGD."""
+    """Measure an update's length, and the effective step size ‖Δθ‖ / ‖g‖.
+
+    For plain SGD, the effective step size is the learning rate.
+
+    Args:
+        every: Steps between readings.
+
+    Example:
+        python -m stability_gap.train probe=update
+    """
 
     of_update = True
 

@@ -8,7 +8,19 @@ from stability_gap.utils.streams import Stream, generator
 
 
 def permuted(data: Task, tasks: int, order_seed: int) -> list[Task]:
-    """The first task keeps its pixels in place. A pixel's colours move together."""
+    """Permute the pixels of every task but the first. A pixel's colours move together.
+
+    Args:
+        data: The whole dataset.
+        tasks: The number of tasks.
+        order_seed: Fixes the permutations.
+
+    Returns:
+        A task per permutation.
+
+    Example:
+        python -m stability_gap.train scenario=permuted scenario.tasks=10
+    """
     seed, size = check_int("scenario.order_seed", order_seed, 0), data.train.pixels.shape[1]
     places = torch.arange(size).view(data.train.shape[0] if len(data.train.shape) > 1 else 1, -1)
     orders = (

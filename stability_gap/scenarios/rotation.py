@@ -13,20 +13,43 @@ from stability_gap.utils.checks import check_float
 
 
 def rotated(data: Task, angles: Sequence[float]) -> list[Task]:
-    """Rotate counter-clockwise by each angle in degrees, by nearest neighbour, filling black."""
+    """Rotate the images counter-clockwise, by nearest neighbour, filling with black.
+
+    Args:
+        data: The whole dataset.
+        angles: An angle in degrees per task.
+
+    Returns:
+        A task per angle.
+
+    Example:
+        python -m stability_gap.train 'scenario.angles=[0,90]'
+    """
     if len(data.train.shape) != 3:
         raise InputError("These data are vectors, not images, so they cannot be rotated.")
     return [data.moved(_source(data.train.shape, float(angle))) for angle in angles]
 
 
 def evenly_rotated(data: Task, tasks: int, last_angle: float) -> list[Task]:
-    """In equal turns from 0 to `last_angle`."""
+    """Rotate the images in equal turns, from 0 degrees on.
+
+    Args:
+        data: The whole dataset.
+        tasks: The number of tasks.
+        last_angle: The last task's angle in degrees.
+
+    Returns:
+        A task per angle.
+
+    Example:
+        python -m stability_gap.train scenario=rotated scenario.tasks=10 scenario.last_angle=324
+    """
     last = check_float("scenario.last_angle", last_angle, -1e6, 1e6)
     return rotated(data, [last * task / max(tasks - 1, 1) for task in range(tasks)])
 
 
 def _source(shape: Sequence[int], angle: float) -> Tensor:
-    """Where torchvision's `rotate` takes each pixel from, without the seconds of importing it.
+    """Find where torchvision's `rotate` takes each pixel from, without importing it.
 
     The order of the float32 operations decides the ties, and the tests hold it to torchvision's.
     """

@@ -12,9 +12,20 @@ from stability_gap.utils.streams import Stream, generator
 
 
 def split(data: Task, tasks: int, incremental: str, order_seed: int | None) -> list[Task]:
-    """Under `class` the model chooses among all classes, and under `task` among the task's own.
+    """Split the classes into groups.
 
-    The latter is a network with a head per task. `order_seed` shuffles the classes.
+    Args:
+        data: The whole dataset.
+        tasks: The number of groups.
+        incremental: Under `class` the model chooses among all classes, and under `task` among the
+            task's own, as a network with a head per task does.
+        order_seed: Shuffles the classes. None keeps their order.
+
+    Returns:
+        A task per group.
+
+    Example:
+        python -m stability_gap.train scenario=split_class scenario.tasks=5
     """
     headed = check_choice("scenario.incremental", incremental, "class", "task") == "task"
     if tasks * (2 if headed else 1) > data.classes:
