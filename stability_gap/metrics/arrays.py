@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
-from stability_gap.metrics.definitions import Metrics, compute_metrics
+from stability_gap.metrics.definitions import Metrics, added_last, compute_metrics
 from stability_gap.metrics.noise import Sampling, measure_curves
+from stability_gap.metrics.units import check_percent
 
 
 def _whole(name: str, values: Any) -> Any:
@@ -20,7 +21,11 @@ def _whole(name: str, values: Any) -> Any:
     return numbers.astype(np.int64)
 
 
-def _curves(accuracy: ArrayLike, switches: Sequence[int], steps: ArrayLike | None) -> Curves:
+def _curves(
+    accuracy: ArrayLike, switches: Sequence[int], steps: ArrayLike | None, unit: str | None
+) -> Curves:
+    if unit not in (None, "percent"):
+        raise InputError(f'unit must be "percent" or None, not {unit!r}.')
     try:
         table: Any = np.ma.filled(np.ma.asarray(accuracy, float), np.nan)
         marks = tuple(_whole("switches", switches).tolist())
@@ -29,14 +34,15 @@ def _curves(accuracy: ArrayLike, switches: Sequence[int], steps: ArrayLike | Non
                 f"{len(marks)} switches need an accuracy of shape [evaluations, {len(marks) + 1}], "
                 f"not {list(table.shape)}."
             )
-        if 0 < np.nanmax(table, initial=0) <= 1:
-            raise InputError("No accuracy is above 1. Multiply fractions by 100.")
         times = np.arange(len(table)) if steps is None else _whole("steps", steps)
-        return Curves(times, table, marks)
+        curves = Curves(times, table, marks)
     except InputError:
         raise
     except (TypeError, ValueError) as error:
         raise InputError(f"These curves cannot be measured: {error}.") from error
+    if unit is None:
+        check_percent(curves)
+    return curves
 
 
 def gap_metrics(
@@ -45,15 +51,32 @@ def gap_metrics(
     *,
     steps: ArrayLike | None = None,
     variant: str = "thesis",
+    unit: str | None = None,
 ) -> dict[str, float]:
-    """Every metric of one run, and the counts `windows` and `never_recovered`.
+    """Compute every metric of one run from its accuracy curves.
 
-    `accuracy[i, t]` is task t's accuracy in percent after `steps[i]` updates, or NaN where it was
-    not evaluated. `steps` is 0, 1, 2, ... by default. `switches` are the steps at which the second
-    and each later task start, so tasks may differ in length.
+    Args:
+        accuracy: `accuracy[i, t]` is task t's accuracy in percent after `steps[i]` updates, or
+            NaN where it was not evaluated.
+        switches: The steps at which the second and each later task start. Tasks may differ in
+            length.
+        steps: The step of each row. By default 0, 1, 2, ...
+        variant: "thesis" or "equations", which docs/metrics.md defines.
+        unit: "percent" vouches for the values. By default, curves that look like a loss or like
+            fractions raise `InputError`.
+
+    Returns:
+        Each metric by its name, NaN where it is undefined, and the counts `windows` and
+        `never_recovered`.
+
+    Example:
+        >>> old = [90] * 11 + [70] + [90] * 9
+        >>> accuracy = np.column_stack([old, [80] * 21])
+        >>> gap_metrics(accuracy, switches=[10])["depth"]
+        20.0
     """
-    metrics = compute_metrics(_curves(accuracy, switches, steps), variant)
-    return metrics.overall | metrics.counts
+    metrics = compute_metrics(_curves(accuracy, switches, steps, unit), variant)
+    return added_last(metrics.overall | metrics.counts)
 
 
 def window_metrics(
@@ -62,14 +85,37 @@ def window_metrics(
     *,
     steps: ArrayLike | None = None,
     variant: str = "thesis",
+    unit: str | None = None,
 ) -> list[dict[str, Any]]:
-    """The gap of each old `task` `during` each later one. The arguments are `gap_metrics`'s."""
-    return window_records(compute_metrics(_curves(accuracy, switches, steps), variant))
+    """Compute the gap of each old task during each later one.
+
+    Args:
+        accuracy: The curves in percent, of shape [evaluations, tasks], as for `gap_metrics`.
+        switches: The steps at which the second and each later task start.
+        steps: The step of each row. By default 0, 1, 2, ...
+        variant: "thesis" or "equations".
+        unit: "percent" vouches for values that look like a loss or like fractions.
+
+    Returns:
+        A dict per window: `task` and `during`, counted from 1, then `base`, `lowest`,
+        `time_of_minimum`, `TBP`, `GD`, `DS`, `RS`, `recovered`, `depth`, `rel-depth` and `area`.
+
+    Example:
+        >>> old = [90] * 11 + [70, 80] + [90] * 8
+        >>> (window,) = window_metrics(np.column_stack([old, [80] * 21]), switches=[10])
+        >>> window["task"], window["during"], window["area"]
+        (1, 2, 30.0)
+    """
+    return window_records(compute_metrics(_curves(accuracy, switches, steps, unit), variant))
 
 
 def window_records(metrics: Metrics) -> list[dict[str, Any]]:
-    windows = metrics.windows.items()
-    return [{"task": old, "during": new, **asdict(gap)} for (old, new), gap in windows]
+    """Return a dict per window, with the keys that users know."""
+    return [
+        {"task": old, "during": new}
+        | {"rel-depth" if key == "rel_depth" else key: value for key, value in asdict(gap).items()}
+        for (old, new), gap in metrics.windows.items()
+    ]
 
 
 def checked_sampling(samples: int, test_size: int | None) -> Sampling:
@@ -89,11 +135,28 @@ def noise_floor(
     test_size: int | None = None,
     steps: ArrayLike | None = None,
     variant: str = "thesis",
+    unit: str | None = None,
 ) -> dict[str, float]:
-    """`GD_floor`, `min-ACC_floor` and `TBP_floor`: what a frozen model would show.
+    """Simulate the gap that a frozen model would show, through its sampled test images alone.
 
-    Each evaluation draws `samples` images afresh, out of `test_size` or with replacement.
+    Args:
+        accuracy: The curves in percent, of shape [evaluations, tasks], as for `gap_metrics`.
+        switches: The steps at which the second and each later task start.
+        samples: How many images each evaluation draws afresh.
+        test_size: How many images they are drawn from. None draws with replacement.
+        steps: The step of each row. By default 0, 1, 2, ...
+        variant: "thesis" or "equations".
+        unit: "percent" vouches for values that look like a loss or like fractions.
+
+    Returns:
+        `GD_floor`, `min-ACC_floor`, `TBP_floor` and `depth_floor`. A metric near its floor is no
+        evidence of a gap.
+
+    Example:
+        >>> floor = noise_floor(np.full((1001, 2), 96.0), [500], samples=2048, test_size=10_000)
+        >>> round(floor["depth_floor"], 1)
+        1.2
     """
-    curves = _curves(accuracy, switches, steps)
+    curves = _curves(accuracy, switches, steps, unit)
     sampling = [checked_sampling(samples, test_size)] * curves.tasks
     return measure_curves(curves, sampling, variant).floor

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+Steps = NDArray[np.int64]
+Values = NDArray[np.float64]
+
 
 @dataclass(frozen=True, eq=False)
 class Curves:
@@ -14,8 +17,8 @@ class Curves:
     `steps[-1]`.
     """
 
-    steps: NDArray[np.int64]
-    accuracy: NDArray[np.float64]
+    steps: Steps
+    accuracy: Values
     switches: tuple[int, ...]
 
     def __post_init__(self) -> None:
@@ -37,7 +40,7 @@ class Curves:
         """Task t (from 0) trains from step `bounds[t]` to step `bounds[t + 1]`."""
         return (0, *self.switches, int(self.steps[-1]))
 
-    def task(self, index: int) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    def task(self, index: int) -> tuple[Steps, Values]:
         """The steps at which a task was evaluated, from its start on, and its accuracies."""
         known = ~np.isnan(self.accuracy[:, index]) & (self.steps >= self.bounds[index])
         return self.steps[known], self.accuracy[known, index]

@@ -1,24 +1,34 @@
 """Every metric of a run, from its curves. docs/metrics.md defines them; NaN means undefined."""
 
+import difflib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from stability_gap.errors import InputError, suggest
-from stability_gap.metrics.curves import Curves
-from stability_gap.metrics.windows import FIRST_TIME, Gap, Steps, Values, measure_window
+from stability_gap.metrics.curves import Curves, Steps, Values
+from stability_gap.metrics.sums import has_stopped, sum_over_steps
+from stability_gap.metrics.windows import FIRST_TIME, Gap, is_evaluated, measure_window
 
 VARIANTS = tuple(FIRST_TIME)
 GAP_METRICS = ("TBP", "GD", "DS", "RS")
 THESIS_METRICS = ("ACC", "FORG", "min-ACC", *GAP_METRICS)
-METRICS = (*THESIS_METRICS, "WC-ACC", "WF-10", "WF-100", "WP-10", "WP-100")
+SWING_METRICS = ("WF-10", "WF-100", "WP-10", "WP-100")
+ADDED_METRICS = ("depth", "rel-depth", "area", "anytime-ACC")  # Beyond the thesis and De Lange.
+METRICS = (*THESIS_METRICS, "WC-ACC", *SWING_METRICS, *ADDED_METRICS)
+MAIN_METRICS = (*THESIS_METRICS, *ADDED_METRICS)  # What tables show by default.
 # 1 where more is better and -1 where less is. The slopes are neither.
-DIRECTION = dict.fromkeys(("ACC", "min-ACC", "WC-ACC", "WP-10", "WP-100"), 1) | dict.fromkeys(
-    ("FORG", "TBP", "GD", "WF-10", "WF-100"), -1
-)
-DECIMALS = dict.fromkeys(METRICS, 2) | {"TBP": 1, "DS": 3, "RS": 3}
+DIRECTION = {
+    **dict.fromkeys(("ACC", "min-ACC", "WC-ACC", "WP-10", "WP-100", "anytime-ACC"), 1),
+    **dict.fromkeys(("FORG", "TBP", "GD", "WF-10", "WF-100", "depth", "rel-depth", "area"), -1),
+}
+DECIMALS = dict.fromkeys(METRICS, 2) | {"TBP": 1, "DS": 3, "RS": 3, "rel-depth": 4, "area": 1}
+_SUFFIXES = ("", "_se", "_low", "_high", "_floor")  # Of the keys that belong to a metric.
+# GD misses a plunge if it is short of `depth` by so many points, and by this share of it.
+_MISSED_POINTS, _MISSED_SHARE = 2, 1 / 3
 
 
 @dataclass(frozen=True)
@@ -34,11 +44,24 @@ class Metrics:
         recovered = [gap.recovered for gap in self.windows.values() if gap.recovered is not None]
         return {"windows": len(recovered), "never_recovered": recovered.count(False)}
 
+    @property
+    def missed_plunges(self) -> dict[tuple[int, int], Gap]:
+        """The windows in which GD is far below `depth`, further than sampling noise explains."""
+        noise = np.nan_to_num(self.floor.get("depth_floor", 0) - self.floor.get("GD_floor", 0))
+        return {
+            window: gap
+            for window, gap in self.windows.items()
+            if gap.depth - gap.GD - noise >= max(_MISSED_POINTS, _MISSED_SHARE * gap.depth)
+        }
+
 
 def checked_metrics(names: Iterable[str]) -> list[str]:
     for name in (listed := list(dict.fromkeys(names))):
         if name not in METRICS:
-            raise InputError(f"There is no metric '{name}'. {suggest(name.upper(), METRICS)}")
+            spellings = {metric.lower(): metric for metric in METRICS}
+            nearest = difflib.get_close_matches(name.lower(), spellings, n=1)
+            advice = suggest(spellings[nearest[0]] if nearest else name, METRICS)
+            raise InputError(f"There is no metric '{name}'. {advice}")
     return listed
 
 
@@ -47,15 +70,26 @@ def check_variant(variant: str) -> None:
         raise InputError(f"There is no metric variant '{variant}'. {suggest(variant, VARIANTS)}")
 
 
-def compute_metrics(curves: Curves, variant: str = "thesis") -> Metrics:
-    """A task that was never evaluated is left out of the means over old tasks."""
+def added_last(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Move the keys of `ADDED_METRICS` to the end, so that all others keep their places."""
+    added = {name + suffix for name in ADDED_METRICS for suffix in _SUFFIXES}
+    return dict(sorted(record.items(), key=lambda item: item[0] in added))
+
+
+def compute_metrics(
+    curves: Curves, variant: str = "thesis", tasks: Collection[int] | None = None
+) -> Metrics:
+    """Compute every metric of one run, averaged over all tasks or over `tasks`, counted from 1.
+
+    A task that was never evaluated is left out of the means over old tasks.
+    """
     check_variant(variant)
     bounds, count = curves.bounds, curves.tasks
-    tasks = [curves.task(task) for task in range(count)]
-    old_tasks = [old for old in range(count - 1) if len(tasks[old][0])]
+    chosen = {t: curves.task(t) for t in range(count) if tasks is None or t + 1 in tasks}
+    old_tasks = [t for t, (steps, _) in chosen.items() if t < count - 1 and len(steps)]
     by_task = [
         [
-            measure_window(*tasks[old], bounds[new], bounds[new + 1], variant)
+            measure_window(*chosen[old], bounds[new], bounds[new + 1], variant)
             for new in range(old + 1, count)
         ]
         for old in old_tasks
@@ -65,29 +99,58 @@ def compute_metrics(curves: Curves, variant: str = "thesis") -> Metrics:
         for old, gaps in zip(old_tasks, by_task, strict=True)
         for new, gap in enumerate(gaps, old + 2)
     }
+    measured = all(gap.recovered is not None for gap in windows.values())
 
     def after(task: int, phase: int) -> float:
-        return _last_value(*tasks[task], bounds[phase], bounds[phase + 1], variant)
+        return _last_value(*chosen[task], bounds[phase], bounds[phase + 1], variant)
 
-    final = [after(task, count - 1) for task in range(count)]
+    def over_windows(name: str, mean: Callable[[Iterable[float]], float]) -> float:
+        means = (mean(gap.metric(name) for gap in gaps) for gaps in by_task)
+        return mean(means) if measured else math.nan
+
+    final = {task: after(task, count - 1) for task in chosen}
     overall = {
-        "ACC": _mean(final),
+        "ACC": _mean(final.values()),
         "FORG": _mean(after(task, task) - final[task] for task in old_tasks),
         "min-ACC": _mean(float(np.min([gap.lowest for gap in gaps])) for gaps in by_task),
     }
-    measured = all(gap.recovered is not None for gap in windows.values())
-    for name in GAP_METRICS:
-        means = (_mean_of_defined(getattr(gap, name) for gap in gaps) for gaps in by_task)
-        overall[name] = _mean_of_defined(means) if measured else math.nan
+    overall |= {name: over_windows(name, _mean_of_defined) for name in GAP_METRICS}
     worst = (1 - 1 / count) * overall["min-ACC"] if count > 1 else 0
-    overall["WC-ACC"] = final[-1] / count + worst
-    seen = [values[steps < bounds[-1] + FIRST_TIME[variant]] for steps, values in tasks]
+    overall["WC-ACC"] = final[count - 1] / count + worst if len(chosen) == count else math.nan
+    seen = [values[steps < bounds[-1] + FIRST_TIME[variant]] for steps, values in chosen.values()]
     for name, sign in (("WF", 1), ("WP", -1)):
         for width in (10, 100):
             drops = (_largest_drop(sign * values, width) for values in seen)
             overall[f"{name}-{width}"] = _mean(drops) if measured else math.nan
-    resolution = max(int(np.diff(steps).max(initial=1)) for steps, _ in tasks)
+    overall["depth"] = over_windows("depth", _mean)
+    overall["rel-depth"] = over_windows("rel-depth", _mean_of_defined)
+    overall["area"] = over_windows("area", _mean)
+    overall["anytime-ACC"] = _anytime_accuracy(chosen, bounds, variant)
+    resolution = max(int(np.diff(steps).max(initial=1)) for steps, _ in chosen.values())
     return Metrics(overall, windows, resolution)
+
+
+def _anytime_accuracy(
+    tasks: Mapping[int, tuple[Steps, Values]], bounds: Sequence[int], variant: str
+) -> float:
+    """Average over the steps the mean accuracy on those of `tasks` that have begun by then."""
+    begin, total = min(tasks), 0.0
+    for phase in range(begin, len(bounds) - 1):
+        start, end = bounds[phase], bounds[phase + 1]
+        seen = (curve for task, curve in tasks.items() if task <= phase)
+        total += _mean(_sum_over_phase(*curve, start, end, variant) for curve in seen)
+    return total / (bounds[-1] - bounds[begin])
+
+
+def _sum_over_phase(steps: Steps, values: Values, start: int, end: int, variant: str) -> float:
+    """Sum a curve over a phase's steps. NaN unless its evaluations cover the phase."""
+    first, last = start + FIRST_TIME[variant], end - 1 + FIRST_TIME[variant]
+    if not is_evaluated(steps[(steps >= first) & (steps <= last)] - start, end - start):
+        return math.nan
+    begins_late = steps[0] - first > np.diff(steps).max(initial=1)
+    if begins_late or has_stopped(steps, end):
+        return math.nan
+    return sum_over_steps(steps[steps <= end], values[steps <= end], first, last)
 
 
 def _last_value(steps: Steps, values: Values, start: int, end: int, variant: str) -> float:

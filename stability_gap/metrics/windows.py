@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Steps = NDArray[np.int64]
-Values = NDArray[np.float64]
+from stability_gap.metrics.curves import Steps, Values
+from stability_gap.metrics.sums import has_stopped, last_tenth, mean_over_steps, sum_below
 
 TIE = 1e-9  # Accuracies often tie exactly; their means then differ only by rounding.
 SPAN = 5  # Steps under the smoothing, and in the baseline.
@@ -31,6 +31,13 @@ class Gap:
     DS: float = math.nan
     RS: float = math.nan
     recovered: bool | None = None
+    depth: float = math.nan
+    rel_depth: float = math.nan
+    area: float = math.nan
+
+    def metric(self, name: str) -> float:
+        """Return a metric by the name that users know, such as `rel-depth`."""
+        return getattr(self, name.replace("-", "_"))
 
 
 def smooth(offsets: Steps, raw: Values, length: int) -> Values:
@@ -67,9 +74,14 @@ class Dips(NamedTuple):
     base: Values
     smoothed: Values
     low: Steps  # The index of the minimum.
-    depth: Values
+    GD: Values
     recovery: Steps
     recovered: NDArray[np.bool_]
+
+
+def is_evaluated(times: Steps, length: int) -> bool:
+    """Return whether a phase was evaluated at more `times` than just its two ends."""
+    return bool(((times > 0) & (times < length - 1)).any()) or len(times) == length
 
 
 def find_window(steps: Steps, switch: int, end: int, variant: str) -> tuple[Window, slice] | None:
@@ -77,8 +89,7 @@ def find_window(steps: Steps, switch: int, end: int, variant: str) -> tuple[Wind
     first, length = FIRST_TIME[variant], end - switch
     early, start, stop = np.searchsorted(steps, np.array([switch - SPAN, switch, end]) + first)
     times = steps[start:stop] - switch
-    inside = ((times > 0) & (times < length - 1)).any()
-    if start == 0 or not (inside or len(times) == length):
+    if start == 0 or not is_evaluated(times, length):
         return None
     early = min(early, start - 1)
     return Window(int(start - early), times, length, variant), slice(early, stop)
@@ -110,16 +121,33 @@ def measure_window(steps: Steps, values: Values, switch: int, end: int, variant:
     e = min(2 * x, last)
     until = min(e, r)
     run = x if variant == "thesis" and e <= r else until - m
+    lowest = float(values[rows][window.before :].min())
+    depth = _snap(base - lowest)
     return Gap(
         base=base,
-        lowest=float(values[rows][window.before :].min()),
+        lowest=lowest,
         time_of_minimum=m,
         TBP=r,
-        GD=_snap(dips.depth[0]),
+        GD=_snap(dips.GD[0]),
         DS=_snap(s[low] - base) / x,
         RS=_snap(np.interp(until, times, s) - s[low]) / run if run else math.nan,
         recovered=bool(dips.recovered[0]),
+        depth=depth,
+        rel_depth=depth / base if base else math.nan,
+        area=_area(steps, values, base, switch, end, variant),
     )
+
+
+def _area(steps: Steps, values: Values, base: float, switch: int, end: int, variant: str) -> float:
+    """Sum the shortfall below the baseline, or below the level that the window ends at if lower."""
+    if has_stopped(steps, end):
+        return math.nan
+    first, last = switch + FIRST_TIME[variant], end - 1 + FIRST_TIME[variant]
+    # From the last evaluation before the window on. The next window's plunge must not leak in.
+    rows = slice(np.searchsorted(steps, first) - 1, np.searchsorted(steps, end, side="right"))
+    steps, values = steps[rows], values[rows]
+    level = min(base, mean_over_steps(steps, values, *last_tenth(first, last)))
+    return _snap(sum_below(level, steps, values, first, last))
 
 
 def _snap(difference: float) -> float:

@@ -13,8 +13,7 @@ from matplotlib.typing import ColorType
 
 from stability_gap.analysis.pooling import Group
 from stability_gap.errors import InputError
-from stability_gap.metrics.curves import Curves
-from stability_gap.metrics.windows import Steps, Values
+from stability_gap.metrics.curves import Curves, Steps, Values
 from stability_gap.reporting.plots import FONT, OPTIMIZER_COLOURS, PALETTE, TASK_COLOURS, dress
 
 MAX_ZOOMS = 4

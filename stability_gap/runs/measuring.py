@@ -1,13 +1,15 @@
-"""The metrics of a stored run, with the noise floor of the way that it was evaluated."""
+"""How a stored run was evaluated, and its metrics with the noise floor that follows from that."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from stability_gap.config.identity import IMPLIED, flatten
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.metrics.noise import FIXED, Sampling, measure_curves
 from stability_gap.runs.store import Run
 
 _MNIST = 10_000  # The test size of the runs that do not record one.
+_CLASSES = {"embedded_mnist": 10, "fashion_mnist": 10, "kmnist": 10, "cifar10": 10, "cifar100": 100}
 
 
 def sampling_of(record: Mapping[str, Any], tasks: int) -> list[Sampling] | None:
@@ -31,6 +33,38 @@ def sampling_of(record: Mapping[str, Any], tasks: int) -> list[Sampling] | None:
     return [Sampling(min(samples, size or samples), size) for size in found]
 
 
-def measure_run(run: Run, variant: str = "thesis") -> Metrics:
-    """A stored run's metrics with their noise floor."""
-    return measure_curves(run.curves, sampling_of(run.record, run.curves.tasks), variant)
+def measure_run(run: Run, variant: str = "thesis", tasks: Collection[int] | None = None) -> Metrics:
+    """Compute a stored run's metrics and floors, over all tasks or `tasks`, counted from 1."""
+    return measure_curves(run.curves, sampling_of(run.record, run.curves.tasks), variant, tasks)
+
+
+def sizes_of(run: Run) -> list[int] | None:
+    """Return each task's number of test images, or None where that is unknown."""
+    sizes = run.record.get("test_sizes")
+    if sizes is None and _built_in(run) == ("embedded_mnist", "rotated"):
+        return [_MNIST] * run.curves.tasks
+    if not isinstance(sizes, list) or len(sizes) != run.curves.tasks:
+        return None
+    return sizes if all(isinstance(size, int) for size in sizes) else None
+
+
+def chance_of(run: Run) -> float | None:
+    """Return the accuracy of guessing in percent, or None where the classes are unknown."""
+    data, scenario = _built_in(run)
+    if data not in _CLASSES or scenario is None:
+        return None
+    has_heads = flatten(run.config).get("scenario.incremental") == "task"
+    return 100 / _CLASSES[data] * (run.curves.tasks if has_heads else 1)
+
+
+def _built_in(run: Run) -> tuple[str | None, str | None]:
+    """Return the names of the run's dataset and scenario, each None unless it is one of ours."""
+    if "source" in run.config:
+        return None, None
+    settings = IMPLIED | flatten(run.config)
+    targets = (str(settings.get(f"{group}._target_")) for group in ("data", "scenario"))
+    data, scenario = (
+        target.rpartition(".")[2] if target.startswith("stability_gap.") else None
+        for target in targets
+    )
+    return data, scenario

@@ -26,6 +26,9 @@ def test_thesis_variant_by_hand():
     expected = {"TBP": 5, "GD": 0, "DS": -8, "RS": 0, "ACC": 92, "FORG": -5, "min-ACC": 70}
     expected |= {"WC-ACC": 89 / 2 + 70 / 2, "WF-10": 10, "WF-100": 10}
     expected |= {"WP-10": (40 + 69) / 2, "WP-100": (45 + 69) / 2}
+    # Task 1 sums to 795 and then 885 over ten steps each, and task 2 to 699.
+    expected |= {"depth": 20, "rel-depth": 2 / 9, "area": 10 + 20 + 10}
+    expected |= {"anytime-ACC": (795 + (885 + 699) / 2) / 20}
     assert compute_metrics(DIP).overall == pytest.approx(expected)
 
 
@@ -184,7 +187,7 @@ def test_agrees_with_a_plain_implementation(variant, curves):
 def test_a_shift_moves_the_accuracies_and_nothing_else(variant, curves, shift):
     before = compute_metrics(curves, variant)
     after = compute_metrics(Curves(curves.steps, curves.accuracy + shift, curves.switches), variant)
-    for name in METRICS:
+    for name in set(METRICS) - {"rel-depth"}:
         expected = before.overall[name] + shift * name.endswith("ACC")
         assert after.overall[name] == pytest.approx(expected, abs=1e-8, nan_ok=True)
     assert after.counts == before.counts
@@ -198,5 +201,6 @@ def test_bounds(variant, curves):
     assert 0 <= metrics.overall["WF-10"] <= metrics.overall["WF-100"]
     for gap in metrics.windows.values():
         assert gap.time_of_minimum <= gap.TBP <= curves.switches[0]
-        assert gap.base - gap.lowest + 1e-9 >= gap.GD
+        assert gap.depth + 1e-9 >= gap.GD
+        assert 0 <= gap.area <= max(gap.depth, 0) * curves.switches[0] + 1e-9
         assert not gap.RS < 0

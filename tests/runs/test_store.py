@@ -38,9 +38,8 @@ def test_the_sample_of_format_1_opens_and_keeps_its_name():
     assert folder.name == folder_name(run.config) == folder_name(config(*TINY))
     for variant in VARIANTS:
         metrics = compute_metrics(run.curves, variant)
-        assert store.without_nan(metrics.overall | metrics.counts) == pytest.approx(
-            run.record["metrics"][variant]
-        )
+        today, stored = store.without_nan(metrics.overall | metrics.counts), run.record["metrics"]
+        assert {key: today[key] for key in stored[variant]} == pytest.approx(stored[variant])
 
 
 @pytest.mark.parametrize(
