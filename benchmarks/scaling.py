@@ -1,4 +1,4 @@
-"""Time the aggregator on 1,000 and on 10,000 full-length runs: stored ones under new seeds."""
+"""Time the aggregator on 1,000 and on 10,000 full-length runs: stored ones under new names."""
 
 import json
 import tempfile
@@ -15,11 +15,13 @@ STORED = Path(__file__).resolve().parents[1] / "multirun_outputs" / "benchmark"
 def main() -> None:
     runs = [store.read_run(folder) for folder in store.find_runs([STORED])]
     with tempfile.TemporaryDirectory() as scratch:
-        for seed, run in zip(range(10_000), cycle(runs)):
-            folder = Path(scratch, str(seed // 1000), str(seed))
+        for index, run in zip(range(10_000), cycle(runs)):
+            folder = Path(scratch, str(index // 1000), str(index))
             folder.mkdir(parents=True)
             (folder / store.CURVES).symlink_to(run.folder / store.CURVES)
-            record = run.record | {"config": run.config | {"seed": seed}}
+            # A name per round, since equal curves under two seeds would count as copies.
+            config = run.config | {"name": f"round {index // len(runs)}"}
+            record = run.record | {"config": config}
             (folder / store.RECORD).write_text(json.dumps(record))
         command = "-m", "stability_gap.aggregate", "--strict"
         few, many = measure(*command, f"{scratch}/0"), measure(*command, scratch)

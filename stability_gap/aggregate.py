@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from stability_gap.analysis.pooling import summarise_runs
-from stability_gap.cli.flags import filters, metric_names, runs_parser
+from stability_gap.analysis.summary import summarise_runs
+from stability_gap.cli.flags import filters, metric_names, runs_parser, task_numbers
 from stability_gap.cli.terminal import command_line, warn
 from stability_gap.metrics.definitions import DIRECTION
 from stability_gap.reporting.formats import FORMATS, render
@@ -20,7 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--best", action="store_true", help="keep the best setting of each optimizer")
     add("--by", choices=DIRECTION, help="the metric that --best ranks by (default: ACC)")
     add("--include-diverged", action="store_true", help="average diverged runs in")
-    add("--strict", action="store_true", help="exit with 1 if a run is unusable or diverged")
+    add("--strict", action="store_true", help="exit with 1 on any problem other than a note")
     return parser
 
 
@@ -28,9 +28,9 @@ def main(argv: list[str] | None = None) -> None:
     options = _parser().parse_intermixed_args(argv)
     with command_line():
         metrics, where = metric_names(options.metrics), filters(options.where)
-        best = options.by or ("ACC" if options.best else None)
+        best, tasks = options.by or ("ACC" if options.best else None), task_numbers(options.task)
         summary = summarise_runs(
-            options.folders, options.variant, where, best, options.include_diverged
+            options.folders, options.variant, where, best, options.include_diverged, tasks
         )
         floors = options.noise_floor or options.format == "text"
         print(render(summary, options.format, options.variant, metrics, floors), end="")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stability_gap.cli.flags import filters, metric_names, runs_parser
+from stability_gap.cli.flags import filters, metric_names, runs_parser, task_numbers
 from stability_gap.cli.terminal import command_line, warn
 from stability_gap.errors import InputError
 from stability_gap.reporting.page import build_page
@@ -24,6 +24,7 @@ def main(argv: list[str] | None = None) -> None:
             filters(options.where),
             metric_names(options.metrics),
             filters(options.baseline),
+            task_numbers(options.task),
         )
         options.out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(options.out, page.encode(errors="backslashreplace"))

@@ -1,26 +1,43 @@
-"""Read the runs below some folders, and account for each one that cannot be used."""
+"""Read the runs below some folders, and account for each one that is left out or needs care."""
 
+import hashlib
 import json
-import re
-import zlib
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from stability_gap.config.identity import canonical, flatten, identity, implied, show
+import numpy as np
+
+from stability_gap.analysis.conditions import (
+    CONDITIONS,
+    OUTDATED,
+    Conditions,
+    conditions_of,
+    like_sets,
+    merged,
+)
+from stability_gap.analysis.filters import (
+    Tasks,
+    Where,
+    matches,
+    setting_name,
+    short_names,
+    with_implied,
+)
+from stability_gap.config.identity import flatten, identity, show
 from stability_gap.errors import InputError, suggest
+from stability_gap.metrics.collapse import has_collapsed
 from stability_gap.runs import store
+from stability_gap.runs.corrections import doubt_reason, outdated_reason
+from stability_gap.runs.measuring import chance_of, sizes_of
 
 Value = TypeVar("Value")
-Where = Mapping[str, Any]
-_SHORT = {f"{g}.name": g for g in ("optimizer", "method", "data", "branch.optimizer")}
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`kind` is unfinished, damaged, newer format, duplicated, diverged or note."""
+    """A run that is left out or needs care, or a `kind` "note". docs/aggregating.md lists all."""
 
     folder: str
     kind: str
@@ -30,102 +47,181 @@ class Problem:
         return ": ".join(part for part in (self.kind, self.folder, self.detail) if part)
 
 
+def note(text: str) -> Problem:
+    return Problem("", "note", text)
+
+
 @dataclass(frozen=True)
 class Item(Generic[Value]):
-    """What is kept of one run. Its curves are let go, so that memory stays small."""
+    """What is kept of one run. Its curves are let go, so that memory stays small.
+
+    Runs may be pooled if they have equal `settings` and equal `conditions`.
+    """
 
     folder: Path
-    settings: dict[str, Any]  # The identity without the seed: equal for runs that may be pooled.
+    settings: dict[str, Any]  # The identity without the seed.
+    conditions: Conditions
     seed: Any
     diverged: bool
+    collapsed: bool
     value: Value
+    copy: bool = False  # A run that it is pooled with has the same curves.
+
+    def with_value(self, value: Any) -> "Item[Any]":
+        return replace(self, value=value)
 
 
-def _named(settings: dict[str, Any]) -> dict[str, Any]:
-    """Users know `optimizer.name` as `optimizer`, and so on."""
-    return {_SHORT.get(key, key): value for key, value in settings.items()}
+@dataclass(frozen=True)
+class _Read:
+    """An item before it is compared with the other runs."""
 
-
-def with_implied(settings: dict[str, Any]) -> dict[str, Any]:
-    return _named(implied(settings)) | _named(settings)
-
-
-def matches(settings: dict[str, Any], where: Where) -> bool:
-    """`where` maps a setting to the list of its wanted values."""
-    known = with_implied(settings)
-    return all(
-        key in known and known[key] in map(canonical, values)
-        for key, values in _named({**where}).items()
-    )
+    item: Item[Any]
+    problems: list[Problem]
+    curves: bytes  # A digest.
+    steps: bytes  # A digest of when each task was evaluated.
+    sizes: tuple[int, ...] | None
 
 
 def collect(
-    roots: Iterable[Path], measure: Callable[[store.Run], Value], where: Where | None = None
+    roots: Iterable[Path],
+    measure: Callable[[store.Run], Value],
+    where: Where | None = None,
+    tasks: Tasks = None,
 ) -> tuple[list[Item[Value]], list[Problem]]:
-    """The runs that match `where`, each reduced to what `measure` makes of it."""
-    wanted = _named({**(where or {})})
-    items, problems = [], []
-    seen: dict[str, tuple[Path, int]] = {}
+    """Return the runs that match `where` and have `tasks`, each with the value of `measure`."""
+    roots, where = list(roots), where or {}
+    found, problems = [], []
     offered: dict[str, set[str]] = {}
-    roots = list(roots)
     for folder in store.find_runs(roots):
         try:
             run = store.read_run(folder)
         except store.UnreadableRun as error:
             problems.append(Problem(str(folder), error.kind, error.detail))
             continue
-        flat = with_implied(flatten(run.config))
-        for key, value in flat.items():
-            offered.setdefault(key, set()).update([show(value)] if key in wanted else [])
-        if not matches(flat, wanted):
+        conditions = conditions_of(run, tasks)
+        known = conditions | with_implied(flatten(run.config))
+        asked = {setting_name(key, known) for key in where}
+        for key, value in known.items():
+            offered.setdefault(key, set()).update([show(value)] if key in asked else [])
+        if not matches(known, where):
             continue
-        settings = _named(identity(run.config)) | {"bounds": run.curves.bounds}
-        name, digest = json.dumps(settings), zlib.crc32(run.curves.accuracy.tobytes())
-        if name in seen:
-            first, same = seen[name][0], seen[name][1] == digest
+        if lacking := set(tasks or ()) - set(conditions["tasks_measured"]):
+            detail = f"left out; it has no curve of task {min(lacking)}"
+            problems.append(Problem(str(folder), "note", detail))
+            continue
+        found.append(_read(run, conditions, measure(run)))
+    if not found:
+        raise InputError("\n".join([_why_empty(roots, where, offered), *map(str, problems)]))
+
+    pools = like_sets(found, _pool_key, lambda read: read.item.conditions)
+    items = []
+    for pool in pools:
+        kept, own_problems = _screen(pool)
+        items += kept
+        problems += own_problems
+    return items, problems + _kept_apart(pools)
+
+
+def _read(run: store.Run, conditions: Conditions, value: Any) -> _Read:
+    curves, folder = run.curves, str(run.folder)
+    settings = short_names(identity(run.config)) | {"bounds": curves.bounds}
+    seed = settings.pop("seed", None)
+    collapsed = not run.diverged and has_collapsed(curves, chance_of(run))
+    problems = []
+    if run.diverged:
+        problems.append(Problem(folder, "diverged", f"at step {run.record['diverged_at']}"))
+    if collapsed:
+        detail = "it ends near chance, so a small gap says nothing"
+        problems.append(Problem(folder, "collapsed", detail))
+    if reason := outdated_reason(run):
+        problems.append(Problem(folder, "outdated", f"{reason}. Train it again"))
+    elif reason := doubt_reason(run):
+        detail = f"it may be outdated: {reason}. Run its training command again, which settles it"
+        problems.append(Problem(folder, "note", detail))
+    sizes = sizes_of(run)
+    return _Read(
+        Item(run.folder, settings, conditions, seed, run.diverged, collapsed, value),
+        problems,
+        _digest(curves.steps, curves.accuracy),
+        _digest(*(curves.task(task - 1)[0] for task in conditions["tasks_measured"])),
+        tuple(sizes) if sizes else None,
+    )
+
+
+def _digest(*arrays: Any) -> bytes:
+    return hashlib.sha256(b"".join(np.ascontiguousarray(a).tobytes() for a in arrays)).digest()
+
+
+def _pool_key(read: _Read) -> tuple[str, bool]:
+    return json.dumps(read.item.settings), read.item.conditions[OUTDATED]
+
+
+def _screen(pool: Sequence[_Read]) -> tuple[list[Item[Any]], list[Problem]]:
+    """Among like runs, leave out a second one of a seed, and mark copies."""
+    conditions = merged(read.item.conditions for read in pool)
+    by_seed: dict[Any, _Read] = {}
+    by_curves: dict[bytes, _Read] = {}
+    items, problems = [], []
+    for read in pool:
+        folder = str(read.item.folder)
+        first = by_seed.setdefault(read.item.seed, read)
+        if first is not read:
+            which = "these" if first.curves == read.curves else "OTHER"
+            detail = f"left out; {first.item.folder} has these settings and {which} curves"
+            problems.append(Problem(folder, "duplicated", detail))
+            continue
+        original = by_curves.setdefault(read.curves, read)
+        if original is not read:
             detail = (
-                f"left out; {first} has these settings and {'these' if same else 'OTHER'} curves"
+                f"{original.item.folder} has the same curves under another seed, so their "
+                "configuration gets no standard error, interval or test"
             )
-            problems.append(Problem(str(folder), "duplicated", detail))
+            problems.append(Problem(folder, "copy", detail))
+        problems += read.problems
+        items.append(replace(read.item, conditions=conditions, copy=original is not read))
+    return items, problems + _small_differences(list(by_seed.values()))
+
+
+def _small_differences(pool: Sequence[_Read]) -> list[Problem]:
+    details = []
+    if len({read.steps for read in pool}) > 1:
+        details.append("were evaluated as densely, but not all at the same steps")
+    if len({read.sizes for read in pool} - {None}) > 1:
+        details.append("have as many test images, but share them out otherwise among the tasks")
+    folder = str(pool[0].item.folder)
+    return [Problem(folder, "note", f"the runs pooled with it {detail}") for detail in details]
+
+
+def _kept_apart(pools: Sequence[Sequence[_Read]]) -> list[Problem]:
+    """Name the runs that have the same settings as others, but other conditions."""
+    firsts: dict[Any, Sequence[_Read]] = {}
+    problems = []
+    for pool in pools:
+        first = firsts.setdefault(_pool_key(pool[0]), pool)
+        if first is pool:
             continue
-        seen[name] = folder, digest
-        if run.diverged:
-            problems.append(
-                Problem(str(folder), "diverged", f"at step {run.record['diverged_at']}")
-            )
-        seed = settings.pop("seed", None)
-        items.append(Item(folder, settings, seed, run.diverged, measure(run)))
-    if not items:
-        lines = [_why_empty(roots, wanted, offered), *map(str, problems)]
-        raise InputError("\n".join(lines))
-    return items, problems
+        ours, theirs = (merged(read.item.conditions for read in p) for p in (pool, first))
+        differences = ", ".join(
+            f"{aspect} ({key} {show(ours[key])} against {show(theirs[key])})"
+            for key, aspect in CONDITIONS.items()
+            if ours[key] != theirs[key]
+        )
+        seeds = ",".join(show(read.item.seed) for read in pool)
+        detail = (
+            f"kept apart (seed={seeds}) from {first[0].item.folder}, which has these settings "
+            f"but differs in {differences}"
+        )
+        problems.append(Problem(str(pool[0].item.folder), "unlike", detail))
+    return problems
 
 
-def _why_empty(roots: list[Path], wanted: Where, offered: dict[str, set[str]]) -> str:
+def _why_empty(roots: list[Path], where: Where, offered: dict[str, set[str]]) -> str:
     if not offered:
         return f"There is no finished run in {', '.join(map(str, roots))}."
-    for key in wanted.keys() - offered.keys():
-        return f"No run has a setting '{key}'. {suggest(key, offered)}"
-    found = "; ".join(f"{key} = {', '.join(sorted(offered[key]))}" for key in wanted)
-    return f"No run passes the filter. The runs have {found}."
-
-
-def parse_filter(text: str) -> tuple[str, list[Any]]:
-    """`key=a,b` with values as on Hydra's command line."""
-    key, equals, values = text.partition("=")
-    if not (key and equals and values):
-        raise InputError(f"Cannot read the filter '{text}'. Write key=value, as in optimizer=adam.")
-    return key.strip(), _parse_values(values)
-
-
-def _parse_values(text: str) -> list[Any]:
-    return [_parse_value(part.strip()) for part in re.findall(r"\s*\[[^\]]*\]|[^,]+", text)]
-
-
-def _parse_value(text: str) -> Any:
-    if text.startswith("[") and text.endswith("]"):
-        return _parse_values(text[1:-1])
-    for read in (int, float):
-        with suppress(ValueError):
-            return read(text)
-    return {"true": True, "false": False, "null": None}.get(text.lower(), text)
+    keys = [setting_name(key, offered) for key in where]
+    for key in keys:
+        if key not in offered:
+            advice = "To measure one task, use --task." if key == "task" else suggest(key, offered)
+            return f"No run has a setting '{key}'. {advice}"
+    found = "; ".join(f"{key} = {', '.join(sorted(offered[key]))}" for key in keys)
+    return "No run passes the filter." + (f" The runs have {found}." if found else "")

@@ -1,6 +1,7 @@
 """Configurations with their intervals, and the paired differences between them."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -8,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from stability_gap.analysis.collect import Problem, Where, matches
-from stability_gap.analysis.pooling import Group, Summary, paired
+from stability_gap.analysis.collect import Problem, note
+from stability_gap.analysis.filters import Where, matches
+from stability_gap.analysis.pooling import Group, count, paired
+from stability_gap.analysis.ranking import unlike_in
 from stability_gap.analysis.statistics import (
     Interval,
     bootstrap_interval,
@@ -17,13 +20,14 @@ from stability_gap.analysis.statistics import (
     median_recovery,
     p_value,
 )
+from stability_gap.analysis.summary import Summary
 from stability_gap.errors import InputError
-from stability_gap.metrics.definitions import Metrics
+from stability_gap.metrics.definitions import ADDED_METRICS, Metrics, added_last
 
-COMPARED = ("ACC", "min-ACC", "GD", "TBP")
+COMPARED = ("ACC", "min-ACC", "GD", "TBP")  # By default. Each further one weakens Holm's tests.
+DESCRIBED = (*COMPARED, *ADDED_METRICS)  # Those that get intervals by default.
 LEVEL = 0.05
 MOST_PAIRS = 2000
-_MEASURING = ("eval.every", "eval.samples", "eval.resample", "eval.split", "bounds")
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Difference:
     p: float
     p_holm: float
     censored: int  # Windows that never recovered, if the metric is TBP.
+    caution: str  # Why the difference may not be that of the settings, or nothing.
 
     def record(self) -> dict[str, Any]:
         mean, low, high, n = self.interval
@@ -52,11 +57,18 @@ class Difference:
             "p_holm": self.p_holm,
             "significant": self.p_holm < LEVEL,
             "censored": self.censored,
+            "caution": self.caution,
         }
 
 
 def interval(group: Group[Metrics], metric: str) -> Interval:
-    return bootstrap_interval([run.value.overall[metric] for run in group.runs])
+    """Return a metric's mean with its interval, of which copies leave none."""
+    found = bootstrap_interval([run.value.overall[metric] for run in group.runs])
+    return _without_ends(found) if group.copies else found
+
+
+def _without_ends(value: Interval) -> Interval:
+    return value._replace(low=math.nan, high=math.nan)
 
 
 def recovery(group: Group[Metrics]) -> float:
@@ -65,12 +77,28 @@ def recovery(group: Group[Metrics]) -> float:
     return median_recovery([gap.TBP for gap in gaps], [bool(gap.recovered) for gap in gaps])
 
 
+def configuration_records(summary: Summary, metrics: Sequence[str]) -> list[dict[str, Any]]:
+    """Return a flat row per configuration, with the interval of each metric."""
+    rows = []
+    for group in summary.groups:
+        row: dict[str, Any] = {"configuration": group.label(summary.keys), "n": len(group.runs)}
+        for metric in metrics:
+            mean, low, high, _ = interval(group, metric)
+            row |= {metric: mean, f"{metric}_low": low, f"{metric}_high": high}
+        median = recovery(group)
+        row["median_recovery"] = median if math.isfinite(median) else None
+        row |= {what: count(group, what) for what in ("windows", "never_recovered")}
+        rows.append(added_last(row) | {"flags": group.flags})
+    return rows
+
+
 def choose_pairs(
     summary: Summary, baseline: Where | None
 ) -> list[tuple[Group[Metrics], Group[Metrics]]]:
     groups = summary.groups
     if baseline:
-        chosen = [group for group in groups if matches(group.settings, baseline)]
+        chosen = [group for group in groups if matches(group.conditions | group.settings, baseline)]
+        chosen = [group for group in chosen if not group.outdated] or chosen
         if len(chosen) != 1:
             labels = "; ".join(group.label(summary.keys) for group in chosen or groups)
             raise InputError(f"The baseline must be one configuration, not {len(chosen)}: {labels}")
@@ -89,23 +117,42 @@ def compare(
     """All of the returned tests form one family for Holm's correction."""
     pairs = choose_pairs(summary, baseline)
     cases = [(metric, *pair) for metric in metrics for pair in pairs]
-    samples = [paired(first, second, metric) for metric, first, second in cases]
-    p = np.array([p_value(sample) for sample in samples])
+    tests = [_test(first, second, metric) for metric, first, second in cases]
+    cautions = {pair: _caution(*pair) for pair in pairs}
+    p = np.array([plain for _, plain in tests])
     differences = [
         Difference(
             metric,
             first.label(summary.keys),
             second.label(summary.keys),
-            bootstrap_interval(sample),
-            float(plain),
+            found,
+            plain,
             float(adjusted),
             _censored(first, second) if metric == "TBP" else 0,
+            cautions[first, second],
         )
-        for (metric, first, second), sample, plain, adjusted in zip(
-            cases, samples, p, holm(p), strict=True
+        for (metric, first, second), (found, plain), adjusted in zip(
+            cases, tests, holm(p), strict=True
         )
     ]
-    return differences, [Problem("", "note", note) for note in _notes(pairs, differences)]
+    return differences, [note(text) for text in _notes(pairs, differences)]
+
+
+def _test(first: Group[Metrics], second: Group[Metrics], metric: str) -> tuple[Interval, float]:
+    """Return the paired difference and its p-value. Copies are no evidence, and get neither."""
+    sample = paired(first, second, metric)
+    if first.copies or second.copies:
+        return _without_ends(bootstrap_interval(sample)), math.nan
+    return bootstrap_interval(sample), float(p_value(sample))
+
+
+def _caution(first: Group[Metrics], second: Group[Metrics]) -> str:
+    parts = {
+        "unlike in": unlike_in(first, second),
+        "first:": first.faults,
+        "second:": second.faults,
+    }
+    return "; ".join(f"{title} {', '.join(words)}" for title, words in parts.items() if words)
 
 
 def _censored(first: Group[Metrics], second: Group[Metrics]) -> int:
@@ -123,10 +170,8 @@ def _notes(
         notes.append(f"{few} pairs of configurations share under two seeds and cannot be tested")
     if uneven := sum(a != b and len(a & b) >= 2 for a, b in seeds):
         notes.append(f"{uneven} pairs differ in their seeds; only the shared ones are compared")
-    for key in _MEASURING:
-        if any(a.setting(key) != b.setting(key) for a, b in pairs):
-            what = "the lengths of their tasks" if key == "bounds" else key
-            notes.append(f"some pairs differ in {what}, which by itself moves the gap metrics")
+    for aspect, number in Counter(a for pair in pairs for a in unlike_in(*pair)).items():
+        notes.append(f"{number} pairs differ in {aspect}, which by itself moves the metrics")
     if any(difference.censored for difference in differences):
         notes.append(
             "TBP is censored where a window never recovers: its differences are those of the "

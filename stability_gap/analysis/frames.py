@@ -1,26 +1,33 @@
 """Stored runs as data frames.
 
-Each function takes one folder or several, and `where`, which maps settings to a wanted value or a
-list of them, such as `{"optimizer": ["sgd", "nag"], "optimizer.lr": 0.1}`. A tuple is one value:
-`{"model.hidden": (400, 400)}`. Each run that is left out or has diverged raises a `RunWarning`.
+Each function raises `InputError` for bad input, and a `RunWarning` for each run that is left out or
+needs care. A setting that is named like one of a frame's own columns gets the prefix `settings.`.
 """
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from stability_gap.analysis.collect import Problem, Where, collect
-from stability_gap.analysis.pooling import differing, pool, summarise_runs
+from stability_gap.analysis.collect import Item, Problem, Value, collect
+from stability_gap.analysis.columns import renaming_notes, setting_columns
+from stability_gap.analysis.conditions import CONDITIONS, OUTDATED
+from stability_gap.analysis.filters import Where, checked_tasks
+from stability_gap.analysis.pooling import differing, pool
+from stability_gap.analysis.summary import summarise_runs
 from stability_gap.errors import RunWarning
-from stability_gap.metrics.definitions import checked_metrics
+from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.definitions import Metrics, added_last, checked_metrics
 from stability_gap.runs.measuring import measure_run
+from stability_gap.runs.readings import Readings
 
 Folder = str | os.PathLike[str]
 Folders = Folder | Iterable[Folder]
+TaskChoice = int | Iterable[int] | None
 
 
 def as_paths(folders: Folders) -> list[Path]:
@@ -48,33 +55,33 @@ def load_summary(
     where: Where | None = None,
     best: str | None = None,
     include_diverged: bool = False,
+    task: TaskChoice = None,
 ) -> pd.DataFrame:
-    """A row per configuration, with the columns of `aggregate --format csv`.
+    """Pool the stored runs that differ only in their seed, and average their metrics.
 
-    `best` names a metric, and keeps the setting of each optimizer that does best on it.
+    Args:
+        folders: One folder or several, which are searched at any depth.
+        variant: "thesis" or "equations", which docs/metrics.md defines.
+        where: Maps settings to a wanted value or a list of them, such as
+            `{"optimizer": ["sgd", "nag"], "optimizer.lr": 0.1}`. A tuple is one value:
+            `{"model.hidden": (400, 400)}`.
+        best: A metric. Only the setting of each optimizer that does best on it is kept.
+        include_diverged: Whether diverged runs count in the means.
+        task: Measure only this task or these, counted from 1.
+
+    Returns:
+        A row per configuration, with the columns of `aggregate --format csv`.
+
+    Example:
+        >>> summary = load_summary("multirun_outputs/control", where={"optimizer": "sgd"})
+        >>> summary[["optimizer", "n"]].values.tolist()
+        [['sgd', 5]]
     """
-    summary = summarise_runs(as_paths(folders), variant, as_filter(where), best, include_diverged)
+    summary = summarise_runs(
+        as_paths(folders), variant, as_filter(where), best, include_diverged, checked_tasks(task)
+    )
     warn_about(summary.problems)
     return pd.DataFrame(summary.records())
-
-
-def load_runs(
-    folders: Folders, *, variant: str = "thesis", where: Where | None = None
-) -> pd.DataFrame:
-    """A row per run: the settings that differ, `seed`, the metrics, `diverged` and `folder`."""
-    items, problems = collect(
-        as_paths(folders), lambda r: measure_run(r, variant), as_filter(where)
-    )
-    warn_about(problems)
-    groups = pool(items, include_diverged=True)
-    keys = differing(groups)
-    return pd.DataFrame(
-        {key: group.setting(key) for key in keys}
-        | {"seed": run.seed, **run.value.overall, **run.value.counts}
-        | {"diverged": run.diverged, "folder": str(run.folder), **run.value.floor}
-        for group in groups
-        for run in group.runs
-    )
 
 
 def compare_runs(
@@ -84,45 +91,158 @@ def compare_runs(
     baseline: Where | None = None,
     variant: str = "thesis",
     where: Where | None = None,
+    task: TaskChoice = None,
 ) -> pd.DataFrame:
-    """A row per metric and pair of configurations, with the columns of `compare --format csv`."""
+    """Test the differences between configurations, paired by seed.
+
+    Args:
+        folders: One folder or several, which are searched at any depth.
+        metrics: The metrics to test. Holm's correction covers all rows together.
+        baseline: Settings that name one configuration, with which all others are compared. By
+            default every pair is.
+        variant: "thesis" or "equations".
+        where: Keeps only the runs with these settings, as in `load_summary`.
+        task: Measure only this task or these, counted from 1.
+
+    Returns:
+        A row per metric and pair, with the columns of `compare --format csv`.
+
+    Example:
+        >>> folder, two = "multirun_outputs/whole_test_set", {"optimizer": ["nag", "sgd"]}
+        >>> table = compare_runs(folder, metrics=["depth"], where=two)
+        >>> table[["first", "second", "significant"]].values.tolist()
+        [['optimizer=nag', 'optimizer=sgd', True]]
+    """
     from stability_gap.analysis.comparisons import compare  # SciPy is slow to import.
 
     names = checked_metrics([metrics] if isinstance(metrics, str) else metrics)
-    summary = summarise_runs(as_paths(folders), variant, as_filter(where))
+    tasks = checked_tasks(task)
+    summary = summarise_runs(as_paths(folders), variant, as_filter(where), tasks=tasks)
     differences, notes = compare(summary, names, as_filter(baseline))
     warn_about(summary.problems + notes)
     return pd.DataFrame([difference.record() for difference in differences])
 
 
+def load_runs(
+    folders: Folders,
+    *,
+    variant: str = "thesis",
+    where: Where | None = None,
+    task: TaskChoice = None,
+) -> pd.DataFrame:
+    """Measure each stored run.
+
+    Args:
+        folders: One folder or several, which are searched at any depth.
+        variant: "thesis" or "equations".
+        where: Keeps only the runs with these settings, as in `load_summary`.
+        task: Measure only this task or these, counted from 1.
+
+    Returns:
+        A row per run: the settings that differ, `seed`, the metrics and their floors, `folder`,
+        and the flags `diverged`, `collapsed`, `copy` and `outdated`.
+
+    Example:
+        >>> load_runs("multirun_outputs/control", where={"optimizer": "sgd"})["seed"].tolist()
+        [0, 1, 2, 3, 4]
+    """
+    tasks = checked_tasks(task)
+    items, problems = collect(
+        as_paths(folders), lambda run: measure_run(run, variant, tasks), as_filter(where), tasks
+    )
+    frame, notes = _frame(items, _metric_columns)
+    warn_about(problems + notes)
+    return frame
+
+
 def load_curves(folders: Folders, *, where: Where | None = None) -> pd.DataFrame:
-    """A row per evaluation: the settings that differ, `seed`, `task`, `step` and `accuracy`."""
+    """Read the accuracy curves of stored runs.
+
+    Args:
+        folders: One folder or several, which are searched at any depth.
+        where: Keeps only the runs with these settings, as in `load_summary`.
+
+    Returns:
+        A row per evaluation: the settings that differ, `seed`, `task`, `step`, `accuracy` in
+        percent, and the flags of `load_runs`.
+
+    Example:
+        >>> curves = load_curves("multirun_outputs/control", where={"optimizer": "sgd"})
+        >>> len(curves.query("seed == 0 and task == 1"))
+        2001
+    """
     items, problems = collect(as_paths(folders), lambda run: run.curves, as_filter(where))
-    warn_about(problems)
-    groups = pool(items, include_diverged=True)
-    keys, frames = differing(groups), []
-    for group in groups:
-        for run in group.runs:
-            tasks, rows = np.nonzero(~np.isnan(run.value.accuracy.T))
-            columns = {key: [group.setting(key)] * len(rows) for key in keys}
-            values = {"step": run.value.steps[rows], "accuracy": run.value.accuracy[rows, tasks]}
-            labels = {"seed": run.seed, "task": tasks + 1}
-            frames.append(pd.DataFrame(columns | labels | values | {"diverged": run.diverged}))
-    return pd.concat(frames, ignore_index=True)
+    frame, notes = _frame(items, _curve_columns)
+    warn_about(problems + notes)
+    return frame
 
 
 def load_probes(folders: Folders, *, where: Where | None = None) -> pd.DataFrame:
-    """A row per reading: the settings that differ, `seed`, `probe`, `series`, `x` and `value`."""
+    """Read what the probes of stored runs measured.
+
+    Args:
+        folders: One folder or several, which are searched at any depth.
+        where: Keeps only the runs with these settings, as in `load_summary`.
+
+    Returns:
+        A row per reading: the settings that differ, `seed`, `probe`, `series`, `x`, `value`, and
+        the flags of `load_runs`.
+
+    Example:
+        >>> readings = load_probes("multirun_outputs/moments", where={"optimizer": "rmsprop"})
+        >>> set(readings["probe"])
+        {'update'}
+    """
     items, problems = collect(as_paths(folders), lambda run: run.probes, as_filter(where))
-    warn_about(problems)
-    groups = pool(items, include_diverged=True)
-    keys = differing(groups)
+    frame, notes = _frame(items, _probe_columns)
+    warn_about(problems + notes)
+    return frame
+
+
+def _metric_columns(run: Item[Metrics]) -> dict[str, Any]:
+    metrics = run.value
+    facts = {"diverged": run.diverged, "folder": str(run.folder)}
+    row = added_last(metrics.overall | metrics.counts | facts | metrics.floor)
+    return {key: [value] for key, value in row.items()}
+
+
+def _curve_columns(run: Item[Curves]) -> dict[str, Any]:
+    curves = run.value
+    tasks, rows = np.nonzero(~np.isnan(curves.accuracy.T))
+    columns: dict[str, Any] = {"task": tasks + 1, "step": curves.steps[rows]}
+    columns["accuracy"] = curves.accuracy[rows, tasks]
+    return {name: values.tolist() for name, values in columns.items()}
+
+
+def _probe_columns(run: Item[Readings]) -> dict[str, Any]:
     rows = [
-        (*map(group.setting, keys), run.seed, probe, series, *point, run.diverged)
-        for group in groups
-        for run in group.runs
+        (probe, series, *point)
         for probe, lines in run.value.items()
         for series, points in lines.items()
         for point in points.items()
     ]
-    return pd.DataFrame(rows, columns=[*keys, "seed", "probe", "series", "x", "value", "diverged"])
+    names = ("probe", "series", "x", "value")
+    return {name: [row[i] for row in rows] for i, name in enumerate(names)}
+
+
+def _frame(
+    items: Sequence[Item[Value]], columns_of: Callable[[Item[Value]], dict[str, Any]]
+) -> tuple[pd.DataFrame, list[Problem]]:
+    """Stack each run's own columns, between its settings and its flags."""
+    groups = pool(items, include_diverged=True)
+    apart = [key for key in CONDITIONS if any(key in group.apart for group in groups)]
+    ours = ["seed", *columns_of(items[0]), "diverged", "collapsed", "copy", OUTDATED, *apart]
+    ours = list(dict.fromkeys(ours))
+    settings = setting_columns(differing(groups), ours)
+    table: dict[str, list[Any]] = {column: [] for column in [*settings.values(), *ours]}
+    for group in groups:
+        shared = {column: group.setting(key) for key, column in settings.items()}
+        shared |= {key: group.conditions[key] for key in (OUTDATED, *apart)}
+        for run in group.runs:
+            own = columns_of(run)
+            length = len(next(iter(own.values())))
+            flags = {"diverged": run.diverged, "collapsed": run.collapsed, "copy": run.copy}
+            constant = shared | {"seed": run.seed} | flags
+            for column, values in table.items():
+                values.extend(own[column] if column in own else [constant[column]] * length)
+    return pd.DataFrame(table), renaming_notes(settings)

@@ -3,20 +3,18 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stability_gap.analysis.collect import Item, Problem, Value, Where, collect, with_implied
+from stability_gap.analysis.collect import Item, Value
+from stability_gap.analysis.conditions import CONDITIONS, OUTDATED, Conditions
+from stability_gap.analysis.filters import with_implied
 from stability_gap.config.identity import show
-from stability_gap.errors import InputError
-from stability_gap.metrics.definitions import DIRECTION, METRICS, Metrics
-from stability_gap.metrics.noise import FLOORED
-from stability_gap.runs.measuring import measure_run
+from stability_gap.metrics.definitions import Metrics
 
 NAMES = ("name", "optimizer")  # What a run from outside and one of our own are known by.
 _ADDED = ("branch.optimizer",)  # Shown even if all that have it agree.
@@ -25,7 +23,7 @@ _ADDED = ("branch.optimizer",)  # Shown even if all that have it agree.
 @dataclass(frozen=True)
 class Estimate:
     mean: float
-    se: float  # NaN below two values.
+    se: float  # NaN below two values, and where some are copies.
     n: int
 
 
@@ -34,8 +32,38 @@ class Group(Generic[Value]):
     """One configuration. `runs` are those that count in its means."""
 
     settings: dict[str, Any]
+    conditions: Conditions
+    apart: tuple[str, ...]  # The conditions that tell it from others with the same settings.
     runs: list[Item[Value]]
     diverged: int
+
+    @property
+    def collapsed(self) -> int:
+        return sum(run.collapsed for run in self.runs)
+
+    @property
+    def copies(self) -> int:
+        return sum(run.copy for run in self.runs)
+
+    @property
+    def outdated(self) -> bool:
+        return self.conditions[OUTDATED]
+
+    @property
+    def measures_all_tasks(self) -> bool:
+        return len(self.conditions["tasks_measured"]) == len(self.settings["bounds"]) - 1
+
+    @property
+    def faults(self) -> list[str]:
+        """What is wrong with its runs, in a word or two each."""
+        counts = {"diverged": self.diverged, "collapsed": self.collapsed, "copied": self.copies}
+        faults = [f"{number} {what}" for what, number in counts.items() if number]
+        return [*faults, OUTDATED] if self.outdated else faults
+
+    @property
+    def flags(self) -> list[str]:
+        """Why it cannot be the best of a table."""
+        return [*self.faults, "single run"] if len(self.runs) == 1 else self.faults
 
     @cached_property
     def known(self) -> dict[str, Any]:
@@ -45,8 +73,12 @@ class Group(Generic[Value]):
         return self.known.get(key)
 
     def label(self, keys: Sequence[str]) -> str:
-        present = (key for key in keys if self.setting(key) is not None)
-        return " ".join(f"{key}={show(self.setting(key))}" for key in present)
+        """Name it by the settings `keys`, and by whatever else tells it from its namesakes."""
+        pairs = [(key, self.setting(key)) for key in keys if self.setting(key) is not None]
+        pairs += [(key, self.conditions[key]) for key in self.apart]
+        if self.outdated:
+            pairs.append((OUTDATED, True))
+        return " ".join(f"{key}={show(value)}" for key, value in pairs)
 
 
 def mean_and_se(values: ArrayLike) -> Estimate:
@@ -59,7 +91,9 @@ def mean_and_se(values: ArrayLike) -> Estimate:
 
 
 def estimate(group: Group[Metrics], metric: str) -> Estimate:
-    return mean_and_se([run.value.overall[metric] for run in group.runs])
+    """Return a metric's mean and standard error. Copies would shrink that, so they leave none."""
+    found = mean_and_se([run.value.overall[metric] for run in group.runs])
+    return replace(found, se=math.nan) if group.copies else found
 
 
 def noise_floor(group: Group[Metrics], metric: str) -> float:
@@ -91,17 +125,21 @@ def _key_order(key: str) -> tuple[bool, bool, bool, str]:
 
 
 def pool(items: Iterable[Item[Value]], include_diverged: bool = False) -> list[Group[Value]]:
-    alike: dict[str, list[Item[Value]]] = {}
-    for item in sorted(items, key=lambda item: _order(item.seed)):
-        alike.setdefault(json.dumps(item.settings), []).append(item)
-    groups = [
-        Group(
-            runs[0].settings,
-            [run for run in runs if include_diverged or not run.diverged],
-            sum(run.diverged for run in runs),
-        )
-        for runs in alike.values()
-    ]
+    """Group the runs that agree in their settings and conditions, in the order of the settings."""
+    namesakes: dict[str, dict[str, list[Item[Value]]]] = {}
+    for item in sorted(items, key=lambda item: (item.conditions[OUTDATED], _order(item.seed))):
+        pools = namesakes.setdefault(json.dumps(item.settings), {})
+        pools.setdefault(json.dumps(item.conditions), []).append(item)
+    groups = []
+    for pools in namesakes.values():
+        for runs in pools.values():
+            own = runs[0].conditions
+            others = [other[0].conditions for other in pools.values()]
+            others = [other for other in others if other[OUTDATED] == own[OUTDATED]]
+            apart = tuple(key for key in CONDITIONS if any(o[key] != own[key] for o in others))
+            counted = [run for run in runs if include_diverged or not run.diverged]
+            diverged = sum(run.diverged for run in runs)
+            groups.append(Group(runs[0].settings, own, apart, counted, diverged))
     keys = sorted({key for group in groups for key in group.settings}, key=_key_order)
     return sorted(groups, key=lambda group: [_order(group.setting(key)) for key in keys])
 
@@ -134,82 +172,3 @@ def differing(groups: Sequence[Group[Any]]) -> list[str]:
         if rows([*shown, key]) > rows(shown):
             shown.append(key)
     return sorted(shown, key=_key_order)
-
-
-def best_per_optimizer(groups: Sequence[Group[Metrics]], metric: str) -> list[Group[Metrics]]:
-    """Only the optimizer's own settings compete. One that ever diverged ranks below the others."""
-    if metric not in DIRECTION:
-        raise InputError(f"Cannot rank by '{metric}'. Choose from: {', '.join(DIRECTION)}.")
-    if all(math.isnan(estimate(group, metric).mean) for group in groups):
-        raise InputError(f"Cannot rank by {metric}: it is undefined for all of these runs.")
-
-    def merit(group: Group[Metrics]) -> tuple[bool, bool, float]:
-        score = DIRECTION[metric] * estimate(group, metric).mean
-        return not math.isnan(score), not group.diverged, score
-
-    rivals: dict[str, list[Group[Metrics]]] = {}
-    for group in groups:
-        rest = {k: v for k, v in group.settings.items() if not k.startswith("optimizer.")}
-        rivals.setdefault(json.dumps(rest), []).append(group)
-    return [max(contest, key=merit) for contest in rivals.values()]
-
-
-@dataclass(frozen=True)
-class Summary:
-    groups: list[Group[Metrics]]
-    keys: list[str]
-    problems: list[Problem]
-
-    def records(self, metrics: Sequence[str] = METRICS) -> list[dict[str, Any]]:
-        """A flat row per configuration."""
-        rows = []
-        for group in self.groups:
-            row = {key: group.setting(key) for key in self.keys} | {"n": len(group.runs)}
-            for metric in metrics:
-                value = estimate(group, metric)
-                row |= {metric: value.mean, f"{metric}_se": value.se}
-            row |= {what: count(group, what) for what in ("windows", "never_recovered")}
-            floors = {f"{m}_floor": noise_floor(group, m) for m in FLOORED if m in metrics}
-            rows.append(row | {"diverged": group.diverged} | floors)
-        return rows
-
-
-def summarise_runs(
-    roots: Iterable[Path],
-    variant: str = "thesis",
-    where: Where | None = None,
-    best: str | None = None,
-    include_diverged: bool = False,
-) -> Summary:
-    items, problems = collect(roots, lambda run: measure_run(run, variant), where)
-    return summarise_items(items, problems, best, include_diverged)
-
-
-def summarise_items(
-    items: Sequence[Item[Metrics]],
-    problems: list[Problem],
-    best: str | None = None,
-    include_diverged: bool = False,
-) -> Summary:
-    groups = pool(items, include_diverged)
-    keys = differing(groups)
-    if best:
-        groups = best_per_optimizer(groups, best)
-    notes = _notes(groups, keys)
-    if any(item.diverged for item in items):
-        notes.append(f"diverged runs are {'in' if include_diverged else 'left out of'} the means")
-    return Summary(groups, keys, problems + [Problem("", "note", note) for note in notes])
-
-
-def _notes(groups: Sequence[Group[Metrics]], keys: Sequence[str]) -> list[str]:
-    notes, sparse = [], 1
-    for group in groups:
-        for metric in METRICS:
-            if 0 < (n := estimate(group, metric).n) < len(group.runs):
-                share = f"{n} of {len(group.runs)} runs"
-                notes.append(f"{group.label(keys)}: {metric} is defined in only {share}")
-        resolutions = (run.value.resolution for run in group.runs if run.value.counts["windows"])
-        sparse = max([sparse, *resolutions])
-    if sparse > 1:
-        notes.append(f"evaluations are up to {sparse} steps apart and can miss the bottom of a gap")
-    return notes

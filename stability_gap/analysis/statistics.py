@@ -22,11 +22,23 @@ class Interval(NamedTuple):
 
 
 def bootstrap_interval(values: ArrayLike, confidence: float = 0.95) -> Interval:
-    """The mean of the defined values [runs], with a symmetric bootstrap-t interval.
+    """Compute the mean of one value per run, with a symmetric bootstrap-t interval.
 
     Percentile intervals are too short for 5 or 10 runs, so the t statistic is resampled instead.
     The interval is never shorter than Student's, and is Student's below eight values.
-    Its ends are NaN below two values. The resampling is seeded.
+    The resampling is seeded.
+
+    Args:
+        values: One number per run. NaN is left out.
+        confidence: The share of such intervals that hold the true mean.
+
+    Returns:
+        A named tuple `(mean, low, high, n)`. The ends are NaN below two values.
+
+    Example:
+        >>> found = bootstrap_interval([4.8, 5.0, 5.2])
+        >>> round(found.low, 2), round(found.high, 2), found.n
+        (4.5, 5.5, 3)
     """
     sample = np.asarray(values, float)
     if sample.ndim != 1 or np.isinf(sample).any():

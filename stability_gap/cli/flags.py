@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stability_gap.analysis.collect import parse_filter
+from stability_gap.analysis.filters import Tasks, checked_tasks, parse_filter, parse_values
 from stability_gap.errors import InputError
 from stability_gap.metrics.definitions import METRICS, VARIANTS, checked_metrics
 
@@ -18,6 +18,7 @@ def runs_parser(command: str, description: str, comparing: bool = False) -> argp
     add("folders", nargs="+", type=Path, metavar="DIR", help="searched for runs at any depth")
     add("--variant", choices=VARIANTS, default="thesis", help="which definition of the metrics")
     add("--where", action="append", default=[], metavar="KEY=A,B", help="keep only these runs")
+    add("--task", metavar="A,B", help="measure only these tasks, counted from 1")
     add("--metrics", metavar="A,B", help=f"'all', or some of {', '.join(METRICS)}")
     if comparing:
         text = "compare every configuration with this one, and not with each other"
@@ -30,6 +31,10 @@ def metric_names(text: str | None) -> list[str] | None:
         return None
     names = list(METRICS) if text == "all" else [name.strip() for name in text.split(",")]
     return checked_metrics(names)
+
+
+def task_numbers(text: str | None) -> Tasks:
+    return None if text is None else checked_tasks(parse_values(text))
 
 
 def filters(texts: Sequence[str]) -> dict[str, list[Any]]:

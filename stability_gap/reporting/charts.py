@@ -9,7 +9,7 @@ from matplotlib.colors import to_hex
 from numpy.typing import NDArray
 
 from stability_gap.analysis.comparisons import interval
-from stability_gap.analysis.pooling import Summary
+from stability_gap.analysis.summary import Summary
 from stability_gap.errors import InputError
 from stability_gap.reporting import bands
 from stability_gap.reporting.panels import ALONG, probe_panels
@@ -62,6 +62,7 @@ def configurations(
             "switches": group.setting("bounds")[1:-1],
             "ACC": interval(group, "ACC")[:3],
             "GD": interval(group, "GD")[:3],
+            "depth": interval(group, "depth")[:3],
             "runs": own,
         }
         for group, label, colour, own in zip(summary.groups, labels, colours, runs, strict=True)

@@ -1,13 +1,23 @@
-"""Tables of intervals and of paired differences."""
+"""Intervals and paired differences, in each output format of the compare command."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import asdict
 
-from stability_gap.analysis.comparisons import LEVEL, Difference, interval, recovery
-from stability_gap.analysis.pooling import Summary, count
+from stability_gap.analysis.collect import Problem
+from stability_gap.analysis.comparisons import (
+    LEVEL,
+    Difference,
+    configuration_records,
+    interval,
+    recovery,
+)
+from stability_gap.analysis.pooling import count
 from stability_gap.analysis.statistics import Interval
+from stability_gap.analysis.summary import Summary
 from stability_gap.metrics.definitions import DECIMALS
-from stability_gap.reporting.tables import UNDEFINED, Cell, Number, Table
+from stability_gap.reporting.formats import FOR_READING, to_json
+from stability_gap.reporting.tables import UNDEFINED, Cell, Number, Table, to_csv
 
 
 def with_interval(value: Interval, metric: str) -> Number:
@@ -27,7 +37,8 @@ def intervals_table(summary: Summary, metrics: Sequence[str]) -> Table:
                 f"{count(group, 'never_recovered')} of {count(group, 'windows')}",
             ]
         )
-    return Table(["configuration", "n", *metrics, "median recovery", "never recovered"], rows)
+    table = Table(["configuration", "n", *metrics, "median recovery", "never recovered"], rows)
+    return table.with_remarks("flags", [", ".join(group.flags) for group in summary.groups])
 
 
 def differences_table(differences: Sequence[Difference]) -> Table:
@@ -43,4 +54,32 @@ def differences_table(differences: Sequence[Difference]) -> Table:
         ]
         for d in differences
     ]
-    return Table(["metric", "first", "second", "n", "first - second", "p (Holm)", "differs"], rows)
+    table = Table(["metric", "first", "second", "n", "first - second", "p (Holm)", "differs"], rows)
+    return table.with_remarks("caution", [d.caution for d in differences])
+
+
+def render_comparison(
+    summary: Summary,
+    differences: Sequence[Difference],
+    notes: Sequence[Problem],
+    form: str,
+    variant: str,
+    metrics: Sequence[str],
+) -> str:
+    """Return the intervals of `metrics` and the `differences`, in one of `FORMATS`."""
+    if form in FOR_READING:
+        shown = [intervals_table(summary, metrics)]
+        if differences:
+            shown.append(differences_table(differences))
+        return "\n".join(map(FOR_READING[form], shown))
+    records = [difference.record() for difference in differences]
+    if form == "csv":
+        return to_csv(records) if records else ""
+    content = {
+        "variant": variant,
+        "configurations": configuration_records(summary, metrics),
+        "differences": records,
+        "problems": [asdict(problem) for problem in (*summary.problems, *notes)],
+        "tasks": summary.tasks,
+    }
+    return to_json(content)

@@ -3,10 +3,13 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Any
 
-from stability_gap.analysis.pooling import Group, Summary, count, estimate, noise_floor
+from stability_gap.analysis.pooling import Group, count, estimate, noise_floor
+from stability_gap.analysis.ranking import best_groups
+from stability_gap.analysis.summary import Summary
 from stability_gap.config.identity import show
-from stability_gap.metrics.definitions import DECIMALS, DIRECTION, METRICS, THESIS_METRICS, Metrics
+from stability_gap.metrics.definitions import DECIMALS, MAIN_METRICS, METRICS, Metrics
 from stability_gap.metrics.noise import FLOORED
 from stability_gap.reporting import tables
 from stability_gap.reporting.tables import Cell, Number, Table
@@ -17,10 +20,14 @@ FORMATS = (*FOR_READING, "csv", "json")
 
 
 def metric_column(groups: Sequence[Group[Metrics]], metric: str) -> list[Number]:
-    """Mean ± SE per group, the best in bold."""
-    estimates = (estimate(group, metric) for group in groups)
-    numbers = [Number(value.mean, value.se, DECIMALS[metric]) for value in estimates]
-    return tables.mark_best(numbers, DIRECTION.get(metric, 0))
+    """Return mean ± SE per group, with the best among like groups in bold."""
+    best = set(best_groups(groups, metric))
+    estimates = {group: estimate(group, metric) for group in groups}
+    return [Number(e.mean, e.se, DECIMALS[metric], g in best) for g, e in estimates.items()]
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else show(value)
 
 
 def never_recovered(group: Group[Metrics]) -> str:
@@ -31,17 +38,18 @@ def never_recovered(group: Group[Metrics]) -> str:
 def summary_table(
     summary: Summary, metrics: Sequence[str] | None = None, floors: bool = False
 ) -> Table:
-    """By default, those of the thesis's metrics that the runs define.
+    """Return a row per configuration, by default with the main metrics that the runs define.
 
     `floors` adds the noise floors, if any run has sampling noise.
     """
     groups = summary.groups
     columns: list[tuple[str, Sequence[Cell]]] = [
-        (key, ["" if g.setting(key) is None else show(g.setting(key)) for g in groups])
-        for key in summary.keys
+        (column, [_text(group.setting(key)) for group in groups])
+        for key, column in summary.columns.items()
     ]
+    columns += [(key, [_text(g.conditions[key]) for g in groups]) for key in summary.conditions]
     columns.append(("n", [Number(len(group.runs), decimals=0) for group in groups]))
-    defined = (name for name in THESIS_METRICS if any(estimate(g, name).n for g in groups))
+    defined = (name for name in MAIN_METRICS if any(estimate(g, name).n for g in groups))
     noisy = floors and any(noise_floor(group, "GD") > 0 for group in groups)
     for name in metrics or defined:
         columns.append((name, metric_column(groups, name)))
@@ -53,7 +61,8 @@ def summary_table(
     if any(group.diverged for group in groups):
         columns.append(("diverged", [Number(group.diverged, decimals=0) for group in groups]))
     header, body = zip(*columns, strict=True)
-    return Table(header, list(zip(*body, strict=True)))
+    table = Table(header, list(zip(*body, strict=True)))
+    return table.with_remarks("flags", [", ".join(group.flags) for group in groups])
 
 
 def render(
@@ -66,4 +75,8 @@ def render(
         return tables.to_csv(records)
     problems = [asdict(problem) for problem in summary.problems]
     content = {"variant": variant, "configurations": records, "problems": problems}
+    return to_json(content | {"tasks": summary.tasks})
+
+
+def to_json(content: dict[str, Any]) -> str:
     return json.dumps(without_nan(content), indent=1) + "\n"

@@ -2,7 +2,8 @@
 
 from matplotlib.figure import Figure
 
-from stability_gap.analysis.collect import Where, collect
+from stability_gap.analysis.collect import collect
+from stability_gap.analysis.filters import Where
 from stability_gap.analysis.frames import Folders, as_filter, as_paths, warn_about
 from stability_gap.analysis.pooling import differing, pool
 from stability_gap.errors import InputError
@@ -10,7 +11,21 @@ from stability_gap.reporting import bands, plots
 
 
 def plot_curves(folders: Folders, *, task: int = 1, where: Where | None = None) -> Figure:
-    """One task's mean curve ± SE per configuration, with zooms on its first gaps."""
+    """Plot one task's mean curve ± SE per configuration, with zooms on its first gaps.
+
+    Args:
+        folders: One folder of stored runs or several, which are searched at any depth.
+        task: The task whose accuracy is drawn, counted from 1.
+        where: Keeps only the runs with these settings, as in `load_summary`.
+
+    Returns:
+        A Matplotlib figure, to show in a notebook or to save with its `savefig`.
+
+    Example:
+        >>> figure = plot_curves("multirun_outputs/control", where={"optimizer": ["sgd", "adam"]})
+        >>> figure.axes[0].get_ylabel()
+        'Task 1 accuracy (%)'
+    """
     items, problems = collect(as_paths(folders), lambda run: run.curves, as_filter(where))
     warn_about(problems)
     groups = [group for group in pool(items) if group.runs]

@@ -98,28 +98,29 @@ function drawProbe() {
 
 function drawTradeoff() {
   const bars = ([middle, , high]) => ({ type: "data", array: [high === null ? 0 : high - middle] });
-  const drawn = chosen().flatMap(({ label, colour, ACC, GD, runs: own }) => {
+  const metric = byId("gap").value;
+  const drawn = chosen().flatMap(({ label, colour, ACC, [metric]: gap, runs: own }) => {
     const good = own.filter((run) => !run.diverged);
     const shared = { name: asText(label), mode: "markers" };
     return [
       {
         ...shared,
         x: good.map((run) => run.ACC),
-        y: good.map((run) => run.GD),
+        y: good.map((run) => run[metric]),
         text: good.map((run) => asText(`seed ${run.seed}`)),
         marker: { color: colour, size: 5, opacity: 0.4 },
       },
       {
         ...shared,
         x: [ACC[0]],
-        y: [GD[0]],
+        y: [gap[0]],
         error_x: bars(ACC),
-        error_y: bars(GD),
+        error_y: bars(gap),
         marker: { color: colour, size: 11 },
       },
     ];
   });
-  const frame = { ...layout("Final accuracy, ACC (%)", "Gap depth, GD (points)"), showlegend: true };
+  const frame = { ...layout("Final accuracy, ACC (%)", `${metric} (points)`), showlegend: true };
   drawn.forEach((trace, i) => Object.assign(trace, { legendgroup: i >> 1, showlegend: i % 2 === 1 }));
   return Plotly.react("tradeoff", drawn, frame, OPTIONS);
 }
@@ -164,6 +165,7 @@ const switches = [...new Set(configurations.flatMap((c) => c.switches))].sort((a
 const probes = [...new Set(runs.flatMap((run) => Object.keys(run.probes).map(probeName)))];
 byId("probed").hidden = !probes.length;
 offer("probe", probes.map((name) => [name, name]));
+offer("gap", [["depth", "depth"], ["GD", "GD"]]);
 offer("task", Array.from({ length: tasks }, (_, task) => [task + 1, task]));
 offer("seed", [["mean", "mean"], ["each", "each"], ...seeds.map((seed) => [seed, `seed ${seed}`])]);
 offer("zoom", [["whole run", ""], ...switches.map((x) => [`switch at ${x}`, [x, switches[0] / 2]])]);

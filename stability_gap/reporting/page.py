@@ -12,12 +12,15 @@ from plotly.offline import get_plotlyjs
 
 from stability_gap import __version__
 from stability_gap.analysis import comparisons
-from stability_gap.analysis.collect import Item, Problem, Where, collect
-from stability_gap.analysis.pooling import Summary, pool, summarise_items
+from stability_gap.analysis.collect import Item, Problem, collect, note
+from stability_gap.analysis.conditions import OUTDATED
+from stability_gap.analysis.filters import Tasks, Where
+from stability_gap.analysis.pooling import pool
+from stability_gap.analysis.summary import Summary, summarise_items
 from stability_gap.config.identity import show
 from stability_gap.config.overrides import command_for
 from stability_gap.errors import InputError, printable
-from stability_gap.metrics.definitions import DECIMALS, THESIS_METRICS, Metrics
+from stability_gap.metrics.definitions import DECIMALS, MAIN_METRICS, Metrics
 from stability_gap.reporting import charts
 from stability_gap.reporting.comparison_tables import (
     differences_table,
@@ -47,26 +50,32 @@ def _view(table: Table) -> dict[str, Any]:
     return {"header": table.header, "rows": [list(map(_cell, row)) for row in table.rows]}
 
 
+def _state(run: Item[_Shown]) -> str:
+    flags = {"diverged": run.diverged, "collapsed": run.collapsed, "copy": run.copy}
+    flags[OUTDATED] = run.conditions[OUTDATED]
+    return ", ".join(flag for flag, is_set in flags.items() if is_set)
+
+
 def _runs_table(labels: Sequence[str], runs: Sequence[Sequence[Item[_Shown]]]) -> Table:
     rows: list[list[Cell]] = [
         [
             label,
             show(run.seed),
-            *(Number(run.value.metrics.overall[m], decimals=DECIMALS[m]) for m in THESIS_METRICS),
-            "diverged" if run.diverged else "",
+            *(Number(run.value.metrics.overall[m], decimals=DECIMALS[m]) for m in MAIN_METRICS),
+            _state(run),
             str(run.folder),
             run.value.command,
         ]
         for label, own in zip(labels, runs, strict=True)
         for run in own
     ]
-    return Table(["configuration", "seed", *THESIS_METRICS, "state", "folder", "command"], rows)
+    return Table(["configuration", "seed", *MAIN_METRICS, "state", "folder", "command"], rows)
 
 
 def _chart_run(run: Item[_Shown]) -> dict[str, Any]:
     overall = run.value.metrics.overall
     facts = {"seed": show(run.seed), "diverged": run.diverged}
-    return facts | {"ACC": overall["ACC"], "GD": overall["GD"]} | run.value.lines
+    return facts | {name: overall[name] for name in ("ACC", "GD", "depth")} | run.value.lines
 
 
 def _compare(
@@ -77,7 +86,7 @@ def _compare(
     except InputError as error:
         if baseline:
             raise
-        return [], [Problem("", "note", f"no comparisons were made. {error}")]
+        return [], [note(f"no comparisons were made. {error}")]
 
 
 def build_page(
@@ -87,23 +96,23 @@ def build_page(
     where: Where,
     metrics: Sequence[str] | None,
     baseline: Where,
+    tasks: Tasks = None,
 ) -> tuple[str, list[Problem]]:
     lines = charts.Lines()
 
     def measure(run: Run) -> _Shown:
-        return _Shown(measure_run(run, variant), command_for(run.record), lines.of_run(run))
+        return _Shown(measure_run(run, variant, tasks), command_for(run.record), lines.of_run(run))
 
-    items, problems = collect(folders, measure, where)
-    measured = [Item(i.folder, i.settings, i.seed, i.diverged, i.value.metrics) for i in items]
-    summary = summarise_items(measured, problems)
+    items, problems = collect(folders, measure, where, tasks)
+    measured = [item.with_value(item.value.metrics) for item in items]
+    summary = summarise_items(measured, problems, tasks=tasks)
     runs = [group.runs for group in pool(items, include_diverged=True)]
     labels = [printable(group.label(summary.keys)) for group in summary.groups]
-    compared = metrics or comparisons.COMPARED
-    differences, notes = _compare(summary, compared, baseline)
+    differences, notes = _compare(summary, metrics or comparisons.COMPARED, baseline)
     problems = summary.problems + notes
     tables = {
         "summary": summary_table(summary, metrics, floors=True),
-        "intervals": intervals_table(summary, compared),
+        "intervals": intervals_table(summary, metrics or comparisons.DESCRIBED),
         "differences": differences_table(differences),
         "runs": _runs_table(labels, runs),
     }

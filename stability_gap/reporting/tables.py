@@ -5,7 +5,7 @@ import io
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from stability_gap.config.identity import show
@@ -54,13 +54,12 @@ class Table:
         columns = range(len(self.header))
         return [i for i in columns if not any(isinstance(row[i], Number) for row in self.rows)]
 
-
-def mark_best(numbers: Sequence[Number], direction: int) -> list[Number]:
-    """Bold the highest mean for direction 1 and the lowest for -1, where there is a choice."""
-    scores = [direction * number.mean for number in numbers if not math.isnan(number.mean)]
-    if not direction or len(scores) < 2:
-        return list(numbers)
-    return [replace(number, bold=direction * number.mean == max(scores)) for number in numbers]
+    def with_remarks(self, title: str, remarks: Sequence[str]) -> "Table":
+        """Append a column of text, unless it is empty."""
+        if not any(remarks):
+            return self
+        rows = [[*row, remark] for row, remark in zip(self.rows, remarks, strict=True)]
+        return Table([*self.header, title], rows)
 
 
 def align(rows: Sequence[Sequence[str]], left: Sequence[int]) -> str:

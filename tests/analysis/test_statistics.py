@@ -22,6 +22,8 @@ def test_the_floor_of_the_thesis_protocol():
     assert floor["GD_floor"] == pytest.approx(0.5, abs=0.06)
     assert floor["TBP_floor"] == pytest.approx(258, abs=15)
     assert floor["min-ACC_floor"] == pytest.approx(94.7, abs=0.06)
+    # An evaluation has a deviation of 0.386, and the least of 500 normal values is -3.04.
+    assert floor["depth_floor"] == pytest.approx(3.04 * 0.386, abs=0.07)
 
 
 @pytest.mark.parametrize(
@@ -48,8 +50,8 @@ def test_the_floor_is_what_frozen_models_show(level, samples, size, every, varia
 def test_a_frozen_network_on_fixed_images_has_no_gap(fixed):
     curves = experiment("optimizer.lr=0", fixed).run().curves
     metrics = measure_curves(curves, [Sampling(1, 1)] * 2, "thesis")
-    assert [metrics.overall[m] for m in FLOORED] == [0, curves.accuracy[0, 0], 0]
-    assert list(metrics.floor.values()) == pytest.approx([0, curves.accuracy[0, 0], 0])
+    assert [metrics.overall[m] for m in FLOORED] == [0, curves.accuracy[0, 0], 0, 0]
+    assert list(metrics.floor.values()) == pytest.approx([0, curves.accuracy[0, 0], 0, 0])
 
 
 def test_the_control_trains_on_no_new_data():

@@ -3,7 +3,8 @@ import shutil
 import pytest
 from helpers import ROOT, TINY, fake_run
 
-from stability_gap.analysis.pooling import Estimate, summarise_runs
+from stability_gap.analysis.pooling import Estimate
+from stability_gap.analysis.summary import summarise_runs
 from stability_gap.errors import InputError
 from stability_gap.papers.thesis import __main__ as thesis
 from stability_gap.papers.thesis import reproduce

@@ -96,6 +96,12 @@ def test_the_whole_benchmark(browser, call, tmp_path):
     assert browser.execute_script(f"{chart}.layout.xaxis.range") == [950, 1250]
 
     assert len(browser.find_elements(By.CSS_SELECTOR, "#tradeoff .scatterlayer .point")) == 132
+    each = stability_gap.load_runs(BENCHMARK, where={"optimizer": "adagrad"})
+    for metric in ("GD", "depth"):
+        choose(browser, "gap", metric)
+        drawn = browser.execute_script("return document.getElementById('tradeoff').data[0].y")
+        assert drawn == pytest.approx(list(each[metric]))
+    assert column(browser, "runs", "area")[0] == f"{each['area'][0]:.1f}"
     heading = browser.find_element(By.XPATH, "//table[@id='summary']//th[.='FORG']")
     for descending in (False, True):
         heading.click()

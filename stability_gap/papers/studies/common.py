@@ -9,8 +9,9 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from stability_gap.analysis.collect import Item, collect, matches
+from stability_gap.analysis.collect import collect
 from stability_gap.analysis.comparisons import LEVEL, interval
+from stability_gap.analysis.filters import matches
 from stability_gap.analysis.pooling import Group, paired, pool
 from stability_gap.analysis.statistics import bootstrap_interval, holm, p_value
 from stability_gap.errors import InputError
@@ -42,9 +43,7 @@ class Study:
         for problem in problems:
             print(problem, file=sys.stderr)
         self._runs = {item.folder: item.value for item in items}
-        measured = [
-            Item(i.folder, i.settings, i.seed, i.diverged, measure_run(i.value)) for i in items
-        ]
+        measured = [item.with_value(measure_run(item.value)) for item in items]
         self.groups = pool(measured, include_diverged=True)
 
     def one(self, where: Mapping[str, Any]) -> Measured:

@@ -1,0 +1,110 @@
+"""What a run's numbers depend on beyond its settings, and which runs are alike in that."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from stability_gap.analysis.filters import Tasks
+from stability_gap.metrics.curves import Curves, Steps
+from stability_gap.runs.corrections import outdated_reason
+from stability_gap.runs.measuring import sizes_of
+from stability_gap.runs.store import Run
+
+Thing = TypeVar("Thing")
+Conditions = dict[str, Any]
+
+# Each condition, and the aspect of an experiment that it describes.
+CONDITIONS = {
+    "data_sha256": "data",
+    "init_weights_sha256": "initial weights",
+    "test_size": "test set",
+    "eval_spacing": "evaluation schedule",
+    "tasks_measured": "tasks measured",
+}
+OUTDATED = "outdated"
+_OPTIONAL = ("data_sha256", "init_weights_sha256", "test_size")  # None if a run does not say.
+_DIGITS = 12  # Of a digest.
+_AFTER_SWITCH = np.arange(1, 11)  # The steps in which a plunge is to be expected.
+
+
+def conditions_of(run: Run, tasks: Tasks = None) -> Conditions:
+    """Return the `CONDITIONS` of a run as far as they concern `tasks`, and `outdated`."""
+    curves, sizes = run.curves, sizes_of(run)
+    chosen = [t for t in range(curves.tasks) if tasks is None or t + 1 in tasks]
+    measured = [t for t in chosen if len(curves.task(t)[0])]
+    digests = {key: run.record.get(key) for key in ("data_sha256", "init_weights_sha256")}
+    return {
+        **{key: str(digest)[:_DIGITS] if digest else None for key, digest in digests.items()},
+        # The total, since a seed that shuffles the classes also moves images between the tasks.
+        "test_size": sum(sizes[t] for t in chosen) if sizes else None,
+        "eval_spacing": _spacing(curves, measured),
+        "tasks_measured": tuple(t + 1 for t in measured),
+        OUTDATED: outdated_reason(run) is not None,
+    }
+
+
+def _spacing(curves: Curves, tasks: list[int]) -> int | tuple[int, int]:
+    """Return the usual steps between evaluations, and those after a switch if they differ.
+
+    Medians let a log that lacks a row here and there count as evaluated like a whole one.
+    """
+    usual, after_switch = [], []
+    for task in [t for t in tasks if t < curves.tasks - 1] or tasks:
+        steps, _ = curves.task(task)
+        span = np.linspace(curves.bounds[task] + 1, curves.bounds[-1], 101)
+        usual.append(_median_spacing(steps, span, curves.bounds[-1]))
+        for switch in curves.switches[task:]:
+            after_switch.append(_median_spacing(steps, switch + _AFTER_SWITCH, curves.bounds[-1]))
+    widest = max(usual, default=0)
+    widest_after_switch = max(after_switch, default=widest)
+    return widest if widest == widest_after_switch else (widest, widest_after_switch)
+
+
+def _median_spacing(steps: Steps, around: Any, end: int) -> int:
+    """Return the median distance between the two evaluations that enclose each of `around`."""
+    edges = np.concatenate([[0], steps, [end]])
+    distances = np.diff(edges)[np.searchsorted(edges, np.minimum(around, end)) - 1]
+    return int(np.sort(distances)[(len(distances) - 1) // 2])
+
+
+def like_sets(
+    things: Iterable[Thing],
+    settings: Callable[[Thing], Hashable],
+    conditions: Callable[[Thing], Mapping[str, Any]],
+) -> list[list[Thing]]:
+    """Split `things` into sets that agree in their `settings` and their `CONDITIONS`.
+
+    One that leaves a condition open joins those that state it, unless they disagree on it.
+    """
+    stated: dict[Hashable, list[tuple[Thing, tuple[Any, ...]]]] = {}
+    for thing in things:
+        own = conditions(thing)
+        required = tuple(own[key] for key in CONDITIONS if key not in _OPTIONAL)
+        optional = tuple(own[key] for key in _OPTIONAL)
+        stated.setdefault((settings(thing), required), []).append((thing, optional))
+    sets: dict[Hashable, list[Thing]] = {}
+    for key, members in stated.items():
+        completed = _completed({optional for _, optional in members})
+        for thing, optional in members:
+            sets.setdefault((key, completed[optional]), []).append(thing)
+    return list(sets.values())
+
+
+def _completed(rows: set[tuple[Any, ...]]) -> dict[tuple[Any, ...], tuple[Any, ...]]:
+    """Map each row to the one fullest row that agrees with all it states, or else to itself."""
+
+    def extends(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+        return a != b and all(y is None or x == y for x, y in zip(a, b, strict=True))
+
+    fullest = [row for row in rows if not any(extends(other, row) for other in rows)]
+    found = {row: [full for full in fullest if extends(full, row)] for row in rows}
+    return {row: fuller[0] if len(fuller) == 1 else row for row, fuller in found.items()}
+
+
+def merged(conditions: Iterable[Conditions]) -> Conditions:
+    """Return the conditions of a set of like runs: all that any of them states."""
+    result: Conditions = {}
+    for own in conditions:
+        result |= {key: value for key, value in own.items() if result.get(key) is None}
+    return result

@@ -1,0 +1,163 @@
+"""The pooled metrics of stored runs, with notes on what could mislead a reader of them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stability_gap.analysis.collect import Item, Problem, collect, note
+from stability_gap.analysis.columns import renaming_notes, setting_columns
+from stability_gap.analysis.conditions import CONDITIONS, OUTDATED
+from stability_gap.analysis.filters import Tasks, Where
+from stability_gap.analysis.pooling import Group, count, differing, estimate, noise_floor, pool
+from stability_gap.analysis.ranking import aspect_of, best_per_optimizer, like_groups, unlike_in
+from stability_gap.config.identity import show
+from stability_gap.metrics.definitions import METRICS, Metrics, added_last
+from stability_gap.metrics.noise import FLOORED, FLOORS
+from stability_gap.runs.measuring import measure_run
+
+# Of the rows for programs, and of the tables for reading.
+_OUR_COLUMNS = {
+    *("n", "windows", "never_recovered", "diverged", "collapsed", "copies", OUTDATED),
+    *(*METRICS, *(f"{metric}_se" for metric in METRICS), *FLOORS, *CONDITIONS),
+    *("never recovered", "flags", *(f"{metric} floor" for metric in FLOORED)),
+}
+_MOST_NAMED = 5  # Configurations in one note.
+
+
+@dataclass(frozen=True)
+class Summary:
+    groups: list[Group[Metrics]]
+    keys: list[str]  # The settings that differ.
+    problems: list[Problem]
+    tasks: Tasks = None
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The column of each of `keys`."""
+        return setting_columns(self.keys, _OUR_COLUMNS)
+
+    @property
+    def conditions(self) -> list[str]:
+        """The conditions that differ, unless a setting shows that already."""
+        explained = set(map(aspect_of, self.keys))
+        if all(g.measures_all_tasks for g in self.groups):
+            explained.add(CONDITIONS["tasks_measured"])
+        shown = []
+        for key, aspect in CONDITIONS.items():
+            varies = len({group.conditions[key] for group in self.groups} - {None}) > 1
+            if (varies and aspect not in explained) or any(key in g.apart for g in self.groups):
+                shown.append(key)
+        return shown
+
+    def records(self, metrics: Sequence[str] = METRICS) -> list[dict[str, Any]]:
+        """Return a flat row per configuration."""
+        columns, conditions, rows = self.columns, self.conditions, []
+        for group in self.groups:
+            numbers: dict[str, Any] = {"n": len(group.runs)}
+            for metric in metrics:
+                value = estimate(group, metric)
+                numbers |= {metric: value.mean, f"{metric}_se": value.se}
+            numbers |= {what: count(group, what) for what in ("windows", "never_recovered")}
+            numbers["diverged"] = group.diverged
+            numbers |= {f"{m}_floor": noise_floor(group, m) for m in FLOORED if m in metrics}
+            rows.append(
+                {column: group.setting(key) for key, column in columns.items()}
+                | added_last(numbers)
+                | {"collapsed": group.collapsed, "copies": group.copies, OUTDATED: group.outdated}
+                | {key: group.conditions[key] for key in conditions}
+            )
+        return rows
+
+
+def summarise_runs(
+    roots: Iterable[Path],
+    variant: str = "thesis",
+    where: Where | None = None,
+    best: str | None = None,
+    include_diverged: bool = False,
+    tasks: Tasks = None,
+) -> Summary:
+    """Read, measure and pool the runs below `roots`."""
+    items, problems = collect(roots, lambda run: measure_run(run, variant, tasks), where, tasks)
+    return summarise_items(items, problems, best, include_diverged, tasks)
+
+
+def summarise_items(
+    items: Sequence[Item[Metrics]],
+    problems: list[Problem],
+    best: str | None = None,
+    include_diverged: bool = False,
+    tasks: Tasks = None,
+) -> Summary:
+    """Pool measured runs. `best` names a metric, and keeps each optimizer's best setting by it."""
+    groups = pool(items, include_diverged)
+    keys = differing(groups)
+    if best:
+        groups = best_per_optimizer(groups, best)
+    labels = {group: group.label(keys) for group in groups}
+    notes = [*_coverage_notes(labels), *_ranking_notes(labels, best), *_metric_notes(labels)]
+    if any(item.diverged for item in items):
+        notes.append(f"diverged runs are {'in' if include_diverged else 'left out of'} the means")
+    if tasks:
+        notes.append(f"the metrics are those of task {','.join(map(str, tasks))} alone")
+    renamed = renaming_notes(setting_columns(keys, _OUR_COLUMNS))
+    return Summary(groups, keys, [*problems, *map(note, notes), *renamed], tasks)
+
+
+def _coverage_notes(labels: dict[Group[Metrics], str]) -> list[str]:
+    notes, sparse = [], 1
+    for group, label in labels.items():
+        for metric in METRICS:
+            if 0 < (n := estimate(group, metric).n) < len(group.runs):
+                notes.append(f"{label}: {metric} is defined in only {n} of {len(group.runs)} runs")
+        resolutions = (run.value.resolution for run in group.runs if run.value.counts["windows"])
+        sparse = max([sparse, *resolutions])
+    if sparse > 1:
+        notes.append(f"evaluations are up to {sparse} steps apart and can miss the bottom of a gap")
+    return notes
+
+
+def _ranking_notes(labels: dict[Group[Metrics], str], best: str | None) -> list[str]:
+    notes = []
+    first, *others = like_groups(list(labels))
+    if others:
+        aspects = {aspect for other in others for aspect in unlike_in(first[0], other[0])}
+        notes.append(
+            f"these configurations differ in {', '.join(sorted(aspects))}, "
+            "so each is ranked only against its like"
+        )
+    if single := [label for group, label in labels.items() if len(group.runs) == 1]:
+        notes.append(f"a single run has no standard error, and is never bold: {_listed(single)}")
+    if best and (flagged := [label for group, label in labels.items() if group.flags]):
+        notes.append(
+            f"no setting qualifies as the best, so a flagged one stands in: {_listed(flagged)}"
+        )
+    return notes
+
+
+def _metric_notes(labels: dict[Group[Metrics], str]) -> list[str]:
+    notes = []
+    for group, label in labels.items():
+        plunges = [
+            (gap, f"seed {show(run.seed)}, task {old} during task {new}")
+            for run in group.runs
+            for (old, new), gap in run.value.missed_plunges.items()
+        ]
+        if plunges:
+            gap, place = max(plunges, key=lambda plunge: plunge[0].depth - plunge[0].GD)
+            notes.append(
+                f"{label}: GD misses a plunge in {len(plunges)} of {count(group, 'windows')} "
+                f"windows; at worst ({place}) GD is {gap.GD:z.2f} and depth {gap.depth:.2f}"
+            )
+    capped = [labels[g] for g in labels if 0 < count(g, "windows") == count(g, "never_recovered")]
+    if capped:
+        notes.append(
+            f"no window recovers, so TBP is at its ceiling; read area and FORG: {_listed(capped)}"
+        )
+    return notes
+
+
+def _listed(names: Sequence[str]) -> str:
+    rest = len(names) - _MOST_NAMED
+    return "; ".join(names[:_MOST_NAMED]) + (f"; and {rest} more" if rest > 0 else "")
