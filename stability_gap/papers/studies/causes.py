@@ -31,7 +31,7 @@ def momentum(root: Path) -> Section:
             depth,
             shifted,
             [groups[s, mu] for s in stable],
-            "GD",
+            "depth",
             color=colour,
             label=f"momentum {mu}",
         )
@@ -43,11 +43,13 @@ def momentum(root: Path) -> Section:
     depth.set_xscale("log")
     depth.set_xticks(STEPS, [f"{step:g}" for step in STEPS])
     depth.xaxis.set_minor_formatter(NullFormatter())
-    dress(depth, x="Effective step, lr / (1 − momentum)", y="GD (points)")
+    dress(depth, x="Effective step, lr / (1 − momentum)", y="Depth (points)")
     dress(curves, [SWITCH], "Updates, at an effective step of 0.3", "Task 1 accuracy (%)")
     depth.legend(fontsize=FONT, frameon=False)
     rows: list[list[Cell]] = [
-        [f"{s:g}", *(cell(groups[s, mu], "GD") for mu in MOMENTA)] for s in STEPS
+        [metric, f"{s:g}", *(cell(groups[s, mu], metric) for mu in MOMENTA)]
+        for metric in ("depth", "GD")
+        for s in STEPS
     ]
     pairs = {
         f"Momentum 0.9 minus 0.5, at step {s:g}": (groups[s, 0.9], groups[s, 0.5]) for s in STEPS
@@ -56,9 +58,9 @@ def momentum(root: Path) -> Section:
     }
     parts = {
         "momentum_depths": Table(
-            ["GD at effective step", *(f"Momentum {m}" for m in MOMENTA)], rows
+            ["Metric", "Effective step", *(f"Momentum {m}" for m in MOMENTA)], rows
         ),
-        "momentum_differences": differences(pairs, ["GD", "ACC"]),
+        "momentum_differences": differences(pairs, ["depth", "GD", "area", "ACC"]),
     }
     return Section(parts, {"momentum": figure})
 
@@ -88,11 +90,21 @@ def moments(root: Path) -> Section:
     lengths.set_yscale("log")
     dress(lengths, [SWITCH], "Updates", "Length of the update")
     figure.legend(loc="outside lower center", ncols=4, fontsize=FONT - 1, frameon=False)
-    adam, *changed, _ = groups
+    adam, *changed, rmsprop = groups
     pairs = {f"{name}, minus Adam": (groups[name], groups[adam]) for name in changed}
     pairs["Both, minus the quick second moment"] = (groups["Both"], groups[changed[1]])
-    parts = {
-        "moments_means": means("After the switch", groups, ["GD", "min-ACC", "ACC"]),
-        "moments_differences": differences(pairs, ["GD", "min-ACC"]),
+    pairs["Both, minus no first moment"] = (groups["Both"], groups[changed[0]])
+    pairs["Both, minus RMSprop"] = (groups["Both"], groups[rmsprop])
+    plunges = {run.seed: run.value.windows[1, 2] for run in groups[changed[0]].runs}
+    seed, worst = max(plunges.items(), key=lambda item: item[1].depth - item[1].GD)
+    parts: dict[str, Table | str] = {
+        "moments_plunge": (
+            f"seed {seed} falls from {worst.base:.1f}% to {worst.lowest:.1f}% and has a GD of "
+            f"{worst.GD:.2f}"
+        ),
+        "moments_means": means(
+            "After the switch", groups, ["depth", "GD", "area", "ACC", "anytime-ACC"]
+        ),
+        "moments_differences": differences(pairs, ["depth", "GD", "area"]),
     }
     return Section(parts, {"moments": figure})

@@ -1,5 +1,6 @@
 """How much of the published gaps is sampling noise, and how much is training jitter."""
 
+import math
 from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
@@ -57,57 +58,69 @@ def _order(values: Mapping[str, float], metric: str) -> list[str]:
     return sorted(values, key=lambda name: -DIRECTION[metric] * values[name])
 
 
+def _noise_table(
+    metric: str,
+    sampled: Mapping[str, Measured],
+    whole: Mapping[str, Measured],
+    simulated: Mapping[str, float],
+) -> tuple[Table, int]:
+    """Return what sampling does to a metric, and for how many optimizers the simulation agrees."""
+    rows: list[list[Cell]] = []
+    inside = 0
+    for name, label in NAMES.items():
+        published = TABLE6[CHOSEN[name]].get(metric)
+        plain = published.mean if published else math.nan, noise_floor(sampled[name], metric)
+        plain_cells = [Number(x, decimals=DECIMALS[metric]) for x in plain]
+        both = cell(sampled[name], metric), cell(whole[name], metric)
+        moved = difference(sampled[name], whole[name], metric)
+        inside += moved.ends[0] <= simulated[name] <= moved.ends[1]
+        expected = Number(simulated[name], decimals=DECIMALS[metric])
+        rows.append([label, *plain_cells, *both, moved, expected])
+    header = ["Published", "Floor", "Sampled", "Whole set", "Noise, seen", "Noise, simulated"]
+    return Table([metric, *header], rows), inside
+
+
+def _ranking_table(whole: Mapping[str, Measured]) -> Table:
+    rows: list[list[Cell]] = []
+    for metric in (*FLOORED, "area"):
+        exact = {name: estimate(group, metric).mean for name, group in whole.items()}
+        cells = {name: TABLE6[CHOSEN[name]].get(metric) for name in NAMES}
+        published = {name: value.mean for name, value in cells.items() if value}
+        orders = (", ".join(NAMES[n] for n in _order(v, metric)) for v in (published, exact))
+        rows.append([metric, *orders])
+    return Table(["Best first", "Published", "Whole set"], rows)
+
+
+def _control_table(whole: Mapping[str, Measured], control: Mapping[str, Measured]) -> Table:
+    rows: list[list[Cell]] = [
+        [m, label, cell(whole[n], m), cell(control[n], m), difference(whole[n], control[n], m)]
+        for m in ("GD", "depth", "area", "TBP")
+        for n, label in NAMES.items()
+    ]
+    return Table(["Metric", "Optimizer", "New data", "Control", "Difference"], rows)
+
+
 def section(root: Path) -> Section:
     whole_runs = Study(root, "whole_test_set")
     whole, control = five(whole_runs), five(Study(root, "control"))
     seeds = [run.seed for run in whole["sgd"].runs]
     chosen = Study(root, "benchmark", {"seed": seeds})
     chosen.groups = [g for g in chosen.groups if g.setting("optimizer.momentum") in (None, 0.9)]
-    sampled = five(chosen)
-    predicted = {name: _with_noise(whole_runs, group) for name, group in whole.items()}
+    noisy = {name: _with_noise(whole_runs, group) for name, group in whole.items()}
+    simulated = {m: {n: noisy[n][m] - estimate(whole[n], m).mean for n in NAMES} for m in FLOORED}
     parts: dict[str, Table | str] = {"spread": _spread(chosen, whole_runs)}
     inside = 0
-    ranks: list[list[Cell]] = []
     for metric in FLOORED:
-        published = {name: TABLE6[CHOSEN[name]][metric].mean for name in NAMES}
-        exact = {name: estimate(group, metric).mean for name, group in whole.items()}
-        rows: list[list[Cell]] = []
-        for name, label in NAMES.items():
-            plain = published[name], noise_floor(sampled[name], metric)
-            plain_cells = [Number(x, decimals=DECIMALS[metric]) for x in plain]
-            expected = Number(predicted[name][metric] - exact[name], decimals=DECIMALS[metric])
-            both = cell(sampled[name], metric), cell(whole[name], metric)
-            moved = difference(sampled[name], whole[name], metric)
-            inside += moved.ends[0] <= expected.mean <= moved.ends[1]
-            rows.append([label, *plain_cells, *both, moved, expected])
-        header = ["Published", "Floor", "Sampled", "Whole set", "Noise, seen", "Noise, simulated"]
-        parts[metric.replace("-", "_")] = Table([metric, *header], rows)
-        ranks.append(
-            [
-                metric,
-                *(", ".join(map(NAMES.__getitem__, _order(v, metric))) for v in (published, exact)),
-            ]
-        )
-    shares = {n: predicted[n]["GD"] - estimate(whole[n], "GD").mean for n in NAMES}
+        table, agreeing = _noise_table(metric, five(chosen), whole, simulated[metric])
+        parts[metric.replace("-", "_")] = table
+        inside += agreeing
     parts["shares"] = ", ".join(
-        f"{shares[n] / TABLE6[CHOSEN[n]]['GD'].mean:.0%} for {NAMES[n]}" for n in NAMES
+        f"{simulated['GD'][n] / TABLE6[CHOSEN[n]]['GD'].mean:.0%} for {NAMES[n]}" for n in NAMES
     )
     parts["inside"] = f"{inside} of {len(FLOORED) * len(NAMES)}"
-    parts["ranking"] = Table(["Best first", "Published", "Whole set"], ranks)
+    parts["ranking"] = _ranking_table(whole)
     order = _order({name: estimate(group, "GD").mean for name, group in whole.items()}, "GD")
     neighbours = {f"{NAMES[b]} minus {NAMES[a]}": (whole[b], whole[a]) for a, b in pairwise(order)}
-    parts["neighbours"] = differences(neighbours, FLOORED)
-    parts["control"] = Table(
-        ["Optimizer", "GD", "GD of the control", "Due to new data", "TBP of the control"],
-        [
-            [
-                label,
-                cell(whole[n], "GD"),
-                cell(control[n], "GD"),
-                difference(whole[n], control[n], "GD"),
-                cell(control[n], "TBP"),
-            ]
-            for n, label in NAMES.items()
-        ],
-    )
+    parts["neighbours"] = differences(neighbours, [*FLOORED, "area"])
+    parts["control"] = _control_table(whole, control)
     return Section(parts, {})

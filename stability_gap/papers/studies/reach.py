@@ -4,12 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from stability_gap.analysis.comparisons import COMPARED
 from stability_gap.papers.studies.common import Section, Study, cell, differences, marks, means
 from stability_gap.papers.studies.noise import five
 from stability_gap.papers.thesis.results import NAMES
 from stability_gap.reporting.plots import FONT, OPTIMIZER_COLOURS, PALETTE, dress, new_figure
 from stability_gap.reporting.tables import Cell, Table
+
+SHOWN = ("depth", "GD", "area", "TBP", "min-ACC", "ACC", "anytime-ACC")
 
 
 def ten_tasks(root: Path) -> Section:
@@ -40,8 +41,8 @@ def ten_tasks(root: Path) -> Section:
     compared = (sgd, low), (sgd, rmsprop), (nag, rmsprop)
     pairs = {f"{a} minus {b}": (groups[a], groups[b]) for a, b in compared}
     parts = {
-        "ten_means": means("Optimizer", groups, COMPARED),
-        "ten_differences": differences(pairs, COMPARED),
+        "ten_means": means("Optimizer", groups, SHOWN),
+        "ten_differences": differences(pairs, SHOWN),
     }
     return Section(parts, {"ten_tasks": figure})
 
@@ -56,13 +57,15 @@ def ranking(root: Path) -> Section:
     figure = new_figure(2.3)
     for axes, (title, groups) in zip(figure.subplots(1, 3), settings.items(), strict=True):
         for place, (name, group) in enumerate(groups.items()):
-            marks(axes, [place], [group], "GD", color=OPTIMIZER_COLOURS[name])
+            colour = OPTIMIZER_COLOURS[name]
+            marks(axes, [place - 0.14], [group], "depth", color=colour)
+            marks(axes, [place + 0.14], [group], "GD", color=colour, markerfacecolor="white")
         axes.set_xticks(range(5), NAMES.values(), rotation=30)
         axes.set_ylim(bottom=0)
         axes.set_title(title, fontsize=FONT)
-        dress(axes, y="GD (points)")
+        dress(axes, y="Depth (filled), GD (hollow)")
     parts = {}
-    for metric in ("GD", "ACC"):
+    for metric in ("depth", "GD", "area", "ACC"):
         rows: list[list[Cell]] = [
             [label, *(cell(groups[name], metric) for groups in settings.values())]
             for name, label in NAMES.items()
@@ -75,11 +78,12 @@ def ranking(root: Path) -> Section:
         if name != "rmsprop"
     }
     return Section(
-        parts | {"ranking_differences": differences(pairs, ["GD", "min-ACC"])}, {"ranking": figure}
+        parts | {"ranking_differences": differences(pairs, ["depth", "GD", "area"])},
+        {"ranking": figure},
     )
 
 
 def split_mnist(root: Path) -> Section:
     (group,) = Study(root, "split_mnist_replay").groups
-    metrics = ("ACC", "FORG", "min-ACC", "WC-ACC", "WF-10", "WF-100")
+    metrics = ("ACC", "FORG", "min-ACC", "WC-ACC", "WF-10", "WF-100", "depth")
     return Section({"split_mnist": means("Method", {"Replay": group}, metrics)}, {})

@@ -23,11 +23,18 @@ TRIALS = {
 COLOURS = {
     n: OPTIMIZER_COLOURS.get(n, PALETTE[-1]) for n in ("sgd", "rmsprop", "adam", "schedulefree")
 }
-SHOWN = ("GD", "ACC", "min-ACC", "TBP")
+SHOWN = ("depth", "GD", "area", "TBP", "min-ACC", "ACC", "anytime-ACC")
 
 
 def _score(group: Measured) -> tuple[float, float]:
-    return estimate(group, "ACC").mean, estimate(group, "GD").mean
+    return estimate(group, "ACC").mean, estimate(group, "depth").mean
+
+
+def _ratio(first: Measured, second: Measured, metric: str) -> str:
+    """Return the mean over the seeds of `first` over `second`, with its interval."""
+    above, below = ([run.value.overall[metric] for run in group.runs] for group in (first, second))
+    mean, low, high, _ = bootstrap_interval(np.divide(above, below))
+    return Number(mean, ends=(low, high)).text()
 
 
 def smallest_gap(root: Path) -> Section:
@@ -38,9 +45,10 @@ def smallest_gap(root: Path) -> Section:
         for trial in TRIALS
     }
     least = _score(trials["rmsprop", ("keep", 0, None)])[0]
-    winner = min((g for g in trials.values() if _score(g)[0] >= least), key=lambda g: _score(g)[1])
+    accurate = [group for group in trials.values() if _score(group)[0] >= least]
+    winners = [min(accurate, key=lambda g: estimate(g, m).mean) for m in ("GD", "depth", "area")]
     (preset,), rmsprop = final.groups, rivals.one({"optimizer": "rmsprop"})
-    if any(winner.setting(key) != preset.setting(key) for key in ("optimizer", *KEYS)):
+    if any(w.setting(key) != preset.setting(key) for w in winners for key in ("optimizer", *KEYS)):
         raise InputError("The runs of smallest_gap are not those of the search's winner.")
 
     figure = new_figure(3.2)
@@ -51,7 +59,7 @@ def smallest_gap(root: Path) -> Section:
         trade.plot([], [], color=colour, linewidth=4, label=name)
     for label, marker in TRIALS.values():
         trade.plot([], [], marker, color="0.5", markersize=5, label=label)
-    dress(trade, x="ACC on the validation split (%)", y="GD (points)")
+    dress(trade, x="ACC on the validation split (%)", y="Depth (points)")
     figure.legend(loc="outside lower center", ncols=5, fontsize=FONT - 1, frameon=False)
     lines = (rivals, rmsprop, COLOURS["rmsprop"], "RMSprop"), (final, preset, "0.2", "averaged")
     for study, group, colour, label in lines:
@@ -64,14 +72,12 @@ def smallest_gap(root: Path) -> Section:
         [label, *("{1:.2f} at {0:.2f}".format(*_score(trials[name, trial])) for name in COLOURS)]
         for trial, (label, _) in TRIALS.items()
     ]
-    ours, theirs = ([run.value.overall["GD"] for run in group.runs] for group in (preset, rmsprop))
-    mean, low, high, _ = bootstrap_interval(np.divide(ours, theirs))
     parts: dict[str, Table | str] = {
-        "search": Table(["GD at ACC", *COLOURS], rows),
+        "search": Table(["depth at ACC", *COLOURS], rows),
         "smallest_means": means(
             "Whole test set", {"RMSprop": rmsprop, "The preset": preset}, SHOWN
         ),
         "smallest_differences": differences({"The preset minus RMSprop": (preset, rmsprop)}, SHOWN),
-        "smallest_ratio": Number(mean, ends=(low, high)).text(),
+        **{f"ratio_{m}": _ratio(preset, rmsprop, m) for m in ("depth", "GD", "area")},
     }
     return Section(parts, {"smallest_gap": figure})
