@@ -245,4 +245,5 @@ def _frame(
             constant = shared | {"seed": run.seed} | flags
             for column, values in table.items():
                 values.extend(own[column] if column in own else [constant[column]] * length)
-    return pd.DataFrame(table), renaming_notes(settings)
+    dtype = None if table["seed"] else object  # Pandas would make empty columns floats.
+    return pd.DataFrame(table, dtype=dtype), renaming_notes(settings)

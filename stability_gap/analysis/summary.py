@@ -22,7 +22,7 @@ _OUR_COLUMNS = {
     *(*METRICS, *(f"{metric}_se" for metric in METRICS), *FLOORS, *CONDITIONS),
     *("never recovered", "flags", *(f"{metric} floor" for metric in FLOORED)),
 }
-_MOST_NAMED = 5  # Configurations in one note.
+_MOST_NAMED = 5  # Configurations, in the notes on one matter.
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def _ranking_notes(labels: dict[Group[Metrics], str], best: str | None) -> list[
 
 
 def _metric_notes(labels: dict[Group[Metrics], str]) -> list[str]:
-    notes = []
+    missed = []
     for group, label in labels.items():
         plunges = [
             (gap, f"seed {show(run.seed)}, task {old} during task {new}")
@@ -146,10 +146,16 @@ def _metric_notes(labels: dict[Group[Metrics], str]) -> list[str]:
         ]
         if plunges:
             gap, place = max(plunges, key=lambda plunge: plunge[0].depth - plunge[0].GD)
-            notes.append(
+            text = (
                 f"{label}: GD misses a plunge in {len(plunges)} of {count(group, 'windows')} "
                 f"windows; at worst ({place}) GD is {gap.GD:z.2f} and depth {gap.depth:.2f}"
             )
+            missed.append((gap.depth - gap.GD, text))
+    notes = [text for _, text in sorted(missed, reverse=True)[:_MOST_NAMED]]
+    if len(missed) > _MOST_NAMED:
+        notes.append(
+            f"GD misses smaller plunges in {len(missed) - _MOST_NAMED} more configurations"
+        )
     capped = [labels[g] for g in labels if 0 < count(g, "windows") == count(g, "never_recovered")]
     if capped:
         notes.append(
