@@ -1,51 +1,69 @@
 """The recorder: accuracy per task after each update of anyone's PyTorch loop."""
 
-import json
 import os
 import shlex
 import sys
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
 from stability_gap.config.identity import folder_name
-from stability_gap.errors import InputError
+from stability_gap.errors import InputError, RunWarning
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.noise import FIXED
-from stability_gap.recording.testset import Batch, read_batches
+from stability_gap.recording.evaluator import Evaluator, Forward, Score
+from stability_gap.recording.labels import LabelCheck
+from stability_gap.recording.partial import PartialCurves
+from stability_gap.recording.settings import plain_settings
+from stability_gap.recording.skipped import SkippedSteps
+from stability_gap.recording.testset import read_batches, why_incomplete
 from stability_gap.reporting.summary import summarise
-from stability_gap.runs.curves import to_csv
 from stability_gap.runs.record import Record
 from stability_gap.runs.writer import Busy, RunWriter
 from stability_gap.utils import hardware
 from stability_gap.utils.checks import check_int
-from stability_gap.utils.files import write_atomically
-from stability_gap.utils.isolation import Weights, evaluating, snapshot, tensors
+from stability_gap.utils.isolation import tensors
 from stability_gap.utils.streams import Stream, generator
-
-Forward = Callable[[nn.Module, Any, int], Any]
-_RESERVED = ("source", "name", "seed", "eval", "bounds")
 
 
 class Recorder:
-    """Call `start_task` before a task's first update, and `step` after every update.
+    """Record a model's accuracy on every task during your own training loop, and store the run.
 
+    Training goes on exactly as it would without the recorder. Each evaluation goes to
+    `partial.csv` in the run's folder at once, where `python -m stability_gap.measure` reads it
+    even if the process is killed.
+
+    Args:
+        model: The classifier in training. With `DistributedDataParallel`, record on rank 0 only.
+        output_dir: The run gets a folder in it, which the attribute `folder` names.
+        name: Runs with one name and equal `settings` are pooled over their seeds.
+        seed: Labels the run and picks the subset of `samples`. It does not seed your training.
+        settings: What else tells this run from others, such as `{"lr": 0.1}`.
+        every: Steps between evaluations. Each task's last two steps are evaluated too.
+        samples: The size of a fixed subset of each test set, or None for all of it.
+        batch_size: For tensors and datasets. A data loader keeps its own batches.
+        forward: `forward(model, inputs, task)` returns scores or class numbers. Tasks count
+            from 0. By default it is `model(inputs)`.
+        overwrite: Whether a stored run of this name, seed and settings may be replaced.
+
+    Raises:
+        InputError: If an argument is invalid, or the run's folder is taken.
+
+    Example:
         with Recorder(model, "outputs", name="mine") as recorder:
-            for train, test in tasks:
-                recorder.start_task(test)
-                for batch in train:
+            for train_loader, test_data in tasks:
+                recorder.start_task(test_data)
+                for inputs, labels in train_loader:
                     ...
                     optimizer.step()
                     recorder.step()
-
-    Training goes on exactly as it would without the recorder. docs/recording.md has the arguments.
+        print(recorder.summary())
     """
 
     def __init__(
@@ -64,40 +82,27 @@ class Recorder:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-        self._model, self._forward = model, forward or (lambda model, inputs, task: model(inputs))
+        self._model, self._overwrite = model, overwrite
         self._seed, self._every = check_int("seed", seed, 0), check_int("every", every, 1)
         self._samples = None if samples is None else check_int("samples", samples, 1)
         self._batch_size = check_int("batch_size", batch_size, 1)
-        self._config = _plain(settings or {}) | {
+        config = plain_settings(settings or {}) | {
             "source": "recorder",
             "name": str(name),
             "seed": self._seed,
             "eval": {"every": self._every, "samples": self._samples or "all", "resample": False},
         }
-        self.folder = Path(output_dir).expanduser().absolute() / folder_name(self._config)
-        self._tests: list[list[Batch]] = []
-        self._starts: list[int] = []
-        self._rows: dict[int, dict[int, float]] = {}
+        self.folder = Path(output_dir).expanduser().absolute() / folder_name(config)
+        self._writer = RunWriter(self.folder, config, wait=False)
+        self._lock: ExitStack | None = self._take_folder()  # None once recording has ended.
+        self._can_store = True
+        self._evaluator = Evaluator(model, forward)
+        self._skipped = SkippedSteps(self._evaluator)
+        self._partial = PartialCurves(self.folder)
+        self._label_checks: dict[int, LabelCheck] = {}  # By task, until it has had its warning.
         self._step = 0
         self._diverged_at: int | None = None
-        self._recent: dict[int, Weights] = {}  # Of the last two steps, which may end a task.
-        self._began, self._closed = time.perf_counter(), False
-        self._writer = RunWriter(self.folder, self._config, wait=False)
-        self._claim = self._take_folder(overwrite)
-
-    def _take_folder(self, overwrite: bool) -> ExitStack:
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(self._writer)
-            except Busy:
-                raise InputError(f"Another recorder is writing to {self.folder}.") from None
-            if self._writer.has_run() and not overwrite:
-                raise InputError(
-                    f"{self.folder} already holds a run with this name, seed and settings. "
-                    "Change one of them, or pass overwrite=True."
-                )
-            self._writer.begin()
-            return stack.pop_all()
+        self._began = time.perf_counter()
 
     def __enter__(self) -> Self:
         return self
@@ -105,136 +110,167 @@ class Recorder:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
             self.close()
-        elif not self._closed:
-            self._closed = True
-            with self._claim:
-                self._salvage(error)
+        elif self._lock is not None:
+            lock, self._lock, self._can_store = self._lock, None, False
+            with lock:
+                with suppress(Exception):  # What stopped the loop may have broken the model.
+                    self._end_task()
+                self._note_failure(error)
 
     def start_task(self, test_data: Any) -> None:
-        """`test_data` is a pair (inputs, labels), a dataset or a data loader. It is read once."""
+        """Begin a new task, and evaluate the model on it. Call it before the task's first update.
+
+        Args:
+            test_data: A pair `(inputs, labels)`, a dataset, a data loader, or any iterable of
+                batches that begin with inputs and labels. It is read once and kept in memory.
+
+        Raises:
+            InputError: If the data or the model's output cannot be used.
+
+        Example:
+            recorder.start_task((test_images, test_labels))
+        """
         self._check_open()
-        if self._starts[-1:] == [self._step]:
+        if self._partial.starts[-1:] == [self._step]:
             raise InputError("The last task had no update. Call step() after each optimizer step.")
         if any(map(nn.parameter.is_lazy, tensors(self._model))):
             raise InputError("The model has lazy layers. Call it once before the first task.")
-        rng = generator(self._seed, Stream.EVALUATION, len(self._tests))
-        batches = read_batches(test_data, self._samples, self._batch_size, rng)
         self._end_task()
-        with evaluating(self._model):
-            first = self._accuracy(batches, len(self._tests))
-        self._rows.setdefault(self._step, {})[len(self._tests)] = first
-        self._tests.append(batches)
-        self._starts.append(self._step)
+        self._warn_of_labels()
+        task = len(self._partial.starts)
+        if problem := why_incomplete(test_data):
+            warnings.warn(f"Task {task + 1}'s test loader {problem}.", RunWarning, stacklevel=2)
+        rng = generator(self._seed, Stream.EVALUATION, task)
+        batches = read_batches(test_data, self._samples, self._batch_size, rng)
+        score = self._evaluator.add_task(batches)
+        self._label_checks[task] = LabelCheck(batches)
+        self._inspect(self._step, task, score)
+        self._partial.start_task(self._step, score.accuracy)
 
     def step(self) -> None:
-        """Count one update, and evaluate every task so far if that is due."""
+        """Count one update, and evaluate every task so far if that is due.
+
+        Example:
+            optimizer.step()
+            recorder.step()
+        """
         self._check_open()
-        if not self._tests:
+        if not self._partial.starts:
             raise InputError("Call start_task(test_data) before the first step().")
         self._step += 1
-        self._recent.pop(self._step - 2, None)
+        self._skipped.forget(self._step - 2)
         if self._step % self._every:
-            self._recent[self._step] = snapshot(self._model)
+            self._skipped.add(self._step)
         else:
-            self._evaluate(self._step)
+            self._add(self._step, self._evaluator.scores())
 
     def close(self) -> None:
-        """Store the run. Leaving the `with` block does this."""
-        if self._closed:
+        """End the recording and store the run. Leaving the `with` block does this.
+
+        Raises:
+            OSError: If the run cannot be written. It is still in memory, and an earlier run in
+                the folder is untouched, so `close` can be called again.
+
+        Example:
+            recorder.close()
+            runs = stability_gap.load_runs(recorder.folder)
+        """
+        if not self._can_store:
             return
-        with self._claim:
+        lock, self._lock = self._lock or self._take_folder(), None
+        self._can_store = self._step > 0  # Else a second attempt is of no use.
+        with lock:
             try:
                 self._end_task()
-                curves = self._curves()
+                self._writer.finish(self._curves(), self._record())
             except BaseException as error:
-                self._salvage(error)
+                self._note_failure(error)
                 raise
-            finally:
-                self._closed = True
-            device = next((t.device for t in tensors(self._model)), torch.device("cpu"))
-            record: Record = {
-                "diverged_at": self._diverged_at,
-                "test_sizes": [sum(len(labels) for _, labels in test) for test in self._tests],
-                "command": shlex.join(["python", *sys.orig_argv[1:]]),
-                "versions": hardware.versions(),
-                "hardware": hardware.describe(device),
-                "wall_time_s": round(time.perf_counter() - self._began, 2),
-            }
-            self._writer.finish(curves, record)
-            self._tests.clear()
+            self._can_store = False
+            self._partial.remove()
+        self._evaluator.tests.clear()
+        self._warn_of_labels()
 
     def summary(self) -> str:
-        """The metrics of what has been recorded, as text."""
-        return summarise(self._curves(), [FIXED] * len(self._starts))
+        """Measure what has been recorded so far. It may be called during or after training.
+
+        Returns:
+            A table of the metrics, as text.
+
+        Example:
+            print(recorder.summary())
+        """
+        curves = self._curves()
+        return summarise(curves, [FIXED] * curves.tasks)
+
+    def _take_folder(self) -> ExitStack:
+        """Lock the run's folder until the returned stack is closed."""
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(self._writer)
+            except Busy:
+                raise InputError(
+                    f"Another recorder is writing to {self.folder}. In distributed training, "
+                    "record on rank 0 only."
+                ) from None
+            if self._writer.has_run() and not self._overwrite:
+                raise InputError(
+                    f"{self.folder} already holds a run with this name, seed and settings. "
+                    "Change one of them, or pass overwrite=True."
+                )
+            self._writer.begin()
+            return stack.pop_all()
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self._lock is None:
             raise InputError("This recorder is closed.")
 
     def _end_task(self) -> None:
-        """ACC and FORG read a task's last two steps, however sparse the evaluation."""
-        while self._recent:
-            self._evaluate(*self._recent.popitem())
+        for step, scores in self._skipped.evaluate().items():
+            self._add(step, scores)
 
-    def _evaluate(self, step: int, weights: Weights | None = None) -> None:
-        with evaluating(self._model, weights):
-            values = {task: self._accuracy(test, task) for task, test in enumerate(self._tests)}
-        self._rows[step] = values
+    def _add(self, step: int, scores: list[Score]) -> None:
+        for task, score in enumerate(scores):
+            self._inspect(step, task, score)
+        self._partial.add(step, [score.accuracy for score in scores])
 
-    def _accuracy(self, batches: list[Batch], task: int) -> float:
-        device = next((p.device for p in self._model.parameters()), None)
-        correct = total = 0
-        for inputs, labels in batches:
-            copied = tree_map_only(Tensor, lambda x: x.to(device, copy=True), inputs)
-            output = self._forward(self._model, copied, task)
-            correct += int((_classes(output, len(labels)) == labels.cpu()).sum())
-            total += len(labels)
-            if self._diverged_at is None and output.isnan().any():
-                self._diverged_at = self._step
-        return 100 * correct / total
+    def _inspect(self, step: int, task: int, score: Score) -> None:
+        """Note what an evaluation shows beside the accuracy."""
+        if score.diverged and (self._diverged_at is None or step < self._diverged_at):
+            self._diverged_at = step
+        if task in self._label_checks:
+            self._label_checks[task].update(score)
+
+    def _warn_of_labels(self) -> None:
+        for task, check in list(self._label_checks.items()):
+            if problem := check.problem():
+                del self._label_checks[task]
+                message = (
+                    f"Task {task + 1}'s test labels {problem}, so its accuracy may be wrong. "
+                    "Labels must count from 0, as the model's outputs do."
+                )
+                warnings.warn(message, RunWarning, stacklevel=3)
 
     def _curves(self) -> Curves:
         if not self._step:
             raise InputError("Nothing was recorded. Call step() after each optimizer step.")
-        starts = [start for start in self._starts if start < self._step]
-        steps = sorted({*self._rows, self._step})
-        rows = (self._rows.get(step, {}) for step in steps)
-        accuracy = [[row.get(task, np.nan) for task in range(len(starts))] for row in rows]
-        return Curves(np.array(steps), np.array(accuracy), tuple(starts[1:]))
+        return self._partial.curves(self._step)
 
-    def _salvage(self, error: BaseException) -> None:
-        """Keep the curves so far, in a file that `stability_gap.measure` reads."""
-        if self._step:
-            write_atomically(self.folder / "partial.csv", to_csv(self._curves()))
-        self._writer.mark_unfinished(f"{type(error).__name__}: {error}")
+    def _record(self) -> Record:
+        device = next((t.device for t in tensors(self._model)), torch.device("cpu"))
+        tests = zip(self._evaluator.tests, self._partial.starts, strict=True)
+        trained = [batches for batches, start in tests if start < self._step]
+        return {
+            "diverged_at": self._diverged_at,
+            "test_sizes": [sum(len(labels) for _, labels in batches) for batches in trained],
+            "command": shlex.join(["python", *sys.orig_argv[1:]]),
+            "versions": hardware.versions(),
+            "hardware": hardware.describe(device),
+            "wall_time_s": round(time.perf_counter() - self._began, 2),
+        }
 
-
-def _classes(output: Any, examples: int) -> Tensor:
-    if isinstance(output, Tensor) and output.shape[:1] == (examples,):
-        if output.ndim == 2 and output.shape[1] > 1:
-            return output.argmax(1).cpu()
-        if output.numel() == examples and not output.is_floating_point():
-            return output.flatten().cpu()
-    found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
-    raise InputError(
-        f"For {examples} examples the model gave {found}, not scores [examples, classes]. Pass "
-        "forward=lambda model, inputs, task: ..., which returns such scores or class numbers."
-    )
-
-
-def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
-    for key in _RESERVED:
-        if key in settings:
-            raise InputError(f"settings cannot hold '{key}', which the recorder sets itself.")
-    try:
-        return json.loads(json.dumps(dict(settings), allow_nan=False, default=_convert))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"settings must hold finite numbers, text and lists: {error}") from error
-
-
-def _convert(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    raise TypeError(f"{type(value).__name__} is none of these")
+    def _note_failure(self, error: BaseException) -> None:
+        """Leave the curves and the cause in the folder, as far as the disk allows."""
+        with suppress(OSError):
+            self._writer.mark_unfinished(f"{type(error).__name__}: {error}")
+        self._partial.save()

@@ -1,6 +1,6 @@
 """One task's test data, from tensors, a dataset or a data loader, read once and kept."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from operator import itemgetter
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from stability_gap.errors import InputError
 from stability_gap.utils.isolation import preserve_rng_state
@@ -19,7 +19,7 @@ Batch = tuple[Any, Tensor]  # Inputs, which may be a dict or a list of tensors, 
 def read_batches(
     data: Any, samples: int | None, batch_size: int, rng: np.random.Generator
 ) -> list[Batch]:
-    """All examples, or `samples` of them chosen by `chance`."""
+    """Read all examples of `data`, or `samples` of them chosen by `rng`."""
     sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
     sources = (data, getattr(data, "sampler", None), sampler)
     generators = [getattr(source, "generator", None) for source in sources]
@@ -34,6 +34,31 @@ def read_batches(
         parts = zip(batches, chosen.split(sizes), strict=True)
         batches = [tree_map_only(Tensor, itemgetter(keep), batch) for batch, keep in parts]
     return [batch for batch in batches if len(batch[1])]
+
+
+def why_incomplete(data: Any) -> str | None:
+    """Say how a data loader leaves out examples that it was given, or return None."""
+    if not isinstance(data, DataLoader):
+        return None
+    sampler = getattr(data.batch_sampler, "sampler", data.sampler)
+    if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+        return (
+            f"yields only this process's share of the examples, one in {sampler.num_replicas}. "
+            "Pass its dataset instead"
+        )
+    if getattr(sampler, "replacement", False):
+        return "draws with replacement, so it repeats examples and misses others. Pass its dataset"
+    if getattr(data.batch_sampler, "drop_last", False):
+        source = data.dataset if isinstance(data.dataset, IterableDataset) else sampler
+        batch_size = getattr(data.batch_sampler, "batch_size", None)
+        if not isinstance(source, Sized) or batch_size is None:
+            return "has drop_last=True, and may leave out examples. Set drop_last=False"
+        if dropped := len(source) % batch_size:
+            return (
+                f"has drop_last=True, and yields only {len(source) - dropped} of {len(source)} "
+                "examples. Set drop_last=False"
+            )
+    return None
 
 
 def _choose(size: int, samples: int, rng: np.random.Generator) -> list[int]:

@@ -63,7 +63,8 @@ def evaluating(model: nn.Module, weights: Weights | None = None) -> Iterator[Non
 
     The modes are set directly, since an overridden `eval()` may rewrite weights, as LoRA layers
     do. What a forward pass may write to is swapped for a copy: the buffers, and the weights of an
-    embedding with `max_norm`.
+    embedding with `max_norm`. Autocast's cache is bypassed: it holds each weight as it was when
+    the autocast block first used it.
     """
     modules = list(model.modules())
     if weights is None:
@@ -73,7 +74,9 @@ def evaluating(model: nn.Module, weights: Weights | None = None) -> Iterator[Non
     modes = [module.training for module in modules]
     buffers = [(m, *entry) for m in modules for entry in m.named_buffers(recurse=False)]
     originals = [tensor.data for tensor, _ in weights]
+    was_caching = torch.is_autocast_cache_enabled()
     try:
+        torch.set_autocast_cache_enabled(False)
         for module in modules:
             module.training = False
         for tensor, values in weights:
@@ -81,6 +84,7 @@ def evaluating(model: nn.Module, weights: Weights | None = None) -> Iterator[Non
         with torch.no_grad(), preserve_rng_state(tensor.device for tensor in tensors(model)):
             yield
     finally:
+        torch.set_autocast_cache_enabled(was_caching)
         for (tensor, _), original in zip(weights, originals, strict=True):
             tensor.data = original
         for module, name, buffer in buffers:
