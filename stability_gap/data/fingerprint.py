@@ -1,18 +1,73 @@
 """A digest of a user's data files, since their path alone does not say what they hold."""
 
 import hashlib
+from collections.abc import Iterable
 from pathlib import Path
+
+from stability_gap.data.listing import TRAIN, list_images
+from stability_gap.data.pictures import survey
+from stability_gap.errors import InputError
+
+# Stored runs are found by their digest, so what follows describes release 0.2.0 for good.
+_FILES_IN_0_2 = "*/*/**/[!.]*"
+_ENDINGS_IN_0_2 = {
+    *(".png", ".jpg", ".jpeg", ".bmp", ".gif"),
+    *(".ppm", ".pgm", ".tif", ".tiff", ".webp"),
+}
 
 
 def fingerprint(path: Path) -> str | None:
-    """Of a file, or of the names and contents of a folder's visible files. None if unreadable."""
-    digest = hashlib.sha256()
+    """Return the SHA-256 of a file, or of the names and contents of a folder's files.
+
+    A folder of images that release 0.2.0 misread has another digest than it had there, so that a
+    run on the misread images does not pass for a run on this folder.
+
+    Args:
+        path: An .npz file, or a folder with `train/CLASS/` and `test/CLASS/`.
+
+    Returns:
+        The digest in hexadecimal digits, or None if the data cannot be read.
+
+    Example:
+        is_same_data = fingerprint(Path("pets")) == run.record["data_sha256"]
+    """
     try:
-        for file in sorted(path.glob("*/*/**/[!.]*")) if path.is_dir() else [path]:
-            if not file.is_dir():
-                digest.update(file.relative_to(path).as_posix().encode(errors="replace"))
-                with file.open("rb") as content:
-                    digest.update(hashlib.file_digest(content, "sha256").digest())
+        if not path.is_dir():
+            return _digest(path, [path])
+        files = sorted(path.glob(_FILES_IN_0_2))
+        if not any(part.name.lower() in TRAIN for part in path.iterdir()):  # Not of images.
+            return _digest(path, files)
+        try:
+            images = list_images(path).images
+            if survey(images).background is None and _read_in_0_2(path, files, images):
+                return _digest(path, files)
+        except InputError:
+            return _digest(path, filter(Path.is_file, files), b"refused")
+        return _digest(path, images, b"revision 1")
     except OSError:
         return None
+
+
+def _read_in_0_2(root: Path, files: list[Path], images: list[Path]) -> bool:
+    """Return whether release 0.2.0 took exactly `images` from among `files`."""
+    depth = len(root.parts)
+    parts = {image.parts[depth] for image in images}
+    taken = {
+        file
+        for file in files
+        if file.parts[depth] in parts
+        and not file.parts[depth + 1].startswith((".", "__MACOSX"))
+        and file.suffix.lower() in _ENDINGS_IN_0_2
+    }
+    return taken == set(images)
+
+
+def _digest(root: Path, files: Iterable[Path], prefix: bytes = b"") -> str:
+    digest = hashlib.sha256(prefix)
+    for file in files:
+        if file.exists() and not file.is_file():  # A folder, or a pipe, which has no end.
+            continue
+        digest.update(file.relative_to(root).as_posix().encode(errors="replace"))
+        with file.open("rb") as content:
+            digest.update(hashlib.file_digest(content, "sha256").digest())
     return digest.hexdigest()

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import io
 import math
 import zlib
 from collections.abc import Collection
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stability_gap.data.memory import check_room
 from stability_gap.errors import InputError
 
 Pairs = tuple[tuple[Any, Any], tuple[Any, Any]]  # Images and labels, for training and for tests.
@@ -24,19 +26,30 @@ def md5(content: bytes) -> str:
 
 
 def read_idx(path: Path, digests: Collection[str], advice: str) -> NDArray[np.uint8]:
-    """The file as it is, or unpacked, must have one of `digests`, if there are any."""
+    """Read an IDX file of images or labels, as its name says, packed with gzip or not.
+
+    Args:
+        path: The file.
+        digests: If there are any, the file as it is, or unpacked, must have one of them as its MD5.
+        advice: A sentence to end each refusal with.
+    """
+    axes = 3 if "images" in path.name else 1
     try:
+        check_room(path, path.stat().st_size)
         stored = path.read_bytes()
-        content = gzip.decompress(stored) if stored.startswith(b"\x1f\x8b") else stored
+        file = io.BytesIO(stored)
+        unpacked = gzip.GzipFile(fileobj=file) if stored.startswith(b"\x1f\x8b") else file
+        header = unpacked.read(4 + 4 * axes)
+        if len(header) < 4 + 4 * axes or header[:4] != bytes([0, 0, 8, axes]):
+            raise InputError(f"{path} does not hold the IDX data that its name promises. {advice}")
+        shape = np.frombuffer(header, ">u4", offset=4).tolist()
+        size = math.prod(shape)
+        check_room(path, size)
+        values = unpacked.read(size + 1)  # No further, since a small file can unpack to any size.
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path} ({error}). {advice}") from error
-    axes = 3 if "images" in path.name else 1
-    start = 4 + 4 * axes
-    if len(content) < start or content[:4] != bytes([0, 0, 8, axes]):
-        raise InputError(f"{path} does not hold the IDX data that its name promises. {advice}")
-    shape = np.frombuffer(content, ">u4", axes, 4).tolist()
-    if len(content) != start + math.prod(shape):
-        raise InputError(f"{path} is cut off, or longer than its header says. {advice}")
-    if digests and md5(stored) not in digests and md5(content) not in digests:
+    if not size or len(values) != size:
+        raise InputError(f"{path} is cut off, empty, or longer than its header says. {advice}")
+    if digests and md5(stored) not in digests and md5(header + values) not in digests:
         raise InputError(f"{path} fails its checksum: it is damaged, or other data. {advice}")
-    return np.frombuffer(content, np.uint8, offset=start).reshape(shape).copy()
+    return np.frombuffer(values, np.uint8).reshape(shape).copy()

@@ -1,7 +1,5 @@
 """The datasets that torchvision knows, from a folder or through its downloads."""
 
-import io
-import pickle
 import socket
 import tarfile
 import tempfile
@@ -12,7 +10,8 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from stability_gap.data.idx import NAMES, Pairs, md5, read_idx
+from stability_gap.data.cifar import read_batch
+from stability_gap.data.idx import NAMES, Pairs, read_idx
 from stability_gap.errors import InputError
 from stability_gap.utils.checks import check_bool
 
@@ -93,37 +92,25 @@ def _like_mnist(
 
 
 def fashion_mnist(root: str | None = None, download: bool = True, verify: bool = True) -> Pairs:
+    """Read Fashion-MNIST.
+
+    Args:
+        root: torchvision's root, or the folder with the files. By default ~/.cache/stability-gap.
+        download: Whether to fetch the files if they are missing.
+        verify: Whether the files must have the published checksums.
+
+    Returns:
+        The training and the test pair of images and labels.
+
+    Example:
+        (images, labels), (test_images, test_labels) = fashion_mnist()
+    """
     return _like_mnist("FashionMNIST", "fashion-mnist", _FASHION, root, download, verify)
 
 
 def kmnist(root: str | None = None, download: bool = True, verify: bool = True) -> Pairs:
+    """Read Kuzushiji-MNIST. The arguments are those of `fashion_mnist`."""
     return _like_mnist("KMNIST", "kmnist", (), root, download, verify)
-
-
-class _ArraysOnly(pickle.Unpickler):
-    """CIFAR comes as pickles. This reads their arrays, and runs nothing else."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        arrays = ("_reconstruct", "_frombuffer", "ndarray", "dtype", "scalar")
-        numpy = module.partition(".")[0] == "numpy" and name in arrays
-        if not (numpy or (module, name) == ("_codecs", "encode")):
-            raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
-        return super().find_class(module.replace("numpy.core", _NUMPY_CORE), name)
-
-
-_NUMPY_CORE = "numpy._core" if np.lib.NumpyVersion(np.__version__).major > 1 else "numpy.core"
-
-
-def _cifar_batch(path: Path, digest: str | None, key: str) -> tuple[Any, Any]:
-    content = path.read_bytes()
-    if digest and md5(content) != digest:
-        raise InputError(f"{path} fails its checksum: it is cut off, or other data. {_ADVICE}")
-    try:
-        raw = _ArraysOnly(io.BytesIO(content), encoding="latin1").load()
-        batch = {k.decode() if isinstance(k, bytes) else k: value for k, value in raw.items()}
-        return np.asarray(batch["data"]).reshape(-1, 3, 32, 32), np.asarray(batch[key])
-    except Exception as error:  # A damaged pickle can raise anything.
-        raise InputError(f"{path} is cut off, or no CIFAR batch ({error!r}).") from error
 
 
 def _cifar(name: str, key: str, root: Any, download: bool, verify: bool) -> Pairs:
@@ -131,14 +118,22 @@ def _cifar(name: str, key: str, root: Any, download: bool, verify: bool) -> Pair
     digests = dict(source.train_list + source.test_list)
     paths = _files(name, root, [source.base_folder], list(digests), download)
     checked = check_bool("data.verify", verify)
-    *train, test = (_cifar_batch(p, digests.get(p.name) if checked else None, key) for p in paths)
+    *train, test = (
+        read_batch(path, key, digests.get(path.name) if checked else None, _ADVICE)
+        for path in paths
+    )
+    for path, (images, _) in zip(paths, train, strict=False):
+        if (images.dtype.kind == "f") != (test[0].dtype.kind == "f"):
+            raise InputError(f"{path} holds {images.dtype}, but {paths[-1]} {test[0].dtype}.")
     images, labels = map(np.concatenate, zip(*train, strict=True))
     return (images, labels), test
 
 
 def cifar10(root: str | None = None, download: bool = True, verify: bool = True) -> Pairs:
+    """Read CIFAR-10. The arguments are those of `fashion_mnist`."""
     return _cifar("CIFAR10", "labels", root, download, verify)
 
 
 def cifar100(root: str | None = None, download: bool = True, verify: bool = True) -> Pairs:
+    """Read CIFAR-100, with its 100 fine labels. The arguments are those of `fashion_mnist`."""
     return _cifar("CIFAR100", "fine_labels", root, download, verify)
