@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +13,64 @@ from stability_gap.data.memory import check_room
 from stability_gap.errors import InputError
 
 _SHAPE = (3, 32, 32)
-_NUMPY_CORE = "numpy._core" if np.lib.NumpyVersion(np.__version__).major > 1 else "numpy.core"
-_ALLOWED = {
-    ("numpy", "ndarray"),
-    ("numpy", "dtype"),
-    (f"{_NUMPY_CORE}.multiarray", "_reconstruct"),
-    (f"{_NUMPY_CORE}.multiarray", "scalar"),
-    (f"{_NUMPY_CORE}.numeric", "_frombuffer"),
-    ("_codecs", "encode"),
-}
+
+
+class _Dtype:
+    """Stands in for a pickled `np.dtype`, whose own `__setstate__` crashes on a damaged state."""
+
+    def __init__(self, code: str, *flags: object) -> None:
+        self.code, self.byte_order = code, "="
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.byte_order = state[1]
+
+
+@dataclass
+class _Array:
+    """Stands in for a pickled array or scalar."""
+
+    content: Any = None
+    dtype: Any = None
+    shape: tuple[int, ...] = ()
+    order: Any = "C"
+    axes: tuple[int, ...] | None = None
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _version, self.shape, self.dtype, is_fortran, self.content = state
+        self.order = "F" if is_fortran else "C"
+
+    def to_numpy(self) -> Any:
+        content = self.content  # Python 2, which wrote the published files, had bytes as `str`.
+        content = content.encode("latin1") if isinstance(content, str) else content
+        dtype = np.dtype(self.dtype.code).newbyteorder(self.dtype.byte_order)
+        values = np.frombuffer(content, dtype).copy()
+        if self.axes is not None:
+            return values.reshape(self.shape).transpose(self.axes)
+        return values.reshape(self.shape, order=self.order)
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """Read a pickle's arrays, and run nothing else."""
+    """Read a pickle's arrays, and run nothing that it names."""
 
     def find_class(self, module: str, name: str) -> Any:
-        installed = module.replace("numpy._core", "numpy.core").replace("numpy.core", _NUMPY_CORE)
-        if (installed, name) not in _ALLOWED:
-            raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
-        return super().find_class(installed, name)
+        match module.partition(".")[0], name:
+            case "numpy", "dtype":
+                return _Dtype
+            case "numpy", "ndarray" | "_frombuffer":
+                return _Array
+            case "numpy", "_reconstruct":
+                return lambda *placeholders: _Array()
+            case "numpy", "scalar":
+                return lambda dtype, content: _Array(content, dtype)
+            case "_codecs", "encode":
+                return lambda text, encoding: text.encode("latin1")
+        raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+
+
+def _to_numpy(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return np.asarray([item.to_numpy() if isinstance(item, _Array) else item for item in value])
+    return value.to_numpy() if isinstance(value, _Array) else np.asarray(value)
 
 
 def read_batch(path: Path, key: str, digest: str | None, advice: str) -> tuple[Any, Any]:
@@ -52,7 +92,7 @@ def read_batch(path: Path, key: str, digest: str | None, advice: str) -> tuple[A
     try:
         raw = _ArraysOnly(io.BytesIO(content), encoding="latin1").load()
         batch = {k.decode() if isinstance(k, bytes) else k: value for k, value in raw.items()}
-        images, labels = np.asarray(batch["data"]), np.asarray(batch[key])
+        images, labels = _to_numpy(batch["data"]), _to_numpy(batch[key])
     except Exception as error:  # A damaged pickle can raise anything.
         raise InputError(f"{path} is cut off, or no CIFAR batch ({error!r:.200}).") from error
     if images.shape[1:] not in (_SHAPE, (np.prod(_SHAPE),)) or images.dtype.kind not in "iuf":

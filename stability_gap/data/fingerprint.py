@@ -14,6 +14,7 @@ _ENDINGS_IN_0_2 = {
     *(".png", ".jpg", ".jpeg", ".bmp", ".gif"),
     *(".ppm", ".pgm", ".tif", ".tiff", ".webp"),
 }
+_needs_background: dict[str, bool] = {}  # By digest, so that a sweep opens the images only once.
 
 
 def fingerprint(path: Path) -> str | None:
@@ -38,14 +39,26 @@ def fingerprint(path: Path) -> str | None:
         if not any(part.name.lower() in TRAIN for part in path.iterdir()):  # Not of images.
             return _digest(path, files)
         try:
-            images = list_images(path).images
-            if survey(images).background is None and _read_in_0_2(path, files, images):
-                return _digest(path, files)
+            return _digest_of_images(path, files)
         except InputError:
             return _digest(path, filter(Path.is_file, files), b"refused")
-        return _digest(path, images, b"revision 1")
     except OSError:
         return None
+
+
+def _digest_of_images(root: Path, files: list[Path]) -> str:
+    images = list_images(root).images
+    if _read_in_0_2(root, files, images):
+        try:
+            digest = _digest(root, files)
+        except OSError:
+            survey(images)  # Raises InputError if the unreadable file is one of the images.
+            raise
+        if digest not in _needs_background:
+            _needs_background[digest] = survey(images).background is not None
+        if not _needs_background[digest]:
+            return digest
+    return _digest(root, images, b"revision 1")
 
 
 def _read_in_0_2(root: Path, files: list[Path], images: list[Path]) -> bool:

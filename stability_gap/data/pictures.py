@@ -15,6 +15,7 @@ from stability_gap.errors import InputError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from PIL.ImageFile import ImageFile
 
 # Pillow opens these, but has no decoder for them, or starts another program.
 _NO_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
@@ -39,7 +40,7 @@ def _formats() -> list[str]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator["Image"]:
+def _opened(path: Path) -> Iterator["ImageFile"]:
     from PIL import Image
 
     try:
@@ -86,6 +87,7 @@ def survey(paths: Sequence[Path]) -> Survey:
     animated, deep, brightest = [], [], 0
     for path in paths:
         with _opened(path) as stored:
+            _check_strips(stored, path)
             # A camera's MPO file is a JPEG with a preview as its second frame.
             if stored.format != "MPO" and getattr(stored, "is_animated", False):
                 animated.append(path)
@@ -100,6 +102,15 @@ def survey(paths: Sequence[Path]) -> Survey:
             "they would be read as black. Save them with 8 bits, or scale them to the full range."
         )
     return Survey(*choice.best(), animated)
+
+
+def _check_strips(stored: "ImageFile", path: Path) -> None:
+    """Refuse a TIFF file with pixels for only a part of its size. Pillow leaves the rest black."""
+    if stored.format == "TIFF":
+        boxes = (strip[1] for strip in stored.tile if strip[1])
+        covered = sum((right - left) * (bottom - top) for left, top, right, bottom in boxes)
+        if covered < stored.width * stored.height:
+            raise InputError(f"{path} is damaged: it holds fewer pixels than its header says.")
 
 
 def _has_16_bits(image: "Image") -> bool:

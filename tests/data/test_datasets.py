@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import os
 import pickle
+import pkgutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -21,17 +22,19 @@ from torchvision import datasets
 
 from stability_gap import InputError, train
 from stability_gap.data import published
+from stability_gap.data.arrays import make_task
 from stability_gap.data.embedded import FOLDER
 from stability_gap.data.idx import NAMES
-from stability_gap.data.loading import load
-from stability_gap.training.run import Job
 
 (X, Y), (TEST_X, TEST_Y) = ([part.numpy() for part in pair] for pair in blobs())
 QUICK = ("scenario.steps_per_task=2", "scenario.batch_size=8", "model.hidden=[8]")
 
 
 def loaded(*overrides, split="test"):
-    return load(Job(config(*overrides)).settings.data, split, torch.device("cpu"))
+    arguments = config(*overrides)["data"]
+    del arguments["name"]
+    dataset = pkgutil.resolve_name(arguments.pop("_target_"))
+    return make_task(dataset(**arguments), split, tail=False)
 
 
 def assert_blobs(task):
