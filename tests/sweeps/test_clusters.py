@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -45,9 +46,19 @@ def waiting(folder):
 
 
 @pytest.fixture
-def cluster(tmp_path, monkeypatch):
+def closed_port():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch, closed_port):
     """Its address, and its working directory, which is not the sweep's."""
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    # Even so, Ray sends one report, which says that they are off. It goes to a closed local port.
+    monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", f"http://127.0.0.1:{closed_port}/")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Keeps Ray on loopback.
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), str(ROOT / "tests")]))
     (nodes := tmp_path / "nodes").mkdir()
