@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from stability_gap.config.targets import TargetConfig
 from stability_gap.data.cifar import read_batch
 from stability_gap.data.idx import NAMES, Pairs, read_idx
 from stability_gap.errors import InputError
@@ -25,6 +26,11 @@ _FASHION = (  # Of the unpacked files, since Debian packs them anew.
     "15d484375f8d13e6eb1aabb0c3f46965",
 )
 _ADVICE = "Replace it, or set data.verify=false if it differs on purpose."
+
+
+def lacks_checksums(config: TargetConfig) -> bool:
+    """Say whether other files could pass for this dataset. Unpacked KMNIST has no checksums."""
+    return not config.arguments.get("verify", True) or config.target.endswith(".kmnist")
 
 
 def _source(name: str) -> Any:

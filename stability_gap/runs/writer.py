@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from stability_gap.errors import InputError, describe
 from stability_gap.metrics.arrays import window_records
 from stability_gap.metrics.curves import Curves
-from stability_gap.metrics.definitions import VARIANTS
+from stability_gap.metrics.definitions import VARIANTS, added_last
 from stability_gap.metrics.noise import measure_curves
 from stability_gap.runs import readings, store
 from stability_gap.runs.curves import to_csv
@@ -165,7 +165,9 @@ def _metrics(curves: Curves, record: Mapping[str, Any]) -> dict[str, Any]:
     sampling = sampling_of(record, curves.tasks)
     metrics = {variant: measure_curves(curves, sampling, variant) for variant in VARIANTS}
     return {
-        "metrics": {variant: m.overall | m.counts | m.floor for variant, m in metrics.items()},
+        "metrics": {
+            variant: added_last(m.overall | m.counts | m.floor) for variant, m in metrics.items()
+        },
         "windows": {variant: window_records(m) for variant, m in metrics.items()},
     }
 

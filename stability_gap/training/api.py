@@ -15,6 +15,7 @@ from torch import nn
 from stability_gap.analysis.frames import load_curves
 from stability_gap.config.composer import compose
 from stability_gap.errors import InputError, RunWarning
+from stability_gap.metrics.definitions import added_last
 from stability_gap.runs import store
 from stability_gap.runs.measuring import measure_run
 from stability_gap.training.inputs import check_same_inputs
@@ -43,7 +44,9 @@ class RunResult:
         self._job, self._stored = job, stored
         metrics = measure_run(stored)
         self.folder: Path = stored.folder
-        self.metrics: dict[str, float] = metrics.overall | metrics.counts | metrics.floor
+        self.metrics: dict[str, float] = added_last(
+            metrics.overall | metrics.counts | metrics.floor
+        )
         self.diverged: bool = stored.diverged
         self.trained: bool = job.result is not None
         with warnings.catch_warnings(action="ignore", category=RunWarning):

@@ -9,6 +9,7 @@ import numpy as np
 from stability_gap.config.schema import Settings
 from stability_gap.config.targets import TargetConfig, instantiate
 from stability_gap.data.fingerprint import fingerprint
+from stability_gap.data.published import lacks_checksums
 from stability_gap.errors import InputError
 from stability_gap.runs.record import Record
 from stability_gap.runs.store import Run
@@ -40,8 +41,7 @@ def _data_digest(data: TargetConfig) -> str | None:
         return None
     if "path" in data.arguments:
         return fingerprint(Path(data.arguments["path"]))
-    # Unpacked KMNIST files have no published checksum.
-    if data.arguments.get("verify", True) and not data.target.endswith(".kmnist"):
+    if not lacks_checksums(data):
         return None
     try:
         pairs = instantiate(replace(data, arguments=data.arguments | {"download": False}))
