@@ -82,7 +82,7 @@ def _predictions_agree(model: nn.Module, engine: ReferenceEngine) -> bool:
 
 
 def _rmsprop_agrees(calls: QuickOptimizerCalls) -> bool:
-    """From a mean square of 0, two steps on g move by 1 / √0.5 and 1 / √0.75 against its sign."""
+    """Check two steps on one gradient, which move by 1 / √0.5 and 1 / √0.75 against its sign."""
     weights = nn.Parameter(torch.zeros(37))
     weights.grad = torch.arange(37.0) - 18.5
     optimizer = calls.create(torch.optim.RMSprop, [weights], lr=1, alpha=0.5)

@@ -72,7 +72,7 @@ def _without_ends(value: Interval) -> Interval:
 
 
 def recovery(group: Group[Metrics]) -> float:
-    """The median recovery time of all windows of a configuration."""
+    """Return the median recovery time of all windows of a configuration."""
     gaps = [g for run in group.runs for g in run.value.windows.values() if g.recovered is not None]
     return median_recovery([gap.TBP for gap in gaps], [bool(gap.recovered) for gap in gaps])
 
@@ -114,7 +114,7 @@ def choose_pairs(
 def compare(
     summary: Summary, metrics: Sequence[str] = COMPARED, baseline: Where | None = None
 ) -> tuple[list[Difference], list[Problem]]:
-    """All of the returned tests form one family for Holm's correction."""
+    """Test the paired differences, all as one family for Holm's correction."""
     pairs = choose_pairs(summary, baseline)
     cases = [(metric, *pair) for metric in metrics for pair in pairs]
     tests = [_test(first, second, metric) for metric, first, second in cases]

@@ -36,7 +36,7 @@ def as_paths(folders: Folders) -> list[Path]:
 
 
 def as_filter(where: Where | None) -> Where:
-    """A list offers choices, but may also be the one value of a list setting."""
+    """List the wanted values. A list offers choices, but may also be one value of a setting."""
     return {
         key: [*value, list(value)] if isinstance(value, list | range | set) else [value]
         for key, value in (where or {}).items()

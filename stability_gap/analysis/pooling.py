@@ -82,7 +82,7 @@ class Group(Generic[Value]):
 
 
 def mean_and_se(values: ArrayLike) -> Estimate:
-    """Of the defined values, with the sample standard deviation."""
+    """Return the mean and standard error of the defined values, by the sample deviation."""
     array = np.asarray(values, float)
     array = array[~np.isnan(array)]
     n = len(array)
@@ -101,7 +101,7 @@ def noise_floor(group: Group[Metrics], metric: str) -> float:
 
 
 def paired(first: Group[Metrics], second: Group[Metrics], metric: str) -> list[float]:
-    """`first` minus `second` for each seed that defines the metric in both.
+    """Return `first` minus `second` for each seed that defines the metric in both.
 
     Runs with one seed share their initialisation, batches and test images.
     """
@@ -114,7 +114,7 @@ def count(group: Group[Metrics], what: str) -> int:
 
 
 def _order(value: Any) -> tuple[Any, ...]:
-    """Sorts values of any mix of types: numbers by size, lists by their items."""
+    """Make a sort key for any mix of types: numbers by size, lists by their items."""
     if isinstance(value, tuple):
         return (2, tuple(map(_order, value)))
     return (1, value) if isinstance(value, int | float) else (3, value) if value else (0,)
@@ -145,7 +145,7 @@ def pool(items: Iterable[Item[Value]], include_diverged: bool = False) -> list[G
 
 
 def differing(groups: Sequence[Group[Any]]) -> list[str]:
-    """The name or optimizer, and the settings that differ between groups.
+    """Return the name or optimizer, and the settings that differ between groups.
 
     What only follows from the others, such as `optimizer.nesterov`, is shown only where two groups
     would look alike without it.

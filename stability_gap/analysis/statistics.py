@@ -56,7 +56,7 @@ def bootstrap_interval(values: ArrayLike, confidence: float = 0.95) -> Interval:
 
 
 def _resampled_t(sample: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The sizes of the t statistic over resamples, or just 0 where they say nothing."""
+    """Return the sizes of the t statistic over resamples, or just 0 where they say nothing."""
     if len(sample) < FEWEST or np.ptp(sample) == 0:
         return np.zeros(1)
 
@@ -73,7 +73,7 @@ def _resampled_t(sample: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def p_value(differences: ArrayLike) -> float:
-    """That paired differences have mean 0: the larger of the t test's and the bootstrap-t's.
+    """Test for a mean difference of 0, by the larger of the t test's p and the bootstrap-t's.
 
     It is below 0.05 only if `bootstrap_interval` excludes 0. NaN below two pairs.
     """
@@ -96,7 +96,7 @@ def holm(p_values: ArrayLike) -> NDArray[np.float64]:
 
 
 def median_recovery(times: Sequence[float], recovered: Sequence[bool]) -> float:
-    """The Kaplan-Meier median, or infinity if half of the windows are not known to recover.
+    """Return the Kaplan-Meier median, or infinity if half are not known to recover.
 
     A window that never recovered is censored: its recovery lies somewhere past its time.
     """

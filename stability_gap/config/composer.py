@@ -137,7 +137,7 @@ class Composer:
         return entries
 
     def _expand(self) -> list[list[str]]:
-        """Each line of `grid` is a product of its own, and the command line wins over it."""
+        """List each run's overrides. A line of `grid` is a product, and the command line wins."""
         sweeper = self._master.hydra.sweeper
         if not sweeper._target_.endswith(BasicSweeper.__name__):
             raise InputError("Only hydra/sweeper=basic is supported.")

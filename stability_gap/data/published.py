@@ -51,7 +51,7 @@ def _locate(folders: Sequence[Path], names: Sequence[str]) -> list[Path] | None:
 def _files(
     name: str, root: Any, places: Sequence[str], names: Sequence[str], download: bool
 ) -> list[Path]:
-    """`places` are folders below `root`. The first is where torchvision puts the files."""
+    """Find or download the files in `places` below `root`. torchvision uses the first."""
     base = Path(_CACHE if root is None else str(root)).expanduser()
     folders = [base / place for place in (*places, ".")]
     if found := _locate(folders + [_DEBIAN / place for place in places if root is None], names):
@@ -71,7 +71,7 @@ def _files(
 
 
 def _download(name: str, base: Path, place: str) -> None:
-    """Only whole files, which have passed torchvision's checksums, reach `place`."""
+    """Download to `place`, which only files that pass torchvision's checksums reach."""
     before = socket.getdefaulttimeout()
     socket.setdefaulttimeout(TIMEOUT)
     try:

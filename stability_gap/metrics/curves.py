@@ -41,6 +41,6 @@ class Curves:
         return (0, *self.switches, int(self.steps[-1]))
 
     def task(self, index: int) -> tuple[Steps, Values]:
-        """The steps at which a task was evaluated, from its start on, and its accuracies."""
+        """Return the steps at which a task was evaluated, from its start on, and its accuracies."""
         known = ~np.isnan(self.accuracy[:, index]) & (self.steps >= self.bounds[index])
         return self.steps[known], self.accuracy[known, index]

@@ -154,7 +154,7 @@ def _sum_over_phase(steps: Steps, values: Values, start: int, end: int, variant:
 
 
 def _last_value(steps: Steps, values: Values, start: int, end: int, variant: str) -> float:
-    """A curve's value at the end of a phase.
+    """Return a curve's value at the end of a phase.
 
     A log may lack that step. Its last evaluation in the phase then stands in, unless the curve
     had stopped by then.
@@ -178,7 +178,7 @@ def _mean_of_defined(values: Iterable[float]) -> float:
 
 
 def _largest_drop(values: Values, width: int) -> float:
-    """From an earlier to a later value within `width` consecutive ones."""
+    """Find the largest drop from an earlier to a later value within `width` consecutive ones."""
     if not len(values):
         return math.nan
     peak, span = values.copy(), 1  # The highest of the `span` values that end at each one.

@@ -33,7 +33,7 @@ class Sampling:
     size: int | None
 
     def spread(self, accuracy: Any) -> Any:
-        """The standard deviation of one evaluation, in points."""
+        """Return the standard deviation of one evaluation, in points."""
         left = 1 if self.size is None else (self.size - self.samples) / max(self.size - 1, 1)
         return np.sqrt(accuracy * (100 - accuracy) / self.samples * left)
 

@@ -31,7 +31,7 @@ def check_percent(curves: Curves) -> None:
 
 
 def _is_loss(curves: Curves) -> bool:
-    """An accuracy rises while its task trains and dips afterwards. A loss does the opposite."""
+    """Say whether curves fall while their task trains and rise afterwards, as a loss does."""
     tasks = []
     for task in range(curves.tasks):
         steps, values = curves.task(task)

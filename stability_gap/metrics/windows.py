@@ -41,7 +41,7 @@ class Gap:
 
 
 def smooth(offsets: Steps, raw: Values, length: int) -> Values:
-    """The mean of the values within two steps of each, mirrored at 0 and `length` − 1."""
+    """Average the values within two steps of each, mirrored at 0 and `length` − 1."""
 
     def mirrored(places: Steps) -> Steps:
         places = places % (2 * length)
@@ -85,7 +85,7 @@ def is_evaluated(times: Steps, length: int) -> bool:
 
 
 def find_window(steps: Steps, switch: int, end: int, variant: str) -> tuple[Window, slice] | None:
-    """The window and the rows of its values, or None if it was not evaluated enough."""
+    """Find the window and the rows of its values, or None if it was not evaluated enough."""
     first, length = FIRST_TIME[variant], end - switch
     early, start, stop = np.searchsorted(steps, np.array([switch - SPAN, switch, end]) + first)
     times = steps[start:stop] - switch
@@ -96,7 +96,7 @@ def find_window(steps: Steps, switch: int, end: int, variant: str) -> tuple[Wind
 
 
 def locate(window: Window, values: Values) -> Dips:
-    """The minimum and the recovery of each row of `values` [curves, evaluations]."""
+    """Find the minimum and the recovery of each row of `values` [curves, evaluations]."""
     first = FIRST_TIME[window.variant]
     base, raw = values[:, : window.before].mean(1), values[:, window.before :]
     s = smooth(window.times - first, raw, window.length)
@@ -109,7 +109,7 @@ def locate(window: Window, values: Values) -> Dips:
 
 
 def measure_window(steps: Steps, values: Values, switch: int, end: int, variant: str) -> Gap:
-    """The gap in one task's curve while the task that starts at `switch` trains until `end`."""
+    """Measure the gap in one task's curve while another trains from `switch` to `end`."""
     if (found := find_window(steps, switch, end, variant)) is None:
         return Gap()
     window, rows = found

@@ -47,7 +47,8 @@ class Path(Probe):
             if not self.end and accuracy >= self.base:
                 self.end, self.recovery = copied(model), context.step
         if context.step in context.bounds:
-            yield from self._line(context, old) if old else ()
+            if old:
+                yield from self._line(context, old)
             self.start, self.end, self.lowest = copied(model), [], math.inf
             self.base = self._accuracy(context, model, old + 1)
 

@@ -101,7 +101,7 @@ def _split(inputs: Any, labels: Any, batch_size: int) -> Iterator[Batch]:
 
 
 def _checked(batch: Any) -> Batch:
-    """A copy, since the model or the loader may write into the original."""
+    """Check and copy a batch, since the model or the loader may write into the original."""
     if not isinstance(batch, tuple | list) or len(batch) < 2:
         raise InputError(
             f"A test batch must begin with inputs and labels, but is a {type(batch).__name__}. "

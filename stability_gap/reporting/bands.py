@@ -30,7 +30,7 @@ class Band:
 
 
 def band(group: Group[Curves], task: int, label: str, colour: ColorType) -> Band:
-    """Of one task, counted from 0."""
+    """Compute the mean curve and error band of one task, counted from 0."""
     steps, values = zip(*(run.value.task(task) for run in group.runs), strict=True)
     if any(not np.array_equal(steps[0], other) for other in steps):
         raise InputError(f"The runs of {label} were evaluated at different steps.")
@@ -40,7 +40,7 @@ def band(group: Group[Curves], task: int, label: str, colour: ColorType) -> Band
 
 
 def optimizer_colours(groups: Sequence[Group[Any]]) -> list[ColorType]:
-    """Each optimizer's own colour; several settings of one run from light to dark."""
+    """Give each optimizer its colour, and several settings of one shades from light to dark."""
     names = [str(group.setting("name") or group.setting("optimizer")) for group in groups]
     others = sorted(set(names) - OPTIMIZER_COLOURS.keys())
     taken = {OPTIMIZER_COLOURS.get(name) for name in names}
@@ -74,7 +74,7 @@ def draw_gaps(
     beside: bool = False,
     limits: tuple[float, float] | None = None,
 ) -> Axes:
-    """The whole run, and below or `beside` it the old tasks around each switch.
+    """Draw the whole run, and below or `beside` it the old tasks around each switch.
 
     Returns the main axes. `limits` fixes the range of accuracy, so that panels compare.
     """

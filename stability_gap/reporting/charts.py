@@ -53,7 +53,7 @@ def _base64(values: NDArray[Any], kind: str) -> str:
 def configurations(
     summary: Summary, labels: Sequence[str], runs: Sequence[Sequence[dict[str, Any]]]
 ) -> list[dict[str, Any]]:
-    """`runs` holds each configuration's runs, the diverged ones too."""
+    """Return the charts' data. `runs` holds each configuration's runs, diverged ones too."""
     colours = bands.optimizer_colours(summary.groups)
     return [
         {

@@ -25,7 +25,7 @@ class ProbePanel:
 
 
 def probe_panels(readings: Readings) -> list[ProbePanel]:
-    """Those over the steps come first."""
+    """Sort the readings into panels, those over the steps first."""
     panels = []
     for probe, lines in readings.items():
         rest = {name: points for name, points in lines.items() if name != _STEP_SIZE}

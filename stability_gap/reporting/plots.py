@@ -25,7 +25,7 @@ FONT = 8
 
 
 def new_figure(height: float, width: float = PAGE_WIDTH) -> Figure:
-    """No pyplot, so no window and no global state."""
+    """Make a figure without pyplot, so with no window and no global state."""
     return Figure(figsize=(width, height), layout="constrained")
 
 
@@ -48,7 +48,7 @@ def dress(axes: Axes, switches: Sequence[int] = (), x: str = "", y: str = "") ->
 
 
 def plot_run(curves: Curves, title: str = "", probes: Readings | None = None) -> Figure:
-    """Every task's curve, the old tasks alone, scaled to show their gaps, and then the probes."""
+    """Plot every task's curve, the old tasks alone at the scale of their gaps, and the probes."""
     drawn, own = probe_panels(probes or {}), 2 if curves.switches else 1
     figure = new_figure(1 + 1.8 * (own + len(drawn)))
     panels = figure.subplots(own + len(drawn), squeeze=False)[:, 0]
@@ -91,7 +91,7 @@ def _draw_probe(axes: Axes, panel: ProbePanel, switches: Sequence[int]) -> None:
 
 
 def save(figure: Figure, path: Path) -> None:
-    """PDFs get TrueType fonts, which publishers ask for, and no date, so that they repeat."""
+    """Save a figure. PDFs get TrueType fonts, for publishers, and no date, so that they repeat."""
     content, kind = io.BytesIO(), path.suffix[1:].lower()
     with matplotlib.rc_context({"pdf.fonttype": 42}):
         metadata = {"CreationDate": None} if kind == "pdf" else None

@@ -13,7 +13,7 @@ def _header(tasks: int) -> str:
 
 
 def to_csv(curves: Curves) -> str:
-    """`repr` writes the shortest digits that read back as the same float."""
+    """Write curves with the shortest digits that read back as the same floats."""
     rows = (
         ",".join([str(step), *("" if math.isnan(value) else repr(value) for value in row)])
         for step, row in zip(curves.steps.tolist(), curves.accuracy.tolist(), strict=True)
@@ -22,7 +22,7 @@ def to_csv(curves: Curves) -> str:
 
 
 def from_csv(text: str, switches: tuple[int, ...]) -> Curves:
-    """Raises ValueError unless `text` is a whole file of `to_csv`."""
+    """Read curves, or raise ValueError unless `text` is a whole file of `to_csv`."""
     header, _, body = text.partition("\n")
     if header != _header(len(switches) + 1):
         raise ValueError(f"its header is not {_header(len(switches) + 1)}")

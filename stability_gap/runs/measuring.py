@@ -13,7 +13,7 @@ _CLASSES = {"embedded_mnist": 10, "fashion_mnist": 10, "kmnist": 10, "cifar10": 
 
 
 def sampling_of(record: Mapping[str, Any], tasks: int) -> list[Sampling] | None:
-    """How each task was evaluated, or None where the content of run.json does not say."""
+    """Return how each task was evaluated, or None where run.json does not say."""
     settings, sizes = record["config"].get("eval"), record.get("test_sizes")
     if not isinstance(settings, dict) or not isinstance(settings.get("resample"), bool):
         return None

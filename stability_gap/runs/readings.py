@@ -23,7 +23,7 @@ def to_csv(readings: Readings) -> str:
 
 
 def from_csv(text: str) -> Readings:
-    """Raises ValueError unless `text` is a whole file of `to_csv`."""
+    """Read readings, or raise ValueError unless `text` is a whole file of `to_csv`."""
     try:
         header, *rows = csv.reader(io.StringIO(text))
     except csv.Error as error:

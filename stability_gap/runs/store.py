@@ -46,7 +46,7 @@ class Run:
 
 
 def without_nan(value: Any) -> Any:
-    """JSON has no NaN: an undefined number becomes null."""
+    """Replace undefined numbers by None, since JSON has no NaN."""
     if isinstance(value, Mapping):
         return {key: without_nan(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

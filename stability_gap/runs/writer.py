@@ -143,7 +143,7 @@ class RunWriter:
 
 
 def read_files(folder: Path) -> dict[str, bytes]:
-    """The contents of a finished run's files, to send to another machine."""
+    """Read a finished run's files, to write them elsewhere."""
     paths = (folder / name for name in _RESULT_FILES)
     return {path.name: path.read_bytes() for path in paths if path.exists()}
 

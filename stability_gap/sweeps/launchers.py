@@ -59,7 +59,7 @@ class Launcher:
 
 
 def _wants_gpu(runs: Sequence[Settings]) -> bool:
-    """`device=auto` asks a cluster for a GPU if the machine that starts the sweep has one."""
+    """Say whether to reserve GPUs. Under `device=auto`, do if this machine has one."""
     devices = {run.device.partition(":")[0] for run in runs}
     if "cuda" in devices or "auto" not in devices:
         return "cuda" in devices

@@ -85,7 +85,7 @@ def _check_archive(content: bytes) -> None:
 
 
 def _map_location(device: torch.device, same_kind: bool) -> dict[str, str] | torch.device:
-    """On the same kind of device, what the run kept on the CPU stays there."""
+    """Map tensors to `device`. From the same kind of device, the CPU's tensors stay there."""
     if not same_kind:
         return device
     places = [device.type, *(f"{device.type}:{number}" for number in range(64))]

@@ -46,7 +46,7 @@ def conditions(experiment: Experiment) -> Record:
 
 
 def collect_result(experiment: Experiment, losses: Tensor, correct: Tensor) -> TrainingResult:
-    """`losses` has one per update, and `correct` the right answers [evaluated steps, tasks]."""
+    """Sum up a run from its losses and its right answers [evaluated steps, tasks]."""
     curves = experiment.schedule.curves(correct)
     weights = torch.cat([p.detach().flatten().float().cpu() for p in experiment.model.parameters()])
     labels = [task.test.labels.cpu().numpy() for task in experiment.tasks]

@@ -112,7 +112,7 @@ class _Session:
         return True
 
     def _state_dict(self) -> dict[str, Any]:
-        """These keys and the learner's are part of the stored format."""
+        """Return the whole state. Its keys and the learner's are part of the stored format."""
         return self._learner.state_dict() | {
             "step": self._trainer.step,
             "losses": self._trainer.losses,

@@ -7,7 +7,7 @@ from stability_gap.accel.kernels.shapes import FLOAT_DEPTH, WIDTH
 
 
 def workspace(rows: int, inner: int) -> tuple[Array, Array, Array]:
-    """The panel, the sums and the lists of a product whose left factor is at most this large."""
+    """Allocate the panel, sums and lists for a product whose left factor is at most this large."""
     blocks, scratch = -(-inner // FLOAT_DEPTH), aligned((FLOAT_DEPTH + 1 + rows) * WIDTH)
     lists = np.empty(rows * blocks * (FLOAT_DEPTH + 1) + 16, np.int64)
     return scratch, scratch[(FLOAT_DEPTH + 1) * WIDTH :], lists

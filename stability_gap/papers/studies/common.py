@@ -71,7 +71,7 @@ def means(title: str, groups: Mapping[str, Measured], metrics: Sequence[str]) ->
 
 
 def differences(pairs: Mapping[str, Pair], metrics: Sequence[str]) -> Table:
-    """In bold where the difference survives Holm's correction over the whole table."""
+    """Tabulate differences, in bold where they survive Holm's correction over the table."""
     p = holm([p_value(paired(*pair, m)) for pair in pairs.values() for m in metrics])
     rows: list[list[Cell]] = []
     for (name, pair), own in zip(pairs.items(), p.reshape(len(pairs), -1), strict=True):
@@ -84,7 +84,7 @@ def differences(pairs: Mapping[str, Pair], metrics: Sequence[str]) -> Table:
 def marks(
     axes: Axes, x: Sequence[float], groups: Sequence[Measured], metric: str, **look: Any
 ) -> None:
-    """Means with their intervals."""
+    """Draw means with their intervals."""
     found = [interval(group, metric) for group in groups]
     errors = [value.high - value.mean for value in found]
     style: dict[str, Any] = {"marker": "o", "markersize": 4, "linewidth": 1, "capsize": 2} | look

@@ -30,7 +30,7 @@ def five(study: Study, where: Mapping[str, object] | None = None) -> dict[str, M
 
 
 def _with_noise(study: Study, group: Measured) -> dict[str, float]:
-    """The mean metrics of whole-set curves once sampling noise is simulated on top of them."""
+    """Return the mean metrics of whole-set curves with sampling noise simulated on top."""
     rng, found = np.random.default_rng(0), []
     for run in study.runs(group):
         known = ~np.isnan(run.curves.accuracy)
@@ -42,7 +42,7 @@ def _with_noise(study: Study, group: Measured) -> dict[str, float]:
 
 
 def _spread(sampled: Study, whole: Study) -> str:
-    """Of sampled minus whole-set accuracy, in units of the predicted standard deviation."""
+    """Measure sampled minus whole-set accuracy, in units of the predicted standard deviation."""
     scores = []
     for a, b in zip(five(sampled).values(), five(whole).values(), strict=True):
         for noisy, exact in zip(sampled.runs(a), whole.runs(b), strict=True):

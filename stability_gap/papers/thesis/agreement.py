@@ -11,12 +11,12 @@ LIMIT = 3
 
 
 def spread(value: Estimate) -> float:
-    """The standard deviation between runs."""
+    """Return the standard deviation between runs."""
     return value.se * math.sqrt(value.n)
 
 
 def initialisation_spread(varied: Estimate, pinned: Estimate) -> float:
-    """The part of the spread between runs that pinning the initial weights removes."""
+    """Return the part of the spread between runs that pinning the initial weights removes."""
     return math.sqrt(max(0, spread(varied) ** 2 - spread(pinned) ** 2))
 
 

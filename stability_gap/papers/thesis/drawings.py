@@ -21,7 +21,7 @@ def arrow(
 
 
 def task_samples() -> Figure:
-    """The first training images of each digit, as each task shows them."""
+    """Draw the first training images of each digit, as each task shows them."""
     import torch  # The only figure that needs the data.
 
     from stability_gap.data.loading import MNIST, load
@@ -41,7 +41,7 @@ def task_samples() -> Figure:
 
 
 def momentum_steps() -> Figure:
-    """One update of each optimizer on the same quadratic loss, with the same velocity."""
+    """Draw one update of each optimizer on the same quadratic loss, with the same velocity."""
     curvature, rate = np.array([0.35, 1.0]), 0.55
     start, carried = np.array([-3.2, -0.9]), np.array([1.0, 2.2])
     x, y = np.meshgrid(np.linspace(-4.6, 0.8, 80), np.linspace(-1.5, 2.3, 80))
@@ -73,7 +73,7 @@ def momentum_steps() -> Figure:
 
 
 def metric_definitions() -> Figure:
-    """A made-up curve, marked with what the `equations` metrics measure on it."""
+    """Draw a made-up curve, marked with what the `equations` metrics measure on it."""
     switch, end = 25, 165
     steps = np.arange(end + 1)
     time = np.maximum(steps - switch, 0)

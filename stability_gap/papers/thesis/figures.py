@@ -13,7 +13,7 @@ from stability_gap.reporting.plots import FONT, OPTIMIZER_COLOURS, dress, new_fi
 
 
 def the_gap(results: Results) -> Figure:
-    """What evaluation after every update shows, and evaluation after every task misses."""
+    """Draw what evaluation after every update shows, and evaluation after every task misses."""
     group = results.curves[CHOSEN["sgd"]]
     line = band(group, 0, "evaluated after every update", OPTIMIZER_COLOURS["sgd"])
     bounds = group.setting("bounds")
@@ -70,7 +70,7 @@ def compared(results: Results, settings: Sequence[Setting]) -> Figure:
 
 
 def on_all_tasks(results: Results, settings: Sequence[Setting]) -> Figure:
-    """A row per setting, all on one scale."""
+    """Draw a row per setting, all on one scale."""
     rows = []
     for setting in settings:
         group = results.curves[setting]

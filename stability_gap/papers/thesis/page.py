@@ -88,7 +88,7 @@ def _verdicts(groups: Groups) -> str:
 
 
 def _changes(changed: Groups, default: Groups, settings: Sequence[Setting]) -> Table:
-    """Mean under a change minus mean without it, over the seeds that both have."""
+    """Tabulate the mean under a change minus that without it, over the seeds that both have."""
     rows: list[list[Cell]] = []
     for setting in settings:
         pair = changed[setting], default[setting]

@@ -47,7 +47,7 @@ def _measure(run: Run) -> _Measured:
 
 
 def check(new: Path, stored: Path) -> Agreement:
-    """Other hardware rounds otherwise and training amplifies it, so means are compared too."""
+    """Compare new runs with stored ones, and their means too, since other CPUs round otherwise."""
     (fresh, problems), (old, _) = collect([new], _measure), collect([stored], _measure)
     for problem in problems:
         print(problem, file=sys.stderr)

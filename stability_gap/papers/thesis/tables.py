@@ -22,7 +22,7 @@ Groups = Mapping[Setting, Group[Metrics]]
 
 
 def best_in_grid(results: Results, like: Setting) -> Setting:
-    """By final ACC. Each momentum of SGD and NAG gets a learning rate of its own."""
+    """Pick the best by final ACC. Each momentum of SGD and NAG gets its own learning rate."""
     rivals = [
         setting
         for setting in TABLE7
@@ -77,7 +77,7 @@ def _adaptive(results: Results, metrics: Sequence[str]) -> Table:
 
 
 def metrics_table(groups: Groups, blocks: Sequence[Sequence[Setting]]) -> Table:
-    """Every metric of the thesis, with the best of each block in bold."""
+    """Tabulate every metric of the thesis, with the best of each block in bold."""
     rows: list[list[Cell]] = []
     for block in blocks:
         columns = [metric_column([groups[s] for s in block], metric) for metric in THESIS_METRICS]

@@ -25,7 +25,7 @@ class Pool:
         self._outputs = torch.stack(outputs) if outputs else None
 
     def batch(self, rows: Tensor) -> Batch:
-        """`rows` is [seeds, examples], and so are the first two axes of the batch."""
+        """Make a batch whose first two axes are those of `rows` [seeds, examples]."""
         task = torch.bucketize(rows, self._starts, right=True) - 1
         stored, source = rows - self._starts[task] if self._shared else rows, self._sources[task]
         images = self._pixels[stored].gather(2, source.clamp(min=0)) * (source >= 0)
