@@ -98,6 +98,18 @@ class Gate(nn.Module):
         return values * self.open
 
 
+class Ramp(nn.Module):
+    """Opens with the training passes that it counts."""
+
+    def __init__(self, passes):
+        super().__init__()
+        self.passes = nn.Buffer(passes) if torch.is_tensor(passes) else passes
+
+    def forward(self, values):
+        self.passes = self.passes + self.training
+        return values * self.passes
+
+
 def altered(shape, classes, hidden, how):
     """A perceptron, changed in one of the ways that a list of its layers does not show."""
     model = mlp(shape, classes, [96, 96, 96])
@@ -126,6 +138,17 @@ def altered(shape, classes, hidden, how):
             parametrize.register_parametrization(layer, "weight", Positive())
         case "random_buffer":
             model.insert(4, Gate(96))
+        case "listed":
+            layers = list(model)
+            model.forward = lambda inputs: nn.Sequential(*layers)(inputs)
+        case "keeps_activations":
+            model.kept = []
+            layer.register_forward_hook(lambda module, inputs, out: model.kept.append(out))
+            model(torch.zeros(1, *shape))
+        case "counter":
+            model.insert(4, Ramp(0))
+        case "counting_buffer":
+            model.insert(4, Ramp(torch.zeros(())))
         case "broken":
             layer.forward = broken_forward
     return model
@@ -185,11 +208,82 @@ class Noisy(Method):
 
 
 class Shuffling(Method):
-    """Keeps an order from torch's global generator, which no replay can find again."""
+    """Draws from torch's global generator: a scale when it is made, and an order per task."""
+
+    def __init__(self):
+        self.scale = 1 + torch.rand(())
 
     def batches(self, tasks, size, rng):
         for rows in torch.randperm(len(tasks[-1])).split(size):
-            yield Batch.of(tasks[-1:], [rows.numpy()])
+            batch = Batch.of(tasks[-1:], [rows.numpy()])
+            yield replace(batch, inputs=self.scale * batch.inputs)
+
+
+class Adaptive(Method):
+    """Its batches follow its losses, which no replay can find again."""
+
+    def __init__(self):
+        self.last = torch.ones(())
+
+    def batches(self, tasks, size, rng):
+        for batch in super().batches(tasks, size, rng):
+            yield replace(batch, inputs=batch.inputs * self.last.item())
+
+    def loss(self, model, batch):
+        self.last = super().loss(model, batch)
+        return self.last
+
+
+class Decaying(Method):
+    """Holds the model's own parameters."""
+
+    def __init__(self):
+        self.parameters = []
+
+    def end_task(self, model, tasks, rng):
+        self.parameters = list(model.parameters())
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) + sum(p.square().sum() for p in self.parameters)
+
+
+class QuietUnits(Method):
+    """Penalises the activations that a hook has collected since the last update."""
+
+    def __init__(self):
+        self.collected = None
+
+    def loss(self, model, batch):
+        if self.collected is None:
+            self.collected = collected = []
+            model[1].register_forward_hook(lambda module, inputs, out: collected.append(out))
+        loss = super().loss(model, batch) + sum(out.square().mean() for out in self.collected)
+        self.collected.clear()
+        return loss
+
+
+class Halving(torch.optim.SGD):
+    """Counts its steps outside its state, and halves its learning rate after the third."""
+
+    steps = 0
+
+    def step(self):
+        super().step()
+        self.steps += 1
+        if self.steps == 3:
+            self.param_groups[0]["lr"] /= 2
+
+
+class NewHead(Hook):
+    def on_task_end(self, context):
+        context.model[-1] = nn.Linear(context.model[-1].in_features, 10)
+
+
+class NoDropout(Hook):
+    def on_task_start(self, context):
+        if context.task == 2:
+            context.model[2].eval()
+            context.model[4].p = 0.0
 
 
 class Relabelling(Method):

@@ -22,6 +22,11 @@ def run_single(config: Mapping[str, Any]) -> None:
             "This run has finished before, so nothing was trained: here is the stored result.\n"
             "To train it again, add overwrite=true."
         )
+        if "revision" not in run.record and job.settings.runs_user_code:
+            print(
+                "Do so if your code changes the model's hooks or attributes during the run: the "
+                "release that made it evaluated a copy without those changes."
+            )
         _show(run, plot)
         return
     with plotter() as draw:

@@ -53,6 +53,10 @@ class EvaluatedWeights:
             else:
                 mean.copy_(new)
 
+    def keep(self) -> None:
+        """Keep `model` as it is now, whatever happens to the one in training."""
+        self.model = copy_model(self.model)
+
     def resume(self, updater: Updater) -> None:
         """Take in the trained weights of a checkpoint, which may not hold the evaluated ones."""
         if self._point is not self.trained and not self._average:

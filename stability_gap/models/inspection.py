@@ -1,6 +1,8 @@
 """Tell a plain model from one that a user has changed in ways that its weights do not show."""
 
-from torch import nn
+from typing import Any
+
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.nn.utils import parametrize
 
@@ -47,14 +49,28 @@ def not_a_plain_perceptron(model: nn.Module) -> str | None:
 
 def structure(model: nn.Module) -> list[str]:
     """Describe each layer apart from the values of its tensors."""
-    layers = [
-        f"{name}: {type(module).__name__}, {_count_hooks(module)}, {_patched_methods(module)}"
-        for name, module in model.named_modules()
-    ]
-    return layers + [
-        f"{name}: {list(weight.shape)}, {weight.requires_grad}, {len(weight._backward_hooks or ())}"
-        for name, weight in model.named_parameters()
-    ]
+    lines = [f"{name}: {list(buffer.shape)}" for name, buffer in model.named_buffers()]
+    for name, module in model.named_modules():
+        lines.append(f"{name}: {type(module).__name__}, {_count_hooks(module)}")
+        lines += [f"{name}.{method} is patched" for method in _patched_methods(module)]
+    for name, weight in model.named_parameters():
+        hooks = len(weight._backward_hooks or ())
+        lines.append(f"{name}: {list(weight.shape)}, {weight.requires_grad}, {hooks}")
+    return lines
+
+
+def plain_attributes(holder: object) -> dict[str, Any]:
+    """Return the attributes that are numbers, text, tensors or lists of them, such as `training`.
+
+    A module's parameters and buffers are not among them.
+    """
+    return {name: value for name, value in vars(holder).items() if _is_plain(value)}
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str, Tensor)
 
 
 def _count_hooks(module: nn.Module) -> int:

@@ -113,7 +113,13 @@ class Updater:
                     changes |= moments.corrections(leaf, group, self._ages, self._updates)
                 before.append((group, {key: group[key] for key in changes}))
                 group.update(changes, lr=changes["lr"] * share)
+        rates = [group["lr"] for group, _ in before]
         yield
+        if rates != [group["lr"] for group, _ in before]:
+            raise InputError(
+                "The learning rate was changed within a step, while a schedule or a partial reset "
+                "sets it. Change it in a hook's on_update instead."
+            )
         for group, settings in before:
             group.update(settings)
 

@@ -50,7 +50,6 @@ class ProbeRunner:
                 for name, probe in due.items():
                     for series, place, value in probe.measure(context):
                         self._keep(name, str(series), place, float(value))
-        self.prepare(step + 1)
 
     def prepare(self, step: int) -> None:
         """Keep the weights from before the update that leads to `step`, if a probe needs them."""

@@ -16,12 +16,15 @@ from stability_gap.analysis.frames import load_curves
 from stability_gap.config.composer import compose
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.metrics.definitions import added_last
+from stability_gap.models.copying import eval_copy
 from stability_gap.runs import store
 from stability_gap.runs.measuring import measure_run
+from stability_gap.training.build import Experiment
 from stability_gap.training.inputs import check_same_inputs
 from stability_gap.training.progress import run_with_progress
 from stability_gap.training.run import Job
 from stability_gap.training.session import train
+from stability_gap.utils.hardware import torch_settings
 from stability_gap.utils.isolation import preserve_rng_state
 
 # Hydra's config store and torch's random state are global, so threads take turns.
@@ -65,12 +68,9 @@ class RunResult:
             experiment = job.prepare()
             root = job.config["data"].get("root")
             check_same_inputs(self._stored, job.settings, job.digests, root)
-            # A user's hooks or method may have changed the layers, which no state dict says.
-            if (self.folder / store.WEIGHTS).exists() and _is_as_built(job):
-                state = torch.load(self.folder / store.WEIGHTS, "cpu", weights_only=True)
-                experiment.model.load_state_dict(state)
+            if _load_stored_weights(experiment, self._stored):
                 return experiment.model.eval()
-            result = train(experiment)
+            result = train(job.prepare())
         if result.record["weights_sha256"] != self._stored.record.get("weights_sha256"):
             message = (
                 f"The model was trained again, to other weights than the run in {self.folder} "
@@ -115,8 +115,24 @@ def run(
     return result
 
 
-def _is_as_built(job: Job) -> bool:
-    return job.settings.method.is_builtin and not job.settings.hooks
+def _load_stored_weights(experiment: Experiment, stored: store.Run) -> bool:
+    """Load weights.pt, and say whether the model then has the accuracy that the curves end on.
+
+    A user's own code may have changed the model in ways that no state dict holds.
+    """
+    if not (stored.folder / store.WEIGHTS).exists():
+        return False
+    state = torch.load(stored.folder / store.WEIGHTS, "cpu", weights_only=True)
+    try:
+        experiment.model.load_state_dict(state)
+    except RuntimeError:
+        return False
+    schedule, seed, step = experiment.schedule, experiment.settings.seed, experiment.bounds[-1]
+    picks = [schedule.images(seed, step, task) for task in schedule.tasks_at(step)]
+    with torch_settings(experiment.training_threads, experiment.device), torch.no_grad():
+        correct = experiment.engine.correct(eval_copy(experiment.model), picks).cpu().numpy()
+    expected = stored.curves.accuracy[-1] / 100 * schedule.samples
+    return bool((abs(correct - expected) < 1.5).all())  # Another CPU may tip one image over.
 
 
 @contextmanager

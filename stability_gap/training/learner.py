@@ -1,21 +1,29 @@
 """One run's updates: the method's batches and gradients, the optimizer's steps, and the hooks."""
 
-import copy
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from stability_gap.methods.base import Batch, Method
-from stability_gap.models.inspection import structure
+from stability_gap.models.copying import deep_copy
+from stability_gap.models.inspection import plain_attributes
 from stability_gap.training.build import Experiment
 from stability_gap.training.checkpoints import CannotResume
 from stability_gap.training.hooks import HookContext
 from stability_gap.training.parts import make_method
 from stability_gap.training.phases import Phase
+from stability_gap.training.user_state import (
+    are_equal,
+    batch_digest,
+    describe_structure,
+    relink,
+    restore_attributes,
+)
+from stability_gap.utils.isolation import get_rng_state, set_rng_state, tensors
 from stability_gap.utils.streams import Stream, generator
 
 
@@ -27,8 +35,8 @@ class Learner:
         self._model, self._updater = experiment.model, experiment.updater
         self._train_sets = [task.train for task in experiment.tasks]
         self._batches: Iterator[Batch] = iter(())
-        self._last_labels: Tensor | None = None
-        self._method_at_task_start: dict[str, Any] | None = None
+        self._last_batch: Batch | None = None
+        self._task_start: dict[str, Any] | None = None  # What a user's batches were drawn from.
 
     def start_task(self, phase: Phase) -> None:
         method, settings = self._experiment.method, self._settings
@@ -41,7 +49,8 @@ class Learner:
         for hook in self._experiment.hooks.values():
             hook.on_task_start(self._context(phase, phase.start))
         if settings.checkpoint_every and not settings.method.is_builtin:
-            self._method_at_task_start = copy.deepcopy(method.state_dict())
+            state = self._copy_method_state(method.state_dict())
+            self._task_start = {"method": state, "rng": get_rng_state()}
         self._batches = self._open_batches(method, phase)
 
     def update(self, phase: Phase, step: int) -> Tensor:
@@ -50,7 +59,7 @@ class Learner:
         batch = next(self._batches, None)
         if batch is None:
             raise RuntimeError("the method's batches ran out; they must go on without end")
-        self._last_labels = batch.labels
+        self._last_batch = batch
         backward = partial(experiment.method.backward, experiment.training_model(), batch)
         loss = self._updater.update(backward, step - phase.start, phase.length)
         for hook in experiment.hooks.values():
@@ -59,6 +68,8 @@ class Learner:
         return loss
 
     def end_task(self, phase: Phase) -> None:
+        if self._experiment.hooks and phase is self._experiment.phases[-1]:
+            self._experiment.evaluated.keep()  # No evaluation will see what the hooks change now.
         for hook in self._experiment.hooks.values():
             hook.on_task_end(self._context(phase, phase.stop))
 
@@ -70,43 +81,54 @@ class Learner:
         return iter(method.batches(self._train_sets[: phase.task + 1], phase.batch_size, rng))
 
     def state_dict(self) -> dict[str, Any]:
-        experiment = self._experiment
+        experiment, optimizer = self._experiment, self._updater.optimizer
         state = {
             "model": self._model.state_dict(),
-            "structure": self._structure(),
             "method": experiment.method.state_dict(),
-            "method_at_task_start": self._method_at_task_start,
-            "last_labels": self._last_labels,
             "updater": self._updater.state_dict(),
             "hooks": {name: hook.state_dict() for name, hook in experiment.hooks.items()},
+            "structure": describe_structure(self._model, optimizer),
+            "model_attributes": [plain_attributes(module) for module in self._model.modules()],
+            "optimizer_attributes": plain_attributes(optimizer),
+            "task_start": self._task_start,
+            "last_batch": batch_digest(self._last_batch),
         }
-        if experiment.evaluated.model is not self._model:
+        if self._settings.eval.average:
             state["average"] = experiment.evaluated.model.state_dict()
         return state
 
     def load_state_dict(self, state: dict[str, Any], phase: Phase, step: int) -> None:
-        """Go on after `step`, an update of `phase`. `CannotResume` leaves all as it was."""
-        experiment = self._experiment
-        if state.get("structure", self._structure()) != self._structure():
-            raise CannotResume("the run's own code had changed the model or hooked the optimizer")
+        """Go on after `step`, an update of `phase`. `CannotResume` leaves all as it was.
+
+        A checkpoint of release 0.2.0 has only the model, the method, the updater and the average.
+        """
+        experiment, model = self._experiment, self._model
+        structure = describe_structure(model, self._updater.optimizer)
+        if state.get("structure", structure) != structure:
+            raise CannotResume("the run's own code had changed the model or the optimizer")
+        linked = ("method", "hooks", "task_start", "model_attributes", "optimizer_attributes")
+        state = state | {k: relink(state[k], state["model"], model) for k in linked if k in state}
         if step < phase.stop:
             experiment.method, self._batches = self._replay_batches(state, phase, step)
         else:
             experiment.method.load_state_dict(state["method"])
-        self._method_at_task_start = state.get("method_at_task_start")
-        self._model.load_state_dict(state["model"])
+        self._task_start = state.get("task_start")
+        model.load_state_dict(state["model"])
+        for module, attributes in zip(
+            model.modules(), state.get("model_attributes", ()), strict=False
+        ):
+            restore_attributes(module, attributes)
         self._updater.load_state_dict(state["updater"], phase.update)
+        restore_attributes(self._updater.optimizer, state.get("optimizer_attributes", {}))
         for name, hook in experiment.hooks.items():
             hook.load_state_dict(state["hooks"][name])
-        experiment.evaluated.resume(self._updater)
-        if "average" in state and experiment.evaluated.model is not self._model:
+        if self._settings.eval.average:
             experiment.evaluated.model.load_state_dict(state["average"])
+        experiment.evaluated.resume(self._updater)
 
-    def _structure(self) -> list[str]:
-        """Describe what a user's code may have changed, and a state dict cannot bring back."""
-        optimizer = vars(self._updater.optimizer)
-        hooks = [len(optimizer.get(f"_optimizer_step_{w}_hooks", ())) for w in ("pre", "post")]
-        return [*structure(self._model), f"optimizer: {hooks}"]
+    def _copy_method_state(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Copy a method's state, but not the model's own tensors that it may hold."""
+        return deep_copy(state, {id(tensor): tensor for tensor in tensors(self._model)})
 
     def _replay_batches(
         self, state: dict[str, Any], phase: Phase, step: int
@@ -117,22 +139,15 @@ class Learner:
         attributes of the method as it goes, and hold on to them.
         """
         method = make_method(self._settings, self._experiment.tasks, self._experiment.phases)
-        at_start = state.get("method_at_task_start")
-        method.load_state_dict(copy.deepcopy(state["method"] if at_start is None else at_start))
-        batches, labels = self._open_batches(method, phase), None
-        for batch in islice(batches, step - phase.start):
-            labels = batch.labels
-        if "last_labels" in state and not _equal(labels, state["last_labels"]):
+        start = state.get("task_start") or {"method": state["method"], "rng": get_rng_state()}
+        method.load_state_dict(self._copy_method_state(start["method"]))
+        set_rng_state(start["rng"])
+        batches = self._open_batches(method, phase)
+        last = deque(islice(batches, step - phase.start), maxlen=1)
+        digest = batch_digest(last.pop() if last else None)
+        if state.get("last_batch", digest) != digest:
             raise CannotResume("the method's batches depend on more than its own `rng`")
         replayed = method.state_dict()
-        kept = {k: v for k, v in replayed.items() if _equal(v, state["method"].get(k))}
+        kept = {k: v for k, v in replayed.items() if are_equal(v, state["method"].get(k))}
         method.load_state_dict(state["method"] | kept)
         return method, batches
-
-
-def _equal(first: Any, second: Any) -> bool:
-    try:
-        torch.testing.assert_close(first, second, rtol=0, atol=0)
-    except (AssertionError, TypeError):
-        return False
-    return True

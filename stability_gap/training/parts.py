@@ -17,7 +17,7 @@ from stability_gap.models.copying import copy_model
 from stability_gap.models.normalising import Normalise
 from stability_gap.training.hooks import Hook
 from stability_gap.training.phases import Phase
-from stability_gap.utils.isolation import evaluating, preserve_rng_state
+from stability_gap.utils.isolation import evaluating, preserve_rng_state, seed_global_rngs
 from stability_gap.utils.streams import Stream, torch_seed
 
 _EVENTS = ("on_task_start", "on_update", "on_task_end")
@@ -25,7 +25,9 @@ _EVENTS = ("on_task_start", "on_update", "on_task_end")
 
 def make_tasks(settings: Settings, device: torch.device) -> list[Task]:
     split, scenario = settings.eval.split, settings.scenario
+    seed_global_rngs(torch_seed(0, Stream.SCENARIO))  # All seeds get the same dataset.
     data = load(settings.data, split, device, shared=not settings.runs_user_code)
+    seed_global_rngs(torch_seed(settings.seed, Stream.SCENARIO))  # Also for the parts made next.
     tasks = instantiate(scenario.tasks, data)
     if not (isinstance(tasks, Sequence) and tasks and all(isinstance(t, Task) for t in tasks)):
         raise InputError(f"{scenario.tasks.target} must return a list of tasks.")
@@ -76,7 +78,7 @@ def meta_model(settings: Settings, first: Task) -> nn.Module:
 
 def make_model(settings: Settings, first: Task, device: torch.device) -> nn.Module:
     seed = settings.seed if settings.init_seed is None else settings.init_seed
-    torch.manual_seed(torch_seed(seed, Stream.INITIALISATION))
+    seed_global_rngs(torch_seed(seed, Stream.INITIALISATION))
     model = network = _instantiate_model(settings, first).to(device)
     if settings.normalise:
         model = nn.Sequential(Normalise(first.train).to(device), network)

@@ -154,7 +154,8 @@ class Job:
         data_hash = "".join(map(str, self.digests.values()))
         if revision := corrections.latest_correction(self.config)[0]:
             data_hash += f" revision {revision}"
-        return CheckpointPaths(self.folder / store.CHECKPOINT, trunk, data_hash)
+        invocation = self._invocation if self.settings.overwrite else None
+        return CheckpointPaths(self.folder / store.CHECKPOINT, trunk, data_hash, invocation)
 
 
 def _import_torch(settings: Settings) -> None:

@@ -1,6 +1,5 @@
 """Train one experiment: connect the trainer to its evaluator, probes and checkpoints."""
 
-import random
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -20,7 +19,7 @@ from stability_gap.training.learner import Learner
 from stability_gap.training.result import TrainingResult, collect_result
 from stability_gap.training.trainer import Trainer
 from stability_gap.utils import hardware
-from stability_gap.utils.isolation import get_rng_state, set_rng_state
+from stability_gap.utils.isolation import get_rng_state, seed_global_rngs, set_rng_state
 from stability_gap.utils.streams import Stream, torch_seed
 
 Progress = Callable[[int], None]
@@ -78,9 +77,14 @@ class _Session:
 
     def _fit(self, tasks: int | None = None) -> None:
         if self._trainer.step == 0:
-            _seed_everything(torch_seed(self._settings.seed, Stream.TRAINING))
+            seed_global_rngs(torch_seed(self._settings.seed, Stream.TRAINING))
         self._trainer.fit(
-            self._evaluator.evaluate, self._probes.measure, self._checkpoint, self._progress, tasks
+            evaluate=self._evaluator.evaluate,
+            prepare_probe=self._probes.prepare,
+            probe=self._probes.measure,
+            checkpoint=self._checkpoint,
+            progress=self._progress,
+            tasks=tasks,
         )
 
     def _reach_branch(self, tasks: int, trunk: Path, data_hash: str) -> None:
@@ -95,7 +99,7 @@ class _Session:
 
     def _checkpoint(self, step: int) -> None:
         every = self._settings.checkpoint_every
-        if self._paths and every and step % every == 0:
+        if self._paths and every and step % every == 0 and step < self._experiment.bounds[-1]:
             checkpoints.save(self._paths.checkpoint, self._state_dict(), self._paths.data_hash)
 
     def _restore(self, path: Path, data_hash: str) -> bool:
@@ -114,6 +118,7 @@ class _Session:
     def _state_dict(self) -> dict[str, Any]:
         """Return the whole state. Its keys and the learner's are part of the stored format."""
         return self._learner.state_dict() | {
+            "invocation": self._paths and self._paths.invocation,
             "step": self._trainer.step,
             "losses": self._trainer.losses,
             "correct": self._evaluator.counts(),
@@ -122,6 +127,8 @@ class _Session:
         }
 
     def _load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._paths and self._paths.invocation not in (None, state.get("invocation")):
+            raise CannotResume("overwrite is true, and another command has made it")
         step = state["step"]
         phase = next(phase for phase in self._experiment.phases if step <= phase.stop)
         self._learner.load_state_dict(state, phase, step)
@@ -129,14 +136,7 @@ class _Session:
         self._trainer.losses.copy_(state["losses"])
         self._evaluator.counts().copy_(state["correct"])
         self._probes.load_state_dict(state["panel"])
-        self._probes.prepare(step + 1)
         set_rng_state(state["chance"])
-
-
-def _seed_everything(seed: int) -> None:
-    torch.manual_seed(seed)
-    random.seed(seed)  # For users' own classes.
-    np.random.seed(seed % 2**32)
 
 
 def _keep_freed_memory() -> None:

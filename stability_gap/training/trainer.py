@@ -21,7 +21,7 @@ def _nothing(step: int) -> None:
 class Trainer:
     """Step k is the model after k updates. `losses[k - 1]` gets the loss of update k.
 
-    `evaluate`, `probe`, `checkpoint` and `progress` are called with every step, and act if due.
+    The functions that `fit` takes are called with every step, and act if that is due.
     """
 
     def __init__(self, learner: Learns, phases: Sequence[Phase], losses: Tensor) -> None:
@@ -31,6 +31,7 @@ class Trainer:
     def fit(
         self,
         evaluate: Callable[[int], None],
+        prepare_probe: Callable[[int], None] = _nothing,
         probe: Callable[[int], None] = _nothing,
         checkpoint: Callable[[int], None] = _nothing,
         progress: Callable[[int], None] = _nothing,
@@ -41,9 +42,10 @@ class Trainer:
             evaluate(0)
             probe(0)
         for phase in self.phases[:tasks]:
-            if self.step == phase.start:
-                self.learner.start_task(phase)
             while self.step < phase.stop:
+                prepare_probe(self.step + 1)
+                if self.step == phase.start:
+                    self.learner.start_task(phase)
                 self.losses[self.step] = self.learner.update(phase, self.step)
                 self.step += 1
                 evaluate(self.step)

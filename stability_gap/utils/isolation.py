@@ -92,3 +92,10 @@ def evaluating(model: nn.Module, weights: Weights | None = None) -> Iterator[Non
                 setattr(module, name, buffer)
         for module, mode in zip(modules, modes, strict=True):
             module.training = mode
+
+
+def seed_global_rngs(seed: int) -> None:
+    """Seed torch's generators, and Python's and NumPy's for users' own code."""
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)

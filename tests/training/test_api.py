@@ -14,6 +14,7 @@ import stability_gap
 from stability_gap import InputError, RunWarning, train
 from stability_gap.data.examples import as_inputs
 from stability_gap.runs import store
+from stability_gap.training import api
 
 BASE = (*SMALL, "scenario.angles=[0,50]", "model.hidden=[12]")
 
@@ -55,6 +56,19 @@ def test_the_model_is_the_one_that_the_curves_end_on_also_for_a_stored_run(more,
     assert accuracy(first.model) == first.curves.query("task == 1").accuracy.iloc[-1]
     assert not again.trained
     assert_same_weights(again.model, first.model)
+
+
+def test_a_model_is_the_measured_one_whatever_its_state_dict_lacks_or_a_last_hook_does():
+    counting = "model._target_=targets.altered", "+model.how=counter", "optimizer.lr=0.01"
+    for more in (counting, ["+hooks.a._target_=targets.NewHead", "scenario.angles=[0]"]):
+        for result in [run(*more, "scenario.steps_per_task=10", "save_weights=true") for _ in "12"]:
+            assert accuracy(result.model) == result.curves.query("task == 1").accuracy.iloc[-1] > 30
+
+
+def test_saved_weights_spare_a_second_training(monkeypatch):
+    first = run("save_weights=true")
+    monkeypatch.setattr(api, "train", None)
+    assert_same_weights(run().model, first.model)
 
 
 def test_a_model_that_trains_to_other_weights_says_so():
@@ -117,9 +131,9 @@ def test_hooks_are_called_in_order_and_one_that_only_watches_changes_nothing():
 
 
 def test_a_hook_may_change_the_weights():
-    one = "scenario.angles=[0]"
-    shrunk = run(one, "+hooks.a._target_=targets.Shrink", "+hooks.a.factor=0.5")
-    torch.testing.assert_close(shrunk.model[1].weight, run(one).model[1].weight / 4)
+    still = "optimizer.lr=0"
+    shrunk = run(still, "+hooks.a._target_=targets.Shrink", "+hooks.a.factor=0.5")
+    torch.testing.assert_close(shrunk.model[1].weight, run(still).model[1].weight / 4)
 
 
 def test_the_callers_state_neither_reaches_the_run_nor_changes():

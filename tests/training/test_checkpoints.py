@@ -111,6 +111,16 @@ def resumed(root, *overrides):
     [
         ["method._target_=targets.Reservoir"],
         ["method._target_=targets.Noisy"],
+        ["method._target_=targets.Shuffling"],
+        ["method._target_=targets.Decaying"],
+        ["model._target_=targets.altered", "+model.how=counter"],
+        ["model._target_=targets.altered", "+model.how=pruned"],
+        ["optimizer=sgd", "optimizer._target_=targets.Halving"],
+        [
+            "model._target_=targets.stochastic",
+            "+data.size=28",
+            "+hooks.a._target_=targets.NoDropout",
+        ],
         ["+hooks.a._target_=targets.Shrink", "+hooks.a.factor=0.9"],
     ],
 )
@@ -122,7 +132,8 @@ def test_a_users_own_state_resumes_to_the_unbroken_run(tmp_path, overrides):
 @pytest.mark.parametrize(
     ("override", "cause"),
     [
-        ("method._target_=targets.Shuffling", "depend on more than"),
+        ("method._target_=targets.Adaptive", "depend on more than"),
+        ("+hooks.a._target_=targets.NewHead", "changed the model"),
         ("+hooks.a._target_=targets.Silence", "changed the model"),
     ],
 )
@@ -130,3 +141,12 @@ def test_what_a_checkpoint_cannot_bring_back_starts_anew(tmp_path, override, cau
     with pytest.warns(RunWarning, match=cause):
         broken, whole = resumed(tmp_path, override)
     assert (broken["resumed_at"], broken["weights_sha256"]) == (None, whole["weights_sha256"])
+
+
+def test_overwrite_resumes_only_from_its_own_commands_checkpoint(tmp_path):
+    given = *BASE, f"output_dir={tmp_path}", "checkpoint_every=2"
+    killed_at(small(*given), 11)
+    job = small(*given, "overwrite=true")
+    with pytest.warns(RunWarning, match="overwrite is true"):
+        killed_at(job, 7)
+    assert job.run(job.prepare()).record["resumed_at"] == 6

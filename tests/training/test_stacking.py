@@ -73,6 +73,8 @@ def test_a_stack_reads_nothing_back_while_it_trains(monkeypatch):
         ("optimizer._target_=targets.Closed", "element-wise"),
         ("method=gem", "only joint"),
         ("probe=loss", "probes"),
+        ("model._target_=targets.altered +model.how=counter", "changes its own"),
+        ("model._target_=targets.altered +model.how=counting_buffer", "changes its own"),
         ("+hooks.a._target_=targets.Diary", "hooks"),
         ("model._target_=targets.altered +model.how=gradient_hook", "has hooks"),
         ("model._target_=targets.altered +model.how=closure", "patched"),
@@ -91,7 +93,8 @@ def test_a_stacked_sweep_gives_ordinary_runs_and_resumes(call, tmp_path):
     assert "10 new, 2 skipped" in done.out and "one by one: the optimizer" in done.out
     sizes = [store.read_run(f).record.get("stacked") for f in sorted(tmp_path.glob("outputs/sgd*"))]
     assert sizes == [3, 2, 3, 2, 3, None]
-    assert stability_gap.load_summary(tmp_path)["n"].tolist() == [6, 6]
+    with pytest.warns(stability_gap.RunWarning):  # Such short runs get notes.
+        assert stability_gap.load_summary(tmp_path)["n"].tolist() == [6, 6]
 
 
 def test_seeds_with_buffers_of_their_own_are_not_stacked(call):

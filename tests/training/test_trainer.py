@@ -3,9 +3,10 @@ import copy
 import numpy as np
 import pytest
 import torch
-from helpers import config, experiment, mnist, small_run, trained
+from helpers import config, experiment, mnist, small, small_run, trained
 from torchvision.transforms.functional import rotate
 
+from stability_gap import InputError
 from stability_gap.training.divergence import diverged_at
 from stability_gap.training.run import Job
 from stability_gap.utils.streams import Stream, generator
@@ -138,3 +139,21 @@ def test_a_gpu_run_tracks_the_cpu_run(device):
         pytest.skip(f"no {device} device")
     cpu, gpu = (trained(experiment(f"device={name}")).curves for name in ("cpu", device))
     np.testing.assert_allclose(gpu.accuracy, cpu.accuracy, atol=1.01)
+
+
+def test_evaluation_does_not_reach_what_a_methods_hook_collects():
+    runs = (small_run("method._target_=targets.QuietUnits", f"eval.every={n}") for n in (1, 3))
+    assert len(set(map(weights, runs))) == 1
+
+
+def test_the_seed_fixes_what_a_users_class_draws_when_it_is_made():
+    def scale(seed):
+        torch.seed()
+        return float(small("method._target_=targets.Shuffling", seed).prepare().method.scale)
+
+    assert scale("seed=1") == scale("seed=1") != scale("seed=2")
+
+
+def test_a_change_of_the_learning_rate_that_a_schedule_would_undo_is_refused():
+    with pytest.raises(InputError, match="changed within a step"):
+        small_run("optimizer._target_=targets.Halving", "schedule.decay=cosine")

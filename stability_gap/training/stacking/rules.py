@@ -9,13 +9,13 @@ from torch import Tensor
 from stability_gap.config.schema import UpdateConfig
 from stability_gap.data.examples import as_inputs
 from stability_gap.methods import Finetune, Joint
-from stability_gap.models.copying import eval_copy
-from stability_gap.models.inspection import customisation
+from stability_gap.models.copying import copy_model, eval_copy
+from stability_gap.models.inspection import customisation, plain_attributes
 from stability_gap.optimizers.moments import kind
 from stability_gap.training.build import Experiment
 from stability_gap.training.stacking.model import Stack
 from stability_gap.utils import hardware
-from stability_gap.utils.isolation import preserve_rng_state
+from stability_gap.utils.isolation import copied, preserve_rng_state, tensors
 
 _CAPTURABLE = ("torch.Adam", "torch.AdamW", "torch.RAdam", "torch.NAdam", "torch.RMSprop")
 # Each weight's update depends on that weight alone, so the seeds cannot reach each other.
@@ -44,7 +44,20 @@ def unsupported_reason(run: Experiment) -> str | None:
                 stack(torch.stack([_images(run)] * 2), training)
     except RuntimeError:
         return "the model has random layers or running statistics"
+    if _changes_itself(run):
+        return "the model changes its own buffers or attributes"
     return None
+
+
+@torch.no_grad()
+def _changes_itself(run: Experiment) -> bool:
+    def attributes() -> str:
+        return repr([plain_attributes(m) for m in model.modules()])
+
+    model = copy_model(run.model)
+    before, buffers = attributes(), copied(model)
+    model(_images(run))
+    return attributes() != before or not all(map(torch.equal, buffers, tensors(model)))
 
 
 def disagreement(runs: Sequence[Experiment]) -> str | None:
