@@ -41,10 +41,10 @@ class BothEngines(ReferenceEngine):
 
 
 def main() -> None:
-    settle, recomputed, tied = Network.settle, [], []
+    verify, recomputed, tied = Network.verify, [], []
 
     def counted(*arguments: Any) -> Any:
-        classes, exact = settle(*arguments)
+        classes, exact = verify(*arguments)
         recomputed.append(int(exact.sum()))
         tied.append(int((classes < 0).sum()))
         return classes, exact
@@ -54,7 +54,7 @@ def main() -> None:
         if experiment.engine.name != "tuned":
             raise InputError("This run does not use the tuned engine.")
         experiment.engine = both = BothEngines(experiment.engine)
-        with patch.object(Network, "settle", counted):
+        with patch.object(Network, "verify", counted):
             result = train(experiment)
     different, total = map(sum, zip(*both.counts, strict=True))
     print(f"{different:,} of {total:,} predictions differ.")

@@ -47,11 +47,11 @@ class TunedEngine(ReferenceEngine):
 
     def _predict_in_8_bits(self, model: nn.Module, picks: Sequence[Rows]) -> list[Rows]:
         layers = [part for part in model.children() if isinstance(part, nn.Linear)]
-        if len(layers) < 2 or not (network := self._network(model, layers)).round():
+        if len(layers) < 2 or not (network := self._network(model, layers)).quantize():
             return [part.numpy() for part in super().predict(model, picks)]
         sets = [self._listed(task, layers[-1].out_features) for task in range(len(picks))]
         picked = Picks(sets, picks)
-        classes, _ = network.settle(picked, *network.logits(picked))
+        classes, _ = network.verify(picked, *network.logits(picked))
         parts = [classes[part] for part in picked.parts]
         for task, part in enumerate(parts) if classes.min() < 0 else ():
             # PyTorch's rounding depends on the batch, so a tie takes the reference engine's own.

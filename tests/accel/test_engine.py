@@ -71,8 +71,8 @@ def test_eight_bits_settle_most_images_and_float32_nearly_all_others(fitted, mon
         results.append(honest(*arguments))
         return results[-1][0].copy(), results[-1][1]
 
-    honest, results = Network.settle, []
-    monkeypatch.setattr(Network, "settle", watched)
+    honest, results = Network.verify, []
+    monkeypatch.setattr(Network, "verify", watched)
     assert differences(fitted[0].engine, fitted[0].model) == 0
     ((classes, recomputed),) = results
     assert 0.005 < recomputed.mean() < 0.15

@@ -33,7 +33,7 @@ def test_sparse_product_is_the_product(rows, inner, columns, transposed, density
 def prepared(pixels, weights, biases, allowed=None):
     network, count = int8.Network(weights, biases), len(pixels)
     allowed = np.ones(len(biases[-1]), bool) if allowed is None else allowed
-    assert network.round()
+    assert network.quantize()
     images = int8.Images(pixels, np.arange(count) % 23, allowed)
     return network, int8.Picks([images], [np.arange(count)])
 
@@ -90,12 +90,12 @@ def test_ordinary_images_get_a_small_estimated_error():
 
 
 @given(*networks, st.sampled_from([1, 100]))
-def test_a_network_of_any_shape_settles_on_the_allowed_top_class(widths, count, density, doubt):
+def test_a_network_of_any_shape_picks_the_allowed_top_class(widths, count, density, doubt):
     *given, exact = random_network(widths, count, density)
     allowed = np.arange(widths[-1]) % 3 != 1
     network, picks = prepared(*given, allowed)
     logits, errors = network.logits(picks)
-    classes, _ = network.settle(picks, logits, doubt * errors)
+    classes, _ = network.verify(picks, logits, doubt * errors)
     scores = np.column_stack([np.where(allowed, exact, -np.inf), np.full(count, -np.inf)])
     tied = np.diff(np.sort(scores)[:, -2:])[:, 0] <= 1e-6 * np.abs(exact).sum(1)
     assert ((classes == scores.argmax(1)) | ((classes == -1) & tied)).all()
@@ -121,6 +121,6 @@ def test_what_would_reach_outside_the_arrays_is_refused():
     with pytest.raises(ValueError, match="do not fit"):
         network.logits(prepared(*random_network([6, 4, 3], 7, 1)[:3])[1])
     with pytest.raises(ValueError, match="not the logits"):
-        network.settle(picks, *(part[1:] for part in network.logits(picks)))
+        network.verify(picks, *(part[1:] for part in network.logits(picks)))
     with pytest.raises(ValueError, match="fit each other"):
         int8.Network(weights[::-1], biases[::-1])

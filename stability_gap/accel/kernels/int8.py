@@ -1,6 +1,6 @@
 """A perceptron whose hidden layers run in 8 bits and skip zero inputs.
 
-Each row of weights and each input is rounded at a scale of its own, which bounds its Euclidean
+Each row of weights and each input is quantized at a scale of its own, which bounds its Euclidean
 length. Inputs are never negative, so by Cauchy-Schwarz no sum can overflow 16 bits if the positive
 and the negative weights each keep to that bound. An estimate of the rounding noise comes back with
 the logits.
@@ -52,7 +52,7 @@ def _zeros(count: int, kind: type = np.float32) -> Array:
 
 
 class Images:
-    """Bytes [images, pixels], also as lists of their rounded pixels.
+    """Bytes [images, pixels], also as lists of their quantized pixels.
 
     The labels only decide the order of the work. `allowed` has a boolean for each class.
     """
@@ -105,9 +105,9 @@ class Network:
             size = rows * (wide * WIDE + (padded - wide * WIDE) // NARROW * VECTOR)
             if number == self._hidden:
                 size = 2 * (padded := _padded(units, CLASSES)) * _panels(inputs)[1]
-            rounded = _zeros(size, np.int8), _zeros(padded, np.int16), _zeros(padded, np.int16)
-            given_and_rounded = weight, bias, *rounded, _zeros(inputs), self._floats[number]
-            self._layers.append((inputs, units, padded, rows, wide, *given_and_rounded))
+            quantized = _zeros(size, np.int8), _zeros(padded, np.int16), _zeros(padded, np.int16)
+            given_and_quantized = weight, bias, *quantized, _zeros(inputs), self._floats[number]
+            self._layers.append((inputs, units, padded, rows, wide, *given_and_quantized))
         widest = max(widths[0], padded, *(_panels(width)[1] for width in widths[1:-1]))
         self._packing = aligned(VECTOR * widest, np.int8), aligned(widest)
         self._screening = (
@@ -117,7 +117,7 @@ class Network:
             *np.empty((2, CHUNK), np.float32),
             aligned(widest + 16, np.int16),
         )
-        self._settling = (
+        self._verifying = (
             *aligned(2 * CLOSE * widest).reshape(2, -1),
             np.empty(9, np.int64),
             *workspace(CLOSE, widest),
@@ -125,9 +125,9 @@ class Network:
         )
         self._padded_classes, self._records = padded, _table(*self._layers)
         self._screening_table = _table(self._screening)
-        self._settling_table = _table(self._settling)
+        self._verifying_table = _table(self._verifying)
 
-    def round(self) -> bool:
+    def quantize(self) -> bool:
         """Take the weights as they are now. False if they are not finite or too large."""
         call("pack_weights", self._records, self._hidden, *self._packing)
         return bool(np.isfinite(self._floats).all())
@@ -143,7 +143,7 @@ class Network:
         call("network", self._records, self._hidden, *images, *work, logits, errors)
         return logits, errors
 
-    def settle(self, picks: Picks, logits: Array, errors: Array) -> tuple[Array, Array]:
+    def verify(self, picks: Picks, logits: Array, errors: Array) -> tuple[Array, Array]:
         """From what `logits` returned: each image's class, and whether float32 had to decide.
 
         The class is -1 where that is too close to call, or not finite.
@@ -154,8 +154,8 @@ class Network:
             raise ValueError("these are not the logits of these images")
         classes, exact = np.empty(picks.count, np.int64), np.zeros(picks.count, bool)
         given = self._records, self._hidden, picks.records, picks.pairs, picks.count
-        work = library.SET_BITS, self._settling_table
-        call("settle", *given, *work, logits, errors, np.empty_like(errors), classes, exact)
+        work = library.SET_BITS, self._verifying_table
+        call("verify", *given, *work, logits, errors, np.empty_like(errors), classes, exact)
         return classes, exact
 
     def _check(self, picks: Picks) -> None:

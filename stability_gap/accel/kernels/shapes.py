@@ -14,7 +14,7 @@ CLASSES = 10  # Outputs of the last layer that are summed at a time.
 CLOSE = 384  # Images that are recomputed in float32 at a time.
 GROUPS = 16  # Images run in this many groups by label, since like ones need like rows.
 MAX_INPUTS = 2048
-# The largest Euclidean lengths of rounded inputs and weights. Their product fits into 16 bits.
+# The largest Euclidean lengths of quantized inputs and weights. Their product fits into 16 bits.
 INPUT_LENGTH = 160
 WEIGHT_LENGTH = (2**15 - 1) // INPUT_LENGTH
 
@@ -27,7 +27,7 @@ WEIGHT_LENGTH = (2**15 - 1) // INPUT_LENGTH
     WIDE_PANELS,
     WEIGHT,  # The model's own, in float32.
     BIAS,
-    PANELS,  # The rounded weights. The last layer's have 16 bits, interleaved for `dot_products`.
+    PANELS,  # The quantized weights. The last layer's have 16 bits, interleaved for `dot_products`.
     FACTORS,  # Per unit, what one level of its weights is worth, as a 16-bit share of SCALE.
     SHIFTS,  # Per unit, its bias as a 16-bit share of LARGEST_BIAS.
     GAINS,  # Per input, the summed variance of all logits that a unit of variance in it causes.

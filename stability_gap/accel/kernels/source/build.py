@@ -9,17 +9,24 @@ from llvmlite import binding
 from numba import config, njit, types
 
 from stability_gap.accel.kernels.library import target_machine
-from stability_gap.accel.kernels.source import int8, pixels, product, rmsprop, rounding, settling
+from stability_gap.accel.kernels.source import (
+    int8,
+    pixels,
+    product,
+    quantization,
+    rmsprop,
+    verification,
+)
 
 KERNELS = (
     pixels.take_moved,
     product.sparse_product,
     rmsprop.average_squares,
     rmsprop.descend,
-    rounding.pack_weights,
-    rounding.list_images,
+    quantization.pack_weights,
+    quantization.list_images,
     int8.network,
-    settling.settle,
+    verification.verify,
 )
 _AT_HAND = ("llvm.", "memset", "memcpy", "sqrt")  # Built in, or part of every Python process.
 _BARE = {

@@ -32,7 +32,7 @@ from stability_gap.accel.kernels.shapes import (
     WIDE_PANELS,
 )
 from stability_gap.accel.kernels.source.blocks import helper
-from stability_gap.accel.kernels.source.rounding import room
+from stability_gap.accel.kernels.source.quantization import room
 from stability_gap.accel.kernels.source.simd import floats, longs, octets, prefetch, shorts
 from stability_gap.accel.kernels.source.simd8 import (
     activate,
@@ -73,7 +73,7 @@ def _multiply(layer: int, of_pixels: bool, count: int, entries: int, sums: int) 
 
 @helper
 def _list(row: int, count: int, squares: float, table: int, lists: int, entry: int) -> np.float32:
-    """Round a row of activations and list those that are left. Returns the new level's worth."""
+    """Quantize a row of activations and list those that are left. Returns the new level's worth."""
     scale = np.int64(min(2**15 * room(INPUT_LENGTH, count) / np.sqrt(squares), 2**15 - 1))
     values = lists + 2 * count + 16
     listed = list_units(row, count, scale, table, lists, values)

@@ -18,17 +18,17 @@ from stability_gap.accel.kernels.source.blocks import helper, summing
 from stability_gap.accel.kernels.source.product import multiply
 from stability_gap.accel.kernels.source.simd import floats, longs, octets, prefetch
 
-# Leads and errors count in units of each image's estimated error. A lead is clear beyond HEADROOM
-# times the largest error that any recomputed image shows. To find that, some images are always
-# recomputed: FEWEST, and a SHARE of all. AUDITED of them are spread evenly, the rest the closest.
+# Margins and errors count in units of each image's estimated error. The threshold for a clear
+# margin is HEADROOM times the largest error that any recomputed image shows. To find that, FEWEST
+# and a SHARE of all are always recomputed. AUDITED of them are spread evenly, the rest the closest.
 HEADROOM, FEWEST, SHARE, AUDITED = 1.3, 96, 0.016, 32
-# A float32 lead under this share of the logits' summed sizes may depend on the order of the sums.
+# A float32 margin under this share of the logits' summed sizes may depend on the order of the sums.
 TIE = 4e-7
 
 
 @helper
-def _lead(logits: int, classes: int, barred: int) -> tuple[int, np.float32]:
-    """The top class after adding `barred`, and its lead. That is NaN unless all are finite."""
+def _margin(logits: int, classes: int, barred: int) -> tuple[int, np.float32]:
+    """The top class after adding `barred`, and its margin. That is NaN unless all are finite."""
     best = second = np.float32(-np.inf)
     top, broken = 0, np.float32(0)
     for j in range(classes):
@@ -51,13 +51,13 @@ def _spread(first: int, second: int, classes: int) -> np.float32:
 
 
 @helper
-def _bar(leads: int, count: int, wanted: float) -> float:
-    """By bisection, a lead that about `wanted` images do not exceed."""
+def _first_threshold(margins: int, count: int, wanted: float) -> float:
+    """By bisection, a margin that about `wanted` images do not exceed."""
     low, high = 2.0**-12, 2.0**12
     for _ in range(10):
         middle, clear = np.float32(np.sqrt(low * high)), 0
         for n in range(count):
-            clear += floats(leads)[n] > middle
+            clear += floats(margins)[n] > middle
         low, high = (float(middle), high) if count - clear < wanted else (low, float(middle))
     return high
 
@@ -98,7 +98,7 @@ def _recompute(layers: int, hidden: int, images: int, count: int, table: int, wo
     return out
 
 
-def settle(
+def verify(
     layers: int,
     hidden: int,
     sets: int,
@@ -108,24 +108,24 @@ def settle(
     work: int,
     logits: int,
     errors: int,
-    leads: int,
+    margins: int,
     tops: int,
     exact: int,
 ) -> None:
-    """`exact` comes zeroed, and marks what 8 bits did not settle. What float32 cannot gets -1."""
+    """`exact` comes zeroed, and marks what 8 bits did not decide. What float32 cannot gets -1."""
     last, close, images = longs(layers + 8 * LAYER * hidden), longs(longs(work)[6]), longs(work)[7]
     classes, stride = last[UNITS], 4 * last[PADDED]
     for n in range(count):
         barred = longs(sets)[SET * longs(picks)[2 * n] + BARRED]
-        longs(tops)[n], lead = _lead(logits + n * stride, classes, barred)
-        floats(leads)[n] = lead / floats(errors)[n]
+        longs(tops)[n], margin = _margin(logits + n * stride, classes, barred)
+        floats(margins)[n] = margin / floats(errors)[n]
     for n in range(0, count, (count + AUDITED - 1) // AUDITED):
-        floats(leads)[n] = 0
-    needed, n = _bar(leads, count, FEWEST + SHARE * count), 0
+        floats(margins)[n] = 0
+    threshold, n = _first_threshold(margins, count, FEWEST + SHARE * count), 0
     while True:
         found = 0
         for _ in range(count):  # Once around, from where the last search ended.
-            if not (floats(leads)[n] > needed or octets(exact)[n]):
+            if not (floats(margins)[n] > threshold or octets(exact)[n]):
                 pick = longs(picks + 16 * n)
                 pixels = longs(sets)[SET * pick[0] + PIXELS]
                 close[found], longs(images)[found] = n, pixels + pick[1] * longs(layers)[INPUTS]
@@ -138,10 +138,12 @@ def settle(
         rows = _recompute(layers, hidden, images, found, table, work)
         for k in range(found):
             place, error, better = close[k], floats(errors)[close[k]], rows + k * stride
-            top, lead = _lead(better, classes, longs(sets)[SET * longs(picks)[2 * place] + BARRED])
+            top, margin = _margin(
+                better, classes, longs(sets)[SET * longs(picks)[2 * place] + BARRED]
+            )
             size = np.float32(0)
             for j in range(classes):
                 size += abs(floats(better)[j])
-            longs(tops)[place], octets(exact)[place] = top if lead > TIE * size else -1, 1
+            longs(tops)[place], octets(exact)[place] = top if margin > TIE * size else -1, 1
             shown = HEADROOM * _spread(better, logits + place * stride, classes) / error
-            needed = max(needed, shown) if shown < np.inf else np.inf
+            threshold = max(threshold, shown) if shown < np.inf else np.inf

@@ -1,4 +1,4 @@
-"""Round weights and images to bytes. See kernels/int8.py."""
+"""Quantize weights and images to bytes. See kernels/int8.py."""
 
 import numpy as np
 
@@ -73,7 +73,7 @@ def _size(row: int, count: int, gain: int) -> np.float32:
 
 @helper
 def _pack_hidden(record: int, limit: int, gains: int, work: int, steps: int) -> None:
-    """Round to at most ±`limit`, into the wide panels and then the narrow ones."""
+    """Quantize to at most ±`limit`, into the wide panels and then the narrow ones."""
     layer = longs(record)
     inputs, units, wide = layer[INPUTS], layer[UNITS], layer[WIDE_PANELS] * WIDE
     length, first = room(WEIGHT_LENGTH, inputs), 0
