@@ -10,6 +10,7 @@ from numba import config, njit, types
 
 from stability_gap.accel.kernels.library import target_machine
 from stability_gap.accel.kernels.source import (
+    images,
     int8,
     pixels,
     product,
@@ -24,7 +25,7 @@ KERNELS = (
     rmsprop.average_squares,
     rmsprop.descend,
     quantization.pack_weights,
-    quantization.list_images,
+    images.list_images,
     int8.network,
     verification.verify,
 )
