@@ -56,6 +56,20 @@ def test_sums_do_not_overflow_when_all_terms_align(features, pixel, value):
     assert out[0].tolist() == pytest.approx([features * value, 0], rel=1 / 3)
 
 
+@pytest.mark.parametrize("background", [3, 6, 24, 100])
+def test_equal_pixels_keep_their_sum(background):
+    """Rounded all one way, each could be off by half a level."""
+    pixels = np.full((400, 784), background, "u1")
+    pixels[:, :100] = 255
+    weight = np.zeros((1, 784), "f")
+    weight[0, 100:200] = 1
+    out, _ = hidden_outputs(pixels, weight)
+    # A level is worth about 0.1 at most, so the mean of 400 sums has a standard error under 0.03.
+    # The equal weights round alike, by up to half of one of their 19 levels.
+    expected = 100 * background / 255
+    assert abs(out.mean() - expected) < 0.15 + expected / 38
+
+
 def random_network(widths, count, density):
     stream = np.random.default_rng(count)
     pixels = stream.integers(256, size=(count, widths[0])) * (stream.random(widths[0]) < density)

@@ -3,7 +3,13 @@
 Each row of weights and each input is quantized at a scale of its own, which bounds its Euclidean
 length. Inputs are never negative, so by Cauchy-Schwarz no sum can overflow 16 bits if the positive
 and the negative weights each keep to that bound. An estimate of the rounding noise comes back with
-the logits.
+the logits. It holds for independent errors, so images with flat areas are dithered.
+
+Example:
+    network = Network(weights, biases)
+    picks = Picks([Images(pixels, labels, allowed)], [rows])
+    if network.quantize():
+        classes, recomputed = network.verify(picks, *network.logits(picks))
 """
 
 from collections.abc import Sequence
@@ -18,6 +24,7 @@ from stability_gap.accel.kernels.shapes import (
     CLASSES,
     CLOSE,
     GROUPS,
+    LAYER_FLOATS,
     MAX_INPUTS,
     NARROW,
     ROW_STEP,
@@ -52,9 +59,12 @@ def _zeros(count: int, kind: type = np.float32) -> Array:
 
 
 class Images:
-    """Bytes [images, pixels], also as lists of their quantized pixels.
+    """A set of images, quantized once for all evaluations.
 
-    The labels only decide the order of the work. `allowed` has a boolean for each class.
+    Args:
+        pixels: Bytes [images, pixels].
+        labels: One per image. They only decide the order of the work.
+        allowed: For each class, whether it may be predicted.
     """
 
     def __init__(self, pixels: Array, labels: Array, allowed: Array) -> None:
@@ -64,16 +74,22 @@ class Images:
             raise ValueError("the images are too large, or not as many as the labels")
         # At worst no pixel finds a partner. Pages that stay unused take no memory.
         self._lists = np.empty(5 * (np.count_nonzero(pixels) + self.count + 1), np.uint8)
-        entries, steps = np.empty((self.count, 3), np.int64), np.empty(self.count, np.float32)
+        entries = np.empty((self.count, 3), np.int64)
+        steps, errors = np.empty((2, self.count), np.float32)
         work = np.empty(257 + self.size, np.int32)
-        call("list_images", pixels, *pixels.shape, work, self._lists, entries, steps)
+        call("list_images", pixels, *pixels.shape, work, self._lists, entries, steps, errors)
         barred = np.where(allowed, 0, -np.inf).astype(np.float32)
-        self._parts = self.count, pixels, labels, entries, steps, barred
+        self._parts = pixels, labels, entries, steps, errors, barred
         self.record = _table(self._parts)[0].tolist()
 
 
 class Picks:
-    """The images `rows[i]` of each `sets[i]`, end to end."""
+    """The images of one evaluation, end to end.
+
+    Args:
+        sets: The sets to pick from.
+        rows: For each set, the numbers of its picked images.
+    """
 
     def __init__(self, sets: Sequence[Images], rows: Sequence[Array]) -> None:
         self.sets, self.count = sets, sum(map(len, rows))
@@ -87,7 +103,12 @@ class Picks:
 
 
 class Network:
-    """Reads the float32 weights and biases of two or more layers. For one thread at a time."""
+    """Evaluate a ReLU perceptron of two or more layers in 8 bits, on one thread at a time.
+
+    Args:
+        weights: Each layer's float32 [units, inputs]. They are not copied, and may change in place.
+        biases: Each layer's float32 [units], likewise.
+    """
 
     def __init__(self, weights: Sequence[Array], biases: Sequence[Array]) -> None:
         widths = [weights[0].shape[1], *map(len, weights)]
@@ -98,7 +119,7 @@ class Network:
         if max(widths[:-1]) > MAX_INPUTS:
             raise ValueError("the layers are too wide")
         self._size, self._classes, self._hidden = widths[0], widths[-1], len(weights) - 1
-        self._floats, self._layers = np.zeros((len(weights), 3), np.float32), []
+        self._floats, self._layers = np.zeros((len(weights), LAYER_FLOATS), np.float32), []
         for number, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
             (units, inputs), (wide, padded) = weight.shape, _panels(len(weight))
             rows = _padded(inputs + 1, VECTOR)
@@ -128,12 +149,12 @@ class Network:
         self._verifying_table = _table(self._verifying)
 
     def quantize(self) -> bool:
-        """Take the weights as they are now. False if they are not finite or too large."""
+        """Quantize the weights as they are now. Return False if any is not finite or too large."""
         call("pack_weights", self._records, self._hidden, *self._packing)
         return bool(np.isfinite(self._floats).all())
 
     def logits(self, picks: Picks) -> tuple[Array, Array]:
-        """Approximate logits, padded, and the estimated standard error of a difference of two."""
+        """Return approximate logits, padded, and the standard error of a difference of two."""
         self._check(picks)
         logits = np.empty((picks.count, self._padded_classes), np.float32)
         errors = np.empty(picks.count, np.float32)
@@ -144,9 +165,11 @@ class Network:
         return logits, errors
 
     def verify(self, picks: Picks, logits: Array, errors: Array) -> tuple[Array, Array]:
-        """From what `logits` returned: each image's class, and whether float32 had to decide.
+        """Turn what `logits` returned into classes, recomputing small margins in float32.
 
-        The class is -1 where that is too close to call, or not finite.
+        Returns:
+            Each image's class, and whether it was recomputed. The class is -1 where even float32
+            is too close to call, or not finite.
         """
         self._check(picks)
         logits, errors = np.ascontiguousarray(logits, "f"), np.ascontiguousarray(errors, "f")

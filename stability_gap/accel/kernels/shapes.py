@@ -34,7 +34,15 @@ WEIGHT_LENGTH = (2**15 - 1) // INPUT_LENGTH
     FLOATS,  # See below.
 ) = range(LAYER := 12)
 # A layer's floats. If a level of its inputs is worth 1, a level of its outputs is worth SCALE, and
-# its rounding gives the logits the variance NOISE: for the last layer, per squared input length.
-SCALE, LARGEST_BIAS, NOISE = range(3)
-# A set of images, in longs. From PIXELS on, they are addresses.
-IMAGES, PIXELS, LABELS, ENTRIES, IMAGE_STEPS, BARRED = range(SET := 6)
+# rounding its weights and outputs gives the logits the variance NOISE: for the last layer, per
+# squared input length. INPUT_GAIN is the mean of a hidden layer's GAINS.
+SCALE, LARGEST_BIAS, NOISE, INPUT_GAIN = range(LAYER_FLOATS := 4)
+# A set of images, as addresses.
+(
+    PIXELS,
+    LABELS,
+    ENTRIES,  # Per image, where its list lies.
+    IMAGE_STEPS,  # Per image, what one level of its pixels is worth.
+    IMAGE_ERRORS,  # Per image, the sum of its pixels' squared rounding errors, in levels.
+    BARRED,  # Per class, 0 if it is allowed, and else minus infinity.
+) = range(SET := 6)

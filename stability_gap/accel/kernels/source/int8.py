@@ -13,8 +13,11 @@ from stability_gap.accel.kernels.shapes import (
     FACTORS,
     FLOATS,
     GROUPS,
+    IMAGE_ERRORS,
     IMAGE_STEPS,
+    INPUT_GAIN,
     INPUT_LENGTH,
+    INPUTS,
     LABELS,
     LARGEST_BIAS,
     LAYER,
@@ -134,21 +137,27 @@ def network(
     sums, lists, entries = longs(work)[0], longs(work)[1], longs(work)[2]
     steps, variances, row = floats(longs(work)[3]), floats(longs(work)[4]), longs(work)[5]
     last = layers + 8 * LAYER * hidden
+    pixel_gain = floats(longs(layers)[FLOATS])[INPUT_GAIN]
     _sort(sets, set_count, picks, count, order)
     for top in range(0, count, CHUNK):
         images, places = min(CHUNK, count - top), longs(order + 8 * top)
         for n in range(images):
             pick = longs(picks + 16 * places[n])
             source, image = longs(sets + 8 * SET * pick[0]), pick[1]
-            steps[n], variances[n] = floats(source[IMAGE_STEPS])[image], 0
+            steps[n] = floats(source[IMAGE_STEPS])[image]
+            squared_error = np.float64(steps[n]) ** 2 * floats(source[IMAGE_ERRORS])[image]
+            variances[n] = squared_error * pixel_gain
             for i in range(3):
                 longs(entries)[3 * n + i] = longs(source[ENTRIES])[3 * image + i]
         for number in range(hidden):
             layer = longs(layers + 8 * LAYER * number)
             outputs, numbers = layer[PADDED], floats(layer[FLOATS])
+            layer_noise = np.float64(numbers[NOISE])
+            if number > 0:  # Unlike those of pixels, the errors of activations are not known.
+                layer_noise += layer[INPUTS] / 12 * numbers[INPUT_GAIN]
             _multiply(layers + 8 * LAYER * number, number == 0, images, entries, sums)
             for n in range(images):
-                variances[n] += np.float64(steps[n]) ** 2 * numbers[NOISE]
+                variances[n] += np.float64(steps[n]) ** 2 * layer_noise
                 step, start = steps[n] * numbers[SCALE], sums + 2 * n * outputs
                 bias = numbers[LARGEST_BIAS] / step
                 fits = bias < 2**14 - 1

@@ -8,6 +8,7 @@ from stability_gap.accel.kernels.shapes import (
     FACTORS,
     FLOATS,
     GAINS,
+    INPUT_GAIN,
     INPUT_LENGTH,
     INPUTS,
     LARGEST_BIAS,
@@ -112,8 +113,10 @@ def _scale_hidden(record: int, gains: int, steps: int) -> None:
         # not finite spoils the sum.
         spread = (INPUT_LENGTH * step) ** 2 + 4 * np.float64(scale) ** 2 + 0 * bias[j]
         noise += spread * floats(gains)[j]
+    gain = 0.0
     for i in range(layer[INPUTS]):
-        noise += floats(layer[GAINS])[i]
+        gain += floats(layer[GAINS])[i]
+    numbers[INPUT_GAIN] = gain / layer[INPUTS]
     # Each number is off by a uniform share of its step.
     numbers[SCALE], numbers[LARGEST_BIAS], numbers[NOISE] = scale, largest, noise / 12
 
