@@ -28,7 +28,7 @@ def _round_to_nearest(image: int, size: int, scale: float, levels: int) -> None:
 def _dither(image: int, size: int, scale: float, levels: int, rng: int) -> int:
     """Round up or down at random, without bias. Returns the generator's next state."""
     while True:
-        squares = 0
+        squares = np.int64(0)
         for i in range(size):
             rng = rng * MULTIPLIER % MODULUS
             level = octets(levels)[i] = np.int64(octets(image)[i] * scale + rng / MODULUS)
