@@ -15,8 +15,20 @@ from stability_gap.methods.base import Batch
 from stability_gap.methods.memory import ProjectingMethod
 from stability_gap.utils.checks import check_float
 
+RIDGE = 1e-3
+
 
 class GEM(ProjectingMethod):
+    """Project each gradient that conflicts with that of an old task's memory. See `project`.
+
+    Args:
+        per_task: How many examples of each task are kept.
+        margin: The least share of each old gradient in a projection.
+
+    Example:
+        python -m stability_gap.train method=gem method.per_task=256 method.margin=0.5
+    """
+
     first_order_only = True
 
     def __init__(self, per_task: int, margin: float) -> None:
@@ -35,22 +47,30 @@ class GEM(ProjectingMethod):
 
 
 def project(gradient: Tensor, old: Tensor, margin: float) -> Tensor:
-    """g + Gᵀv, with the v ≥ `margin` that makes it shortest. Without a conflict, g itself.
+    """Return g + Gᵀv, with the v ≥ `margin` that minimises |g + Gᵀv|² + `RIDGE` · |v|².
 
-    At margin 0 this is the paper's dual problem. The margin bounds v as in its authors' code.
+    This is the paper's dual problem, with the margin and the ridge of its authors' code
+    (facebookresearch/GradientEpisodicMemory). Without a conflict, g itself is returned.
+
+    Args:
+        gradient: g, the new task's gradient as a vector.
+        old: G, with each old task's gradient as a row.
+        margin: The least share of each old gradient.
+
+    Example:
+        project(torch.tensor([1.0, 1.0]), torch.tensor([[-1.0, 0.0]]), 0)  # About (0.001, 1).
     """
     from scipy.optimize import nnls  # Slow to import.
 
-    products = (old @ gradient).cpu().double().numpy()
-    gram = (old @ old.T).cpu().double().numpy()
-    if (products >= 0).all() or not np.isfinite(gram.sum() + products.sum()):
+    if (old @ gradient >= 0).all():
         return gradient
-    # In units of each old gradient's length, the Gram matrix's root gives a least-squares problem.
-    lengths = np.sqrt(gram.diagonal()).clip(min=1e-30)
-    values, vectors = np.linalg.eigh(gram / np.outer(lengths, lengths))
-    kept = values > 1e-7 * values.max()
-    roots, basis = np.sqrt(values[kept]), vectors[:, kept].T
-    target = -basis @ ((products + margin * gram.sum(1)) / lengths) / roots
-    extra = nnls(roots[:, None] * basis, target, maxiter=100 * len(gram))[0]
-    shares = margin + np.where(lengths > 1e-30, extra / lengths, 0)
-    return gradient + torch.from_numpy(shares).to(gradient) @ old
+    rows = old.cpu().double()  # In float32, the rounding of long gradients would exceed the ridge.
+    products, gram = (rows @ gradient.cpu().double()).numpy(), (rows @ rows.T).numpy()
+    if not (np.isfinite(gram).all() and np.isfinite(products).all()):
+        return gradient
+    # With AᵀA = GGᵀ + RIDGE · I and Aᵀb = Gg, minimise |A(margin + extra) + b| over extra ≥ 0.
+    values, vectors = np.linalg.eigh(gram)
+    roots = np.sqrt(values.clip(min=0) + RIDGE)
+    a, b = roots[:, None] * vectors.T, vectors.T @ products / roots
+    extra, _ = nnls(a, -b - margin * a.sum(1), maxiter=100 * len(gram))
+    return gradient + torch.from_numpy(margin + extra).to(gradient) @ old

@@ -6,7 +6,7 @@ row y of the weights and x/2 in the other.
 
 import math
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import pytest
@@ -80,21 +80,51 @@ def test_the_buffer_is_bounded_balanced_and_the_only_source_of_old_examples():
 
 
 def test_gem():
-    assert gradient(GEM(5, 0), OLD, NEW) == [0, 1]
+    # Over both rows of the weights, GGᵀ is 2 and Gg is -2. With the ridge, v is 2 / 2.001.
+    assert gradient(GEM(5, 0), OLD, NEW) == [1 - 2 / 2.001, 1]
     assert gradient(GEM(5, 1.5), OLD, NEW) == [-0.5, 1]
     assert gradient(GEM(5, 0.5), task([2, 0], label=1), NEW) == [1, 1]
-    # (0, 1) would conflict with a second memory, whose gradient is (1, -1), so both bind.
-    assert gradient(GEM(5, 0), OLD, task([-2, 2]), NEW) == [0, 0]
+    # (0, 1) would conflict with a second memory, whose gradient is (1, -1), so both bind:
+    # 2.001 v₁ - 2 v₂ = 2 and -2 v₁ + 4.001 v₂ = 0.
+    first, second = 8.002 / 4.006001, 4 / 4.006001
+    assert gradient(GEM(5, 0), OLD, task([-2, 2]), NEW) == [1 - first + second, 1 - second]
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_gems_projection_solves_the_primal_problem(seed):
-    rng = np.random.default_rng(seed)
-    g, old = rng.normal(size=6), rng.normal(size=(5, 6)) * [[1], [100], [0.01], [1], [0]]
-    old[3] = old[0]
-    limits = {"type": "ineq", "fun": lambda z: old[:3] @ z / np.abs(old[:3]).sum(1)}
-    nearest = minimize(lambda z: ((z - g) ** 2).sum(), g, constraints=limits, tol=1e-12).x
-    np.testing.assert_allclose(project(torch.tensor(g), torch.tensor(old), 0), nearest, atol=1e-5)
+def test_gems_ridge_limits_the_share_of_a_short_old_gradient():
+    """v is 0.01 / (0.0001 + 0.001). Without the ridge it would be 100."""
+    found = project(torch.tensor([1.0, 1.0]), torch.tensor([[-0.01, 0.0]]), 0.5)
+    assert found.tolist() == pytest.approx([10 / 11, 1])
+
+
+def solve_by_enumeration(quadratic, linear, least):
+    """Minimise vᵀ quadratic v / 2 + linear · v over v ≥ least, by trying each set of bounds."""
+    for choice in product([False, True], repeat=len(linear)):
+        free, v = np.array(choice), np.full(len(linear), float(least))
+        v[free] -= np.linalg.solve(quadratic[free][:, free], (quadratic @ v + linear)[free])
+        if (v >= least).all() and ((quadratic @ v + linear)[~free] >= 0).all():
+            return v
+    raise AssertionError("no point meets the conditions of optimality")
+
+
+@pytest.mark.parametrize("margin", [0, 0.5])
+@pytest.mark.parametrize("scale", [0.01, 1, 100])
+def test_gems_projection_solves_its_authors_problem(margin, scale):
+    """The old gradients are long, short, nearly opposed and zero."""
+    rng = np.random.default_rng(0)
+    for _ in range(10):
+        g = scale * rng.normal(size=6)
+        old = scale * rng.normal(size=(5, 6)) * [[1], [10], [0.01], [0.01], [0]]
+        old[3] -= old[0]
+        old[1] *= -np.sign(old[1] @ g)  # There is a conflict.
+        v = solve_by_enumeration(old @ old.T + 1e-3 * np.eye(5), old @ g, margin)
+        found = project(torch.tensor(g), torch.tensor(old), margin)
+        np.testing.assert_allclose(found, g + v @ old, atol=1e-6 * scale)
+
+
+def test_gem_copes_with_the_gradients_of_a_diverging_run():
+    g, twice = torch.tensor([1.0, 1.0]), torch.tensor([[-1.0, 0.0], [-1.0, 0.0]])
+    assert (project(1e15 * g, 1e15 * twice, 0) / 1e15).tolist() == pytest.approx([0, 1], abs=1e-6)
+    assert torch.equal(project(g, torch.inf * twice, 0.5), g)
 
 
 def test_agem():
