@@ -176,28 +176,6 @@ def test_a_second_pass_repeats_the_dropout_and_leaves_batch_norm_alone():
     torch.testing.assert_close(*states)
 
 
-def test_muons_update_is_torchs():
-    torch.manual_seed(0)
-    ours = nn.Linear(30, 20)
-    theirs, start, inputs = copy.deepcopy(ours), ours.weight.detach().clone(), torch.randn(50, 30)
-
-    def backward(model):
-        (loss := model(inputs).square().mean()).backward()
-        return loss
-
-    updater_of(ours, "optimizer=muon").update(lambda: backward(ours), 0, 1)
-    backward(theirs)
-    torch.optim.Muon([theirs.weight], lr=0.01, weight_decay=0.01).step()
-    assert (ours.weight - theirs.weight).norm() < 0.03 * (theirs.weight - start).norm()
-
-
-def test_muon_takes_the_matrices_and_adamw_the_rest():
-    muon, adamw = small("optimizer=muon", "model=cnn").prepare().updater.optimizer.parts
-    assert (type(muon), type(adamw)) == (torch.optim.Muon, torch.optim.AdamW)
-    assert [p.ndim for p in muon.param_groups[0]["params"]] == [2, 2]
-    assert [p.ndim for p in adamw.param_groups[0]["params"]] == [4, 1, 4, 1, 1, 1]
-
-
 @pytest.mark.parametrize(
     ("settings", "decay", "in_training", "evaluated"),
     [

@@ -3,6 +3,10 @@
 samples/pinned_runs.json holds what `observe` returned under that release. The losses are
 continuous, so they show a change of training that is too small to move an accuracy. The tolerances
 allow for another CPU's rounding.
+
+The entries of `optimizer=muon` and `method=gem` are later, since that release gave Muon the head
+and GEM no ridge. They were pinned once optimizers/test_muon.py and methods/test_methods.py had
+checked both against independent calculations. GEM's came out as before.
 """
 
 import json
