@@ -1,4 +1,4 @@
-"""The tuned engine: 8 bits settle the clear images, float32 the close ones, and PyTorch ties."""
+"""The tuned engine: 8 bits decide the clear images, float32 the close ones, and PyTorch ties."""
 
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
@@ -32,7 +32,7 @@ class TunedEngine(ReferenceEngine):
         return [torch.from_numpy(part) for part in self._predict(model, picks)]
 
     def correct(self, model: nn.Module, picks: Sequence[Rows]) -> Tensor:
-        """In NumPy, whose small operations hold up the training thread less than torch's."""
+        """Count in NumPy, whose small operations hold up the training thread less than torch's."""
         parts = zip(self._predict(model, picks), self.tests, picks, strict=False)
         counts = [
             np.count_nonzero(found == test.labels.numpy()[pick]) for found, test, pick in parts
@@ -53,7 +53,9 @@ class TunedEngine(ReferenceEngine):
         picked = Picks(sets, picks)
         classes, _ = network.verify(picked, *network.logits(picked))
         parts = [classes[part] for part in picked.parts]
-        for task, part in enumerate(parts) if classes.min() < 0 else ():
+        if classes.min() >= 0:
+            return parts
+        for task, part in enumerate(parts):
             # PyTorch's rounding depends on the batch, so a tie takes the reference engine's own.
             for start in np.unique(np.flatnonzero(part < 0) // BATCH) * BATCH:
                 batch = slice(start, start + BATCH)
@@ -61,7 +63,7 @@ class TunedEngine(ReferenceEngine):
         return parts
 
     def _network(self, model: nn.Module, layers: Sequence[nn.Linear]) -> Network:
-        """It reads the model's own memory, and serves for as long as that stays in place."""
+        """Return the 8-bit network, which reads the model's memory while that stays in place."""
         tensors = [layer.weight for layer in layers] + [layer.bias for layer in layers]
         places = [tensor.data_ptr() for tensor in tensors]
         if (known := self._networks.get(model)) is None or known[0] != places:
@@ -71,7 +73,7 @@ class TunedEngine(ReferenceEngine):
         return known[1]
 
     def _listed(self, task: int, classes: int) -> Images:
-        """Made when the task starts. Two threads that both make it get the same."""
+        """Return a task's quantized images. Two threads that both make them get the same."""
         test = self.test(task)
         if test not in self._images:
             allowed = np.ones(classes, bool) if test.outputs is None else test.outputs.numpy()

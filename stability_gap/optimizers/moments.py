@@ -100,6 +100,8 @@ def complete(leaf: optim.Optimizer) -> None:
     needs = {"torch.RMSprop": {"momentum": "momentum_buffer", "centered": "grad_avg"}}
     for group in leaf.param_groups:
         for setting, name in needs.get(kind(leaf), {"amsgrad": "max_exp_avg_sq"}).items():
-            for parameter in group["params"] if group.get(setting) else ():
+            if not group.get(setting):
+                continue
+            for parameter in group["params"]:
                 if state := leaf.state.get(parameter):
                     state.setdefault(name, torch.zeros_like(parameter))

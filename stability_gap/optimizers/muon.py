@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from stability_gap.errors import ConfigError
+from stability_gap.errors import ConfigError, RunWarning
 from stability_gap.utils.checks import check_int
 
 
@@ -52,6 +52,7 @@ class Muon:
             warnings.warn(
                 "Muon has no hidden weights to train, so this is AdamW at optimizer.adamw_lr, and "
                 "optimizer.lr has no effect. +optimizer.adamw_weights=[] gives the head to Muon.",
+                RunWarning,
                 stacklevel=2,
             )
         # torch's Muon takes only matrices, so each kernel has one as its stand-in. That is a copy,

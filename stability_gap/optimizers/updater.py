@@ -71,6 +71,9 @@ class Updater:
     def _groups(self) -> list[dict[str, Any]]:
         return [group for leaf in leaves(self.optimizer) for group in leaf.param_groups]
 
+    def _shapes(self) -> list[list[torch.Size]]:
+        return [[parameter.shape for parameter in group["params"]] for group in self._groups()]
+
     def update(self, backward: Callable[[], Tensor], done: int, length: int) -> Tensor:
         """Make one update, and return its loss. `backward` fills the gradients and returns that."""
         self.gradient_norm = None
@@ -141,6 +144,8 @@ class Updater:
     def _inherit(self, config: UpdateConfig) -> None:
         """Keep the state and what the groups count, but take the settings that have changed."""
         new = Updater(self._model, config, self._calls)
+        if self._shapes() != new._shapes():
+            raise InputError("The branch groups the parameters otherwise. Use branch.switch=reset.")
         with self.evaluation_point(restore=False):  # The other point may depend on the settings.
             for group, old, wanted in zip(self._groups(), self._initial, new._initial, strict=True):
                 changed = (k for k in wanted if k != "params" and wanted[k] != old.get(k))

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import small_run
-from scipy.optimize import minimize
 from torch import nn
 
 from stability_gap.data import Examples

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import config, small, small_run
+from helpers import config, small_run
 from torch import nn
 
 from stability_gap.config.schema import UpdateConfig, parse_settings, update_config

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import SMALL, small, trained
+from helpers import SMALL, small, small_run, trained
 
 import stability_gap
 from stability_gap import train
@@ -75,6 +75,13 @@ def test_a_branch_keeps_the_state_that_it_can(changes, settings, steps):
     optimizer = run.updater.optimizer
     assert {key: optimizer.param_groups[0][key] for key in settings} == settings
     assert {int(state["step"]) for state in optimizer.state.values()} == {steps}
+
+
+def test_a_branch_that_regroups_the_parameters_needs_a_reset():
+    regrouped = *BASE, "optimizer=muon", "branch.task=2", "+branch.optimizer.adamw_weights=[]"
+    with pytest.raises(stability_gap.InputError, match="groups the parameters otherwise"):
+        small_run(*regrouped)
+    assert small_run(*regrouped, "branch.switch=reset").curves.bounds[-1] == 12
 
 
 def test_branches_are_ordinary_runs(call, tmp_path):

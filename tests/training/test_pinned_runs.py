@@ -6,7 +6,7 @@ allow for another CPU's rounding.
 
 The entries of `optimizer=muon` and `method=gem` are later, since that release gave Muon the head
 and GEM no ridge. They were pinned once optimizers/test_muon.py and methods/test_methods.py had
-checked both against independent calculations. GEM's came out as before.
+checked both against independent calculations.
 """
 
 import json
@@ -27,7 +27,12 @@ TWO = "scenario.angles=[0,50]"
 NARROW = f"{TWO} model.hidden=[96]"
 CASES = [
     *(f"optimizer={name} {NARROW}" for name in options("optimizer")),
-    *(f"method={name} {NARROW}" for name in ("finetune", "replay", "gem", "agem", "lwf")),
+    *(f"method={name} {NARROW}" for name in ("finetune", "replay", "lwf")),
+    # On rotations, so short a run has no conflict to project.
+    *(
+        f"method={n} scenario=split_class scenario.tasks=3 model.hidden=[96]"
+        for n in ("gem", "agem")
+    ),
     f"method=ewc method.samples=20 {NARROW}",
     f"model=mlp {TWO}",
     f"model=mlp3 {TWO}",
