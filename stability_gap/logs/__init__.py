@@ -1,1 +1,4 @@
-"""Curves logged by other tools: files → tables → series → runs."""
+"""Curves logged by other tools: files → series → the tasks' accuracies → runs.
+
+`assemble.read_runs` is the way in, and shows the order of the stages.
+"""

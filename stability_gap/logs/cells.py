@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import math
 import re
 import warnings
@@ -12,15 +11,21 @@ from itertools import islice
 from typing import Any
 
 from stability_gap.errors import InputError
-from stability_gap.logs.series import MAX_CELLS, check_size
+from stability_gap.logs.series import MAX_CELLS, Choices, check_size
 
 Row = tuple[int, list[str]]  # Its line in the file, and its cells without the empty last ones.
 
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "–", "—"}
-_NUMBER = re.compile(r"(?:tensor\(|np\.float\d+\()?([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\)?%?")
+_NUMBER = re.compile(
+    r"(?:tensor\(|np\.float\d+\()?([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?)\)?%?"
+)
 _SPACES = re.compile(r"[\s\ufffd]")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([.,'\u2019])\d{3})(?:\1\d{3})*")
 _SAMPLE = 300
+
+
+class NoTable(InputError):
+    """The rows hold nothing that looks like a log."""
 
 
 def is_missing(cell: str) -> bool:
@@ -28,14 +33,18 @@ def is_missing(cell: str) -> bool:
 
 
 def number(cell: str) -> float | None:
-    """With a decimal point or comma, and perhaps a % sign. None if the cell holds no number."""
+    """Parse a number with a decimal point or comma and perhaps a % sign, or return None."""
     text = _SPACES.sub("", cell).lower().lstrip("'").replace(",", ".").replace("−", "-")
     found = _NUMBER.fullmatch(text)
     return float(found[1]) if found and math.isfinite(float(found[1])) else None
 
 
+def is_text(cells: Sequence[str]) -> bool:
+    return all(number(cell) is None for cell in cells)
+
+
 def step_numbers(cells: Sequence[str]) -> list[float | None]:
-    """Steps are whole, so the column as a whole shows whether 1.000 is one or a thousand."""
+    """Parse a column of steps. They are whole, which shows whether 1.000 is one or a thousand."""
     bare = [_SPACES.sub("", cell) for cell in cells]
     grouped = {cell for cell in bare if _GROUPED.fullmatch(cell)}
     others = [cell for cell in bare if cell not in grouped and number(cell) is not None]
@@ -46,7 +55,7 @@ def step_numbers(cells: Sequence[str]) -> list[float | None]:
             f"the step '{min(grouped)}' may have decimals or a thousands separator. "
             "Save the steps as plain whole numbers."
         )
-    return [float(re.sub(r"\D", "", cell)) if cell in grouped else number(cell) for cell in bare]
+    return [number(re.sub(r"\D", "", cell)) if cell in grouped else number(cell) for cell in bare]
 
 
 def _rows(numbered: Iterable[tuple[int, Iterable[str]]]) -> Iterator[Row]:
@@ -71,11 +80,8 @@ def _split(text: str, separator: str) -> Iterator[Row]:
         raise InputError(f"line {reader.line_num} is not CSV: {error}.") from error
 
 
-def text_rows(content: bytes) -> list[Row]:
-    """The separator is the one that leaves most numbers whole."""
-    text = content.decode(json.detect_encoding(content), errors="replace")
-    if "\0" in text:
-        raise InputError("it is neither text nor a workbook, an array or an event file.")
+def text_rows(text: str, choices: Choices) -> list[Row]:
+    """Split the text into cells, at the separator that leaves most numbers whole."""
 
     def merit(separator: str) -> int:
         try:
@@ -86,31 +92,43 @@ def text_rows(content: bytes) -> list[Row]:
         numbers = sum(number(cell) is not None and "  " not in cell for cell in cells)
         widths = [len(row) for _, row in rows]
         # Decimal commas would pass for separators, but for the header, which they outgrow.
-        header = max((len(r) for _, r in rows if all(number(c) is None for c in r)), default=0)
+        header = max((len(r) for _, r in rows if is_text(r)), default=0)
         return numbers - (numbers // 2 if header and max(widths) > header else 0)
 
     separator = max("\t;,| ", key=merit)
     rows = list(_split(text, separator))
     widths = [len(row) for _, row in rows if number(row[0]) is not None]
     if separator == " " and widths != sorted(widths):
-        raise InputError("spaces do not show which of its cells are empty. Write nan in them.")
-    if len(rows) > 2 and not text.endswith(("\n", "\r")):
-        before, last = text[-100_000:].splitlines()[-2:]
-        if last.count(separator) < before.count(separator) and number(rows[-1][1][0]) is not None:
-            raise InputError(f"it is cut off in line {rows[-1][0]}. Remove that line.")
+        raise NoTable("spaces do not show which of its cells are empty. Write nan in them.")
+    if len(rows) > 2 and not text.endswith(("\n", "\r")) and number(rows[-1][1][0]) is not None:
+        _check_last_line(text, separator, rows[-1][0], choices)
     return rows
+
+
+def _check_last_line(text: str, separator: str, line: int, choices: Choices) -> None:
+    """Compare a last line that has no line end with the line before it."""
+    *_, before, last = ["", *text[-100_000:].splitlines()]
+    if separator != " " and last.count(separator) < before.count(separator):
+        raise InputError(f"it is cut off in line {line}. Remove that line.")
+    if len(last.rpartition(separator)[2]) < len(before.rpartition(separator)[2]):
+        choices.notes.append(f"line {line} has no line end; check that its last value is whole")
+
+
+def exact_cell(value: float) -> str:
+    """Spell a number with an exponent, so that 1.234 cannot be taken for 1234."""
+    return f"{value:.17e}"
 
 
 def _cell(cell: Any) -> str:
     value = cell.value
-    if type(value) in (int, float):  # With an exponent, 1.234 cannot be taken for 1234.
+    if type(value) in (int, float):
         percent = re.search(r'(?<![\\"])%(?!")', cell.number_format or "")
-        return f"{100 * value:.17e}%" if percent else f"{value:.17e}"
+        return f"{exact_cell(100 * value)}%" if percent else exact_cell(value)
     return "" if value is None else str(value)
 
 
 def workbook_rows(content: bytes) -> dict[str, list[Row]]:
-    """By sheet. A formula counts by its stored result."""
+    """Return each sheet's rows. A formula counts by its stored result."""
     import openpyxl  # Slow to import.
 
     try:

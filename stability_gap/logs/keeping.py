@@ -2,35 +2,39 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stability_gap import __version__
 from stability_gap.config.identity import folder_name
 from stability_gap.errors import InputError
 from stability_gap.logs.assemble import LoggedRun
+from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.noise import Sampling
 from stability_gap.runs import store
 from stability_gap.runs.record import Record
 from stability_gap.runs.writer import RunWriter
 
 _SEED = re.compile(r"[ _.,-]*(?<![a-z])seed[ _=-]*(\d{1,18})", re.IGNORECASE)
+_ADVICE = "Tell them apart with --name or --seed."
 
 
 def _config(run: LoggedRun, name: str | None, seed: int, sampling: Sampling | None) -> Any:
     config = {"source": "log", "name": name or _SEED.sub("", run.label).strip(" _.,-") or "log"}
     extra: dict[str, Any] = {"seed": seed}
-    if len(run.tasks) < run.curves.tasks:
-        extra["logged_tasks"] = len(run.tasks)
+    if len(run.reading.columns) < run.curves.tasks:
+        extra["logged_tasks"] = len(run.reading.columns)
     if sampling is not None:
         extra["eval"] = {"samples": sampling.samples, "resample": True}
     return config | extra
 
 
 def _seeds(runs: Sequence[LoggedRun], name: str | None, first: int | None) -> list[int]:
-    """Seeds pair runs in comparisons, so one that a label states is kept."""
+    """Number the runs. Seeds pair runs in comparisons, so one that a label states is kept."""
     stated = [_SEED.findall(run.label) for run in runs]
     if first is None and all(stated):
         return [int(found[-1]) for found in stated]
@@ -44,25 +48,58 @@ def keep(
     first_seed: int | None,
     sampling: Sampling | None,
     command: str,
-) -> list[Path]:
-    """Nothing is stored if any run would replace other curves."""
+) -> list[str]:
+    """Store the runs, and return what to tell the user. Nothing is stored if one is refused.
+
+    Other curves of the same name and seed are never replaced. The same values are, if they were
+    stored before their steps were corrected.
+    """
     seeds = _seeds(runs, name, first_seed)
     configs = [_config(run, name, seed, sampling) for run, seed in zip(runs, seeds, strict=True)]
     folders = [root / folder_name(config) for config in configs]
-    advice = "Tell them apart with --name or --seed."
     if len(set(folders)) < len(folders):
-        raise InputError(f"Two of these runs have one name and seed. {advice}")
-    for run, folder in zip(runs, folders, strict=True):
-        if (folder / store.RECORD).exists():
-            old, new = store.read_run(folder).curves, run.curves
-            same = old.switches == new.switches and np.array_equal(old.steps, new.steps)
-            if not (same and np.array_equal(old.accuracy, new.accuracy, equal_nan=True)):
-                raise InputError(f"{folder} holds other curves of this name and seed. {advice}")
-    for run, config, folder in zip(runs, configs, folders, strict=True):
-        record = Record(command=command, versions={"stability-gap": __version__})
+        raise InputError(f"Two of these runs have one name and seed. {_ADVICE}")
+    stale = [_holds_misread(folder, run) for run, folder in zip(runs, folders, strict=True)]
+    messages = []
+    for run, config, folder, misread in zip(runs, configs, folders, stale, strict=True):
+        record = Record(
+            command=command, versions={"stability-gap": __version__}, log=asdict(run.reading)
+        )
         if sampling is not None:
             record["test_sizes"] = [sampling.size] * run.curves.tasks
         with RunWriter(folder, config) as writer:
-            if not writer.has_run():
+            if misread or not writer.has_run():
                 writer.finish(run.curves, record)
-    return folders
+        if misread:
+            messages.append(
+                "note: an earlier release stored this log with uncorrected steps. "
+                f"The corrected run replaces it, and its files in {folder} now end in .replaced"
+            )
+        messages.append(f"The run is in {folder}")
+    return messages
+
+
+def _holds_misread(folder: Path, run: LoggedRun) -> bool:
+    """Whether an earlier release stored this log at uncorrected steps. Refuse other curves."""
+    if not (folder / store.RECORD).exists():
+        return False
+    stored = store.read_run(folder)
+    old, new = stored.curves, run.curves
+    same_steps = old.switches == new.switches and np.array_equal(old.steps, new.steps)
+    if same_steps and np.array_equal(old.accuracy, new.accuracy, equal_nan=True):
+        return False
+    refusal = f"{folder} holds other curves of this name and seed. {_ADVICE}"
+    if "log" in stored.record:
+        raise InputError(refusal)
+    corrected = run.reading.offset != 0 or run.reading.step_scale != 1
+    if corrected and np.array_equal(_values(old), _values(new), equal_nan=True):
+        return True
+    raise InputError(
+        f"{refusal} If they are from this log, an earlier release read it differently, such as "
+        "one step early: delete that folder, and store the log again."
+    )
+
+
+def _values(curves: Curves) -> NDArray[np.float64]:
+    """Return the rows that have a value, without their steps."""
+    return curves.accuracy[~np.isnan(curves.accuracy).all(axis=1)]

@@ -1,115 +1,211 @@
-"""Tell from their names which series are the tasks' accuracies, and in which order."""
+"""Choose the series that are the tasks: those that --columns names, or else by their names."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
+import numpy as np
+
 from stability_gap.errors import InputError
-from stability_gap.logs.series import Series
+from stability_gap.logs import words
+from stability_gap.logs.series import Choices, Series
+from stability_gap.logs.words import Kind, kind, task_number
 
-_OTHER = re.compile(
-    r"loss|forget|grad|norm|entropy|timestamp|runtime|walltime|learning.?rate|unnamed"
-    r"|(?<![a-z])(lr|time|date|epochs?|steps?|iter|iterations?|index|idx|id|row|batch|notes?"
-    r"|comments?|hp|avg|average|mean|std|se|total|overall|min|max|bwt|fwt|x)(?![a-z])"
-)
-_ACCURACY = re.compile(r"acc|top.?1")
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
-_LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
-_TASK_WORD = r"(task|exp|experience|context|domain|dataloader.idx|(?<![a-z])t)[ _/#=-]*"
+Family = list[Series]  # One quantity, on each task.
+
+SCORES = ("accuracy", "loss")
 
 
-def plain(name: str) -> str:
-    """A name without its case, its punctuation and a unit in brackets."""
-    return re.sub(r"\(.*?\)|\[.*?\]|[\W_]", "", name.lower())
+def listing(names: Iterable[str]) -> str:
+    shown = [f"'{name[:80]}'" for name in names]
+    return ", ".join(shown[:12]) + (", ..." if len(shown) > 12 else "")
 
 
-def _task_match(name: str) -> re.Match[str] | None:
-    """The last one, since Avalanche writes `Task000/Exp002`."""
-    return next(reversed(list(re.finditer(_TASK_WORD + r"(\d{1,9})", name.lower()))), None)
-
-
-def task_number(name: str) -> int | None:
-    found = _task_match(name)
-    return int(found[2]) if found else None
-
-
-def family(name: str) -> str:
-    """The name with a star for its number: the same for one quantity on all tasks."""
-    if task_number(name) is None:
-        return _LAST_NUMBER.sub("*", name.lower())
-    return re.sub(_TASK_WORD + r"\d+", lambda m: m[0].rstrip("0123456789") + "*", name.lower())
-
-
-def is_accuracy(name: str) -> bool:
-    """Whether it may be one task's accuracy."""
-    text = re.sub(r"dataloader.idx", "", name.lower())
-    if _ACCURACY.search(text) and task_number(name) is not None:
-        return not re.search(r"loss|forget|(?<![a-z])(avg|mean|std|se|min|max)(?![a-z])", text)
-    return bool(plain(name)) and not _OTHER.search(text)
-
-
-def _listing(names: Sequence[str]) -> str:
-    shown = [f"'{name[:80]}'" for name in names[:12]]
-    return ", ".join(shown) + (", ..." if len(names) > 12 else "")
-
-
-def _by_number(series: Sequence[Series]) -> list[Series]:
-    numbers = [task_number(one.name) for one in series]
-    if None in numbers:
-        return list(series)
-    return sorted(series, key=lambda one: task_number(one.name) or 0)
-
-
-def named(series: Sequence[Series], patterns: Sequence[str]) -> list[Series]:
-    """Those that --columns asks for, in its order."""
-    chosen = []
-    for pattern in patterns:
-        exact = [one for one in series if one.name.lower() == pattern.lower()]
-        found = exact or [s for s in series if fnmatchcase(s.name.lower(), pattern.lower())]
-        if not found:
-            names = _listing([one.name for one in series])
-            raise InputError(f"nothing matches --columns '{pattern}'. It has {names}.")
-        chosen += _by_number(found)
+def choose(series: Sequence[Series], choices: Choices) -> list[Family]:
+    """Return the tasks' series, in groups. The groups are in order; their members may not be."""
+    score = Kind.LOSS if choices.score == "loss" else Kind.ACCURACY
+    if not choices.columns:
+        return [_guess(series, score, choices)]
+    groups = [_matching(series, pattern) for pattern in choices.columns]
+    chosen = [one for group in groups for one in group]
     if len({id(one) for one in chosen}) < len(chosen):
         raise InputError("--columns names a column twice.")
-    return chosen
+    if choices.score != "accuracy":
+        for one in chosen:
+            _check_kind(one.name, score)
+    return groups
 
 
-def guessed(series: Sequence[Series]) -> list[Series]:
-    """One numbered family of accuracies, or else all that may be accuracies."""
-    candidates = [one for one in series if is_accuracy(one.name)]
-    families: dict[str, list[Series]] = {}
-    for one in candidates:
-        families.setdefault(family(one.name), []).append(one)
-    groups = [group for group in families.values() if len(group) > 1]
-    groups = [g for g in groups if task_number(g[0].name) is not None] or groups
-    by_name = [one for one in candidates if _ACCURACY.search(one.name.lower())]
-    if not any(task_number(group[0].name) is not None for group in groups):
-        groups = [by_name or candidates]
-        groups = [[s for s in groups[0] if not _TRAINING.search(s.name.lower())] or groups[0]]
-    if len(groups) > 1:
-        groups = [g for g in groups if _ACCURACY.search(g[0].name.lower())] or groups
-        groups = [g for g in groups if not _TRAINING.search(g[0].name.lower())] or groups
-    if len(groups) > 1:
-        patterns = _listing([family(group[0].name) for group in groups])
-        raise InputError(f"several sets may be the accuracies: {patterns}. Choose with --columns.")
-    if not groups[0]:
-        names = _listing([one.name for one in series])
-        found = f" It has {names}; name the tasks with --columns." if series else ""
-        raise InputError(f"it has no column that looks like an accuracy.{found}")
-    return _complete(_by_number(groups[0]))
+def _matching(series: Sequence[Series], pattern: str) -> Family:
+    exact = [one for one in series if one.name.lower() == pattern.lower()]
+    found = exact or [one for one in series if fnmatchcase(one.name.lower(), pattern.lower())]
+    if not found:
+        names = listing(one.name for one in series)
+        raise InputError(f"nothing matches --columns '{pattern}'. It has {names}.")
+    return found
 
 
-def _complete(tasks: list[Series]) -> list[Series]:
-    names = [one.name for one in tasks]
-    numbers = [n for n in map(task_number, names) if n is not None]
-    if len({name.lower() for name in names}) < len(names):
-        raise InputError(f"two columns have one name: {_listing(names)}. Rename one of them.")
-    if len(numbers) == len(tasks) > 1 and (
-        numbers[0] > 1 or numbers != list(range(numbers[0], numbers[0] + len(tasks)))
-    ):
+def _check_kind(name: str, score: Kind) -> None:
+    stated = kind(name)
+    if score == Kind.LOSS:
+        if stated in (Kind.ACCURACY, Kind.SPREAD):
+            raise InputError(f"by its name, '{name}' is no loss. Correct --columns or --score.")
+    elif stated == Kind.LOSS:
         raise InputError(
-            f"the tasks {_listing(names)} are not numbered 0, 1, ... or 1, 2, ... "
+            f"by its name, '{name}' is a loss. Measure it with --score loss, or give --score "
+            "accuracy if it is an accuracy all the same."
+        )
+    elif stated in (Kind.SPREAD, Kind.OTHER):
+        raise InputError(
+            f"by its name, '{name}' is no accuracy. Correct --columns, or give --score accuracy "
+            "if it is one all the same."
+        )
+
+
+def _guess(series: Sequence[Series], score: Kind, choices: Choices) -> Family:
+    families = _families(_candidates(series, score))
+    if all(words.bounded(one.name) is None for one in series):
+        # Without a spread beside it, a lone mean is one over the tasks, and not over seeds.
+        families = [family for family in families if len(family) > 1 or not _is_mean(family)]
+    if not families:
+        raise InputError(_nothing_found(series, score))
+    best = families
+    for preferred in _preferences(score):
+        best = [family for family in best if preferred(family)] or best
+    if len(best) > 1:
+        patterns = listing(_as_flag(family) for family in best)
+        raise InputError(f"several sets may be the tasks: {patterns}. Choose with --columns.")
+    _check_numbering(best[0])
+    for other in families:
+        if other is not best[0] and len(other) > 1 and _is_recognised(other, score):
+            _compare_density(best[0], other, choices)
+    return best[0]
+
+
+def _candidates(series: Sequence[Series], score: Kind) -> list[Series]:
+    """Leave out other quantities, and the bounds of a mean, such as `acc_hi` beside `acc`."""
+    stems = {_without_means(words.words(one.name)) for one in series}
+    return [
+        one
+        for one in series
+        if words.may_be_task(one.name, score)
+        and ((stem := words.bounded(one.name)) is None or _without_means(stem) not in stems)
+    ]
+
+
+def _without_means(found: Iterable[str]) -> tuple[str, ...]:
+    return tuple(word for word in found if word not in words.MEANS)
+
+
+def _families(candidates: Sequence[Series]) -> list[Family]:
+    """Group series that differ only in their task's number, or else only in their label."""
+    numbered: dict[object, Family] = {}
+    for one in candidates:
+        key = tuple(words.words(words.pattern(one.name)))
+        numbered.setdefault(id(one) if task_number(one.name) is None else key, []).append(one)
+    labelled: dict[object, Family] = {}
+    for one in (family[0] for family in numbered.values() if len(family) == 1):
+        shared = (kind(one.name), words.qualifiers(one.name), bool(words.label(one.name)))
+        labelled.setdefault(shared, []).append(one)
+    return [family for family in numbered.values() if len(family) > 1] + list(labelled.values())
+
+
+def _preferences(score: Kind) -> list[Callable[[Family], bool]]:
+    """Return what speaks for a family, the strongest first."""
+
+    def stated(family: Family) -> bool:
+        return kind(family[0].name) == score
+
+    def held_out(family: Family) -> bool:
+        return not words.TRAINING & words.qualifiers(family[0].name)
+
+    def numbered(family: Family) -> bool:
+        return all(task_number(one.name) is not None for one in family)
+
+    return [
+        lambda family: (
+            len(family) > 1 and (numbered(family) or (stated(family) and held_out(family)))
+        ),
+        lambda family: _is_recognised(family, score),
+        lambda family: not _is_mean(family),
+        numbered,
+        stated,
+        held_out,
+        lambda family: len(family) > 1,
+    ]
+
+
+def _is_mean(family: Family) -> bool:
+    return bool(words.MEANS & words.qualifiers(family[0].name))
+
+
+def _is_recognised(family: Family, score: Kind) -> bool:
+    return kind(family[0].name) == score or (
+        score == Kind.ACCURACY and only_name_tasks([one.name for one in family])
+    )
+
+
+def only_name_tasks(names: Sequence[str]) -> bool:
+    """Whether the names say which task each series is, and state no quantity: `task_1`."""
+    unknown = [words.unknown_words(name) for name in names]
+    if None in map(task_number, names):
+        return not any(unknown)
+    return not set.intersection(*unknown)
+
+
+def _as_flag(family: Family) -> str:
+    """Spell a family as --columns takes it."""
+    patterns = {words.pattern(one.name) for one in family}
+    if len(patterns) == 1 < len(family):
+        return patterns.pop()
+    return ",".join(one.name for one in family)
+
+
+def _nothing_found(series: Sequence[Series], score: Kind) -> str:
+    message = (
+        f"it has no column that looks like {'a loss' if score == Kind.LOSS else 'an accuracy'}."
+    )
+    losses = [one.name for one in series if kind(one.name) == Kind.LOSS]
+    if losses and score != Kind.LOSS:
+        return f"{message} It has the losses {listing(losses)}; measure them with --score loss."
+    if series:
+        return f"{message} It has {listing(s.name for s in series)}; name the tasks with --columns."
+    return message
+
+
+def _check_numbering(family: Family) -> None:
+    names = [one.name for one in family]
+    numbers = sorted(n for n in map(task_number, names) if n is not None)
+    if len({name.lower() for name in names}) < len(names):
+        raise InputError(f"two columns have one name: {listing(names)}. Rename one of them.")
+    if len(numbers) == len(family) > 1 and not counts_from_start(numbers):
+        raise InputError(
+            f"the tasks {listing(names)} are not numbered 0, 1, ... or 1, 2, ... "
             "If they are complete, list them in order with --columns."
         )
-    return tasks
+
+
+def counts_from_start(numbers: Sequence[int]) -> bool:
+    """Whether the numbers are 0, 1, ... or 1, 2, ..., in any order."""
+    return sorted(numbers) in (list(range(len(numbers))), list(range(1, len(numbers) + 1)))
+
+
+def _compare_density(chosen: Family, other: Family, choices: Choices) -> None:
+    """Name a family that follows old tasks far more closely than the chosen one."""
+    ours = max(len(np.unique(one.read().steps)) for one in chosen)
+    theirs: list[np.ndarray] = []
+    with suppress(InputError):  # What was not chosen need not be readable.
+        theirs = [np.unique(one.read().steps) for one in other]
+    if not theirs:
+        return
+    longest = max(map(len, theirs))
+    overlap = sum(map(len, theirs)) - len(np.unique(np.concatenate(theirs)))
+    if longest <= 2 * ours or overlap <= len(other):
+        return
+    sparse, dense = _as_flag(chosen), _as_flag(other)
+    if ours <= len(chosen) + 1:
+        raise InputError(
+            f"two sets may be the tasks: '{dense}' with {longest} evaluations, and '{sparse}' with "
+            f"{ours}, which cannot show a gap. Choose with --columns."
+        )
+    choices.notes.append(f"'{dense}' has more evaluations than '{sparse}'; --columns chooses it")

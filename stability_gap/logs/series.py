@@ -1,8 +1,11 @@
 """What every reader of a log yields, and the choices that settle what a log leaves open."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,16 +14,61 @@ from stability_gap.errors import InputError
 
 MAX_BYTES = 100_000_000  # Per file, unpacked. A default run's log has 0.1 MB.
 MAX_CELLS = 20_000_000
+MAX_SERIES = 50_000
 MAX_TASKS = 1000
+MAX_NAME = 1000  # Characters.
+MAX_STEP = 2**53  # From here on, a float skips whole numbers.
+
+Steps = NDArray[np.int64]
+
+
+class Layout(StrEnum):
+    """What a log was recognised as."""
+
+    TABLE = "table"
+    ARRAY = "array"
+    JSON = "JSON"
+    TASK_MATRIX = "task matrix"
+    TENSORBOARD = "TensorBoard"
+    WANDB = "W&B"
+    LIGHTNING = "Lightning"
+    AVALANCHE = "Avalanche"
+    TRAINER_STATE = "Hugging Face trainer state"
+    OURS = "stability-gap"
 
 
 @dataclass(frozen=True)
 class Points:
-    """In the order in which they were logged."""
+    """The values of one series, in the order in which they were logged."""
 
-    steps: NDArray[np.int64]
+    steps: Steps
     values: NDArray[np.float64]
+    records: NDArray[np.int64]  # Values that were logged together, as in one row, share a number.
     percent: bool = False  # Whether the values were written with a % sign.
+
+    def take(self, index: Any) -> Self:
+        """Return the points that a mask or an array of indices selects."""
+        return replace(
+            self, steps=self.steps[index], values=self.values[index], records=self.records[index]
+        )
+
+
+def concatenate(parts: list[Points]) -> Points:
+    """Return the points of all `parts`, one after the other."""
+    return Points(
+        np.concatenate([part.steps for part in parts]),
+        np.concatenate([part.values for part in parts]),
+        np.concatenate([part.records for part in parts]),
+        all(part.percent for part in parts),
+    )
+
+
+Tasks = dict[str, Points]  # By the name of each task's series.
+
+
+def all_steps(tasks: Tasks) -> Steps:
+    """Return the steps at which any task has a value, sorted."""
+    return np.unique(np.concatenate([points.steps for points in tasks.values()]))
 
 
 @dataclass(frozen=True)
@@ -37,11 +85,17 @@ class Log:
 
     path: Path
     series: list[Series]
+    layout: Layout
+    step_column: str | None  # None where the rows are counted.
     run: str = ""
+    counts_tasks: bool = False  # Whether a step is a whole task, as in a task matrix.
 
     @property
     def title(self) -> str:
         return f"{self.path} ({self.run})" if self.run else str(self.path)
+
+    def find(self, name: str) -> Series | None:
+        return next((series for series in self.series if series.name == name), None)
 
 
 @dataclass(frozen=True)
@@ -52,17 +106,31 @@ class Choices:
     columns: tuple[str, ...] = ()
     step_column: str | None = None
     every: int | None = None
-    offset: int = 0
+    offset: int | None = None
     end: int | None = None
     unit: str | None = None
+    score: str | None = None
     repeats: str | None = None
+    rows: str | None = None
     files: str | None = None
     partial: bool = False
     notes: list[str] = field(default_factory=list)
 
 
 def check_size(size: int, limit: int = MAX_BYTES, what: str = "bytes") -> None:
+    """Raise `InputError` if `size` is past the limit."""
     if size > limit:
         raise InputError(
             f"it has more than the limit of {limit:,} {what}. Export only the accuracies."
         )
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Begin the message of an error with the file that it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from error
+    except OSError as error:
+        raise InputError(f"{subject}: {error.strerror or error}.") from error

@@ -3,26 +3,32 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stability_gap.errors import InputError
-from stability_gap.logs.series import MAX_CELLS, Choices, Points, check_size
+from stability_gap.logs.series import MAX_CELLS, Choices, Steps, Tasks, all_steps, check_size
 from stability_gap.metrics.curves import Curves
+
+TASK_MATRIX_SCALE = 10  # Any length from 2 on leaves a task's inside without an evaluation.
 
 
 def _text(switches: Sequence[int]) -> str:
     return ",".join(map(str, switches))
 
 
-def _even(switches: Sequence[int], last: int, short: Sequence[int] = (0, 1)) -> bool:
-    """Whether all tasks are equally long, with the log ending `short` steps early."""
-    lengths = np.diff([0, *switches, last])
-    return len(set(lengths[:-1])) == 1 and lengths[0] - lengths[-1] in short
+def equally_long(switches: Sequence[int], end: int) -> bool:
+    """Whether there are several tasks, all of one length."""
+    return len(switches) > 0 and len(set(np.diff([0, *switches, end]))) == 1
 
 
-def _infer(tasks: Sequence[Points], steps: NDArray[np.int64], choices: Choices) -> tuple[int, ...]:
+def ends_evenly(tasks: Tasks, choices: Choices) -> bool:
+    """Whether the last step makes all tasks equally long, by --switches or the curves' starts."""
+    starts = sorted(int(points.steps.min()) for points in tasks.values())
+    return equally_long(choices.switches or starts[1:], all_steps(tasks)[-1])
+
+
+def _infer(tasks: Tasks, steps: Steps, choices: Choices) -> tuple[int, ...]:
     """A task is first evaluated either at its switch, or at the next evaluation after it."""
-    starts = np.array([task.steps[0] for task in tasks])
+    starts = np.array([task.steps[0] for task in tasks.values()])
     if len(tasks) == 1 or (np.diff(starts) <= 0).any():
         cause = "it has one curve" if len(tasks) == 1 else "its tasks do not start one by one"
         raise InputError(
@@ -33,7 +39,8 @@ def _infer(tasks: Sequence[Points], steps: NDArray[np.int64], choices: Choices) 
     before = tuple(steps[np.searchsorted(steps, at) - 1].tolist())
     # The first task shows the habit: it is evaluated before any update, or only after one.
     readings = (at, before) if starts[0] == 0 else (before, at)
-    fitting = [reading for reading in readings if _even(reading, choices.end or steps[-1])]
+    end = choices.end or steps[-1]
+    fitting = [r for r in readings if equally_long(r, end) or equally_long(r, end + 1)]
     dense = starts[0] <= 1 and (np.subtract(at, before) == 1).all()
     if not fitting and not dense:
         raise InputError(
@@ -47,21 +54,27 @@ def _infer(tasks: Sequence[Points], steps: NDArray[np.int64], choices: Choices) 
 
 def _check(switches: Sequence[int], tasks: int, last: int, choices: Choices) -> None:
     if tasks > len(switches) + 1 or (tasks <= len(switches) and not choices.partial):
-        more = " If only the first tasks were logged, add --partial." * (tasks <= len(switches))
-        raise InputError(
+        message = (
             f"it has {tasks} curves, but --switches {_text(switches)} makes {len(switches) + 1} "
-            f"tasks. Correct --switches, or choose the curves with --columns.{more}"
+            "tasks. Correct --switches, or choose the curves with --columns."
         )
+        if tasks <= len(switches):
+            message += " If only the first tasks were logged, add --partial."
+        if switches and last <= switches[0]:
+            message += " If each task's training has a log of its own, give --files phases."
+        raise InputError(message)
     if switches and switches[-1] >= last:
         raise InputError(
             f"it ends at step {last}, before an update on the task that --switches starts at "
-            f"{switches[-1]}. Switches count in the log's own steps; see --step-column and --every."
+            f"{switches[-1]}. Switches count updates from the run's start; see --step-column, "
+            "--every and --offset. If each task's training has a log of its own, give --files "
+            "phases."
         )
 
 
-def timeline(tasks: Sequence[Points], choices: Choices) -> Curves:
-    tasks = [Points(task.steps + choices.offset, task.values) for task in tasks]
-    steps = np.unique(np.concatenate([task.steps for task in tasks]))
+def timeline(tasks: Tasks, choices: Choices) -> Curves:
+    """Return the tasks as curves. Their points are sorted, one per step, and in percent."""
+    steps = all_steps(tasks)
     if steps[0] < 0:
         raise InputError(f"it begins at step {steps[0]}. Shift it with --offset.")
     switches = _infer(tasks, steps, choices) if choices.switches is None else choices.switches
@@ -70,13 +83,13 @@ def timeline(tasks: Sequence[Points], choices: Choices) -> Curves:
     if end < last:
         raise InputError(f"it goes on to step {last}, beyond --end {end}.")
     _check(switches, len(tasks), last, choices)
-    if choices.end is None and switches and _even(switches, last, short=(1,)):
+    if choices.end is None and equally_long(switches, last + 1):
         end = last + 1
         choices.notes.append(f"the last task counts as ending at step {end}; --end changes that")
     steps = np.union1d(steps, [end])
     check_size(len(steps) * (len(switches) + 1), MAX_CELLS, "steps times tasks")
     accuracy = np.full((len(steps), len(switches) + 1), np.nan)
-    for index, task in enumerate(tasks):
+    for index, task in enumerate(tasks.values()):
         accuracy[np.searchsorted(steps, task.steps), index] = task.values
     if end == 0:
         raise InputError("it has no step after 0.")
@@ -99,3 +112,20 @@ def _check_span(curves: Curves, index: int, last: int, choices: Choices) -> None
             f"task {index + 1} is not evaluated after step {steps[-1]}, "
             "so a later recovery is missed"
         )
+
+
+def spread_tasks(curves: Curves, choices: Choices) -> tuple[Curves, int]:
+    """Lengthen tasks that are each one step long, and return the factor, which is 1 otherwise.
+
+    Such a step is a whole task. Taken as one update, it would count as a measured window, and the
+    `thesis` variant would end each task before its training.
+    """
+    if curves.tasks == 1 or curves.bounds[-1] != curves.tasks:
+        return curves, 1
+    scale = TASK_MATRIX_SCALE
+    choices.notes.append(
+        "it has one evaluation per task, which gives ACC and FORG, and no gap metrics; in the plot "
+        f"and a stored run, each task counts as {scale} steps"
+    )
+    switches = tuple(scale * switch for switch in curves.switches)
+    return Curves(scale * curves.steps, curves.accuracy, switches), scale

@@ -1,41 +1,56 @@
-"""Logged numbers as accuracies in percent, one per step."""
+"""Turn logged numbers into accuracies in percent."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stability_gap.errors import InputError
-from stability_gap.logs.series import Choices, Points
+from stability_gap.logs.series import Tasks
 
 UNITS = ("percent", "fraction", "per-task")
-REPEATS = ("last", "first")
 _FLOAT32 = 2.0**-23  # Its relative rounding error, twice over.
 _LARGEST_SET = 200_000
 
 
-def in_percent(tasks: Mapping[str, Points], choices: Choices) -> dict[str, Points]:
-    tops = {name: points.values.max(initial=0) for name, points in tasks.items()}
+def in_percent(tasks: Tasks, unit: str | None) -> tuple[Tasks, str]:
+    """Return the tasks in percent, and which of `UNITS` they were in. `unit` is --unit."""
     for name, points in tasks.items():
-        limit = 1 if choices.unit == "fraction" and not points.percent else 100
+        limit = 1 if unit == "fraction" and not points.percent else 100
         wrong = (points.values < 0) | (points.values > limit * (1 + _FLOAT32))
         if wrong.any():
             raise InputError(
                 f"'{name}' is {points.values[wrong][0]:g} at step {points.steps[wrong][0]}, which "
                 f"is no accuracy from 0 to {limit}. Check --columns and --unit."
             )
-    small = [name for name, top in tops.items() if top <= 1 + _FLOAT32 and not tasks[name].percent]
-    if choices.unit is None and any(n not in small and not p.percent for n, p in tasks.items()):
-        for name in (name for name in small if tops[name] > 0):
-            raise InputError(
-                f"'{name}' never exceeds 1, while another task is in percent. Give --unit per-task "
-                "if it holds fractions, or --unit percent."
-            )
-    fractions = [] if choices.unit == "percent" else small
-    return {
-        name: Points(points.steps, _exact(points.values * (100 if name in fractions else 1)))
+    tops = {name: points.values.max() for name, points in tasks.items() if not points.percent}
+    small = {name for name, top in tops.items() if top <= 1 + _FLOAT32}
+    doubtful = [name for name in tops if name in small and tops[name] > 0]
+    if unit is None and doubtful and len(small) < len(tops):
+        raise InputError(
+            f"'{doubtful[0]}' never exceeds 1, while another task is in percent. Give --unit "
+            "per-task if it holds fractions, or --unit percent."
+        )
+    fractions = set() if unit == "percent" else small
+    converted = {
+        name: replace(points, values=_exact(points.values * (100 if name in fractions else 1)))
         for name, points in tasks.items()
     }
+    if len(fractions) == len(tasks):
+        return converted, "fraction"
+    return converted, "per-task" if fractions and doubtful else "percent"
+
+
+def mirror_losses(tasks: Tasks) -> Tasks:
+    """Return 100 minus each loss. A rise is then a dip, and differences stay in the loss's unit."""
+    for name, points in tasks.items():
+        wrong = (points.values < 0) | (points.values > 100)
+        if wrong.any():
+            raise InputError(
+                f"'{name}' is {points.values[wrong][0]:g} at step {points.steps[wrong][0]}, but "
+                "--score loss takes losses from 0 to 100."
+            )
+    return {name: replace(points, values=100 - points.values) for name, points in tasks.items()}
 
 
 def _exact(values: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -53,20 +68,3 @@ def _exact(values: NDArray[np.float64]) -> NDArray[np.float64]:
         if (np.abs(counts - counts.round()) <= _FLOAT32 * counts).all():
             return 100 * counts.round() / size
     return values.clip(max=100)
-
-
-def once_per_step(name: str, points: Points, choices: Choices) -> Points:
-    """Sorted by step."""
-    order = np.argsort(points.steps, kind="stable")
-    steps, values = points.steps[order], points.values[order]
-    again = steps[1:] == steps[:-1]
-    clash = np.flatnonzero(again & (values[1:] != values[:-1]))
-    if len(clash) and choices.repeats is None:
-        at = clash[0]
-        raise InputError(
-            f"step {steps[at]} is repeated in '{name}', with {values[at]:g} and "
-            f"{values[at + 1]:g}, as after a restart. Give --repeats last to keep what was logged "
-            "last, or --repeats first."
-        )
-    drop = np.r_[False, again] if choices.repeats == "first" else np.r_[again, False]
-    return Points(steps[~drop], values[~drop], points.percent) if len(steps) else points

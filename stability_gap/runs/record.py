@@ -20,6 +20,7 @@ class Record(TypedDict, total=False):
     revision: int
     invocation: str
     command: str
+    log: dict[str, Any]
     versions: dict[str, str]
     hardware: dict[str, Any]
     wall_time_s: float

@@ -1,0 +1,59 @@
+"""Put the tasks of a log in the order of their training."""
+
+import numpy as np
+
+from stability_gap.errors import InputError
+from stability_gap.logs.naming import counts_from_start, listing
+from stability_gap.logs.series import Choices, Tasks
+from stability_gap.logs.words import last_number, task_number
+from stability_gap.metrics.curves import Curves
+
+_CLEARLY = 10  # Points of accuracy.
+
+
+def in_order(tasks: Tasks) -> tuple[Tasks, bool]:
+    """Sort by the tasks' numbers, or else by their first steps. Also return if that decided it."""
+    keys: list[tuple[int, ...]] = [(n,) for n in map(task_number, tasks) if n is not None]
+    if len(keys) < len(tasks):
+        numbers = [n for n in map(last_number, tasks) if n is not None]
+        if len(numbers) < len(tasks) or not counts_from_start(numbers):
+            numbers = [0] * len(tasks)
+        starts = [int(points.steps.min()) for points in tasks.values()]
+        keys = list(zip(starts, numbers, strict=True))
+    key = dict(zip(tasks, keys, strict=True))
+    ordered = {name: tasks[name] for name in sorted(tasks, key=lambda name: key[name])}
+    return ordered, len(set(keys)) == len(keys)
+
+
+def check_order(names: list[str], curves: Curves, decided: bool, choices: Choices) -> None:
+    """Object if two tasks each gain in the other's phase, and say if the order is a guess."""
+    # A log may show a task's gain from its switch on, or from the evaluation before.
+    benefit = np.minimum(*(_swap_benefit(curves, len(names), side) for side in (0, 1)))
+    first, second = sorted(np.unravel_index(benefit.argmax(), benefit.shape))
+    if benefit[first, second] > _CLEARLY and choices.score != "loss":
+        doubt = f"by when they are learned, '{names[second]}' comes before '{names[first]}'"
+        if not decided:
+            raise InputError(
+                f"the order of its columns is not that of the tasks: {doubt}. List the tasks in "
+                "order with --columns."
+            )
+        choices.notes.append(f"{doubt}; check their order, which --columns sets")
+    elif not decided:
+        choices.notes.append(
+            f"neither their names nor their starts order the tasks {listing(names)}, so they are "
+            "taken as the file has them; --columns changes that"
+        )
+
+
+def _swap_benefit(curves: Curves, count: int, early: int) -> np.ndarray:
+    """Return, for each two tasks, how much more they gain in each other's phase than their own."""
+    bounds = np.array(curves.bounds[: count + 1]) - early
+    gains = np.empty((count, count))
+    for task in range(count):
+        known = ~np.isnan(curves.accuracy[:, task])
+        steps, values = curves.steps[known], curves.accuracy[known, task]
+        last = np.searchsorted(steps, bounds, side="right") - 1
+        gains[task] = np.diff(values[last.clip(min=0)])
+        gains[task, :task][steps[0] >= bounds[1 : task + 1]] = -np.inf  # Not evaluated by then.
+    own = gains.diagonal()
+    return gains + gains.T - own[:, None] - own[None, :]

@@ -1,0 +1,94 @@
+"""Refuse curves that neither their names nor their values show to be accuracies."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stability_gap.errors import InputError
+from stability_gap.logs import words
+from stability_gap.logs.naming import listing, only_name_tasks
+from stability_gap.logs.series import Choices
+from stability_gap.metrics.curves import Curves
+
+# In points of accuracy.
+_LEARNING = 5  # The least rise that counts as learning a task.
+_LOW = 8  # Below chance among ten classes, where losses and standard errors lie.
+_CLEARLY = 15
+
+
+def check_accuracies(names: Sequence[str], curves: Curves, choices: Choices) -> None:
+    """Raise `InputError` unless the curves are known to be accuracies.
+
+    A name can say so. Names like `task_1` will do unless the values look like a loss. Any other
+    names need values that rise as each task is learned, or curves that start one by one.
+    """
+    if choices.score or all(words.kind(name) == words.Kind.ACCURACY for name in names):
+        return
+    phases = [_until_trained(curves, task) for task in range(len(names))]
+    rising = sum(map(_rises, phases))
+    if choices.unit is None and not rising:
+        _check_unlike_loss(names, phases, curves)
+    if choices.columns or only_name_tasks(names):
+        return
+    if 2 * rising >= len(names):
+        reason = "they rise as their tasks are learned"
+    elif _start_one_by_one(curves, len(names)) and not _share_a_quantity(names):
+        reason = "they start one by one"
+    else:
+        raise InputError(
+            f"neither their names nor their values show that {listing(names)} are accuracies. "
+            "If they are, name them with --columns."
+        )
+    choices.notes.append(f"{listing(names)} count as accuracies, since {reason}")
+
+
+def _until_trained(curves: Curves, task: int) -> NDArray[np.float64]:
+    """Return a task's values up to the end of its own phase."""
+    values = curves.accuracy[curves.steps <= curves.bounds[task + 1], task]
+    return values[~np.isnan(values)]
+
+
+def _rises(values: NDArray[np.float64]) -> bool:
+    """Whether the values end well above their start, by more than jitter, and unlike a clock."""
+    changes = np.diff(values)
+    if len(changes) >= 10:
+        steady = changes.min() > 0 and changes.max() < 2 * changes.min()
+        if steady or values[-1] - values[0] < 4 * np.median(np.abs(changes)):
+            return False
+    return bool(values[-1] - values[0] >= _LEARNING)
+
+
+def _check_unlike_loss(
+    names: Sequence[str], phases: Sequence[NDArray[np.float64]], curves: Curves
+) -> None:
+    advice = "If they are accuracies, give their --unit. Measure losses with --score loss."
+    if (top := np.nanmax(curves.accuracy)) < _LOW:
+        raise InputError(f"as accuracies, {listing(names)} would never exceed {top:.3g}%. {advice}")
+    if 2 * sum(values[-1] < 0.8 * values[0] for values in phases) > len(phases):
+        raise InputError(f"{listing(names)} fall while their tasks train, as losses do. {advice}")
+
+
+def _start_one_by_one(curves: Curves, count: int) -> bool:
+    starts = np.isnan(curves.accuracy[:, :count]).argmin(axis=0)
+    return count > 1 and bool((np.diff(starts) > 0).all())
+
+
+def _share_a_quantity(names: Sequence[str]) -> bool:
+    """Whether all names have one unknown word, as `a_rate` and `b_rate` do. `rot80` is a task."""
+    if all(len(found := words.words(name)) == 2 and found[1].isdigit() for name in names):
+        return False
+    return bool(set.intersection(*map(words.unknown_words, names)))
+
+
+def check_orientation(curves: Curves, choices: Choices) -> None:
+    """Refuse a task matrix whose tasks are better before their training than after it."""
+    matrix = curves.accuracy[curves.steps > 0]
+    if choices.rows or choices.score == "loss" or matrix.shape != (curves.tasks,) * 2:
+        return
+    before, after = np.triu_indices(curves.tasks, 1), np.tril_indices(curves.tasks, -1)
+    if curves.tasks > 1 and matrix[before].mean() > matrix[after].mean() + _CLEARLY:
+        raise InputError(
+            "its tasks are better before their training than after it, as if it were transposed. "
+            "Give --rows tasks if each row is a task, or --rows steps if each is an evaluation."
+        )
