@@ -33,16 +33,6 @@ CLEAN = WIDE.to_csv(index=False)
 EXPECTED = {key: stability_gap.gap_metrics(ARRAY, [40, 80])[key] for key in KEYS}
 
 
-@pytest.fixture
-def measured(call):
-    def run(*arguments):
-        done = call(measure.main, *arguments, "--format", "json", "--no-plot")
-        assert done.status == 0, done.err
-        return json.loads(done.out)
-
-    return run
-
-
 def same(result):
     return {key: result[key] for key in KEYS} == pytest.approx(EXPECTED, abs=1e-9)
 
@@ -200,7 +190,7 @@ def test_tensorboards_csv_export_has_a_file_per_task(tmp_path, measured, call):
     assert len(measured("c.csv", "d.csv", *SWITCHES, "--files", "runs", "--partial")) == 2
 
 
-def test_lightnings_csv(tmp_path, measured):
+def test_lightnings_logger_keeps_the_steps_of_a_users_own_loop(tmp_path, measured):
     from lightning.fabric.loggers import CSVLogger
 
     logger = CSVLogger(tmp_path)

@@ -1,0 +1,41 @@
+import json
+
+import pytest
+
+from stability_gap import measure
+
+
+@pytest.fixture
+def measured(call):
+    """The JSON result of a command that must succeed."""
+
+    def run(*arguments):
+        done = call(measure.main, *arguments, "--format", "json", "--no-plot")
+        assert done.status == 0, done.err
+        return json.loads(done.out)
+
+    return run
+
+
+@pytest.fixture
+def notes(call):
+    """The standard error of a command that must succeed."""
+
+    def run(*arguments):
+        done = call(measure.main, *arguments, "--no-plot")
+        assert done.status == 0, done.err
+        return done.err
+
+    return run
+
+
+@pytest.fixture
+def refused(call):
+    """The message of a command that must be refused without a result."""
+
+    def run(*arguments):
+        done = call(measure.main, *arguments, "--no-plot")
+        assert (done.status, done.out) == (2, "")
+        return done.err[done.err.index("error: ") :]
+
+    return run

@@ -1,0 +1,156 @@
+"""Which columns are taken as the tasks, and in which order."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from logs.truth import FLAG, TRUTH, frame, is_true, read, save
+
+from stability_gap.metrics.definitions import METRICS
+
+NOISE = np.random.default_rng(0).uniform(0.2, 0.9, TRUTH.shape)
+LOSS = (100 - TRUTH) / 20
+
+
+def table(values, *names):
+    return pd.DataFrame({"step": range(len(values))} | dict(zip(names, values.T, strict=False)))
+
+
+def numbered(template):
+    return [template.format(task) for task in (1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("mean", "spread"),
+    [
+        ("mean_perf", "stderr_perf"),
+        ("mean", "sem"),
+        ("accMean", "accStdDev"),
+        ("avg_acc", "acc_ci95"),
+        ("acc", "acc_hi"),
+        ("accuracy", "accuracy_sd"),
+        ("score", "score_var"),
+        ("accuracy", "±"),
+    ],
+)
+def test_a_mean_is_taken_and_its_spread_is_not(mean, spread):
+    name = save(table(np.c_[NOISE[:, 0], TRUTH[:, 0]], spread, mean))
+    run = read(name, switches=(12, 24), partial=True)
+    assert run.reading.columns == (mean,)
+    assert run.curves.accuracy[:, 0].tolist() == TRUTH[:, 0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("taken", "beside"),
+    [
+        ("task{}_mean", "task{}_stderr"),
+        ("mean_acc_task{}", "std_acc_task{}"),
+        ("acc_task{}", "acc_task{}_upper"),
+        ("acc_task{}", "avg_acc_task{}"),
+        ("acc_task{}", "best_acc_task{}"),
+        ("task_{}", "speedup_task{}"),
+        ("test_acc_{}", "train_acc_{}"),
+        ("valacc{}", "grad_accum_{}"),
+    ],
+)
+def test_the_accuracies_are_taken_among_other_families(measured, taken, beside):
+    result = measured(save(table(np.c_[NOISE, TRUTH], *numbered(beside), *numbered(taken))), *FLAG)
+    assert result["columns"] == numbered(taken) and is_true(result)
+
+
+def test_means_and_spreads_in_a_long_table(measured):
+    long = frame().melt("step", var_name="task", value_name="mean").assign(std=0.4)
+    assert is_true(measured(save(long), *FLAG))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("photo", "art", "sketch"),
+        ("rot0", "rot80", "rot160"),
+        ("adam/task1", "adam/task2", "adam/task3"),
+        ("acc_en", "acc_hi", "acc_de"),
+        ("task1_photo", "Task 2 (art)", "task_3"),
+        ("0", "80", "160"),
+    ],
+)
+def test_tasks_with_names_of_their_own(measured, names):
+    result = measured(save(frame(names)), *FLAG)
+    assert result["columns"] == list(names) and is_true(result)
+
+
+@pytest.mark.parametrize(
+    ("values", "names", "flag"),
+    [
+        (LOSS, numbered("eval_loss_{}"), "--score loss"),
+        (LOSS / 5, numbered("nll/task{}"), "--score loss"),
+        (LOSS, numbered("task_{}"), "--score loss"),
+        (LOSS / 5, numbered("task_{}"), "--score loss"),
+        (100 - TRUTH, numbered("task{}_error"), "--columns"),
+        (100 - TRUTH, numbered("task{}_surprise"), "--score loss"),
+        (100 - TRUTH, numbered("ppl_task{}"), "--columns"),
+        (100 * NOISE, numbered("task{}_samples_per_second"), "--columns"),
+        (50 + NOISE, numbered("task{}_humidity"), "--columns"),
+        (50 + NOISE, ["watts", "decibels", "knots"], "--columns"),
+        (np.outer(range(37), [1, 2, 2.5]), ["seen", "done", "progress"], "--columns"),
+        (TRUTH, ["avg_acc"], "--columns"),
+        (TRUTH, ["val_acc", "test_acc"], "--columns"),
+    ],
+)
+def test_what_is_not_known_to_be_an_accuracy_is_refused(refused, values, names, flag):
+    assert flag in refused(save(table(values, *names)), *FLAG, "--partial")
+
+
+@pytest.mark.parametrize("template", ["loss_task{}", "task{}_stderr", "tokens_task{}"])
+def test_naming_another_quantity_needs_the_score(refused, measured, template):
+    name = save(frame(numbered(template)))
+    arguments = (name, *FLAG, "--columns", template.format("*"))
+    assert "--score accuracy" in refused(*arguments)
+    assert is_true(measured(*arguments, "--score", "accuracy"))
+
+
+def test_the_flags_that_a_refusal_names_settle_it(measured):
+    unknown = save(table(50 + NOISE, "watts", "decibels", "knots"))
+    assert measured(unknown, *FLAG, "--columns", "watts,decibels,knots")["ACC"] > 50
+    low = save(table(LOSS, *numbered("task_{}")))
+    result = measured(low, *FLAG, "--unit", "percent", "--variant", "equations")
+    assert result["ACC"] == pytest.approx((0.35 + 0.4 + 0.55) / 3)
+
+
+def test_tensorboards_csv_export_of_a_loss_is_refused(refused):
+    export = pd.DataFrame({"Wall time": 1.7e9, "Step": range(37), "Value": NOISE[:, 0]})
+    name = save(export, "run-adam-tag-loss_task_1.csv")
+    assert "--score loss" in refused(name, *FLAG, "--partial")
+
+
+def test_a_loss_by_hand(measured, refused):
+    old = [3.0] * 11 + [3.25] + [3.5] * 5 + [3.0] * 14
+    log = pd.DataFrame({"step": range(31), "old_loss": old, "new_loss": 4.0, "old_runtime": 5.5})
+    arguments = (save(log), "--switches", 10, "--score", "loss")
+    result = measured(*arguments, "--variant", "equations")
+    # Steps 12 to 16 lie 0.5 above the baseline, and step 19 is the first mean of five without them.
+    assert (result["GD"], result["TBP"], result["FORG"]) == (0.5, 9, 0)
+    assert (result["unit"], result["never_recovered"]) == ("loss", 0)
+    assert "ACC" not in result and ("depth" not in METRICS or result["depth"] == 0.5)
+    assert "--store is for accuracies" in refused(*arguments, "--store", "runs")
+
+
+def test_a_number_at_the_end_orders_the_tasks(measured):
+    shuffled = frame(["acc/0", "acc/1", "acc/2"])[["acc/2", "step", "acc/0", "acc/1"]]
+    assert is_true(measured(save(shuffled), *FLAG))
+    assert is_true(measured("log.csv", *FLAG, "--columns", "acc/*"))
+
+
+def test_the_order_of_the_columns_is_checked_against_learning(refused, notes, measured):
+    log = frame(["wiki_acc", "code_acc", "news_acc"])
+    assert "taken as the file has them" in notes(save(log), *FLAG)
+    assert "comes before" in refused(save(log.sort_index(axis=1)), *FLAG)
+    assert is_true(measured("log.csv", *FLAG, "--columns", "wiki_acc,code_acc,news_acc"))
+    misnumbered = save(frame(["task_2", "task_1", "task_3"]))
+    assert "'task_2' comes before 'task_1'" in notes(misnumbered, *FLAG)
+
+
+def test_a_denser_family_that_is_left_out_is_named(notes):
+    log = frame(numbered("train_acc_task{}")).merge(
+        frame(numbered("test_acc_task{}"))[::4], how="left"
+    )
+    assert "'train_acc_task*' has more evaluations" in notes(save(log), *FLAG)

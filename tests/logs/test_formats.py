@@ -1,0 +1,154 @@
+"""JSON, task matrices, running text, and the recorder's partial.csv."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from logs.truth import FLAG, TRUTH, frame, is_true, read, save, true_steps
+
+RECORDS = frame().to_dict("records")
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+JSON = {
+    "lines": lines(RECORDS),
+    "lines after the settings": lines([{"lr": 0.1, "seed": 3}, *RECORDS]),
+    "nested": lines({"step": r["step"], "test": {"acc": list(r.values())[1:]}} for r in RECORDS),
+    "long": frame().melt("step", var_name="task").to_json(orient="records", lines=True),
+    "list": json.dumps(RECORDS, indent=2),
+    "list in an object": json.dumps({"lr": 0.1, "history": RECORDS}),
+    "columns": json.dumps(frame().to_dict("list")),
+    "matrix": json.dumps(TRUTH.tolist()),
+}
+
+
+@pytest.mark.parametrize("form", JSON)
+def test_json(measured, form):
+    assert is_true(measured(save(JSON[form], "log"), *FLAG))
+
+
+def test_a_cut_last_line_of_json_is_left_out(notes):
+    name = save(JSON["lines"][:-5], "log.jsonl")
+    assert "line 37, is cut off" in notes(name, *FLAG)
+    assert true_steps(read(name, switches=(12, 24))) == list(range(36))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (JSON["list"][:-30], "is not JSON"),
+        (JSON["lines"].replace('{"step": 7,', '{"step" 7,'), "line 8 is not JSON"),
+        (JSON["lines"].replace('{"step": 7,', "{"), "line 8 has values, but '' for a step"),
+        ('{"step": [1, 2], "acc": [0.5]}', "different lengths"),
+        ('{"lr": 0.1}', "no lists"),
+        (JSON["lines"] + "3\n", "record 38"),
+    ],
+)
+def test_bad_json(refused, content, cause):
+    assert cause in refused(save(content, "log.json"), *FLAG)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "step {} acc {}",
+        "step: {}, accuracy: {}",
+        "2031-05-04 09:30:00,120 INFO iter={} acc={}",
+        "Iteration {} | test accuracy {}%",
+        "[{}/36] the accuracy is {}",
+    ],
+)
+def test_running_text_is_named(refused, line):
+    text = "".join(line.format(step, value) + "\n" for step, value in enumerate(TRUTH[:, 0]))
+    message = refused(save(f"Training starts\n{text}", "train.log"), *FLAG, "--partial")
+    assert "no table" in message and "JSON Lines" in message and "--" not in message
+
+
+MATRIX = np.array([[97.0, 12, 9], [75, 94, 11], [61, 82, 91]])  # A row after each task.
+SEEN = np.where(np.tri(3), MATRIX, np.nan)
+NAMED = pd.DataFrame(MATRIX, columns=["task_1", "task_2", "task_3"])
+BY_TASK = pd.DataFrame(MATRIX.T, columns=["after_1", "after_2", "after_3"]).rename_axis("task")
+
+
+def save_matrix(content):
+    if isinstance(content, np.ndarray):
+        np.save("matrix.npy", content)
+        return "matrix.npy"
+    return save(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "flags"),
+    [
+        (MATRIX, "--rows steps"),
+        (MATRIX.T / 100, "--rows tasks"),
+        (MATRIX.T, "--rows tasks --offset 1 --switches 1,2"),
+        (MATRIX, "--every 500 --offset 500 --switches 500,1000"),
+        (SEEN, ""),
+        (SEEN.T, ""),
+        (np.c_[[1, 2, 3], MATRIX], "--switches 1,2"),
+        (np.r_[[[10, 10, 10]], MATRIX], "--switches 1,2"),
+        (NAMED.rename_axis("after_task").to_csv(), ""),
+        (NAMED.set_axis([1, 2, 3]).rename_axis("train_task").to_csv(), ""),
+        (NAMED, "--every 1 --offset 1 --switches 1,2"),
+        (NAMED, "--rows steps"),
+        (BY_TASK.to_csv(), "--rows tasks"),
+        (json.dumps(MATRIX.T.tolist()), "--rows tasks"),
+    ],
+)
+def test_task_matrices(measured, content, flags):
+    for variant in ("thesis", "equations"):
+        result = measured(save_matrix(content), *flags.split(), "--variant", variant)
+        assert result["ACC"] == pytest.approx((61 + 82 + 91) / 3)
+        assert result["FORG"] == pytest.approx((97 - 61 + 94 - 82) / 2)
+        assert [result[key] for key in ("GD", "TBP", "DS", "RS")] == [None] * 4
+        assert result["switches"] == ([500, 1000] if "500" in flags else [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("content", "flags"),
+    [
+        (MATRIX, "--offset 1 --switches 1,2"),
+        (np.stack([MATRIX.T] * 2), ""),
+        (MATRIX.T, "--every 500 --offset 500 --switches 500,1000"),
+        (BY_TASK.to_csv(index=False, header=False), "--every 1 --offset 1 --switches 1,2"),
+        (BY_TASK.to_csv(), "--step-column task --offset 1 --switches 1,2"),
+        (BY_TASK.to_csv(), ""),
+    ],
+)
+def test_a_matrix_that_may_be_transposed_is_refused(refused, content, flags):
+    assert "--rows" in refused(save_matrix(content), *flags.split())
+
+
+def save_partial(text):
+    save("{}", "run/unfinished.json")
+    return save(text, "run/partial.csv")
+
+
+def test_a_partial_csv_that_is_cut_anywhere(call):
+    text = frame(seen_only=True).to_csv(index=False)
+    for end in range(text.index("\n23,") + 1, text.index("\n27,")):
+        run = read(save_partial(text[:end]))
+        last = text[:end].count("\n") - 2
+        assert true_steps(run) == list(range(last + 1))
+        assert run.curves.switches == ((12, 24) if last > 24 else (12,))
+
+
+def test_a_cut_line_is_mentioned(notes):
+    text = frame(seen_only=True).to_csv(index=False)
+    assert "cut off" not in notes(save_partial(text))
+    assert "line 38, is cut off and is left out" in notes(save_partial(text[:-4]))
+    assert "line 38 has no line end" in notes(save(text[:-4], "elsewhere.csv"))
+
+
+def test_our_own_files_are_in_percent_however_low(call):
+    log = frame(seen_only=True) / [1, 100, 100, 100]
+    run = read(save_partial(log.to_csv(index=False)))
+    assert (run.reading.unit, run.curves.accuracy[-1, 0]) == ("percent", 0.93)
+    Path("run/unfinished.json").unlink()
+    assert read("run/partial.csv").reading.unit == "fraction"

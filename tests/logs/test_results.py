@@ -1,0 +1,81 @@
+"""What a result says about its log, and logs that an earlier release stored."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+from logs.truth import EXPECTED, FLAG, frame, save
+
+import stability_gap
+from stability_gap import measure
+
+NAMES = [f"val_acc/dataloader_idx_{task}" for task in range(3)]
+READING = {
+    "layout": "Lightning",
+    "columns": NAMES,
+    "step_column": "step",
+    "unit": "fraction",
+    "offset": 1,
+    "step_scale": 1,
+}
+
+
+@pytest.fixture
+def lagging(call):
+    log = frame(NAMES)[1:] / [1, 100, 100, 100]
+    return save(log.assign(step=log.step - 1, epoch=0))
+
+
+def stored_record():
+    (path,) = Path("runs").glob("*/run.json")
+    return path, json.loads(path.read_text())
+
+
+def forget_the_reading():
+    """Releases that took every step at face value did not store how they read a log."""
+    path, record = stored_record()
+    del record["log"]
+    path.write_text(json.dumps(record))
+
+
+def test_every_result_says_how_its_log_was_read(call, measured, lagging):
+    assert measured(lagging, *FLAG).items() >= READING.items()
+    text = call(measure.main, lagging, *FLAG, "--no-plot", "--store", "runs").out.splitlines()
+    assert text[:2] == [
+        f"log.csv: the tasks are {', '.join(NAMES)}",
+        "layout Lightning, step column 'step', unit fraction, offset 1",
+    ]
+    assert stored_record()[1]["log"] == READING
+    table = call(measure.main, lagging, *FLAG, "--no-plot", "--format", "csv").out
+    (row,) = csv.DictReader(table.splitlines())
+    assert (row["step_column"], row["unit"], row["offset"]) == ("step", "fraction", "1")
+    assert NAMES[2] in row["columns"]
+
+
+def test_a_log_that_was_stored_one_step_early_is_replaced(notes, lagging):
+    notes(lagging, *FLAG, "--store", "runs", "--offset", 0)
+    forget_the_reading()
+    assert stability_gap.load_runs("runs")["TBP"][0] != EXPECTED["TBP"]
+    assert "The corrected run replaces it" in notes(lagging, *FLAG, "--store", "runs")
+    assert stability_gap.load_runs("runs")["TBP"].tolist() == [EXPECTED["TBP"]]
+    assert stored_record()[0].with_name("curves.csv.replaced").exists()
+    assert "replaces it" not in notes(lagging, *FLAG, "--store", "runs")
+
+
+def test_other_stored_curves_are_never_replaced(call, notes, lagging):
+    notes(lagging, *FLAG, "--store", "runs", "--offset", 0)
+    again = (lagging, *FLAG, "--store", "runs", "--no-plot")
+    assert "holds other curves" in call(measure.main, *again).err
+    forget_the_reading()
+    before = stored_record()
+    save(Path(lagging).read_text().replace("0.93", "0.5"))
+    done = call(measure.main, *again)
+    assert done.status == 2 and "delete that folder" in done.err
+    assert stored_record() == before
+
+
+def test_a_stored_task_matrix_keeps_its_metrics(notes):
+    notes(save("after_task,task_1,task_2\n0,90,10\n1,60,80\n"), "--store", "runs")
+    run = stability_gap.load_runs("runs").iloc[0]
+    assert (run["ACC"], run["FORG"], run["windows"]) == (70, 30, 0)
