@@ -68,7 +68,11 @@ def _first_task_offset(log: Log, tasks: Tasks, choices: Choices) -> int:
     """Return 1 for a task matrix that numbers the trained tasks from 0."""
     count = len(tasks) if choices.switches is None else len(choices.switches) + 1
     steps = all_steps(tasks)
-    return int(log.layout == Layout.AVALANCHE or (steps[0] == 0 and steps[-1] == count - 1))
+    if log.layout == Layout.AVALANCHE or (steps[0] == 0 and steps[-1] == count - 1):
+        return 1
+    if steps[0] == 0:
+        choices.notes.append("its row 0 counts as before any training; --offset 1 changes that")
+    return 0
 
 
 def _may_lag(layout: Layout, tasks: Tasks, choices: Choices) -> bool:

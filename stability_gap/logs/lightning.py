@@ -98,5 +98,7 @@ def _count_updates(tasks: Tasks, choices: Choices) -> bool:
             return bool(on)
         if equally_long((switches + 1).tolist(), steps[-1] + 1):  # They are the log's own steps.
             return True
+    if ends_evenly(tasks, choices, missing=1):
+        return False
     # Validation every v updates is logged at v − 1, 2v − 1, ..., and not at v, 2v, ...
     return ends_evenly(tasks, choices) or bool(len(steps) > 1 and 2 * steps[0] == steps[1])

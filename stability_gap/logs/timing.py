@@ -20,10 +20,13 @@ def equally_long(switches: Sequence[int], end: int) -> bool:
     return len(switches) > 0 and len(set(np.diff([0, *switches, end]))) == 1
 
 
-def ends_evenly(tasks: Tasks, choices: Choices) -> bool:
-    """Whether the last step makes all tasks equally long, by --switches or the curves' starts."""
+def ends_evenly(tasks: Tasks, choices: Choices, missing: int = 0) -> bool:
+    """Whether all tasks are equally long, given `missing` more steps at the log's end.
+
+    They start at --switches, or else where their curves do.
+    """
     starts = sorted(int(points.steps.min()) for points in tasks.values())
-    return equally_long(choices.switches or starts[1:], all_steps(tasks)[-1])
+    return equally_long(choices.switches or starts[1:], all_steps(tasks)[-1] + missing)
 
 
 def _infer(tasks: Tasks, steps: Steps, choices: Choices) -> tuple[int, ...]:

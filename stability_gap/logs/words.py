@@ -23,7 +23,7 @@ _SPREAD = re.compile(r"std.*|.*std|se|sem|sd|var|variance|deviation|ci|iqr|err|e
 _DERIVED = re.compile(r".*forget.*|forg|bwt|fwt|transfer|delta|diff|drop")
 _QUANTITY = re.compile(
     r"ppl|perplexity|.*entropy|kl|ece|brier|wer|cer|grad|grads|gradient|.*norm|lr|learningrate"
-    r"|.*time|timestamp|ms|secs?|seconds?|duration|elapsed|latency|throughput|speed|fps|.*flops?"
+    r"|.*time|timestamp|ms|secs?|seconds|duration|elapsed|latency|throughput|speed|fps|.*flops?"
     r"|mem|memory|gpu|cpu|util|utilization|usage|temperature|tokens|samples|count|size"
 )
 _BOOKKEEPING = _any_of(
@@ -39,9 +39,11 @@ _QUALIFIERS = MEANS | TRAINING | _any_of("test val valid validation eval epoch e
 # These leave a name as likely to be an accuracy as `task_1` is.
 _NEUTRAL = _QUALIFIERS | _any_of(
     "task t exp experience context domain column perf performance score value result percent pct "
-    "old new first second third on of top split rotated permuted "
+    "fraction correct exact match run seed old new first second third on of top set split "
+    "digits classes rot rotated deg degrees permuted "
     "mnist fmnist kmnist emnist fashion cifar svhn usps imagenet"
 )
+_PHRASES = {r"top.(?=\d)": "top", "dataloader.idx": "task", "per.second": "seconds"}
 _TASK = re.compile(
     r"(task|exp|experience|context|domain|dataloader.idx|(?<![a-z])t)([ _/#=-]{0,5})(\d{1,9})", re.I
 )
@@ -56,7 +58,8 @@ def plain(name: str) -> str:
 def words(name: str) -> list[str]:
     """Split a name at punctuation, digits and camel case. `top-5` stays one word, `top5`."""
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    text = re.sub(r"dataloader.idx", "task", re.sub(r"top.(?=\d)", "top", text))
+    for phrase, word in _PHRASES.items():
+        text = re.sub(phrase, word, text)
     return re.findall(r"top\d(?!\d)|[^\W\d_]+|\d+", text)
 
 

@@ -71,6 +71,7 @@ def test_means_and_spreads_in_a_long_table(measured):
         ("acc_en", "acc_hi", "acc_de"),
         ("task1_photo", "Task 2 (art)", "task_3"),
         ("0", "80", "160"),
+        ("first", "second", "third"),
     ],
 )
 def test_tasks_with_names_of_their_own(measured, names):
@@ -88,7 +89,7 @@ def test_tasks_with_names_of_their_own(measured, names):
         (100 - TRUTH, numbered("task{}_error"), "--columns"),
         (100 - TRUTH, numbered("task{}_surprise"), "--score loss"),
         (100 - TRUTH, numbered("ppl_task{}"), "--columns"),
-        (100 * NOISE, numbered("task{}_samples_per_second"), "--columns"),
+        (100 * NOISE, numbered("task{}_items_per_second"), "--columns"),
         (50 + NOISE, numbered("task{}_humidity"), "--columns"),
         (50 + NOISE, ["watts", "decibels", "knots"], "--columns"),
         (np.outer(range(37), [1, 2, 2.5]), ["seen", "done", "progress"], "--columns"),

@@ -125,6 +125,11 @@ def test_a_matrix_that_may_be_transposed_is_refused(refused, content, flags):
     assert "--rows" in refused(save_matrix(content), *flags.split())
 
 
+def test_a_row_more_than_tasks_is_the_one_before_training(notes):
+    name = save(NAMED[["task_1", "task_2"]].rename_axis("after_task").to_csv())
+    assert "row 0 counts as before any training" in notes(name)
+
+
 def save_partial(text):
     save("{}", "run/unfinished.json")
     return save(text, "run/partial.csv")

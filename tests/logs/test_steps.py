@@ -57,6 +57,12 @@ def test_lightnings_steps_stay_where_they_already_fit_the_switches(notes, measur
     assert is_true(measured(name, *FLAG)) and "--offset 1" in notes(name, *FLAG)
 
 
+def test_lightnings_log_without_its_first_value():
+    log = frame([f"val_acc/dataloader_idx_{task}" for task in range(3)])[2:]
+    name = save(log.assign(step=log.step - 1, epoch=0))
+    assert true_steps(read(name, switches=SWITCHES)) == list(range(2, 37))
+
+
 def test_a_table_with_epochs_is_not_taken_for_lightnings(measured):
     log = frame().assign(epoch=lambda table: table.step // 12)
     result = measured(save(log.sort_index(axis=1), "metrics.csv"), *FLAG)
