@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stability_gap.errors import InputError
 from stability_gap.logs.series import (
+    MAX_CELLS,
     MAX_STEP,
     MAX_TASKS,
     Choices,
@@ -40,15 +41,16 @@ def array_logs(path: Path, array: NDArray[np.generic], choices: Choices) -> list
     """Read one curve, a matrix of curves, or a matrix per run."""
     if array.dtype.kind not in "fiu" or not 1 <= array.ndim <= 3 or not array.size:
         raise InputError(f"it holds {array.dtype} of shape {list(array.shape)}, not curves.")
-    with np.errstate(all="ignore"):  # Some patterns of bits are NaNs that signal.
-        numbers = np.array(array, float) + 0
     if array.ndim < 3:
-        return [_matrix_log(path, numbers.reshape(len(array), -1), "", choices)]
+        return [_matrix_log(path, array.reshape(len(array), -1), "", choices)]
     check_size(len(array), 10 * MAX_TASKS, "runs")
-    return [_matrix_log(path, run, f"seed {i}", choices) for i, run in enumerate(numbers)]
+    return [_matrix_log(path, run, f"seed {i}", choices) for i, run in enumerate(array)]
 
 
-def _matrix_log(path: Path, matrix: Matrix, run: str, choices: Choices) -> Log:
+def _matrix_log(path: Path, array: NDArray[np.generic], run: str, choices: Choices) -> Log:
+    check_size(array.size, MAX_CELLS, "cells")
+    with np.errstate(all="ignore"):  # Adding 0 quiets a NaN that would warn at each use.
+        matrix = np.array(array, float) + 0
     lines = matrix.T if _rows_are_steps(matrix, choices) else matrix
     check_size(len(lines), MAX_TASKS, "tasks")
     if _first_holds_steps(lines, choices):

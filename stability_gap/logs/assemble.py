@@ -24,6 +24,7 @@ from stability_gap.logs.series import (
     Series,
     Tasks,
     about,
+    all_steps,
     check_size,
     concatenate,
 )
@@ -107,7 +108,7 @@ def _choose_tasks(log: Log, choices: Choices) -> _Chosen:
     tasks = {name: points for part, _ in parts for name, points in part.items()}
     if layout == Layout.OURS:
         choices = replace(choices, unit=choices.unit or "percent")
-    if log.counts_tasks and choices.switches is None:
+    if log.counts_tasks and choices.switches is None and all_steps(tasks)[-1] == len(tasks):
         choices = replace(choices, switches=tuple(range(1, len(tasks))))
     ordered = all(decided for _, decided in parts)
     log = replace(log, layout=layout)

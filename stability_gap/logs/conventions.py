@@ -3,12 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from stability_gap.errors import InputError
-from stability_gap.logs import avalanche, lightning
+from stability_gap.logs import avalanche, lightning, wandb
 from stability_gap.logs.series import Choices, Layout, Log, Tasks, all_steps
-from stability_gap.logs.step_columns import WANDB_STEP
 from stability_gap.logs.timing import ends_evenly
 from stability_gap.logs.words import plain
 
@@ -31,7 +27,7 @@ def count_updates(log: Log, tasks: Tasks, choices: Choices) -> Counted:
     elif lightning.wrote(log, tasks):
         layout = Layout.LIGHTNING
     elif layout == Layout.WANDB and not choices.step_column:
-        _check_wandb_step(log, tasks, choices)
+        wandb.check_step(log, tasks, choices)
     if plain(log.step_column or "") in ("epoch", "epochs"):
         choices.notes.append(
             "its steps are epochs, so times are in epochs, and the thesis variant reads ACC and "
@@ -83,20 +79,3 @@ def _may_lag(layout: Layout, tasks: Tasks, choices: Choices) -> bool:
         return True
     steps = all_steps(tasks)
     return len(steps) > 1 and 2 * steps[0] + 1 == steps[1] and not ends_evenly(tasks, choices)
-
-
-def _check_wandb_step(log: Log, tasks: Tasks, choices: Choices) -> None:
-    """W&B's own step counts the calls of `wandb.log`, unless each call passed `step=`."""
-    if log.step_column not in (WANDB_STEP, "Step"):
-        return
-    own = [np.unique(points.steps) for points in tasks.values()]
-    overlap = len(own) > 1 and max(steps[0] for steps in own) < min(steps[-1] for steps in own)
-    if overlap and sum(map(len, own)) == len(all_steps(tasks)):
-        raise InputError(
-            f"no two tasks share a '{log.step_column}', so it counts the calls of wandb.log and "
-            "not updates. Name the column of updates with --step-column."
-        )
-    choices.notes.append(
-        f"W&B's '{log.step_column}' counts the calls of wandb.log, unless they passed step=; if "
-        "there was more than one call per update, name the true steps with --step-column"
-    )

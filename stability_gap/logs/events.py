@@ -12,19 +12,19 @@ import numpy as np
 
 from stability_gap.errors import InputError
 from stability_gap.logs.series import (
-    MAX_NAME,
-    MAX_SERIES,
     MAX_STEP,
     Choices,
     Layout,
     Log,
     Points,
     Series,
+    check_names,
     check_size,
 )
 
 _FRAME = 16  # Bytes around each record of an event file.
 _LARGEST_CUT = 1000  # Bytes. A kill cuts one record; more that cannot be read is damage.
+_MAX_RESTARTS = 1000
 _HPARAMS = "_hparams_/session_start_info"
 
 
@@ -83,8 +83,7 @@ def _scalar_group(root: Path, folder: Path, tag: str) -> tuple[Path, str] | None
 
 
 def _series(scalars: _Scalars) -> list[Series]:
-    check_size(len(scalars.by_tag), MAX_SERIES, "tags")
-    check_size(max(map(len, scalars.by_tag), default=0), MAX_NAME, "characters in a name")
+    check_names(scalars.by_tag)
     return [Series(tag, partial(_points, triples)) for tag, triples in scalars.by_tag.items()]
 
 
@@ -97,10 +96,12 @@ def _points(triples: list[tuple[int, float, int]]) -> Points:
 
 def _scalars(files: Sequence[Path], choices: Choices) -> _Scalars:
     scalars = _Scalars({})
-    record, last_step = 0, None
+    record, last_step, restarts = 0, None, 0
     for file in sorted(files, key=lambda file: (_start_time(file), file)):
         for event in _events(file, choices.notes):
             if event.session_log.status == event.session_log.START and choices.repeats != "first":
+                restarts += 1
+                check_size(restarts, _MAX_RESTARTS, "restarts")
                 _purge(scalars, event.step, choices)
             for entry in event.summary.value:
                 scalars.has_hparams |= entry.tag == _HPARAMS

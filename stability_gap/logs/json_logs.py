@@ -4,16 +4,26 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from stability_gap.errors import InputError
 from stability_gap.logs.cells import Row, exact_cell
 from stability_gap.logs.layouts import matrix_logs, table_logs
-from stability_gap.logs.series import MAX_CELLS, MAX_NAME, Choices, Layout, Log, check_size
+from stability_gap.logs.series import (
+    MAX_CELLS,
+    MAX_NAME,
+    MAX_SERIES,
+    Choices,
+    Layout,
+    Log,
+    check_size,
+)
 
 Records = list[tuple[int, Any]]  # Each with its line, or its place in the list.
 
+MAX_VALUES = 5_000_000  # Each takes far more memory than a cell of a table.
 _SHAPES = (
     "JSON is read as a list of records, a record per line, an object of equally long lists, a "
     "list of lists, or Hugging Face's trainer_state.json."
@@ -29,6 +39,8 @@ def is_json(text: str) -> bool:
 
 
 def json_logs(path: Path, text: str, choices: Choices) -> list[Log]:
+    """Return a log for each run in a text that `is_json`."""
+    check_size(text.count(",") + text.count("}"), MAX_VALUES, "values and records")
     try:
         document = _parse(text, choices)
         if isinstance(document, list) and all(isinstance(item, list) for _, item in document):
@@ -72,14 +84,15 @@ def _records(document: Records | dict[str, Any]) -> tuple[Layout, Records]:
         return Layout.JSON, document
     if isinstance(document.get("log_history"), list):
         return Layout.TRAINER_STATE, list(enumerate(document["log_history"], 1))
-    columns = dict(_lists(document, ""))
+    columns = dict(islice(_lists(document, ""), MAX_SERIES + 1))
+    check_size(len(columns), MAX_SERIES, "columns")
     if len({len(column) for column in columns.values()}) != 1:
         raise InputError(f"it holds no lists, or lists of different lengths. {_SHAPES}")
-    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-    records = list(enumerate(rows, 1))
-    if len(columns) == 1 and all(isinstance(item, dict) for item in next(iter(columns.values()))):
-        records = list(enumerate(next(iter(columns.values())), 1))  # As in {"history": [...]}.
-    return Layout.JSON, records
+    first, *others = columns.values()
+    if not others and all(isinstance(item, dict) for item in first):  # As in {"history": [...]}.
+        return Layout.JSON, list(enumerate(first, 1))
+    rows = (dict(zip(columns, row, strict=True)) for row in zip(first, *others, strict=True))
+    return Layout.JSON, list(enumerate(rows, 1))
 
 
 def _lists(document: dict[str, Any], prefix: str) -> Iterator[tuple[str, list[Any]]]:
@@ -92,15 +105,19 @@ def _lists(document: dict[str, Any], prefix: str) -> Iterator[tuple[str, list[An
 
 
 def _rows(records: Records) -> list[Row]:
-    flat = []
+    places: dict[str, int] = {}  # Of the columns, in the order of their first appearance.
+    body = []
     for line, record in records:
         if not isinstance(record, dict):
             raise InputError(f"record {line} is not an object with names. {_SHAPES}")
-        flat.append((line, dict(_flatten(record, ""))))
-    header = list(dict.fromkeys(name for _, cells in flat for name in cells))
-    check_size(len(header) * len(flat), MAX_CELLS, "cells")
-    body = [(line, [cells.get(name, "") for name in header]) for line, cells in flat if cells]
-    return [(0, header), *body] if header else []
+        cells = {}
+        for name, cell in _flatten(record, ""):
+            cells[places.setdefault(name, len(places))] = cell
+            check_size(len(places), MAX_SERIES, "columns")
+        check_size(len(places) * len(records), MAX_CELLS, "cells")
+        if cells:
+            body.append((line, [cells.get(place, "") for place in range(len(places))]))
+    return [(0, list(places)), *body] if body else []
 
 
 def _flatten(value: Any, name: str) -> Iterator[tuple[str, str]]:

@@ -13,6 +13,7 @@ from stability_gap import __version__
 from stability_gap.config.identity import folder_name
 from stability_gap.errors import InputError
 from stability_gap.logs.assemble import LoggedRun
+from stability_gap.logs.series import Layout
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.noise import Sampling
 from stability_gap.runs import store
@@ -91,7 +92,10 @@ def _holds_misread(folder: Path, run: LoggedRun) -> bool:
     refusal = f"{folder} holds other curves of this name and seed. {_ADVICE}"
     if "log" in stored.record:
         raise InputError(refusal)
-    corrected = run.reading.offset != 0 or run.reading.step_scale != 1
+    corrected = run.reading.step_scale > 1 or (
+        run.reading.layout in (Layout.LIGHTNING, Layout.AVALANCHE)
+        and old.steps[0] + 1 == new.steps[0]
+    )
     if corrected and np.array_equal(_values(old), _values(new), equal_nan=True):
         return True
     raise InputError(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -39,26 +40,26 @@ _TENSORBOARD = ["walltime", "step", "value"]
 
 def table_logs(path: Path, rows: list[Row], choices: Choices) -> list[Log]:
     """Return a log for each run in `rows`. Raises `NoTable` if they hold none."""
-    if choices.rows == "tasks" or (
-        choices.rows and not any(names_steps(cells, choices) for _, cells in rows[:100])
-    ):
+    stepless = bool(choices.rows) and not any(names_steps(row[1], choices) for row in rows[:100])
+    if choices.rows == "tasks" or (stepless and not (rows and is_text(rows[0][1]))):
         return matrix_logs(path, rows, choices)
-    table = find_table(rows, choices)
+    per_task = stepless and not choices.every
+    table = find_table(rows, replace(choices, every=1) if per_task else choices)
     step = None if table.step_index is None else table.header[table.step_index]
-    layout = _layout(table, step)
+    per_task = per_task or counts_tasks(step or "")
+    layout = _layout(table, per_task)
     if any(name.endswith("__MIN") for name in table.header):
         runs = _chart_export(table)
     elif layout == Layout.TENSORBOARD:  # Only the file's name says what it holds.
         tag = re.fullmatch(r"run-.*-tag-(.+)", path.stem)
         read = partial(table.points, 2, range(len(table.rows)))
-        runs = {"": [Series(tag[1] if tag else table.header[2], read)]}
+        runs = {"": [Series(tag[1] if tag and not choices.columns else table.header[2], read)]}
     else:
         runs = _wide_or_long(table)
-    per_task = step is not None and counts_tasks(step)
     return [Log(path, series, layout, step, run, per_task) for run, series in runs.items()]
 
 
-def _layout(table: Table, step: str | None) -> Layout:
+def _layout(table: Table, per_task: bool) -> Layout:
     names = [plain(name) for name in table.header]
     if WANDB_STEP in table.header or any(name.endswith("__MIN") for name in table.header):
         return Layout.WANDB
@@ -66,7 +67,7 @@ def _layout(table: Table, step: str | None) -> Layout:
         return Layout.AVALANCHE
     if names == _TENSORBOARD:
         return Layout.TENSORBOARD
-    return Layout.TASK_MATRIX if step and counts_tasks(step) else Layout.TABLE
+    return Layout.TASK_MATRIX if per_task else Layout.TABLE
 
 
 def _wide_or_long(table: Table) -> dict[str, list[Series]]:

@@ -1,7 +1,6 @@
 """Choose the series that are the tasks: those that --columns names, or else by their names."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -76,9 +75,9 @@ def _guess(series: Sequence[Series], score: Kind, choices: Choices) -> Family:
         patterns = listing(_as_flag(family) for family in best)
         raise InputError(f"several sets may be the tasks: {patterns}. Choose with --columns.")
     _check_numbering(best[0])
-    for other in families:
-        if other is not best[0] and len(other) > 1 and _is_recognised(other, score):
-            _compare_density(best[0], other, choices)
+    others = [f for f in families if f is not best[0] and len(f) > 1 and _is_recognised(f, score)]
+    if others:
+        _compare_density(best[0], others, choices)
     return best[0]
 
 
@@ -101,7 +100,7 @@ def _families(candidates: Sequence[Series]) -> list[Family]:
     """Group series that differ only in their task's number, or else only in their label."""
     numbered: dict[object, Family] = {}
     for one in candidates:
-        key = tuple(words.words(words.pattern(one.name)))
+        key = words.words(words.pattern(one.name))
         numbered.setdefault(id(one) if task_number(one.name) is None else key, []).append(one)
     labelled: dict[object, Family] = {}
     for one in (family[0] for family in numbered.values() if len(family) == 1):
@@ -127,7 +126,7 @@ def _preferences(score: Kind) -> list[Callable[[Family], bool]]:
             len(family) > 1 and (numbered(family) or (stated(family) and held_out(family)))
         ),
         lambda family: _is_recognised(family, score),
-        lambda family: not _is_mean(family),
+        lambda family: not _is_mean(family) and not words.shared_unknown(_names(family)),
         numbered,
         stated,
         held_out,
@@ -141,16 +140,12 @@ def _is_mean(family: Family) -> bool:
 
 def _is_recognised(family: Family, score: Kind) -> bool:
     return kind(family[0].name) == score or (
-        score == Kind.ACCURACY and only_name_tasks([one.name for one in family])
+        score == Kind.ACCURACY and words.only_name_tasks(_names(family))
     )
 
 
-def only_name_tasks(names: Sequence[str]) -> bool:
-    """Whether the names say which task each series is, and state no quantity: `task_1`."""
-    unknown = [words.unknown_words(name) for name in names]
-    if None in map(task_number, names):
-        return not any(unknown)
-    return not set.intersection(*unknown)
+def _names(family: Family) -> list[str]:
+    return [one.name for one in family]
 
 
 def _as_flag(family: Family) -> str:
@@ -158,7 +153,7 @@ def _as_flag(family: Family) -> str:
     patterns = {words.pattern(one.name) for one in family}
     if len(patterns) == 1 < len(family):
         return patterns.pop()
-    return ",".join(one.name for one in family)
+    return ",".join(_names(family))
 
 
 def _nothing_found(series: Sequence[Series], score: Kind) -> str:
@@ -174,7 +169,7 @@ def _nothing_found(series: Sequence[Series], score: Kind) -> str:
 
 
 def _check_numbering(family: Family) -> None:
-    names = [one.name for one in family]
+    names = _names(family)
     numbers = sorted(n for n in map(task_number, names) if n is not None)
     if len({name.lower() for name in names}) < len(names):
         raise InputError(f"two columns have one name: {listing(names)}. Rename one of them.")
@@ -190,22 +185,26 @@ def counts_from_start(numbers: Sequence[int]) -> bool:
     return sorted(numbers) in (list(range(len(numbers))), list(range(1, len(numbers) + 1)))
 
 
-def _compare_density(chosen: Family, other: Family, choices: Choices) -> None:
+def _compare_density(chosen: Family, others: Sequence[Family], choices: Choices) -> None:
     """Name a family that follows old tasks far more closely than the chosen one."""
     ours = max(len(np.unique(one.read().steps)) for one in chosen)
-    theirs: list[np.ndarray] = []
-    with suppress(InputError):  # What was not chosen need not be readable.
-        theirs = [np.unique(one.read().steps) for one in other]
-    if not theirs:
-        return
-    longest = max(map(len, theirs))
-    overlap = sum(map(len, theirs)) - len(np.unique(np.concatenate(theirs)))
-    if longest <= 2 * ours or overlap <= len(other):
+    theirs, other = max(((_density(family), family) for family in others), key=lambda x: x[0])
+    if theirs <= 2 * ours:
         return
     sparse, dense = _as_flag(chosen), _as_flag(other)
     if ours <= len(chosen) + 1:
         raise InputError(
-            f"two sets may be the tasks: '{dense}' with {longest} evaluations, and '{sparse}' with "
+            f"two sets may be the tasks: '{dense}' with {theirs} evaluations, and '{sparse}' with "
             f"{ours}, which cannot show a gap. Choose with --columns."
         )
     choices.notes.append(f"'{dense}' has more evaluations than '{sparse}'; --columns chooses it")
+
+
+def _density(family: Family) -> int:
+    """Return the most evaluations of one task, or 0 if only the task in training is evaluated."""
+    try:
+        steps = [np.unique(one.read().steps) for one in family]
+    except InputError:  # What was not chosen need not be readable.
+        return 0
+    overlap = sum(map(len, steps)) - len(np.unique(np.concatenate(steps)))
+    return max(map(len, steps)) if overlap > len(family) else 0

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from stability_gap.errors import InputError
 from stability_gap.logs import words
-from stability_gap.logs.naming import listing, only_name_tasks
+from stability_gap.logs.naming import listing
 from stability_gap.logs.series import Choices
 from stability_gap.metrics.curves import Curves
 
@@ -15,6 +15,7 @@ from stability_gap.metrics.curves import Curves
 _LEARNING = 5  # The least rise that counts as learning a task.
 _LOW = 8  # Below chance among ten classes, where losses and standard errors lie.
 _CLEARLY = 15
+_ADVICE = "If they are accuracies, give their --unit. Measure losses with --score loss."
 
 
 def check_accuracies(names: Sequence[str], curves: Curves, choices: Choices) -> None:
@@ -23,15 +24,21 @@ def check_accuracies(names: Sequence[str], curves: Curves, choices: Choices) -> 
     A name can say so. Names like `task_1` will do unless the values look like a loss. Any other
     names need values that rise as each task is learned, or curves that start one by one.
     """
-    if choices.score or all(words.kind(name) == words.Kind.ACCURACY for name in names):
+    stated = all(words.kind(name) == words.Kind.ACCURACY for name in names)
+    if choices.score or (stated and not words.shared_unknown(names)):
         return
     phases = [_until_trained(curves, task) for task in range(len(names))]
-    rising = sum(map(_rises, phases))
-    if choices.unit is None and not rising:
-        _check_unlike_loss(names, phases, curves)
-    if choices.columns or only_name_tasks(names):
+    rising = [_rises(values) for values in phases]
+    if choices.unit is None and not any(rising):
+        _check_level(names, curves.accuracy)
+        if not stated and 2 * sum(v[-1] < 0.8 * v[0] for v in phases) > len(phases):
+            raise InputError(f"{listing(names)} fall while their tasks train. {_ADVICE}")
+    if stated or choices.columns or words.only_name_tasks(names):
         return
-    if 2 * rising >= len(names):
+    for task, name in enumerate(names):
+        if choices.unit is None and not rising[task]:
+            _check_level([name], curves.accuracy[:, task])
+    if 2 * sum(rising) >= len(names):
         reason = "they rise as their tasks are learned"
     elif _start_one_by_one(curves, len(names)) and not _share_a_quantity(names):
         reason = "they start one by one"
@@ -59,14 +66,9 @@ def _rises(values: NDArray[np.float64]) -> bool:
     return bool(values[-1] - values[0] >= _LEARNING)
 
 
-def _check_unlike_loss(
-    names: Sequence[str], phases: Sequence[NDArray[np.float64]], curves: Curves
-) -> None:
-    advice = "If they are accuracies, give their --unit. Measure losses with --score loss."
-    if (top := np.nanmax(curves.accuracy)) < _LOW:
-        raise InputError(f"as accuracies, {listing(names)} would never exceed {top:.3g}%. {advice}")
-    if 2 * sum(values[-1] < 0.8 * values[0] for values in phases) > len(phases):
-        raise InputError(f"{listing(names)} fall while their tasks train, as losses do. {advice}")
+def _check_level(names: Sequence[str], values: NDArray[np.float64]) -> None:
+    if (level := np.nanmedian(values)) < _LOW:
+        raise InputError(f"as accuracies, {listing(names)} would stay near {level:.2g}%. {_ADVICE}")
 
 
 def _start_one_by_one(curves: Curves, count: int) -> bool:
@@ -78,7 +80,7 @@ def _share_a_quantity(names: Sequence[str]) -> bool:
     """Whether all names have one unknown word, as `a_rate` and `b_rate` do. `rot80` is a task."""
     if all(len(found := words.words(name)) == 2 and found[1].isdigit() for name in names):
         return False
-    return bool(set.intersection(*map(words.unknown_words, names)))
+    return bool(words.shared_unknown(names))
 
 
 def check_orientation(curves: Curves, choices: Choices) -> None:

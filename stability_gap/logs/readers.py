@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stability_gap.errors import InputError
 from stability_gap.logs.arrays import array_logs, load_npy
-from stability_gap.logs.cells import NoTable, text_rows, workbook_rows
+from stability_gap.logs.cells import NoTable, is_text, number, text_rows, workbook_rows
 from stability_gap.logs.events import event_log, folder_logs
 from stability_gap.logs.json_logs import is_json, json_logs
 from stability_gap.logs.layouts import table_logs
@@ -89,7 +89,14 @@ def _text(path: Path, text: str, choices: Choices) -> list[Log]:
 def _is_prose(text: str) -> bool:
     """Whether the numbers stand between words, as in what a training script prints."""
     lines = [line for line in text[:100_000].splitlines() if re.search(r"\d", line)]
-    return 2 * sum(bool(_WORD_THEN_NUMBER.search(line)) for line in lines) > len(lines)
+    return 2 * sum(_is_sentence(line[:1000]) for line in lines) > len(lines)
+
+
+def _is_sentence(line: str) -> bool:
+    found = line.split()
+    mostly_numbers = 2 * sum(number(word) is not None for word in found) > len(found)
+    has_cells = not is_text([cell.strip('"') for cell in re.split(r"[,;|\t]", line)])
+    return bool(_WORD_THEN_NUMBER.search(line)) and not mostly_numbers and not has_cells
 
 
 def _workbook(path: Path, content: bytes, choices: Choices) -> list[Log]:

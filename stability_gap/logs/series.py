@@ -1,6 +1,6 @@
 """What every reader of a log yields, and the choices that settle what a log leaves open."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -17,6 +17,7 @@ MAX_CELLS = 20_000_000
 MAX_SERIES = 50_000
 MAX_TASKS = 1000
 MAX_NAME = 1000  # Characters.
+MAX_NAMES = 2_000_000  # Characters in all of a log's names together.
 MAX_STEP = 2**53  # From here on, a float skips whole numbers.
 
 Steps = NDArray[np.int64]
@@ -123,6 +124,13 @@ def check_size(size: int, limit: int = MAX_BYTES, what: str = "bytes") -> None:
         raise InputError(
             f"it has more than the limit of {limit:,} {what}. Export only the accuracies."
         )
+
+
+def check_names(names: Collection[str]) -> None:
+    """Raise `InputError` if a log's columns or tags are too many, or their names too long."""
+    check_size(len(names), MAX_SERIES, "columns")
+    check_size(max(map(len, names), default=0), MAX_NAME, "characters in a name")
+    check_size(sum(map(len, names)), MAX_NAMES, "characters in its names")
 
 
 @contextmanager

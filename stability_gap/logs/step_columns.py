@@ -15,7 +15,7 @@ _USUAL = (
     *("step", "steps", "iteration", "iterations", "iter", "it", "update", "updates"),
 )
 _RARER = re.compile(
-    r"(train|training|trainer|eval|val|test|global|total|num|n|optimizer|optim|opt|gradient|grad)"
+    r"((eval|val|test)global|train|training|trainer|global|total|num|n|optimizer|opt|gradient|grad)"
     r"{0,3}(step|iteration|iter|itr|update)s?(count|num|idx)?"
 )
 # A task matrix has, for its time, the task that was trained last.

@@ -10,12 +10,12 @@ from stability_gap.errors import InputError
 from stability_gap.logs.cells import NoTable, Row, is_missing, is_text, number, step_numbers
 from stability_gap.logs.series import (
     MAX_CELLS,
-    MAX_NAME,
     MAX_SERIES,
     MAX_STEP,
     Choices,
     Points,
     Steps,
+    check_names,
     check_size,
 )
 from stability_gap.logs.step_columns import names_steps, step_column
@@ -33,14 +33,16 @@ class Table:
     rows: list[Row]
     steps: Steps  # One for each row.
     step_index: int | None = None  # None where the rows are counted.
-    stepless: list[Row] = field(default_factory=list)  # Rows with numbers, but without a step.
+    # By column: why it cannot be read, which is that one of its values has no step.
+    faults: dict[int, str] = field(default_factory=dict)
 
     def column(self, index: int) -> list[str]:
         return _column(self.rows, index)
 
     def points(self, index: int, rows: Iterable[int]) -> Points:
         """Parse the values that the column `index` has in `rows`."""
-        self._check_all_have_steps(index)
+        if index in self.faults:
+            raise InputError(self.faults[index])
         kept, values, signs = [], [], set()
         for row in rows:
             line, cells = self.rows[row]
@@ -60,15 +62,6 @@ class Table:
             )
         return Points(self.steps[kept], np.array(values), np.array(kept, np.int64), True in signs)
 
-    def _check_all_have_steps(self, index: int) -> None:
-        for row, cell in zip(self.stepless, _column(self.stepless, index), strict=True):
-            if self.step_index is not None and number(cell) is not None:
-                (step,) = _column([row], self.step_index)
-                raise InputError(
-                    f"line {row[0]} has values, but '{step[:40]}' for a step in "
-                    f"'{self.header[self.step_index]}'. Correct it, or see --step-column."
-                )
-
 
 def find_table(rows: list[Row], choices: Choices) -> Table:
     """Return the table in `rows`, without titles, comments and totals. Raises `NoTable`."""
@@ -81,9 +74,8 @@ def find_table(rows: list[Row], choices: Choices) -> Table:
     body = [row for row in body if not row[1][0].startswith("#")]
     if all(is_text(cells) for _, cells in body):
         raise NoTable("it holds no numbers.")
-    check_size(len(header), MAX_SERIES, "columns")
+    check_names(header)
     check_size(len(header) * len(body), MAX_CELLS, "cells")
-    check_size(max(map(len, header)), MAX_NAME, "characters in a name")
     if (index := step_column(header, partial(_column, body), choices)) is None:
         body = [row for row in body if not is_text(row[1])]
         table = Table(header, body, np.arange(len(body)) * (choices.every or 1))
@@ -114,7 +106,8 @@ def _with_steps(header: list[str], body: list[Row], index: int, choices: Choices
     last = max((i for i, step in enumerate(steps) if step is not None), default=None)
     if last is None:
         raise NoTable("its column of steps holds no numbers. Name another with --step-column.")
-    rows, kept, stepless = [], [], []
+    rows, kept = [], []
+    faults: dict[int, str] = {}
     for i, (row, step) in enumerate(zip(body, steps, strict=True)):
         line, cells = row
         if step is not None:
@@ -127,7 +120,13 @@ def _with_steps(header: list[str], body: list[Row], index: int, choices: Choices
         elif is_text(cells) or (texts[i] == "None" and header[index] == "training_exp"):
             continue  # The second is how Avalanche marks an evaluation before any training.
         elif i < last:
-            stepless.append(row)
+            fault = (
+                f"line {line} has values, but '{texts[i][:40]}' for a step in '{header[index]}'. "
+                "Correct it, or see --step-column."
+            )
+            for column, cell in enumerate(cells):
+                if number(cell) is not None:
+                    faults.setdefault(column, fault)
         else:
             choices.notes.append(f"line {line} has no step and is left out")
-    return Table(header, rows, np.array(kept, np.int64), index, stepless)
+    return Table(header, rows, np.array(kept, np.int64), index, faults)

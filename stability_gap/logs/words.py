@@ -1,7 +1,11 @@
 """What the name of a series says: which quantity it is, and which task it belongs to."""
 
 import re
+from collections.abc import Sequence
 from enum import Enum, auto
+from functools import lru_cache
+
+_cached = lru_cache(maxsize=100_000)  # The runs of one file ask about the same names.
 
 
 class Kind(Enum):
@@ -19,7 +23,9 @@ def _any_of(words: str) -> frozenset[str]:
 # The patterns match one word, and allow for words that run together, as in "valacc".
 _ACCURACY = re.compile(r".*(acc|accs|acctask|accexp|accura.*)|acc(test|val|train)")
 _LOSS = re.compile(r".*loss.*|nll|ce|xent|crossentropy|bpb|bpc|mse|rmse|mae")
-_SPREAD = re.compile(r"std.*|.*std|se|sem|sd|var|variance|deviation|ci|iqr|err|errors?")
+_SPREAD = re.compile(
+    r"std.*|.*std|se|sem|sd|sigma|var|variance|deviation|ci|iqr|spread|uncertainty|err|errors?"
+)
 _DERIVED = re.compile(r".*forget.*|forg|bwt|fwt|transfer|delta|diff|drop")
 _QUANTITY = re.compile(
     r"ppl|perplexity|.*entropy|kl|ece|brier|wer|cer|grad|grads|gradient|.*norm|lr|learningrate"
@@ -55,18 +61,20 @@ def plain(name: str) -> str:
     return re.sub(r"\([^()]*\)|\[[^\[\]]*\]|[\W_]", "", name.lower())
 
 
-def words(name: str) -> list[str]:
+@_cached
+def words(name: str) -> tuple[str, ...]:
     """Split a name at punctuation, digits and camel case. `top-5` stays one word, `top5`."""
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     for phrase, word in _PHRASES.items():
         text = re.sub(phrase, word, text)
-    return re.findall(r"top\d(?!\d)|[^\W\d_]+|\d+", text)
+    return tuple(re.findall(r"top\d(?!\d)|[^\W\d_]+|\d+", text))
 
 
 def _is_accuracy(word: str) -> bool:
     return word == "top1" or bool(_ACCURACY.fullmatch(word))
 
 
+@_cached
 def kind(name: str) -> Kind:
     """Return the quantity that a name states. A spread of an accuracy is a spread."""
     found = words(name)
@@ -81,6 +89,7 @@ def kind(name: str) -> Kind:
     return Kind.OTHER if any(map(_QUANTITY.fullmatch, found)) else Kind.UNKNOWN
 
 
+@_cached
 def may_be_task(name: str, score: Kind = Kind.ACCURACY) -> bool:
     """Whether a series of this name may be one task's `score`."""
     found, stated = set(words(name)), kind(name)
@@ -98,6 +107,7 @@ def qualifiers(name: str) -> frozenset[str]:
     return frozenset(w for w in words(name) if w in _QUALIFIERS or re.fullmatch(r"top\d", w))
 
 
+@_cached
 def label(name: str) -> tuple[str, ...]:
     """Return the words that are left to tell a series from the others of its family."""
     shared = qualifiers(name)
@@ -113,10 +123,23 @@ def unknown_words(name: str) -> set[str]:
     return {word for word in label(name) if word not in _NEUTRAL and not word.isdigit()}
 
 
-def bounded(name: str) -> list[str] | None:
+def shared_unknown(names: Sequence[str]) -> set[str]:
+    """Return the unknown words that all names have, such as the `rate` of `a_rate`, `b_rate`."""
+    return set.intersection(*map(unknown_words, names))
+
+
+def only_name_tasks(names: Sequence[str]) -> bool:
+    """Whether the names say which task each series is, and state no quantity: `task_1`."""
+    if None in map(task_number, names):
+        return not any(map(unknown_words, names))
+    return not shared_unknown(names)
+
+
+@_cached
+def bounded(name: str) -> tuple[str, ...] | None:
     """For `acc_lower` or `acc_std`, return the words of what it belongs to. Otherwise None."""
     found = words(name)
-    rest = [word for word in found if word not in _BOUNDS and not _SPREAD.fullmatch(word)]
+    rest = tuple(word for word in found if word not in _BOUNDS and not _SPREAD.fullmatch(word))
     return rest if len(rest) < len(found) else None
 
 

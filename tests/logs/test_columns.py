@@ -94,6 +94,9 @@ def test_tasks_with_names_of_their_own(measured, names):
         (50 + NOISE, ["watts", "decibels", "knots"], "--columns"),
         (np.outer(range(37), [1, 2, 2.5]), ["seen", "done", "progress"], "--columns"),
         (TRUTH, ["avg_acc"], "--columns"),
+        (np.c_[TRUTH[:, 0], 2 * NOISE], ["mean_acc", "wobble_acc"], "--unit"),
+        (np.c_[TRUTH[:, 0], 2 * NOISE], ["photo", "wobble"], "--unit"),
+        (np.c_[TRUTH, NOISE], numbered("task{}_mean_acc") + numbered("task{}_pm_acc"), "--columns"),
         (TRUTH, ["val_acc", "test_acc"], "--columns"),
     ],
 )
@@ -117,10 +120,12 @@ def test_the_flags_that_a_refusal_names_settle_it(measured):
     assert result["ACC"] == pytest.approx((0.35 + 0.4 + 0.55) / 3)
 
 
-def test_tensorboards_csv_export_of_a_loss_is_refused(refused):
-    export = pd.DataFrame({"Wall time": 1.7e9, "Step": range(37), "Value": NOISE[:, 0]})
-    name = save(export, "run-adam-tag-loss_task_1.csv")
-    assert "--score loss" in refused(name, *FLAG, "--partial")
+def test_tensorboards_csv_export_is_named_by_its_file(refused, measured):
+    export = pd.DataFrame({"Wall time": 1.7e9, "Step": range(37), "Value": TRUTH[:, 0]})
+    assert "--score loss" in refused(save(export, "run-a-tag-loss_task_1.csv"), *FLAG, "--partial")
+    arguments = (save(export, "run-a-tag-acc_task_1.csv"), *FLAG, "--partial")
+    assert measured(*arguments)["columns"] == ["acc_task_1"]
+    assert measured(*arguments, "--columns", "Value")["min-ACC"] == 68
 
 
 def test_a_loss_by_hand(measured, refused):

@@ -69,6 +69,13 @@ def test_running_text_is_named(refused, line):
     assert "no table" in message and "JSON Lines" in message and "--" not in message
 
 
+@pytest.mark.parametrize("separator", [",", " "])
+def test_a_table_with_words_in_it_is_no_running_text(refused, separator):
+    rows = (separator.join([str(step), "mnist", "0.5"]) for step in range(9))
+    text = "\n".join([separator.join(["clock", "task", "accuracy"]), *rows, ""])
+    assert "--step-column" in refused(save(text.replace(",mnist", ",task 1")), *FLAG)
+
+
 MATRIX = np.array([[97.0, 12, 9], [75, 94, 11], [61, 82, 91]])  # A row after each task.
 SEEN = np.where(np.tri(3), MATRIX, np.nan)
 NAMED = pd.DataFrame(MATRIX, columns=["task_1", "task_2", "task_3"])
@@ -96,7 +103,8 @@ def save_matrix(content):
         (NAMED.rename_axis("after_task").to_csv(), ""),
         (NAMED.set_axis([1, 2, 3]).rename_axis("train_task").to_csv(), ""),
         (NAMED, "--every 1 --offset 1 --switches 1,2"),
-        (NAMED, "--rows steps"),
+        (NAMED.assign(loss=0.3), "--rows steps"),
+        (pd.DataFrame(MATRIX).to_csv(), "--rows steps"),
         (BY_TASK.to_csv(), "--rows tasks"),
         (json.dumps(MATRIX.T.tolist()), "--rows tasks"),
     ],
@@ -126,8 +134,12 @@ def test_a_matrix_that_may_be_transposed_is_refused(refused, content, flags):
 
 
 def test_a_row_more_than_tasks_is_the_one_before_training(notes):
-    name = save(NAMED[["task_1", "task_2"]].rename_axis("after_task").to_csv())
+    name = save("after_task,task_1,task_2\n0,10,10\n1,90,12\n2,60,80\n")
     assert "row 0 counts as before any training" in notes(name)
+
+
+def test_more_rows_than_that_leave_the_switches_open(refused):
+    assert "--switches" in refused(save(frame().drop(columns="step")), "--rows", "steps")
 
 
 def save_partial(text):

@@ -31,6 +31,12 @@ def test_wandbs_step_alone(refused, notes, measured):
     assert is_true(measured("log.csv", *FLAG))
 
 
+def test_wandbs_step_beside_a_counter_of_unknown_name(refused, measured):
+    name = save(frame().rename(columns={"step": "batch"}).assign(_step=range(0, 74, 2)))
+    assert "'batch' the updates" in refused(name, *FLAG)
+    assert is_true(measured(name, *FLAG, "--step-column", "batch"))
+
+
 def test_lightnings_steps_in_wandbs_history():
     log = history("trainer/global_step")[3:]
     log["trainer/global_step"] -= 1
