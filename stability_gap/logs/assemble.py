@@ -10,7 +10,7 @@ from stability_gap.logs.conventions import count_updates
 from stability_gap.logs.lightning import with_first_loader_whole
 from stability_gap.logs.naming import choose
 from stability_gap.logs.ordering import check_order, in_order
-from stability_gap.logs.own_files import PARTIAL, trained_tasks
+from stability_gap.logs.own_files import is_partial, trained_tasks
 from stability_gap.logs.plausibility import check_accuracies, check_orientation
 from stability_gap.logs.readers import read_logs
 from stability_gap.logs.restarts import chain_phases, once_per_step
@@ -97,7 +97,7 @@ def _choose_tasks(log: Log, choices: Choices) -> _Chosen:
     tasks = {one.name: one.read() for one in series}
     if len(tasks) < len(series):
         raise InputError("two of the chosen columns have one name. Rename one of them.")
-    if log.layout == Layout.OURS and log.path.name == PARTIAL and not choices.columns:
+    if log.layout == Layout.OURS and is_partial(log.path) and not choices.columns:
         tasks, choices = trained_tasks(tasks, choices)
     for name, points in tasks.items():
         if not len(points.steps):
@@ -121,7 +121,9 @@ def _run(chosen: _Chosen) -> LoggedRun:
         tasks, unit = mirror_losses(chosen.tasks), "loss"
     else:
         tasks, unit = in_percent(chosen.tasks, choices.unit)
-    curves, scale = spread_tasks(timeline(tasks, choices), choices)
+    curves, scale = timeline(tasks, choices), 1
+    if log.layout != Layout.OURS:  # Our steps are always updates.
+        curves, scale = spread_tasks(curves, choices)
     if log.layout != Layout.AVALANCHE and (scale > 1 or log.step_column is None):
         check_orientation(curves, choices)
     check_accuracies(chosen.names, curves, choices)
@@ -148,8 +150,9 @@ def _join_phases(logs: Sequence[Log]) -> Log:
             parts.setdefault(series.name, []).append((phase, series))
 
     def read(name: str) -> Points:
-        read = [(phase, series.read()) for phase, series in parts[name]]
-        return concatenate([replace(p, records=p.records + i * MAX_CELLS) for i, p in read])
+        phases = [(phase, series.read()) for phase, series in parts[name]]
+        # No log has as many records as MAX_CELLS, so those of different phases stay apart.
+        return concatenate([replace(p, records=p.records + i * MAX_CELLS) for i, p in phases])
 
     return replace(logs[0], series=[Series(name, partial(read, name)) for name in parts])
 

@@ -7,19 +7,23 @@ from pathlib import Path
 from stability_gap.logs.series import Choices, Tasks, all_steps
 from stability_gap.runs import store
 
-PARTIAL = "partial.csv"
+_PARTIAL = re.compile(r"partial(\.\d+)?\.csv")  # Shorter attempts at a run have a number.
 _HEADER = re.compile(r"step(,task_\d+)+\r?\n")
+
+
+def is_partial(path: Path) -> bool:
+    return bool(_PARTIAL.fullmatch(path.name))
 
 
 def is_own(path: Path, text: str) -> bool:
     """Whether the file has our header, and lies under our name for it in a run's folder."""
     in_run = any((path.parent / name).exists() for name in (store.RECORD, store.UNFINISHED))
-    return in_run and path.name in (store.CURVES, PARTIAL) and bool(_HEADER.match(text))
+    return in_run and (path.name == store.CURVES or is_partial(path)) and bool(_HEADER.match(text))
 
 
 def without_cut_line(path: Path, text: str, choices: Choices) -> str:
     """Drop a partial.csv's last line if it has no line end: its 9 may have been 91.5."""
-    if path.name != PARTIAL or not _HEADER.match(text) or text.endswith("\n"):
+    if not is_partial(path) or not _HEADER.match(text) or text.endswith("\n"):
         return text
     line = text.count("\n") + 1
     choices.notes.append(f"the last line of {path}, line {line}, is cut off and is left out")

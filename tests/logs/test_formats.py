@@ -160,6 +160,7 @@ def test_a_cut_line_is_mentioned(notes):
     text = frame(seen_only=True).to_csv(index=False)
     assert "cut off" not in notes(save_partial(text))
     assert "line 38, is cut off and is left out" in notes(save_partial(text[:-4]))
+    assert "is cut off" in notes(save(text[:-4], "run/partial.2.csv"))
     assert "line 38 has no line end" in notes(save(text[:-4], "elsewhere.csv"))
 
 
