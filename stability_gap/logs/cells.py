@@ -22,6 +22,7 @@ _NUMBER = re.compile(
 _SPACES = re.compile(r"[\s\ufffd]")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([.,'\u2019])\d{3})(?:\1\d{3})*")
 _SAMPLE = 300
+_SHEET_ROWS = 2**20  # The most that the format allows.
 
 
 class NoTable(InputError):
@@ -127,6 +128,12 @@ def _cell(cell: Any) -> str:
     return "" if value is None else str(value)
 
 
+def _sheet_lines(sheet: Any) -> Iterator[tuple[int, Iterable[str]]]:
+    for line, row in enumerate(sheet.iter_rows(), 1):
+        check_size(line, _SHEET_ROWS, "rows")  # A false row number is filled up with empty rows.
+        yield line, map(_cell, row)
+
+
 def workbook_rows(content: bytes) -> dict[str, list[Row]]:
     """Return each sheet's rows. A formula counts by its stored result."""
     import openpyxl  # Slow to import.
@@ -139,8 +146,7 @@ def workbook_rows(content: bytes) -> dict[str, list[Row]]:
             sheets = {}
             for sheet in book.worksheets:
                 sheet.reset_dimensions()  # Some writers state a wrong size.
-                lines = enumerate(sheet.iter_rows(), 1)
-                sheets[sheet.title] = list(_rows((n, map(_cell, row)) for n, row in lines))
+                sheets[sheet.title] = list(_rows(_sheet_lines(sheet)))
             return sheets
     except InputError:
         raise

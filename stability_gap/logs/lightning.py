@@ -48,22 +48,22 @@ def wrote(log: Log, tasks: Tasks) -> bool:
     )
     if not marked or plain(log.step_column or "") != "step":
         return False
-    records = list(_epochs(log))
+    records = _epochs(log).records
     return all(np.isin(points.records, records).all() for points in tasks.values())
 
 
-def _epochs(log: Log) -> dict[int, float]:
-    """Return the epoch of each record."""
+def _epochs(log: Log) -> Points:
+    """Return the logged epochs, which may be none."""
     if series := log.find("epoch"):
         with suppress(InputError):
-            points = series.read()
-            return dict(zip(points.records.tolist(), points.values.tolist(), strict=True))
-    return {}
+            return series.read()
+    return Points(np.empty(0, np.int64), np.empty(0), np.empty(0, np.int64))
 
 
 def lags(log: Log, tasks: Tasks, choices: Choices) -> dict[str, NDArray[np.bool_]] | None:
     """Return which of each task's points are one step early, or None if the steps are true."""
-    epochs = _epochs(log)
+    logged = _epochs(log)
+    epochs = dict(zip(logged.records.tolist(), logged.values.tolist(), strict=True))
     steps = all_steps(tasks)
     dense = len(steps) > 1 and np.median(np.diff(steps)) == 1
     inside = {name: _during_fit(points, epochs, bool(dense)) for name, points in tasks.items()}
@@ -71,7 +71,7 @@ def lags(log: Log, tasks: Tasks, choices: Choices) -> dict[str, NDArray[np.bool_
         for mask in inside.values():  # Only some tasks repeat their value, so there was an update.
             mask[-1] = True
     fitted = {name: tasks[name].take(mask) for name, mask in inside.items() if mask.any()}
-    return None if not fitted or _count_updates(fitted, choices) else inside
+    return None if not fitted or _count_updates(log, fitted, choices) else inside
 
 
 def _during_fit(points: Points, epochs: dict[int, float], dense: bool) -> NDArray[np.bool_]:
@@ -88,7 +88,7 @@ def _during_fit(points: Points, epochs: dict[int, float], dense: bool) -> NDArra
     return inside
 
 
-def _count_updates(tasks: Tasks, choices: Choices) -> bool:
+def _count_updates(log: Log, tasks: Tasks, choices: Choices) -> bool:
     """Whether the steps and --switches fit as they are, so that no update is missing."""
     steps = all_steps(tasks)
     if choices.switches:
@@ -98,7 +98,10 @@ def _count_updates(tasks: Tasks, choices: Choices) -> bool:
             return bool(on)
         if equally_long((switches + 1).tolist(), steps[-1] + 1):  # They are the log's own steps.
             return True
-    if ends_evenly(tasks, choices, missing=1):
+    if ends_evenly(tasks, choices):
+        return True
+    lacks_first_value = steps[0] == 1 and 0 in _epochs(log).steps
+    if lacks_first_value or ends_evenly(tasks, choices, missing=1):
         return False
     # Validation every v updates is logged at v − 1, 2v − 1, ..., and not at v, 2v, ...
-    return ends_evenly(tasks, choices) or bool(len(steps) > 1 and 2 * steps[0] == steps[1])
+    return bool(len(steps) > 1 and 2 * steps[0] == steps[1])

@@ -2,6 +2,7 @@
 
 import struct
 import tempfile
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,6 +31,14 @@ OUTSIZED = {
 @pytest.mark.parametrize("cause", OUTSIZED)
 def test_outsized_text(refused, cause):
     assert cause in refused(save(OUTSIZED[cause]()), *FLAG)
+
+
+def test_a_workbook_with_a_false_row_number(refused):
+    frame().to_excel("whole.xlsx")
+    with zipfile.ZipFile("whole.xlsx") as whole, zipfile.ZipFile("log.xlsx", "w") as damaged:
+        for name in whole.namelist():
+            damaged.writestr(name, whole.read(name).replace(b'<row r="9"', b'<row r="1e15"'))
+    assert "1,048,576 rows" in refused("log.xlsx", *FLAG)
 
 
 def test_an_event_that_claims_to_be_longer_than_any_file(refused):

@@ -67,6 +67,9 @@ def test_lightnings_log_without_its_first_value():
     log = frame([f"val_acc/dataloader_idx_{task}" for task in range(3)])[2:]
     name = save(log.assign(step=log.step - 1, epoch=0))
     assert true_steps(read(name, switches=SWITCHES)) == list(range(2, 37))
+    # With a shorter last task, only the empty row at step 0 shows where the count starts.
+    save(pd.concat([pd.DataFrame({"step": [1]}), log[:-3]]).eval("step = step - 1").assign(epoch=0))
+    assert true_steps(read(name, switches=SWITCHES)) == list(range(2, 34))
 
 
 def test_a_table_with_epochs_is_not_taken_for_lightnings(measured):
