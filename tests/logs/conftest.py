@@ -5,6 +5,11 @@ import pytest
 from stability_gap import measure
 
 
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture
 def measured(call):
     """The JSON result of a command that must succeed."""

@@ -147,7 +147,7 @@ def save_partial(text):
     return save(text, "run/partial.csv")
 
 
-def test_a_partial_csv_that_is_cut_anywhere(call):
+def test_a_partial_csv_that_is_cut_anywhere():
     text = frame(seen_only=True).to_csv(index=False)
     for end in range(text.index("\n23,") + 1, text.index("\n27,")):
         run = read(save_partial(text[:end]))
@@ -164,7 +164,7 @@ def test_a_cut_line_is_mentioned(notes):
     assert "line 38 has no line end" in notes(save(text[:-4], "elsewhere.csv"))
 
 
-def test_our_own_files_are_in_percent_however_low(call):
+def test_our_own_files_are_in_percent_however_low():
     log = frame(seen_only=True) / [1, 100, 100, 100]
     run = read(save_partial(log.to_csv(index=False)))
     assert (run.reading.unit, run.curves.accuracy[-1, 0]) == ("percent", 0.93)

@@ -17,8 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.fixture(autouse=True)
-def _offline(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def _offline(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")  # Avalanche imports it.
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -22,7 +22,7 @@ READING = {
 
 
 @pytest.fixture
-def lagging(call):
+def lagging():
     log = frame(NAMES)[1:] / [1, 100, 100, 100]
     return save(log.assign(step=log.step - 1, epoch=0))
 
