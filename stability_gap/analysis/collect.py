@@ -29,7 +29,7 @@ from stability_gap.config.identity import flatten, identity, show
 from stability_gap.errors import InputError, suggest
 from stability_gap.metrics.collapse import has_collapsed
 from stability_gap.runs import store
-from stability_gap.runs.corrections import doubt_reason, outdated_reason
+from stability_gap.runs.corrections import doubt_reason, is_unchecked_log, outdated_reason
 from stability_gap.runs.measuring import chance_of, sizes_of
 
 Value = TypeVar("Value")
@@ -137,6 +137,12 @@ def _read(run: store.Run, conditions: Conditions, value: Any) -> _Read:
         problems.append(Problem(folder, "outdated", f"{reason}. Train it again"))
     elif reason := doubt_reason(run):
         detail = f"it may be outdated: {reason}. Run its training command again, which settles it"
+        problems.append(Problem(folder, "note", detail))
+    elif is_unchecked_log(run):
+        detail = (
+            "an earlier release stored it, which misread the steps of Lightning, Avalanche and "
+            "task matrices. Store the log again, which settles it"
+        )
         problems.append(Problem(folder, "note", detail))
     sizes = sizes_of(run)
     return _Read(

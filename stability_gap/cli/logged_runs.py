@@ -15,7 +15,7 @@ from stability_gap.logs.assemble import LoggedRun, read_runs
 from stability_gap.logs.keeping import keep
 from stability_gap.logs.series import Choices
 from stability_gap.metrics.arrays import checked_sampling, window_records
-from stability_gap.metrics.definitions import METRICS, VARIANTS
+from stability_gap.metrics.definitions import METRICS, VARIANTS, added_last
 from stability_gap.metrics.noise import Sampling, measure_curves
 from stability_gap.reporting import tables
 from stability_gap.reporting.summary import cautions, summarise
@@ -117,7 +117,7 @@ def _print_records(
         record |= {"variant": variant, "switches": switches}
         if form == "json" and not is_loss:
             record["by_window"] = window_records(metrics)
-        records.append(record | asdict(run.reading))
+        records.append(added_last(record) | asdict(run.reading))
     if form == "json":
         print(json.dumps(without_nan(records if len(records) > 1 else records[0]), indent=1))
     else:

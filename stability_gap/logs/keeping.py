@@ -17,6 +17,7 @@ from stability_gap.logs.series import Layout
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.noise import Sampling
 from stability_gap.runs import store
+from stability_gap.runs.corrections import is_unchecked_log
 from stability_gap.runs.record import Record
 from stability_gap.runs.writer import RunWriter
 
@@ -69,7 +70,7 @@ def keep(
         if sampling is not None:
             record["test_sizes"] = [sampling.size] * run.curves.tasks
         with RunWriter(folder, config) as writer:
-            if misread or not writer.has_run():
+            if not writer.has_run() or is_unchecked_log(store.read_run(folder)):
                 writer.finish(run.curves, record)
         if misread:
             messages.append(

@@ -75,7 +75,13 @@ def gap_metrics(
         >>> gap_metrics(accuracy, switches=[10])["depth"]
         20.0
     """
-    metrics = compute_metrics(_curves(accuracy, switches, steps, unit), variant)
+    curves = _curves(accuracy, switches, steps, unit)
+    if variant == "thesis" and curves.switches and curves.bounds[-1] == curves.tasks:
+        raise InputError(
+            "Each task lasts one step, so the thesis's ACC, which is read a step before the end, "
+            'would come a whole task early. For a row per task, pass variant="equations".'
+        )
+    metrics = compute_metrics(curves, variant)
     return added_last(metrics.overall | metrics.counts)
 
 

@@ -54,3 +54,8 @@ def doubt_reason(run: Run) -> str | None:
     if was_tuned and "revision" not in run.record and not target.startswith("stability_gap."):
         return None if (run.folder / MODEL_CHECKED).exists() else _UNCHECKED_MODEL
     return None
+
+
+def is_unchecked_log(run: Run) -> bool:
+    """Say whether the run is a log that was stored before readers knew each tool's steps."""
+    return run.config.get("source") == "log" and "log" not in run.record
