@@ -18,7 +18,7 @@ from stability_gap.data.examples import Rows, as_inputs, mask_logits
 from stability_gap.errors import InputError
 from stability_gap.evaluation.reference import ReferenceEngine
 from stability_gap.training.run import Job
-from stability_gap.training.session import train
+from stability_gap.training.single_run import train
 
 
 class BothEngines(ReferenceEngine):

@@ -10,7 +10,7 @@ from stability_gap.metrics.definitions import DECIMALS, VARIANTS
 from stability_gap.metrics.noise import FLOORED, Sampling, measure_curves
 from stability_gap.reporting.tables import Cell, Number, Table, to_markdown
 from stability_gap.training.run import Job
-from stability_gap.training.session import train
+from stability_gap.training.single_run import train
 
 SEEDS, TASKS, STEPS, SIZE = 60, 4, 500, 10_000
 

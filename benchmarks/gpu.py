@@ -9,7 +9,7 @@ import yardstick
 from stability_gap.cli.terminal import command_line
 from stability_gap.config.composer import compose
 from stability_gap.training.run import Job
-from stability_gap.training.stacking.session import train_stack
+from stability_gap.training.stacking.stacked_run import train_stack
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from stability_gap.config.composer import compose
 from stability_gap.data.examples import as_inputs
 from stability_gap.evaluation.reference import ReferenceEngine
 from stability_gap.training.run import Job
-from stability_gap.training.session import train
+from stability_gap.training.single_run import train
 from stability_gap.utils.machine import cores
 
 SAMPLES, BATCH = 2048, 128

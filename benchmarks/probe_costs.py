@@ -8,7 +8,7 @@ from typing import Any
 from stability_gap.config.composer import compose
 from stability_gap.reporting.tables import align
 from stability_gap.training.run import Job
-from stability_gap.training.session import train
+from stability_gap.training.single_run import train
 
 
 def main() -> None:

@@ -1,7 +1,12 @@
+import os
 from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
+
+# Avalanche and the Hugging Face trainer import these libraries, which must not call home.
+os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")

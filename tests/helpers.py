@@ -67,7 +67,7 @@ def small(*overrides):
 
 
 def trained(experiment):
-    from stability_gap.training.session import train
+    from stability_gap.training.single_run import train
 
     return train(experiment)
 

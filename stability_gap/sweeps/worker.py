@@ -118,7 +118,7 @@ def _make(jobs: Sequence[Job], threads: int, wait: bool, outcome: Outcome) -> No
 def _make_stacked(jobs: Sequence[Job], threads: int, wait: bool) -> str | None:
     """Train the seeds as one model, or return why they cannot be."""
     from stability_gap.training.stacking import rules
-    from stability_gap.training.stacking.session import train_stack
+    from stability_gap.training.stacking.stacked_run import train_stack
 
     if reason := rules.unsupported_reason(jobs[0].prepare(threads)):
         return reason

@@ -23,7 +23,7 @@ from stability_gap.training.build import Experiment
 from stability_gap.training.inputs import check_same_inputs
 from stability_gap.training.progress import run_with_progress
 from stability_gap.training.run import Job
-from stability_gap.training.session import train
+from stability_gap.training.single_run import train
 from stability_gap.utils.hardware import torch_settings
 from stability_gap.utils.isolation import preserve_rng_state
 

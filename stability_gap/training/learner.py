@@ -28,7 +28,7 @@ from stability_gap.utils.streams import Stream, generator
 
 
 class Learner:
-    """`step` is always the number of updates that have been made before the call."""
+    """Make the updates of one run. `step` is the number that have been made before a call."""
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, self._settings = experiment, experiment.settings

@@ -84,7 +84,7 @@ class Job:
         wait: bool = True,
     ) -> store.Run:
         """Train and store the run. Without `wait`, raise `Busy` while another process does."""
-        from stability_gap.training.session import train
+        from stability_gap.training.single_run import train
 
         with RunWriter(self.folder, self.config, wait) as writer:
             if run := self.finished():
@@ -164,7 +164,7 @@ def _import_torch(settings: Settings) -> None:
         embedded.read_ahead()
     gc.disable()
     try:
-        import_module("stability_gap.training.session")
+        import_module("stability_gap.training.single_run")
         gc.freeze()
     finally:
         gc.enable()

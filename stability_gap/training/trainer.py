@@ -19,9 +19,10 @@ def _nothing(step: int) -> None:
 
 
 class Trainer:
-    """Step k is the model after k updates. `losses[k - 1]` gets the loss of update k.
+    """Train a learner on each task in turn, and measure after every update.
 
-    The functions that `fit` takes are called with every step, and act if that is due.
+    Step k is the model after k updates, and `losses[k - 1]` gets the loss of update k. The
+    functions that `fit` takes are called with every step, and act if that is due.
     """
 
     def __init__(self, learner: Learns, phases: Sequence[Phase], losses: Tensor) -> None:

@@ -16,14 +16,6 @@ END = TASKS * LENGTH
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.fixture(autouse=True)
-def _offline(monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "disabled")  # Avalanche imports it.
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-
-
 class Counter(torch.nn.Module):
     """An input is a task and a number below 100. The right class is always 1."""
 

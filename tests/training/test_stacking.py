@@ -10,8 +10,8 @@ from helpers import SMALL, small, trained
 import stability_gap
 from stability_gap import train
 from stability_gap.runs import store
-from stability_gap.training.stacking import rules, session
-from stability_gap.training.stacking.session import train_stack
+from stability_gap.training.stacking import rules, stacked_run
+from stability_gap.training.stacking.stacked_run import train_stack
 
 BASE = ("model.hidden=[20]", "eval.samples=15")
 
@@ -57,7 +57,7 @@ def test_a_seed_that_diverges_takes_no_other_along():
 def test_a_stack_reads_nothing_back_while_it_trains(monkeypatch):
     """On a GPU, each of these would make the host wait."""
     runs = [small(*BASE, "clip=1", f"seed={seed}").prepare() for seed in (0, 1)]
-    monkeypatch.setattr(session, "collect_result", lambda *given: SimpleNamespace(record={}))
+    monkeypatch.setattr(stacked_run, "collect_result", lambda *given: SimpleNamespace(record={}))
     with torch.profiler.profile() as profile:
         train_stack(runs)
     names = {event.key for event in profile.key_averages()}
@@ -123,7 +123,7 @@ def test_a_finished_stack_frees_its_graphs_without_the_garbage_collector(monkeyp
             return self.function(rows)
 
     graphs, runs = [], [small(*BASE, f"seed={seed}").prepare() for seed in (0, 1)]
-    monkeypatch.setattr(session, "Graphed", Recorded)
+    monkeypatch.setattr(stacked_run, "Graphed", Recorded)
     monkeypatch.setattr(rules, "update_config_for", lambda run: (run.phases[0].update, True))
     gc.disable()
     try:

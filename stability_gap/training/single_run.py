@@ -38,10 +38,10 @@ def train(
     )
     with hardware.torch_settings(experiment.training_threads, experiment.device), evaluator:
         _keep_freed_memory()
-        return _Session(experiment, evaluator, progress or (lambda step: None), paths).complete()
+        return _SingleRun(experiment, evaluator, progress or (lambda step: None), paths).complete()
 
 
-class _Session:
+class _SingleRun:
     def __init__(
         self,
         experiment: Experiment,
