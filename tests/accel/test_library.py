@@ -41,6 +41,8 @@ def test_a_cpu_without_avx2_is_recognised(monkeypatch):
 
 def test_another_numba_has_another_cache(monkeypatch):
     before = library.cache_files()
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "1")  # As in a sweep's workers.
+    assert library.cache_files() == before
     monkeypatch.setattr(library, "version", lambda package: "0.1")
     assert library.cache_files() != before
 

@@ -25,6 +25,7 @@ from stability_gap.utils.files import write_atomically
 
 Array = np.ndarray[Any, Any]
 _HERE = Path(__file__).parent
+_HARMLESS = ("NUMBA_CACHE_DIR", "NUMBA_NUM_THREADS")  # To the code. joblib sets the second.
 _alive: list[object] = []  # The engine owns the code that the functions point to.
 _SPARE = np.zeros(2, np.int64)
 _SPARE_AT = _SPARE.ctypes.data
@@ -57,7 +58,7 @@ def target_machine() -> Any:
 
 def cache_files() -> list[Path]:
     """Return where the code for these sources, compilers and CPU may lie, the best place first."""
-    options = {k: v for k, v in os.environ.items() if k.startswith("NUMBA_") and "CACHE" not in k}
+    options = {k: v for k, v in os.environ.items() if k.startswith("NUMBA_") and k not in _HARMLESS}
     compilers = version("numba"), llvmlite.__version__, sorted(options.items())
     machine = sys.platform, binding.get_host_cpu_name(), _features()
     digest = hashlib.sha256(repr((compilers, machine)).encode())
