@@ -3,7 +3,7 @@ import math
 
 import numpy as np
 import pytest
-from helpers import experiment, fake_run
+from helpers import experiment, fake_run, trained
 from scipy import stats
 
 import stability_gap
@@ -48,7 +48,7 @@ def test_the_floor_is_what_frozen_models_show(level, samples, size, every, varia
 
 @pytest.mark.parametrize("fixed", ["eval.resample=false", "eval.samples=all"])
 def test_a_frozen_network_on_fixed_images_has_no_gap(fixed):
-    curves = experiment("optimizer.lr=0", fixed).run().curves
+    curves = trained(experiment("optimizer.lr=0", fixed)).curves
     metrics = measure_curves(curves, [Sampling(1, 1)] * 2, "thesis")
     assert [metrics.overall[m] for m in FLOORED] == [0, curves.accuracy[0, 0], 0, 0]
     assert list(metrics.floor.values()) == pytest.approx([0, curves.accuracy[0, 0], 0, 0])
@@ -56,8 +56,8 @@ def test_a_frozen_network_on_fixed_images_has_no_gap(fixed):
 
 def test_the_control_trains_on_no_new_data():
     whole = ("eval.samples=all", "eval.engine=reference")
-    control = experiment("scenario.control=true", *whole).run().curves
-    unrotated = experiment("scenario.angles=[0,0]", *whole).run().curves
+    control = trained(experiment("scenario.control=true", *whole)).curves
+    unrotated = trained(experiment("scenario.angles=[0,0]", *whole)).curves
     np.testing.assert_array_equal(control.accuracy, unrotated.accuracy)
 
 
