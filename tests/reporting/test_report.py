@@ -32,6 +32,8 @@ def browser():
         assert not os.environ.get("SYSTEM_TESTS"), "chromium or chromedriver is not on PATH"
         pytest.skip("needs chromium and chromedriver on PATH")
     options = webdriver.ChromeOptions()
+    # Chromium looks up its makers' hosts even with its background networking off.
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     options.binary_location = program
     flags = ["headless", "no-first-run", "window-size=1400,1100", *(f"disable-{q}" for q in QUIET)]
     for flag in flags + ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
