@@ -18,12 +18,13 @@ if TYPE_CHECKING:
     )
     from stability_gap.analysis.statistics import bootstrap_interval
     from stability_gap.metrics.arrays import gap_metrics, noise_floor, window_metrics
+    from stability_gap.metrics.scores import Score
     from stability_gap.recording.recorder import Recorder
     from stability_gap.reporting.overview import plot_curves
     from stability_gap.training.api import RunResult, run
     from stability_gap.training.hooks import Hook, HookContext
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Hook",
     "HookContext",
@@ -31,6 +32,7 @@ __all__ = [
     "Recorder",
     "RunResult",
     "RunWarning",
+    "Score",
     "bootstrap_interval",
     "compare_runs",
     "gap_metrics",
@@ -50,6 +52,7 @@ _MODULES = {
     "HookContext": "training.hooks",
     "Recorder": "recording.recorder",
     "RunResult": "training.api",
+    "Score": "metrics.scores",
     "bootstrap_interval": "analysis.statistics",
     "compare_runs": "analysis.frames",
     "gap_metrics": "metrics.arrays",

@@ -32,7 +32,7 @@ def test_the_examples_of_extending_it(call, tmp_path, monkeypatch, command):
     (folder,) = store.find_runs([tmp_path / "outputs"])
     run = store.read_run(folder)
     assert "'my_" in str(run.config)
-    assert run.curves.accuracy[run.curves.steps == 20, 0] > run.curves.accuracy[0, 0] + 15
+    assert run.curves.values[run.curves.steps == 20, 0] > run.curves.values[0, 0] + 15
 
 
 @pytest.mark.parametrize("page", PAGES)

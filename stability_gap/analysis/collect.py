@@ -148,7 +148,7 @@ def _read(run: store.Run, conditions: Conditions, value: Any) -> _Read:
     return _Read(
         Item(run.folder, settings, conditions, seed, run.diverged, collapsed, value),
         problems,
-        _digest(curves.steps, curves.accuracy),
+        _digest(curves.steps, curves.values),
         _digest(*(curves.task(task - 1)[0] for task in conditions["tasks_measured"])),
         tuple(sizes) if sizes else None,
     )

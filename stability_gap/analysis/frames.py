@@ -208,9 +208,9 @@ def _metric_columns(run: Item[Metrics]) -> dict[str, Any]:
 
 def _curve_columns(run: Item[Curves]) -> dict[str, Any]:
     curves = run.value
-    tasks, rows = np.nonzero(~np.isnan(curves.accuracy.T))
+    tasks, rows = np.nonzero(~np.isnan(curves.values.T))
     columns: dict[str, Any] = {"task": tasks + 1, "step": curves.steps[rows]}
-    columns["accuracy"] = curves.accuracy[rows, tasks]
+    columns["accuracy"] = curves.values[rows, tasks]
     return {name: values.tolist() for name, values in columns.items()}
 
 

@@ -18,6 +18,7 @@ from stability_gap.utils.checks import check_bool, check_mapping
 
 ALWAYS, NEVER = Identity.ALWAYS, Identity.NEVER
 NUMBERED_GPUS = tuple(f"cuda:{number}" for number in range(16))
+EVAL_SCHEDULES = ("regular", "near_switch")
 _DEVICE = one_of("cpu", "cuda", "mps", "auto", *NUMBERED_GPUS)
 _SWITCH = one_of("keep", "reset", "reset_first", "reset_second")
 _DECAY = one_of("none", "linear", "cosine")
@@ -28,6 +29,7 @@ _MNIST = {"name": "mnist", "_target_": "stability_gap.data.embedded_mnist"}
 @dataclass(frozen=True)
 class EvalConfig:
     every: int = setting(1, integer(1), ALWAYS)
+    schedule: str = setting("regular", one_of(*EVAL_SCHEDULES))
     samples: int | None = setting(2048, values.sample_count, ALWAYS)  # None is the whole set.
     resample: bool = setting(True, check_bool, ALWAYS)
     split: str = setting("test", one_of("test", "validation"))

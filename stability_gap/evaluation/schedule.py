@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 from torch import Tensor
 
 from stability_gap.config.schema import EvalConfig
 from stability_gap.data.examples import Rows
+from stability_gap.evaluation.steps import StepRule
 from stability_gap.metrics.curves import Curves
 from stability_gap.utils.streams import Stream, generator
 
@@ -18,10 +20,10 @@ class EvalSchedule:
     def __init__(self, config: EvalConfig, bounds: Sequence[int], sizes: Sequence[int]) -> None:
         self.config, self.bounds, self.sizes = config, bounds, sizes
         self.samples = [min(config.samples or size, size) for size in sizes]
-        # ACC and FORG read the last two steps of each task, however sparse the rest is.
-        ends = np.array(bounds[1:])
-        regular = np.arange(0, ends[-1], config.every)
-        self.steps = np.unique(np.concatenate([regular, ends - 1, ends]))
+        rule, steps = StepRule(config.schedule, config.every), [0]
+        for start, end in pairwise(bounds):
+            steps += [step for step in range(start + 1, end + 1) if rule.is_due(step, start, end)]
+        self.steps = np.array(steps)
         self.rows = {step: row for row, step in enumerate(self.steps.tolist())}
 
     def tasks_at(self, step: int) -> range:

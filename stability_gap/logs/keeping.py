@@ -88,7 +88,7 @@ def _holds_misread(folder: Path, run: LoggedRun) -> bool:
     stored = store.read_run(folder)
     old, new = stored.curves, run.curves
     same_steps = old.switches == new.switches and np.array_equal(old.steps, new.steps)
-    if same_steps and np.array_equal(old.accuracy, new.accuracy, equal_nan=True):
+    if same_steps and np.array_equal(old.values, new.values, equal_nan=True):
         return False
     refusal = f"{folder} holds other curves of this name and seed. {_ADVICE}"
     if "log" in stored.record:
@@ -107,4 +107,4 @@ def _holds_misread(folder: Path, run: LoggedRun) -> bool:
 
 def _values(curves: Curves) -> NDArray[np.float64]:
     """Return the rows that have a value, without their steps."""
-    return curves.accuracy[~np.isnan(curves.accuracy).all(axis=1)]
+    return curves.values[~np.isnan(curves.values).all(axis=1)]

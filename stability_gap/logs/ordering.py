@@ -50,8 +50,8 @@ def _swap_benefit(curves: Curves, count: int, early: int) -> np.ndarray:
     bounds = np.array(curves.bounds[: count + 1]) - early
     gains = np.empty((count, count))
     for task in range(count):
-        known = ~np.isnan(curves.accuracy[:, task])
-        steps, values = curves.steps[known], curves.accuracy[known, task]
+        known = ~np.isnan(curves.values[:, task])
+        steps, values = curves.steps[known], curves.values[known, task]
         last = np.searchsorted(steps, bounds, side="right") - 1
         gains[task] = np.diff(values[last.clip(min=0)])
         gains[task, :task][steps[0] >= bounds[1 : task + 1]] = -np.inf  # Not evaluated by then.

@@ -30,14 +30,14 @@ def check_accuracies(names: Sequence[str], curves: Curves, choices: Choices) -> 
     phases = [_until_trained(curves, task) for task in range(len(names))]
     rising = [_rises(values) for values in phases]
     if choices.unit is None and not any(rising):
-        _check_level(names, curves.accuracy)
+        _check_level(names, curves.values)
         if not stated and 2 * sum(v[-1] < 0.8 * v[0] for v in phases) > len(phases):
             raise InputError(f"{listing(names)} fall while their tasks train. {_ADVICE}")
     if stated or choices.columns or words.only_name_tasks(names):
         return
     for task, name in enumerate(names):
         if choices.unit is None and not rising[task]:
-            _check_level([name], curves.accuracy[:, task])
+            _check_level([name], curves.values[:, task])
     if 2 * sum(rising) >= len(names):
         reason = "they rise as their tasks are learned"
     elif _start_one_by_one(curves, len(names)) and not _share_a_quantity(names):
@@ -52,7 +52,7 @@ def check_accuracies(names: Sequence[str], curves: Curves, choices: Choices) -> 
 
 def _until_trained(curves: Curves, task: int) -> NDArray[np.float64]:
     """Return a task's values up to the end of its own phase."""
-    values = curves.accuracy[curves.steps <= curves.bounds[task + 1], task]
+    values = curves.values[curves.steps <= curves.bounds[task + 1], task]
     return values[~np.isnan(values)]
 
 
@@ -72,7 +72,7 @@ def _check_level(names: Sequence[str], values: NDArray[np.float64]) -> None:
 
 
 def _start_one_by_one(curves: Curves, count: int) -> bool:
-    starts = np.isnan(curves.accuracy[:, :count]).argmin(axis=0)
+    starts = np.isnan(curves.values[:, :count]).argmin(axis=0)
     return count > 1 and bool((np.diff(starts) > 0).all())
 
 
@@ -85,7 +85,7 @@ def _share_a_quantity(names: Sequence[str]) -> bool:
 
 def check_orientation(curves: Curves, choices: Choices) -> None:
     """Refuse a task matrix whose tasks are better before their training than after it."""
-    matrix = curves.accuracy[curves.steps > 0]
+    matrix = curves.values[curves.steps > 0]
     if choices.rows or choices.score == "loss" or matrix.shape != (curves.tasks,) * 2:
         return
     before, after = np.triu_indices(curves.tasks, 1), np.tril_indices(curves.tasks, -1)

@@ -131,4 +131,4 @@ def spread_tasks(curves: Curves, choices: Choices) -> tuple[Curves, int]:
         f"and a stored run, each task counts as {scale} steps"
     )
     switches = tuple(scale * switch for switch in curves.switches)
-    return Curves(scale * curves.steps, curves.accuracy, switches), scale
+    return Curves(scale * curves.steps, curves.values, switches), scale

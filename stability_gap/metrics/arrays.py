@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
-from stability_gap.metrics.definitions import Metrics, added_last, compute_metrics
+from stability_gap.metrics.definitions import Metrics, compute_metrics
 from stability_gap.metrics.noise import Sampling, measure_curves
+from stability_gap.metrics.scores import ACCURACY, Score, as_score
 from stability_gap.metrics.units import check_percent
 
 
@@ -21,26 +22,35 @@ def _whole(name: str, values: Any) -> Any:
     return numbers.astype(np.int64)
 
 
-def _curves(
-    accuracy: ArrayLike, switches: Sequence[int], steps: ArrayLike | None, unit: str | None
+def checked_curves(
+    accuracy: ArrayLike,
+    switches: Sequence[int],
+    steps: ArrayLike | None,
+    unit: str | None,
+    score: str | Score,
 ) -> Curves:
+    """Make curves of a user's arrays, or raise `InputError`."""
+    score = as_score(score)
     if unit not in (None, "percent"):
         raise InputError(f'unit must be "percent" or None, not {unit!r}.')
+    if unit and score != ACCURACY:
+        raise InputError(f'unit="percent" vouches for an accuracy, and the score is {score.name}.')
     try:
         table: Any = np.ma.filled(np.ma.asarray(accuracy, float), np.nan)
         marks = tuple(_whole("switches", switches).tolist())
         if table.ndim != 2 or table.shape[1] != len(marks) + 1:
+            kind = "an accuracy" if score == ACCURACY else "values"
             raise InputError(
-                f"{len(marks)} switches need an accuracy of shape [evaluations, {len(marks) + 1}], "
+                f"{len(marks)} switches need {kind} of shape [evaluations, {len(marks) + 1}], "
                 f"not {list(table.shape)}."
             )
         times = np.arange(len(table)) if steps is None else _whole("steps", steps)
-        curves = Curves(times, table, marks)
+        curves = Curves(times, table, marks, score)
     except InputError:
         raise
     except (TypeError, ValueError) as error:
         raise InputError(f"These curves cannot be measured: {error}.") from error
-    if unit is None:
+    if unit is None and score == ACCURACY:
         check_percent(curves)
     return curves
 
@@ -52,22 +62,25 @@ def gap_metrics(
     steps: ArrayLike | None = None,
     variant: str = "thesis",
     unit: str | None = None,
+    score: str | Score = "accuracy",
 ) -> dict[str, float]:
-    """Compute every metric of one run from its accuracy curves.
+    """Compute every metric of one run from its curves.
 
     Args:
-        accuracy: `accuracy[i, t]` is task t's accuracy in percent after `steps[i]` updates, or
-            NaN where it was not evaluated.
+        accuracy: `accuracy[i, t]` is task t's score after `steps[i]` updates, or NaN where it
+            was not evaluated. An accuracy is in percent.
         switches: The steps at which the second and each later task start. Tasks may differ in
-            length.
+            length. A switch at 0 puts the task before it in the past, as for a pretrained model.
         steps: The step of each row. By default 0, 1, 2, ...
         variant: "thesis" or "equations", which docs/metrics.md defines.
         unit: "percent" vouches for the values. By default, curves that look like a loss or like
             fractions raise `InputError`.
+        score: "accuracy", "loss", "perplexity" or a `Score`.
 
     Returns:
         Each metric by its name, NaN where it is undefined, and the counts `windows` and
-        `never_recovered`.
+        `never_recovered`. The names are the same for every score: a loss's ACC is its final
+        value. A gap is positive when the score got worse.
 
     Example:
         >>> old = [90] * 11 + [70] + [90] * 9
@@ -75,14 +88,13 @@ def gap_metrics(
         >>> gap_metrics(accuracy, switches=[10])["depth"]
         20.0
     """
-    curves = _curves(accuracy, switches, steps, unit)
+    curves = checked_curves(accuracy, switches, steps, unit, score)
     if variant == "thesis" and curves.switches and curves.bounds[-1] == curves.tasks:
         raise InputError(
             "Each task lasts one step, so the thesis's ACC, which is read a step before the end, "
             'would come a whole task early. For a row per task, pass variant="equations".'
         )
-    metrics = compute_metrics(curves, variant)
-    return added_last(metrics.overall | metrics.counts)
+    return compute_metrics(curves, variant).record
 
 
 def window_metrics(
@@ -92,19 +104,22 @@ def window_metrics(
     steps: ArrayLike | None = None,
     variant: str = "thesis",
     unit: str | None = None,
+    score: str | Score = "accuracy",
 ) -> list[dict[str, Any]]:
     """Compute the gap of each old task during each later one.
 
     Args:
-        accuracy: The curves in percent, of shape [evaluations, tasks], as for `gap_metrics`.
+        accuracy: The curves, of shape [evaluations, tasks], as for `gap_metrics`.
         switches: The steps at which the second and each later task start.
         steps: The step of each row. By default 0, 1, 2, ...
         variant: "thesis" or "equations".
         unit: "percent" vouches for values that look like a loss or like fractions.
+        score: "accuracy", "loss", "perplexity" or a `Score`.
 
     Returns:
         A dict per window: `task` and `during`, counted from 1, then `base`, `lowest`,
         `time_of_minimum`, `TBP`, `GD`, `DS`, `RS`, `recovered`, `depth`, `rel-depth` and `area`.
+        `lowest` is the worst value, which for a loss is the highest.
 
     Example:
         >>> old = [90] * 11 + [70, 80] + [90] * 8
@@ -112,7 +127,9 @@ def window_metrics(
         >>> window["task"], window["during"], window["area"]
         (1, 2, 30.0)
     """
-    return window_records(compute_metrics(_curves(accuracy, switches, steps, unit), variant))
+    return window_records(
+        compute_metrics(checked_curves(accuracy, switches, steps, unit, score), variant)
+    )
 
 
 def window_records(metrics: Metrics) -> list[dict[str, Any]]:
@@ -142,17 +159,19 @@ def noise_floor(
     steps: ArrayLike | None = None,
     variant: str = "thesis",
     unit: str | None = None,
+    score: str | Score = "accuracy",
 ) -> dict[str, float]:
     """Simulate the gap that a frozen model would show, through its sampled test images alone.
 
     Args:
-        accuracy: The curves in percent, of shape [evaluations, tasks], as for `gap_metrics`.
+        accuracy: The curves, of shape [evaluations, tasks], as for `gap_metrics`.
         switches: The steps at which the second and each later task start.
         samples: How many images each evaluation draws afresh.
         test_size: How many images they are drawn from. None draws with replacement.
         steps: The step of each row. By default 0, 1, 2, ...
         variant: "thesis" or "equations".
         unit: "percent" vouches for values that look like a loss or like fractions.
+        score: Only an accuracy has a floor that follows from its curves. Others are refused.
 
     Returns:
         `GD_floor`, `min-ACC_floor`, `TBP_floor` and `depth_floor`. A metric near its floor is no
@@ -163,6 +182,11 @@ def noise_floor(
         >>> round(floor["depth_floor"], 1)
         1.2
     """
-    curves = _curves(accuracy, switches, steps, unit)
+    curves = checked_curves(accuracy, switches, steps, unit, score)
+    if curves.score != ACCURACY:
+        raise InputError(
+            f"The noise of the {curves.score.name} depends on its spread over the examples, which "
+            "the curves do not hold. `verdicts` estimates noise from the curves' own jitter."
+        )
     sampling = [checked_sampling(samples, test_size)] * curves.tasks
     return measure_curves(curves, sampling, variant).floor

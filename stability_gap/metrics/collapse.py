@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.scores import ACCURACY
 
 _HIGHEST_CHANCE = 60  # Of two classes. A run that starts above it was trained before.
 
@@ -13,19 +14,20 @@ def has_collapsed(curves: Curves, chance: float | None = None) -> bool:
     """Return whether the run ends near `chance`, the accuracy of guessing in percent.
 
     Where that is unknown, the first task's accuracy before training stands in for it. A run that
-    forgets its old tasks but learns the last one has not collapsed.
+    forgets its old tasks but learns the last one has not collapsed. Other scores have no known
+    level of chance.
     """
     tasks = [task for task in map(curves.task, range(curves.tasks)) if len(task[0])]
-    if not tasks:
+    if not tasks or curves.score != ACCURACY:
         return False
     final = [float(values[-1]) for _, values in tasks]
     if chance is not None:
         # Always answering one class gets a class-incremental task half right, but not the mean.
         guesses = math.fsum(final) / len(final) <= chance + min(chance / 2, 5)
         return guesses or max(final) <= _near(chance)
-    if np.isnan(curves.accuracy[:, -1]).all():  # The last task may have been learnt unseen.
+    if np.isnan(curves.values[:, -1]).all():  # The last task may have been learnt unseen.
         return False
-    limit = float(np.nanmax(curves.accuracy)) / 4
+    limit = float(np.nanmax(curves.values)) / 4
     first_steps, first_values = tasks[0]
     if first_steps[0] <= 1 and first_values[0] <= _HIGHEST_CHANCE:
         limit = max(limit, _near(float(first_values[0])))

@@ -1,9 +1,11 @@
-"""Accuracy curves: what every metric is computed from."""
+"""A score's curves over the steps of a run: what every metric is computed from."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+
+from stability_gap.metrics.scores import ACCURACY, Score
 
 Steps = NDArray[np.int64]
 Values = NDArray[np.float64]
@@ -11,36 +13,62 @@ Values = NDArray[np.float64]
 
 @dataclass(frozen=True, eq=False)
 class Curves:
-    """`accuracy[i, t]` is task t's accuracy in percent after `steps[i]` updates, or NaN.
+    """`values[i, t]` is task t's score after `steps[i]` updates, or NaN.
 
     `switches` are the steps at which the second and each later task start. The run ends at
-    `steps[-1]`.
+    `steps[-1]`. A switch at step 0 says that the task before it lies in the past, as a pretrained
+    model's does.
     """
 
     steps: Steps
-    accuracy: Values
+    values: Values
     switches: tuple[int, ...]
+    score: Score = ACCURACY
 
     def __post_init__(self) -> None:
-        if not len(self.steps) or self.accuracy.shape != (len(self.steps), self.tasks):
+        if not len(self.steps) or self.values.shape != (len(self.steps), self.tasks):
             raise ValueError(f"expected one row per step and {self.tasks} tasks")
         if self.steps[0] < 0 or (np.diff(self.steps) <= 0).any():
             raise ValueError("the steps do not increase")
-        if (np.diff(self.bounds) <= 0).any():
+        lengths = np.diff(self.bounds)
+        if lengths[: self.past_tasks].any() or (lengths[self.past_tasks :] <= 0).any():
             raise ValueError("the switches do not increase within the steps")
-        if ((self.accuracy < 0) | (self.accuracy > 100)).any():
+        if self.score == ACCURACY and ((self.values < 0) | (self.values > 100)).any():
             raise ValueError("an accuracy lies outside 0 to 100")
+        if np.isinf(self.values).any():
+            raise ValueError(f"a value of the {self.score.name} is infinite")
 
     @property
     def tasks(self) -> int:
         return len(self.switches) + 1
 
     @property
+    def past_tasks(self) -> int:
+        """How many of the first tasks were trained before step 0."""
+        return self.switches.count(0)
+
+    @property
     def bounds(self) -> tuple[int, ...]:
         """Task t (from 0) trains from step `bounds[t]` to step `bounds[t + 1]`."""
         return (0, *self.switches, int(self.steps[-1]))
 
+    @property
+    def magnitude(self) -> float:
+        """The size of a typical value, which sets the tolerance of ties and the decimals shown."""
+        sizes = np.abs(self.values)
+        sizes = sizes[sizes > 0]
+        return float(np.median(sizes)) if len(sizes) else 1.0
+
     def task(self, index: int) -> tuple[Steps, Values]:
-        """Return the steps at which a task was evaluated, from its start on, and its accuracies."""
-        known = ~np.isnan(self.accuracy[:, index]) & (self.steps >= self.bounds[index])
-        return self.steps[known], self.accuracy[known, index]
+        """Return the steps at which a task was evaluated, from its start on, and its values."""
+        known = ~np.isnan(self.values[:, index]) & (self.steps >= self.bounds[index])
+        return self.steps[known], self.values[known, index]
+
+    def oriented(self, index: int) -> tuple[Steps, Values]:
+        """Return a task's curve with the sign under which higher is better."""
+        steps, values = self.task(index)
+        return steps, self.score.sign * values
+
+    def later_tasks(self, index: int) -> range:
+        """Return the tasks that train after task `index`: it has a window for each."""
+        return range(max(index + 1, self.past_tasks), self.tasks)

@@ -10,8 +10,9 @@ import numpy as np
 
 from stability_gap.errors import InputError, suggest
 from stability_gap.metrics.curves import Curves, Steps, Values
+from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.metrics.sums import has_stopped, sum_over_steps
-from stability_gap.metrics.windows import FIRST_TIME, Gap, is_evaluated, measure_window
+from stability_gap.metrics.windows import FIRST_TIME, TIE, Gap, is_evaluated, measure_window
 
 VARIANTS = tuple(FIRST_TIME)
 GAP_METRICS = ("TBP", "GD", "DS", "RS")
@@ -20,14 +21,22 @@ SWING_METRICS = ("WF-10", "WF-100", "WP-10", "WP-100")
 ADDED_METRICS = ("depth", "rel-depth", "area", "anytime-ACC")  # Beyond the thesis and De Lange.
 METRICS = (*THESIS_METRICS, "WC-ACC", *SWING_METRICS, *ADDED_METRICS)
 MAIN_METRICS = (*THESIS_METRICS, *ADDED_METRICS)  # What tables show by default.
-# 1 where more is better and -1 where less is. The slopes are neither.
+# These are values of the score itself, with what people call them where that is no accuracy.
+# All others are changes, which have one direction whatever the score.
+LEVELS = {"ACC": "final", "min-ACC": "worst", "WC-ACC": "worst-case", "anytime-ACC": "anytime"}
+# 1 where more is better and -1 where less is, for an accuracy. The slopes are neither.
 DIRECTION = {
-    **dict.fromkeys(("ACC", "min-ACC", "WC-ACC", "WP-10", "WP-100", "anytime-ACC"), 1),
+    **dict.fromkeys((*LEVELS, "WP-10", "WP-100"), 1),
     **dict.fromkeys(("FORG", "TBP", "GD", "WF-10", "WF-100", "depth", "rel-depth", "area"), -1),
 }
 DECIMALS = dict.fromkeys(METRICS, 2) | {"TBP": 1, "DS": 3, "RS": 3, "rel-depth": 4, "area": 1}
+SPARSE_BIAS = (
+    "depth, GD and the worst value can miss the bottom of a gap, TBP sees a recovery late, RS and "
+    "area are interpolated, and WF and WP span more steps"
+)
 _SUFFIXES = ("", "_se", "_low", "_high", "_floor")  # Of the keys that belong to a metric.
-# GD misses a plunge if it is short of `depth` by so many points, and by this share of it.
+# GD misses a plunge if it is short of `depth` by so many points (of other scores, so many
+# percent of a typical value), and by this share of `depth`.
 _MISSED_POINTS, _MISSED_SHARE = 2, 1 / 3
 
 
@@ -37,6 +46,8 @@ class Metrics:
     windows: dict[tuple[int, int], Gap]  # By (old task, task in training), counted from 1.
     resolution: int  # The most steps between two evaluations of a task.
     floor: dict[str, float] = field(default_factory=dict)  # See `noise.measure_curves`.
+    score: Score = ACCURACY
+    magnitude: float = 1.0  # Of the score's values.
 
     @property
     def counts(self) -> dict[str, int]:
@@ -45,14 +56,37 @@ class Metrics:
         return {"windows": len(recovered), "never_recovered": recovered.count(False)}
 
     @property
+    def record(self) -> dict[str, float]:
+        """The metrics, the counts and the floors, in the order that programs get them in."""
+        return added_last(self.overall | self.counts | self.floor)
+
+    @property
     def missed_plunges(self) -> dict[tuple[int, int], Gap]:
         """The windows in which GD is far below `depth`, further than sampling noise explains."""
         noise = np.nan_to_num(self.floor.get("depth_floor", 0) - self.floor.get("GD_floor", 0))
+        least = _MISSED_POINTS if self.score.unit == "%" else _MISSED_POINTS / 100 * self.magnitude
         return {
             window: gap
             for window, gap in self.windows.items()
-            if gap.depth - gap.GD - noise >= max(_MISSED_POINTS, _MISSED_SHARE * gap.depth)
+            if gap.depth - gap.GD - noise >= max(least, _MISSED_SHARE * gap.depth)
         }
+
+
+def direction(metric: str, score: Score) -> int:
+    """Return 1 where more of a metric is better, -1 where less is, and 0 for a slope."""
+    return score.sign if metric in LEVELS else DIRECTION.get(metric, 0)
+
+
+def heading(metric: str, score: Score) -> str:
+    """Name a metric for people, to whom the ACC of a loss is its "final" value."""
+    return metric if score == ACCURACY else LEVELS.get(metric, metric)
+
+
+def decimals(metric: str, score: Score = ACCURACY, magnitude: float = 1.0) -> int:
+    """Return how many decimals to show: enough for five digits of a value of `magnitude`."""
+    if score.unit == "%" or metric in ("TBP", "rel-depth"):
+        return DECIMALS[metric]
+    return max(DECIMALS[metric] + 2 - math.floor(math.log10(magnitude)), 0)
 
 
 def checked_metrics(names: Iterable[str]) -> list[str]:
@@ -85,19 +119,21 @@ def compute_metrics(
     """
     check_variant(variant)
     bounds, count = curves.bounds, curves.tasks
-    chosen = {t: curves.task(t) for t in range(count) if tasks is None or t + 1 in tasks}
+    magnitude = curves.magnitude
+    tie = TIE if curves.score == ACCURACY else TIE * magnitude / 100
+    chosen = {t: curves.oriented(t) for t in range(count) if tasks is None or t + 1 in tasks}
     old_tasks = [t for t, (steps, _) in chosen.items() if t < count - 1 and len(steps)]
     by_task = [
         [
-            measure_window(*chosen[old], bounds[new], bounds[new + 1], variant)
-            for new in range(old + 1, count)
+            measure_window(*chosen[old], bounds[new], bounds[new + 1], variant, tie)
+            for new in curves.later_tasks(old)
         ]
         for old in old_tasks
     ]
     windows = {
-        (old + 1, new): gap
+        (old + 1, new + 1): gap.with_sign(curves.score.sign)
         for old, gaps in zip(old_tasks, by_task, strict=True)
-        for new, gap in enumerate(gaps, old + 2)
+        for new, gap in zip(curves.later_tasks(old), gaps, strict=True)
     }
     measured = all(gap.recovered is not None for gap in windows.values())
 
@@ -126,17 +162,20 @@ def compute_metrics(
     overall["rel-depth"] = over_windows("rel-depth", _mean_of_defined)
     overall["area"] = over_windows("area", _mean)
     overall["anytime-ACC"] = _anytime_accuracy(chosen, bounds, variant)
+    overall |= {name: curves.score.sign * overall[name] for name in LEVELS}
     resolution = max(int(np.diff(steps).max(initial=1)) for steps, _ in chosen.values())
-    return Metrics(overall, windows, resolution)
+    return Metrics(overall, windows, resolution, score=curves.score, magnitude=magnitude)
 
 
 def _anytime_accuracy(
     tasks: Mapping[int, tuple[Steps, Values]], bounds: Sequence[int], variant: str
 ) -> float:
-    """Average over the steps the mean accuracy on those of `tasks` that have begun by then."""
+    """Average over the steps the mean score on those of `tasks` that have begun by then."""
     begin, total = min(tasks), 0.0
     for phase in range(begin, len(bounds) - 1):
         start, end = bounds[phase], bounds[phase + 1]
+        if start == end:  # A task of the past.
+            continue
         seen = (curve for task, curve in tasks.items() if task <= phase)
         total += _mean(_sum_over_phase(*curve, start, end, variant) for curve in seen)
     return total / (bounds[-1] - bounds[begin])
@@ -159,7 +198,7 @@ def _last_value(steps: Steps, values: Values, start: int, end: int, variant: str
     A log may lack that step. Its last evaluation in the phase then stands in, unless the curve
     had stopped by then.
     """
-    exact = np.flatnonzero(steps == end - 1 + FIRST_TIME[variant])
+    exact = np.flatnonzero(steps == max(end - 1 + FIRST_TIME[variant], 0))
     if len(exact):
         return float(values[exact[0]])
     last = np.searchsorted(steps, end, side="right") - 1

@@ -14,6 +14,7 @@ import numpy as np
 
 from stability_gap.metrics.curves import Curves, Values
 from stability_gap.metrics.definitions import Metrics, compute_metrics
+from stability_gap.metrics.scores import ACCURACY
 from stability_gap.metrics.windows import Window, find_window, locate
 
 FLOORED = ("GD", "min-ACC", "TBP", "depth")
@@ -67,6 +68,7 @@ def measure_curves(
     metrics = compute_metrics(curves, variant, tasks)
     floor = dict.fromkeys(FLOORS, math.nan)
     if sampling is not None and not math.isnan(metrics.overall["GD"]):
+        assert curves.score == ACCURACY or set(sampling) == {FIXED}  # It draws right answers.
         olds = sorted({old for old, _ in metrics.windows})
         parts = [_task_floor(curves, metrics, old, sampling[old - 1], variant) for old in olds]
         floor = dict(zip(FLOORS, np.mean(parts, axis=0).tolist(), strict=True))
@@ -81,9 +83,10 @@ def _task_floor(
     min-ACC freezes the model at the task's first switch, and the others at each switch.
     """
     steps, _ = curves.task(old - 1)
-    start = metrics.windows[old, old + 1].base
+    later = [task + 1 for task in curves.later_tasks(old - 1)]
+    start = metrics.windows[old, later[0]].base
     means, lows = [], []
-    for new in range(old + 1, curves.tasks + 1):
+    for new in later:
         found = find_window(steps, curves.bounds[new - 1], curves.bounds[new], variant)
         assert found is not None  # GD is defined.
         frozen = _frozen(found[0], metrics.windows[old, new].base, sampling)
@@ -92,7 +95,8 @@ def _task_floor(
     # Shifting the repeats against each other makes the windows independent.
     lowest = np.min([np.resize(np.roll(low, i), _REPEATS) for i, low in enumerate(lows)], axis=0)
     gd, tbp, depth = (float(np.mean(column)) for column in zip(*means, strict=True))
-    return gd, max(0.0, start + lowest.mean()), tbp, depth
+    worst = start if sampling == FIXED else max(0.0, start + lowest.mean())
+    return gd, worst, tbp, depth
 
 
 def _frozen(window: Window, accuracy: float, sampling: Sampling) -> _Frozen:

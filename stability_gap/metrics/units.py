@@ -15,9 +15,9 @@ def check_percent(curves: Curves) -> None:
     if _is_loss(curves):
         raise InputError(
             "These curves look like a loss: they fall while their task trains, or rise for a while "
-            f"after a switch. The metrics need accuracies. {_OVERRIDE}"
+            f'after a switch. For a loss, pass score="loss". {_OVERRIDE}'
         )
-    top = np.nanmax(curves.accuracy, initial=0)
+    top = np.nanmax(curves.values, initial=0)
     if 0 < top <= 1:
         raise InputError(f"No accuracy is above 1. Multiply fractions by 100. {_OVERRIDE}")
     for task in range(curves.tasks):
@@ -42,7 +42,7 @@ def _is_loss(curves: Curves) -> bool:
         return False
     if len(tasks) > 1 and all(_falls_steadily(own) for own, _ in tasks):
         return True
-    if np.nanmedian(curves.accuracy) >= _TYPICAL_LOSS:
+    if np.nanmedian(curves.values) >= _TYPICAL_LOSS:
         return False
     return any(_falls(own) or _has_bump(own, later) for own, later in tasks)
 

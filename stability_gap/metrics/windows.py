@@ -1,10 +1,11 @@
 """The gap within one window: one old task's curve while one later task trains.
 
 docs/metrics.md gives the equations. Time is counted in steps from the switch, never in rows.
+Higher values are better here: a loss comes in with its sign turned.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ class Gap:
     """All NaN, and `recovered` None, for a window that was not evaluated enough."""
 
     base: float = math.nan
-    lowest: float = math.nan  # The lowest raw value.
+    lowest: float = math.nan  # The worst raw value, which for a loss is the highest.
     time_of_minimum: float = math.nan
     TBP: float = math.nan
     GD: float = math.nan
@@ -38,6 +39,10 @@ class Gap:
     def metric(self, name: str) -> float:
         """Return a metric by the name that users know, such as `rel-depth`."""
         return getattr(self, name.replace("-", "_"))
+
+    def with_sign(self, sign: int) -> "Gap":
+        """Turn the two levels of an oriented curve back into the score's own values."""
+        return replace(self, base=sign * self.base, lowest=sign * self.lowest)
 
 
 def smooth(offsets: Steps, raw: Values, length: int) -> Values:
@@ -84,36 +89,46 @@ def is_evaluated(times: Steps, length: int) -> bool:
     return bool(((times > 0) & (times < length - 1)).any()) or len(times) == length
 
 
-def find_window(steps: Steps, switch: int, end: int, variant: str) -> tuple[Window, slice] | None:
+def find_window(steps: Steps, switch: int, end: int, variant: str) -> tuple[Window, Steps] | None:
     """Find the window and the rows of its values, or None if it was not evaluated enough."""
     first, length = FIRST_TIME[variant], end - switch
     early, start, stop = np.searchsorted(steps, np.array([switch - SPAN, switch, end]) + first)
     times = steps[start:stop] - switch
-    if start == 0 or not is_evaluated(times, length):
+    if switch == 0:  # The baseline is the value before the first update.
+        baseline = np.flatnonzero(steps == 0)
+    else:
+        baseline = np.arange(max(min(early, start - 1), 0), start)
+    if not len(baseline) or not is_evaluated(times, length):
         return None
-    early = min(early, start - 1)
-    return Window(int(start - early), times, length, variant), slice(early, stop)
+    rows = np.concatenate([baseline, np.arange(start, stop)])
+    return Window(len(baseline), times, length, variant), rows
 
 
-def locate(window: Window, values: Values) -> Dips:
+def locate(window: Window, values: Values, tie: float = TIE) -> Dips:
     """Find the minimum and the recovery of each row of `values` [curves, evaluations]."""
     first = FIRST_TIME[window.variant]
     base, raw = values[:, : window.before].mean(1), values[:, window.before :]
     s = smooth(window.times - first, raw, window.length)
-    low = (s <= s.min(1, keepdims=True) + TIE).argmax(1)
-    back = (s >= base[:, None] - TIE) & (np.arange(s.shape[1]) >= low[:, None])
+    low = (s <= s.min(1, keepdims=True) + tie).argmax(1)
+    back = (s >= base[:, None] - tie) & (np.arange(s.shape[1]) >= low[:, None])
     recovered = back.any(1)
     recovery = np.where(recovered, window.times[back.argmax(1)], first + window.length - 1)
     bottom = (raw if window.variant == "thesis" else s)[np.arange(len(s)), low]
     return Dips(base, s, low, base - bottom, recovery, recovered)
 
 
-def measure_window(steps: Steps, values: Values, switch: int, end: int, variant: str) -> Gap:
+def measure_window(
+    steps: Steps, values: Values, switch: int, end: int, variant: str, tie: float = TIE
+) -> Gap:
     """Measure the gap in one task's curve while another trains from `switch` to `end`."""
     if (found := find_window(steps, switch, end, variant)) is None:
         return Gap()
+
+    def snap(difference: float) -> float:
+        return 0.0 if abs(difference) <= tie else float(difference)
+
     window, rows = found
-    dips = locate(window, values[None, rows])
+    dips = locate(window, values[None, rows], tie)
     first, times, s, low = FIRST_TIME[variant], window.times, dips.smoothed[0], dips.low[0]
     base, m, r = float(dips.base[0]), int(times[low]), int(dips.recovery[0])
     last = first + window.length - 1
@@ -122,19 +137,19 @@ def measure_window(steps: Steps, values: Values, switch: int, end: int, variant:
     until = min(e, r)
     run = x if variant == "thesis" and e <= r else until - m
     lowest = float(values[rows][window.before :].min())
-    depth = _snap(base - lowest)
+    depth = snap(base - lowest)
     return Gap(
         base=base,
         lowest=lowest,
         time_of_minimum=m,
         TBP=r,
-        GD=_snap(dips.GD[0]),
-        DS=_snap(s[low] - base) / x,
-        RS=_snap(np.interp(until, times, s) - s[low]) / run if run else math.nan,
+        GD=snap(dips.GD[0]),
+        DS=snap(s[low] - base) / x,
+        RS=snap(np.interp(until, times, s) - s[low]) / run if run else math.nan,
         recovered=bool(dips.recovered[0]),
         depth=depth,
-        rel_depth=depth / base if base else math.nan,
-        area=_area(steps, values, base, switch, end, variant),
+        rel_depth=depth / abs(base) if base else math.nan,
+        area=snap(_area(steps, values, base, switch, end, variant)),
     )
 
 
@@ -144,11 +159,9 @@ def _area(steps: Steps, values: Values, base: float, switch: int, end: int, vari
         return math.nan
     first, last = switch + FIRST_TIME[variant], end - 1 + FIRST_TIME[variant]
     # From the last evaluation before the window on. The next window's plunge must not leak in.
-    rows = slice(np.searchsorted(steps, first) - 1, np.searchsorted(steps, end, side="right"))
+    rows = slice(
+        max(np.searchsorted(steps, first) - 1, 0), np.searchsorted(steps, end, side="right")
+    )
     steps, values = steps[rows], values[rows]
     level = min(base, mean_over_steps(steps, values, *last_tenth(first, last)))
-    return _snap(sum_below(level, steps, values, first, last))
-
-
-def _snap(difference: float) -> float:
-    return 0.0 if abs(difference) <= TIE else float(difference)
+    return sum_below(level, steps, values, first, last)

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.scores import ACCURACY, Score
 
 
 def _header(tasks: int) -> str:
@@ -16,12 +17,12 @@ def to_csv(curves: Curves) -> str:
     """Write curves with the shortest digits that read back as the same floats."""
     rows = (
         ",".join([str(step), *("" if math.isnan(value) else repr(value) for value in row)])
-        for step, row in zip(curves.steps.tolist(), curves.accuracy.tolist(), strict=True)
+        for step, row in zip(curves.steps.tolist(), curves.values.tolist(), strict=True)
     )
     return "\n".join([_header(curves.tasks), *rows, ""])
 
 
-def from_csv(text: str, switches: tuple[int, ...]) -> Curves:
+def from_csv(text: str, switches: tuple[int, ...], score: Score = ACCURACY) -> Curves:
     """Read curves, or raise ValueError unless `text` is a whole file of `to_csv`."""
     header, _, body = text.partition("\n")
     if header != _header(len(switches) + 1):
@@ -33,4 +34,4 @@ def from_csv(text: str, switches: tuple[int, ...]) -> Curves:
     steps = table[:, 0]
     if not (np.abs(steps) < 2**53).all() or (steps != steps.round()).any():
         raise ValueError("a step is not a whole number")
-    return Curves(steps.astype(np.int64), table[:, 1:], switches)
+    return Curves(steps.astype(np.int64), table[:, 1:], switches, score)

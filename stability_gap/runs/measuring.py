@@ -6,6 +6,7 @@ from typing import Any
 from stability_gap.config.identity import IMPLIED, flatten
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.metrics.noise import FIXED, Sampling, measure_curves
+from stability_gap.metrics.scores import ACCURACY, score_of
 from stability_gap.runs.store import Run
 
 _MNIST = 10_000  # The test size of the runs that do not record one.
@@ -19,6 +20,8 @@ def sampling_of(record: Mapping[str, Any], tasks: int) -> list[Sampling] | None:
         return None
     if not settings["resample"] or settings.get("samples") == "all":
         return [FIXED] * tasks
+    if score_of(record["config"]) != ACCURACY:
+        return None
     try:
         samples = int(settings["samples"])
         found = [None if size is None else int(size) for size in sizes or [_MNIST] * tasks]

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,10 +13,11 @@ import numpy as np
 
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.scores import ACCURACY, score_of
 from stability_gap.runs import readings
 from stability_gap.runs.curves import from_csv
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest that this release reads.
 RECORD, CURVES, UNFINISHED, LOCK = "run.json", "curves.csv", "unfinished.json", ".lock"
 PROBES, CHECKPOINT, WEIGHTS, PLOT = "probes.csv", "checkpoint.pt", "weights.pt", "curves.png"
 
@@ -43,6 +44,14 @@ class Run:
     @property
     def diverged(self) -> bool:
         return self.record["diverged_at"] is not None
+
+
+def format_version(config: Mapping[str, Any], switches: Sequence[int] = ()) -> int:
+    """Return the oldest format that holds a run.
+
+    Earlier releases thus open all that they can, and refuse a loss instead of misreading it.
+    """
+    return 1 if score_of(config) == ACCURACY and 0 not in switches else 2
 
 
 def without_nan(value: Any) -> Any:
@@ -82,13 +91,14 @@ def read_run(folder: Path) -> Run:
     name, probes = RECORD, {}
     try:
         record = _read_record(folder)
+        score = score_of(record["config"])
         name = CURVES
         text = (folder / CURVES).read_text(encoding="utf-8-sig")
-        curves = from_csv(text, tuple(record["switches"]))
+        curves = from_csv(text, tuple(record["switches"]), score)
         if curves.steps[-1] != record["steps"]:
             raise ValueError(f"it ends at step {curves.steps[-1]}, not {record['steps']}")
-        if (found := np.isfinite(curves.accuracy).sum()) != record["evaluations"]:
-            raise ValueError(f"it has {found} accuracies, not {record['evaluations']}")
+        if (found := np.isfinite(curves.values).sum()) != record["evaluations"]:
+            raise ValueError(f"it has {found} values, not {record['evaluations']}")
         if "readings" in record:
             name = PROBES
             probes = readings.from_csv((folder / PROBES).read_text(encoding="utf-8-sig"))

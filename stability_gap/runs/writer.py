@@ -13,8 +13,9 @@ from filelock import FileLock, Timeout
 from stability_gap.errors import InputError, describe
 from stability_gap.metrics.arrays import window_records
 from stability_gap.metrics.curves import Curves
-from stability_gap.metrics.definitions import VARIANTS, added_last
+from stability_gap.metrics.definitions import VARIANTS
 from stability_gap.metrics.noise import measure_curves
+from stability_gap.metrics.scores import score_of
 from stability_gap.runs import readings, store
 from stability_gap.runs.curves import to_csv
 from stability_gap.runs.measuring import sampling_of
@@ -94,11 +95,12 @@ class RunWriter:
         weights: bytes | None = None,
     ) -> None:
         """Store the run, with its metrics for whoever opens run.json."""
+        assert curves.score == score_of(self._config)
         files: dict[str, str | bytes] = {store.CURVES: to_csv(curves)}
         content: dict[str, Any] = {
             "switches": curves.switches,
             "steps": int(curves.steps[-1]),
-            "evaluations": int(np.isfinite(curves.accuracy).sum()),
+            "evaluations": int(np.isfinite(curves.values).sum()),
         }
         if probes:
             content["readings"] = readings.count(probes)
@@ -165,13 +167,12 @@ def _metrics(curves: Curves, record: Mapping[str, Any]) -> dict[str, Any]:
     sampling = sampling_of(record, curves.tasks)
     metrics = {variant: measure_curves(curves, sampling, variant) for variant in VARIANTS}
     return {
-        "metrics": {
-            variant: added_last(m.overall | m.counts | m.floor) for variant, m in metrics.items()
-        },
+        "metrics": {variant: m.record for variant, m in metrics.items()},
         "windows": {variant: window_records(m) for variant, m in metrics.items()},
     }
 
 
 def _to_json(content: Mapping[str, Any]) -> str:
-    versioned = {"format_version": store.FORMAT_VERSION, **store.without_nan(content)}
+    version = store.format_version(content["config"], content.get("switches", ()))
+    versioned = {"format_version": version, **store.without_nan(content)}
     return json.dumps(versioned, indent=1, allow_nan=False) + "\n"

@@ -15,7 +15,6 @@ from torch import nn
 from stability_gap.analysis.frames import load_curves
 from stability_gap.config.composer import compose
 from stability_gap.errors import InputError, RunWarning
-from stability_gap.metrics.definitions import added_last
 from stability_gap.models.copying import eval_copy
 from stability_gap.runs import store
 from stability_gap.runs.measuring import measure_run
@@ -45,11 +44,8 @@ class RunResult:
 
     def __init__(self, job: Job, stored: store.Run) -> None:
         self._job, self._stored = job, stored
-        metrics = measure_run(stored)
         self.folder: Path = stored.folder
-        self.metrics: dict[str, float] = added_last(
-            metrics.overall | metrics.counts | metrics.floor
-        )
+        self.metrics: dict[str, float] = measure_run(stored).record
         self.diverged: bool = stored.diverged
         self.trained: bool = job.result is not None
         with warnings.catch_warnings(action="ignore", category=RunWarning):
@@ -131,7 +127,7 @@ def _load_stored_weights(experiment: Experiment, stored: store.Run) -> bool:
     picks = [schedule.images(seed, step, task) for task in schedule.tasks_at(step)]
     with torch_settings(experiment.training_threads, experiment.device), torch.no_grad():
         correct = experiment.engine.correct(eval_copy(experiment.model), picks).cpu().numpy()
-    expected = stored.curves.accuracy[-1] / 100 * schedule.samples
+    expected = stored.curves.values[-1] / 100 * schedule.samples
     return bool((abs(correct - expected) < 1.5).all())  # Another CPU may tip one image over.
 
 

@@ -50,7 +50,7 @@ def collect_result(experiment: Experiment, losses: Tensor, correct: Tensor) -> T
     curves = experiment.schedule.curves(correct)
     weights = torch.cat([p.detach().flatten().float().cpu() for p in experiment.model.parameters()])
     labels = [task.test.labels.cpu().numpy() for task in experiment.tasks]
-    trust_loss = _starts_as_a_guess(experiment, losses) or guesses(curves.accuracy[-1], labels)
+    trust_loss = _starts_as_a_guess(experiment, losses) or guesses(curves.values[-1], labels)
     record = conditions(experiment) | Record(
         diverged_at=diverged_at(losses.cpu().numpy(), bool(weights.isfinite().all()), trust_loss),
         test_sizes=list(experiment.schedule.sizes),

@@ -31,7 +31,7 @@ def assert_like_plain_pytorch(run, *overrides):
     start = flat(run.model)
     ours, plain = trained(run), small_run(*overrides, "accelerate=false")
     assert (flat(ours.model) - flat(plain.model)).norm() < 1e-3 * (flat(plain.model) - start).norm()
-    np.testing.assert_allclose(ours.curves.accuracy, plain.curves.accuracy, atol=1.01)
+    np.testing.assert_allclose(ours.curves.values, plain.curves.values, atol=1.01)
     return ours
 
 
@@ -72,7 +72,7 @@ def test_an_altered_perceptron_trains_as_in_a_loop_by_hand(how, reason):
         guesses = model(as_inputs(task.test.take(torch.arange(100)))).argmax(1)
         expected.append(int((guesses == task.test.labels).sum()))
     assert reason in run.fallback
-    assert trained(run).curves.accuracy[1:, 0].tolist() == expected
+    assert trained(run).curves.values[1:, 0].tolist() == expected
     torch.testing.assert_close(flat(run.model), flat(model))
 
 
@@ -110,7 +110,7 @@ def test_a_model_that_is_hooked_during_the_run_is_trained_and_measured_as_it_the
     given = *TWO, *more, "+hooks.a._target_=targets.Silence", "+hooks.a.task=2", "probe=loss"
     result = assert_like_plain_pytorch(small(*given, "threads=2").prepare(), *given)
     assert "hooks since the run began" in result.record["fallback"]
-    assert (result.curves.accuracy[5:] == 10).all()  # The share of class 0.
+    assert (result.curves.values[5:] == 10).all()  # The share of class 0.
     assert result.readings["loss"]["task 1"][8] == pytest.approx(np.log(10))
 
 

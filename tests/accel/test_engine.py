@@ -116,7 +116,7 @@ def test_both_engines_give_the_same_curves(settings):
         trained(experiment(*settings, f"eval.engine={e}")) for e in ("auto", "reference")
     )
     assert (ours.record["engine"], theirs.record["engine"]) == ("tuned", "reference")
-    np.testing.assert_array_equal(ours.curves.accuracy, theirs.curves.accuracy)
+    np.testing.assert_array_equal(ours.curves.values, theirs.curves.values)
 
 
 def test_a_run_imports_no_compiler(tmp_path):

@@ -26,11 +26,11 @@ def gap(depth=10.0, final=90.0):
 
 
 def thinned(curves, steps):
-    return Curves(curves.steps[steps], curves.accuracy[steps], curves.switches)
+    return Curves(curves.steps[steps], curves.values[steps], curves.switches)
 
 
 def first_task_only(curves):
-    return Curves(curves.steps, curves.accuracy * [1, np.nan], curves.switches)
+    return Curves(curves.steps, curves.values * [1, np.nan], curves.switches)
 
 
 def log(name="a", **settings):

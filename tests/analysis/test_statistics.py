@@ -50,15 +50,15 @@ def test_the_floor_is_what_frozen_models_show(level, samples, size, every, varia
 def test_a_frozen_network_on_fixed_images_has_no_gap(fixed):
     curves = trained(experiment("optimizer.lr=0", fixed)).curves
     metrics = measure_curves(curves, [Sampling(1, 1)] * 2, "thesis")
-    assert [metrics.overall[m] for m in FLOORED] == [0, curves.accuracy[0, 0], 0, 0]
-    assert list(metrics.floor.values()) == pytest.approx([0, curves.accuracy[0, 0], 0, 0])
+    assert [metrics.overall[m] for m in FLOORED] == [0, curves.values[0, 0], 0, 0]
+    assert list(metrics.floor.values()) == pytest.approx([0, curves.values[0, 0], 0, 0])
 
 
 def test_the_control_trains_on_no_new_data():
     whole = ("eval.samples=all", "eval.engine=reference")
     control = trained(experiment("scenario.control=true", *whole)).curves
     unrotated = trained(experiment("scenario.angles=[0,0]", *whole)).curves
-    np.testing.assert_array_equal(control.accuracy, unrotated.accuracy)
+    np.testing.assert_array_equal(control.values, unrotated.values)
 
 
 def test_the_aggregator_shows_the_floor(call, tmp_path):

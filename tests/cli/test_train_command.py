@@ -51,8 +51,8 @@ def test_unusual_settings_work(call, tmp_path, overrides):
     scenario = run.config["scenario"]
     assert run.config == config(*TINY, *overrides)
     assert run.record["steps"] == len(scenario["angles"]) * scenario["steps_per_task"]
-    assert run.curves.accuracy.shape == (run.record["steps"] + 1, len(scenario["angles"]))
-    assert np.isfinite(run.curves.accuracy[-1]).all()
+    assert run.curves.values.shape == (run.record["steps"] + 1, len(scenario["angles"]))
+    assert np.isfinite(run.curves.values[-1]).all()
 
 
 def test_a_diverged_run_says_so(call, tmp_path):

@@ -263,7 +263,7 @@ def test_drawings_on_a_transparent_ground_are_learnt(tmp_path, call):
     done = call(train.main, *given, "data=folder", "data.path=images")
     assert done.status == 0, done.err
     (folder,) = store.find_runs([tmp_path / "outputs"])
-    assert store.read_run(folder).curves.accuracy[-1].tolist() == [100, 100]
+    assert store.read_run(folder).curves.values[-1].tolist() == [100, 100]
 
 
 def test_the_digest_needs_no_torch(tmp_path):

@@ -36,7 +36,7 @@ def test_a_mean_is_taken_and_its_spread_is_not(mean, spread):
     name = save(table(np.c_[NOISE[:, 0], TRUTH[:, 0]], spread, mean))
     run = read(name, switches=(12, 24), partial=True)
     assert run.reading.columns == (mean,)
-    assert run.curves.accuracy[:, 0].tolist() == TRUTH[:, 0].tolist()
+    assert run.curves.values[:, 0].tolist() == TRUTH[:, 0].tolist()
 
 
 @pytest.mark.parametrize(

@@ -167,6 +167,6 @@ def test_a_cut_line_is_mentioned(notes):
 def test_our_own_files_are_in_percent_however_low():
     log = frame(seen_only=True) / [1, 100, 100, 100]
     run = read(save_partial(log.to_csv(index=False)))
-    assert (run.reading.unit, run.curves.accuracy[-1, 0]) == ("percent", 0.93)
+    assert (run.reading.unit, run.curves.values[-1, 0]) == ("percent", 0.93)
     Path("run/unfinished.json").unlink()
     assert read("run/partial.csv").reading.unit == "fraction"

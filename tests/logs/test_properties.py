@@ -109,7 +109,7 @@ def test_any_curves_come_back_from_any_layout(layout, run):
         score = "accuracy" if layout == "array" else None  # It has no names, and these may fall.
         (found,) = read_runs([path], Choices(switches=switches, score=score))
     assert found.curves.steps.tolist() == log.step.tolist()
-    np.testing.assert_allclose(found.curves.accuracy, log.drop(columns="step"), atol=1e-9)
+    np.testing.assert_allclose(found.curves.values, log.drop(columns="step"), atol=1e-9)
 
 
 SPELLINGS = {
@@ -143,7 +143,7 @@ def test_no_shuffling_or_renaming_changes_the_curves_unsaid(data):
     said = " ".join(choices.notes)
     if run.curves.steps.tolist() != list(range(37)):
         assert "--step-column" in said
-    elif not (np.isnan(run.curves.accuracy) | (run.curves.accuracy == TRUTH)).all():
+    elif not (np.isnan(run.curves.values) | (run.curves.values == TRUTH)).all():
         assert "comes before" in said
     else:
         assert len(run.reading.columns) == 3

@@ -58,7 +58,7 @@ def read(*paths, **flags):
 def true_steps(run):
     """Check that each value sits at the update that it belongs to, and return task 1's steps."""
     curves = run.curves
-    known = ~np.isnan(curves.accuracy)
+    known = ~np.isnan(curves.values)
     truth = TRUTH[curves.steps, : curves.tasks]
-    np.testing.assert_allclose(curves.accuracy[known], truth[known], atol=1e-9)
+    np.testing.assert_allclose(curves.values[known], truth[known], atol=1e-9)
     return curves.steps[known[:, 0]].tolist()

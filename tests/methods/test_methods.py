@@ -169,5 +169,5 @@ def test_every_method_trains_the_first_task_alike_and_replay_remembers_it():
     schedule = "scenario=split_class", "scenario.tasks=2", "scenario.steps_per_task=30"
     names = ("finetune", "joint", "replay", "gem", "agem", "ewc", "lwf")
     runs = {n: small_run(f"method={n}", *schedule, "model.hidden=[20]") for n in names}
-    assert len({run.curves.accuracy[:31].tobytes() for run in runs.values()}) == 1
-    assert runs["finetune"].curves.accuracy[-1, 0] < 30 < 90 < runs["replay"].curves.accuracy[-1, 0]
+    assert len({run.curves.values[:31].tobytes() for run in runs.values()}) == 1
+    assert runs["finetune"].curves.values[-1, 0] < 30 < 90 < runs["replay"].curves.values[-1, 0]

@@ -122,9 +122,9 @@ def test_the_metrics_of_one_task():
 
 def test_new_keys_come_after_the_released_ones():
     curves = two_tasks([80] * 20)
-    keys = list(gap_metrics(curves.accuracy, [20]))
+    keys = list(gap_metrics(curves.values, [20]))
     assert keys[11:15] == ["WP-100", "windows", "never_recovered", "depth"]
-    assert list(window_metrics(curves.accuracy, [20])[0])[9:] == [
+    assert list(window_metrics(curves.values, [20])[0])[9:] == [
         *("recovered", "depth", "rel-depth", "area")
     ]
 

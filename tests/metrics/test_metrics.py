@@ -95,7 +95,7 @@ def test_rising_curve_has_a_negative_depth():
 
 
 def keep(curves, steps):
-    return Curves(curves.steps[steps], curves.accuracy[steps], curves.switches)
+    return Curves(curves.steps[steps], curves.values[steps], curves.switches)
 
 
 @both_variants
@@ -186,7 +186,7 @@ def test_agrees_with_a_plain_implementation(variant, curves):
 @given(runs(), st.floats(-30, 30))
 def test_a_shift_moves_the_accuracies_and_nothing_else(variant, curves, shift):
     before = compute_metrics(curves, variant)
-    after = compute_metrics(Curves(curves.steps, curves.accuracy + shift, curves.switches), variant)
+    after = compute_metrics(Curves(curves.steps, curves.values + shift, curves.switches), variant)
     for name in set(METRICS) - {"rel-depth"}:
         expected = before.overall[name] + shift * name.endswith("ACC")
         assert after.overall[name] == pytest.approx(expected, abs=1e-8, nan_ok=True)

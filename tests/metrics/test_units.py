@@ -16,7 +16,7 @@ BUMP = np.where(TIME >= 50, (TIME - 50) / 5 * np.exp(1 - (TIME - 50) / 5), 0)  #
 def learning(start, end, dip=0.0):
     """Two tasks that go from `start` to `end`. The first then moves by `dip` for a while."""
     curve = end + (start - end) * np.exp(-TIME / 8)
-    return curves_of(curve + dip * BUMP, curve[:51], switches=[50]).accuracy
+    return curves_of(curve + dip * BUMP, curve[:51], switches=[50]).values
 
 
 def jittered(accuracy, share):
@@ -42,7 +42,7 @@ ACCURACIES = {
     "guessing": jittered(learning(10, 10), 0.05),
     "a trained model that collapses": curves_of(
         [95, 40, *[10] * 99], [10] * 51, switches=[50]
-    ).accuracy,
+    ).values,
     "backward transfer": learning(10, 70, 15),
 }
 

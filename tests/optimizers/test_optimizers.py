@@ -200,4 +200,4 @@ def test_the_evaluated_weights(settings, decay, in_training, evaluated):
 def test_an_average_changes_the_curves_but_not_the_training():
     plain, averaged = (small_run(f"eval.average={d}") for d in ("null", 0.9))
     assert plain.record["weights_sha256"] == averaged.record["weights_sha256"]
-    assert (plain.curves.accuracy[-1] != averaged.curves.accuracy[-1]).any()
+    assert (plain.curves.values[-1] != averaged.curves.values[-1]).any()

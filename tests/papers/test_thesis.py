@@ -47,8 +47,8 @@ def test_todays_training_begins_as_the_stored_run_does(results, call, tmp_path, 
     assert call(main, f"optimizer={name}", "scenario.steps_per_task=[20,1,1,1]").status == 0
     (folder,) = store.find_runs([tmp_path])
     stored = store.read_run(results.benchmark[CHOSEN[name]].runs[0].folder)
-    today = store.read_run(folder).curves.accuracy[:21, 0]
-    assert today == pytest.approx(stored.curves.accuracy[:21, 0], abs=0.2)
+    today = store.read_run(folder).curves.values[:21, 0]
+    assert today == pytest.approx(stored.curves.values[:21, 0], abs=0.2)
 
 
 def test_a_whole_run_of_today_lands_where_the_thesis_says(call, tmp_path):

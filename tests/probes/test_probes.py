@@ -97,7 +97,7 @@ def test_no_probe_changes_the_run(settings):
     shared = settings, "scenario.angles=[0,50]", "+data.size=28", "model.hidden=[8]"
     plain, probed = (small_run(*shared, *more) for more in ([], ["probe=all"]))
     assert plain.record["weights_sha256"] == probed.record["weights_sha256"]
-    assert plain.curves.accuracy.tobytes() == probed.curves.accuracy.tobytes()
+    assert plain.curves.values.tobytes() == probed.curves.values.tobytes()
     assert plain.readings == {} and len(probed.readings) == 6 and all(probed.readings.values())
 
 

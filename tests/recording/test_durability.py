@@ -151,12 +151,12 @@ def test_a_full_disk_at_close_keeps_both_runs_and_close_works_again(tmp_path, mo
         fill_disk(patch)
         with pytest.raises(OSError, match="No space left"), new:
             pass
-    assert store.read_run(old.folder).curves.accuracy[-1] == 20
+    assert store.read_run(old.folder).curves.values[-1] == 20
     with pytest.raises(InputError, match="closed"):
         new.step()
     model.percent.fill_(0)
     new.close()
-    assert store.read_run(new.folder).curves.accuracy[-2:, 0].tolist() == [50, 60]
+    assert store.read_run(new.folder).curves.values[-2:, 0].tolist() == [50, 60]
 
 
 def test_a_full_disk_does_not_hide_the_loops_own_error(tmp_path, monkeypatch):

@@ -91,7 +91,7 @@ CHANGES = {
 def test_a_change_between_tasks_does_not_reach_back_into_the_old_task(tmp_path, change):
     curves, expected = record(tmp_path, net(), CHANGES[change], every=5)
     assert curves.steps.tolist() == [0, 5, 7, 8, 10, 15, 16]
-    np.testing.assert_array_equal(curves.accuracy[:, 0], expected[curves.steps])
+    np.testing.assert_array_equal(curves.values[:, 0], expected[curves.steps])
 
 
 def hook_into_attribute(model):
@@ -106,7 +106,7 @@ def hook_into_attribute(model):
 def test_pruned_hooked_and_normed_models(tmp_path, kind, every):
     (CHANGES | {"shared list": hook_into_attribute})[kind](model := net())
     curves, expected = record(tmp_path, model, every=every)
-    np.testing.assert_array_equal(curves.accuracy[:, 0], expected[curves.steps])
+    np.testing.assert_array_equal(curves.values[:, 0], expected[curves.steps])
     assert len(set(expected)) > 5
 
 

@@ -134,13 +134,13 @@ def record(folder, form=FORMS["tensors"], lengths=(7, 5, 6), **options):
 def test_every_form_of_test_data_gives_each_steps_accuracy(tmp_path, form):
     run, expected = record(tmp_path, FORMS[form])
     assert run.curves.switches == (7, 12)
-    np.testing.assert_array_equal(run.curves.accuracy, expected)
+    np.testing.assert_array_equal(run.curves.values, expected)
 
 
 def test_sparse_recording_keeps_the_last_two_steps_of_each_task(tmp_path):
     run, expected = record(tmp_path, every=5)
     assert run.curves.steps.tolist() == [0, 5, 6, 7, 10, 11, 12, 15, 17, 18]
-    np.testing.assert_array_equal(run.curves.accuracy, expected[run.curves.steps])
+    np.testing.assert_array_equal(run.curves.values, expected[run.curves.steps])
 
 
 @pytest.mark.parametrize("form", ["tensors", "dataset", "iterable dataset"])
@@ -148,7 +148,7 @@ def test_a_subset_is_the_same_for_every_form(tmp_path, form):
     run, _ = record(tmp_path / "a", FORMS[form], samples=10)
     other, _ = record(tmp_path / "b", FORMS["batches"], samples=10)
     assert run.record["test_sizes"] == [10, 10, 10]
-    np.testing.assert_array_equal(run.curves.accuracy, other.curves.accuracy)
+    np.testing.assert_array_equal(run.curves.values, other.curves.values)
 
 
 def test_recorded_runs_pool_by_name_and_settings(tmp_path):
@@ -197,7 +197,7 @@ def test_a_forward_function_gets_the_task_and_nested_inputs(tmp_path):
         for _ in range(2):
             recorder.start_task([({"x": inputs, "answer": labels}, labels)])
             recorder.step()
-    assert store.read_run(recorder.folder).curves.accuracy[-1].tolist() == [0, 100]
+    assert store.read_run(recorder.folder).curves.values[-1].tolist() == [0, 100]
 
 
 def test_divergence_is_recorded(tmp_path):
@@ -258,5 +258,5 @@ def test_the_examples_record_a_run(tmp_path, monkeypatch, capsys, script, size, 
     curves = store.read_run(folder).curves
     assert curves.bounds == bounds
     assert len(curves.steps) == 61
-    assert curves.accuracy[0, 0] < 25 < 65 < curves.accuracy[-1, 0]
+    assert curves.values[0, 0] < 25 < 65 < curves.values[-1, 0]
     assert "gap depth" in capsys.readouterr().out

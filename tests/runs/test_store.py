@@ -18,7 +18,7 @@ from stability_gap.runs.curves import from_csv, to_csv
 @given(st.lists(st.floats(0, 100), min_size=5, max_size=30))
 def test_curves_are_stored_losslessly(values):
     curves = curves_of(values, values[1:], values[2:], values[3:], switches=[1, 2, 3])
-    np.testing.assert_array_equal(from_csv(to_csv(curves), (1, 2, 3)).accuracy, curves.accuracy)
+    np.testing.assert_array_equal(from_csv(to_csv(curves), (1, 2, 3)).values, curves.values)
 
 
 def test_csv_layout():
@@ -110,10 +110,10 @@ def test_edited_curves_are_damaged(tmp_path, old, new):
 
 def test_windows_line_ends_and_a_byte_order_mark_are_read(tmp_path):
     folder = fake_run(tmp_path)
-    expected = store.read_run(folder).curves.accuracy
+    expected = store.read_run(folder).curves.values
     for path in folder.iterdir():
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    np.testing.assert_array_equal(store.read_run(folder).curves.accuracy, expected)
+    np.testing.assert_array_equal(store.read_run(folder).curves.values, expected)
 
 
 @pytest.mark.parametrize("writes_that_fit", [0, 1, 2])
@@ -147,7 +147,7 @@ def test_a_damaged_run_is_set_aside_and_redone(call, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 2}, "upgrade stability-gap"), ({"config": {}}, "other settings")],
+    [({"format_version": 3}, "upgrade stability-gap"), ({"config": {}}, "other settings")],
 )
 def test_a_foreign_run_is_never_replaced(call, tmp_path, change, message):
     path = fake_run(tmp_path / "outputs", overrides=TINY) / store.RECORD
@@ -163,7 +163,7 @@ def test_samples_with_probes_and_from_elsewhere_open():
     assert [folder_name(run.config) for run in (logged, recorded, probed)] == [
         f.name for f in folders
     ]
-    assert (logged.config["source"], logged.curves.accuracy[-1].tolist()) == ("log", [95, 81])
+    assert (logged.config["source"], logged.curves.values[-1].tolist()) == ("log", [95, 81])
     assert (recorded.config["source"], recorded.curves.switches) == ("recorder", (3,))
     assert list(probed.probes["update"]["effective step size"].values()) == pytest.approx(
         [0.1] * 4, rel=1e-3

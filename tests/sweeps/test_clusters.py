@@ -36,7 +36,7 @@ def assert_like_local_runs(root, count):
     for run in runs:
         same = f"optimizer.lr={run.config['optimizer']['lr']}", f"seed={run.config['seed']}"
         local = trained(experiment("optimizer._target_=targets.Closed", *same, "threads=1"))
-        np.testing.assert_array_equal(run.curves.accuracy, local.curves.accuracy)
+        np.testing.assert_array_equal(run.curves.values, local.curves.values)
         assert run.record["weights_sha256"] == local.record["weights_sha256"]
     return runs
 

@@ -135,7 +135,7 @@ def test_a_killed_sweep_takes_its_workers_along_and_resumes(call, tmp_path):
     assert before.items() < records(tmp_path).items()
     (folder,) = tmp_path.glob("outputs/sgd_lr0.2*")
     alone = trained(experiment(TROUBLED[-1], "optimizer.lr=0.2", "threads=1")).curves
-    np.testing.assert_array_equal(store.read_run(folder).curves.accuracy, alone.accuracy)
+    np.testing.assert_array_equal(store.read_run(folder).curves.values, alone.values)
 
 
 def test_a_sweep_killed_while_its_workers_start_leaves_none(tmp_path):

@@ -42,10 +42,10 @@ def test_an_unchanged_branch_is_the_unbroken_run_and_reuses_the_trunk(tmp_path, 
     same = stored(tmp_path, *more, "branch.task=3")
     assert updates == [9, 10, 11, 12]
     assert same.record["weights_sha256"] == unbroken.record["weights_sha256"]
-    assert same.curves.accuracy.tobytes() == unbroken.curves.accuracy.tobytes()
+    assert same.curves.values.tobytes() == unbroken.curves.values.tobytes()
     assert same.probes == unbroken.probes
     assert other.record["weights_sha256"] != unbroken.record["weights_sha256"]
-    np.testing.assert_array_equal(other.curves.accuracy[:9], unbroken.curves.accuracy[:9])
+    np.testing.assert_array_equal(other.curves.values[:9], unbroken.curves.values[:9])
 
 
 def test_overwrite_trains_the_trunk_again(tmp_path, updates):

@@ -37,7 +37,7 @@ def test_a_killed_run_resumes_to_the_unbroken_one(call, tmp_path):
     assert "resumed from its checkpoint" in call(train.main, *arguments).out
     (folder,) = store.find_runs([tmp_path])
     unbroken = trained(experiment(*arguments)).curves
-    np.testing.assert_array_equal(store.read_run(folder).curves.accuracy, unbroken.accuracy)
+    np.testing.assert_array_equal(store.read_run(folder).curves.values, unbroken.values)
 
 
 SAMPLE = ROOT / "tests" / "samples" / "checkpoint_1" / store.CHECKPOINT
@@ -54,7 +54,7 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     planted(tmp_path)
     run, unbroken = stored(tmp_path, *SAMPLED), small_run(*BASE, *SAMPLED)
     assert run.record["resumed_at"] == 6
-    np.testing.assert_allclose(run.curves.accuracy, unbroken.curves.accuracy, atol=1.01)
+    np.testing.assert_allclose(run.curves.values, unbroken.curves.values, atol=1.01)
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-99], lambda b: b[:9000] + b"?" * 400 + b[9400:]])

@@ -65,7 +65,7 @@ def test_the_contract(tmp_path, case):
     last = torch.cat([p.detach().flatten() for p in whole.model.parameters()])
     assert last.isfinite().all() and not torch.equal(first, last)
     assert result.curves.bounds == (0, 4, 8, 12)
-    assert np.isfinite(result.curves.accuracy).sum(0).tolist() == [13, 9, 5]
+    assert np.isfinite(result.curves.values).sum(0).tolist() == [13, 9, 5]
 
     job = small(*CASES[case], f"output_dir={tmp_path}", "eval.every=3", "checkpoint_every=2")
     for step in (5, 7):  # The checkpoints lie at a switch, and within a task.
@@ -73,7 +73,7 @@ def test_the_contract(tmp_path, case):
     run = job.run(job.prepare(), lambda step: None)
     assert run.record["resumed_at"] == 6
     assert run.record["weights_sha256"] == result.record["weights_sha256"]
-    np.testing.assert_array_equal(run.curves.accuracy, result.curves.accuracy[run.curves.steps])
+    np.testing.assert_array_equal(run.curves.values, result.curves.values[run.curves.steps])
     assert run.probes == result.readings
     assert not (run.folder / store.CHECKPOINT).exists()
 
@@ -84,7 +84,7 @@ def test_the_contract(tmp_path, case):
 def test_each_part_learns_its_first_task(case):
     longer = "scenario.steps_per_task=[80,1,1]", "eval.every=80"
     curves = small_run(*ALONE[case], *longer).curves
-    assert curves.accuracy[curves.steps == 80, 0] > curves.accuracy[0, 0] + 20
+    assert curves.values[curves.steps == 80, 0] > curves.values[0, 0] + 20
 
 
 @pytest.mark.parametrize(("model", "size"), [("resnet18", 1_094_750), ("cnn", 268_650)])
@@ -101,7 +101,7 @@ def test_a_task_incremental_model_chooses_among_the_tasks_classes(engine):
     for task, data in enumerate(run.tasks):
         logits = run.model(data.test.pixels / 255)[:, 2 * task : 2 * task + 2]
         right = logits.argmax(1) + 2 * task == data.test.labels
-        assert curves.accuracy[-1, task] == 100 * right.sum() / 20
+        assert curves.values[-1, task] == 100 * right.sum() / 20
 
 
 def test_inputs_can_be_standardised():

@@ -53,7 +53,7 @@ def observe(folder):
     (found,) = store.find_runs([folder])
     run = store.read_run(found)
     losses = [value for series in run.probes["loss"].values() for value in series.values()]
-    accuracy = run.curves.accuracy[np.isfinite(run.curves.accuracy)]
+    accuracy = run.curves.values[np.isfinite(run.curves.values)]
     return {"name": found.name, "losses": np.round(losses, 6).tolist(), "accuracy": list(accuracy)}
 
 

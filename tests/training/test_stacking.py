@@ -44,7 +44,7 @@ def test_each_seed_of_a_stack_is_its_single_run(settings, device):
         start, expected = flat(single), trained(single).curves
         assert (flat(run) - flat(single)).norm() < 1e-2 * (flat(single) - start).norm()
         np.testing.assert_array_equal(result.curves.steps, expected.steps)
-        differing = ~np.isclose(result.curves.accuracy, expected.accuracy, equal_nan=True)
+        differing = ~np.isclose(result.curves.values, expected.values, equal_nan=True)
         assert differing.sum() <= 1  # Sums round otherwise, which can tip an image over.
 
 

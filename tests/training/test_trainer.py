@@ -58,7 +58,7 @@ def test_a_run_is_the_protocol_in_plain_pytorch(name):
         optimizer.step()
     evaluate(6)
 
-    np.testing.assert_array_equal(trained(run).curves.accuracy, expected)
+    np.testing.assert_array_equal(trained(run).curves.values, expected)
     assert (flat(run.model) - flat(model)).norm() < 1e-3 * (flat(model) - start).norm()
 
 
@@ -76,7 +76,7 @@ def test_measuring_never_changes_the_weights(model):
 
 def test_a_seed_fixes_the_run():
     first, again, other = (trained(experiment(f"seed={seed}")) for seed in (3, 3, 4))
-    np.testing.assert_array_equal(first.curves.accuracy, again.curves.accuracy)
+    np.testing.assert_array_equal(first.curves.values, again.curves.values)
     assert weights(first) == weights(again) != weights(other)
 
 
@@ -84,7 +84,7 @@ def test_helper_threads_change_nothing():
     one, four = experiment("threads=1"), experiment("threads=4")
     if one.fallback:
         pytest.skip("without the kernels, training itself runs on several threads")
-    np.testing.assert_array_equal(trained(one).curves.accuracy, trained(four).curves.accuracy)
+    np.testing.assert_array_equal(trained(one).curves.values, trained(four).curves.values)
     assert torch.equal(flat(one.model), flat(four.model))
 
 
@@ -100,7 +100,7 @@ def test_init_seed_pins_the_weights_and_nothing_else():
 def test_a_sparse_curve_is_a_subset_of_the_dense_one():
     dense, sparse = (trained(experiment(f"eval.every={every}")).curves for every in (1, 4))
     assert sparse.steps.tolist() == [0, 4, 5, 6, 8, 11, 12]
-    np.testing.assert_array_equal(sparse.accuracy, dense.accuracy[sparse.steps])
+    np.testing.assert_array_equal(sparse.values, dense.values[sparse.steps])
 
 
 @pytest.mark.parametrize(
@@ -123,13 +123,13 @@ def test_divergence(losses, finite, expected):
 def test_a_loss_with_an_offset_or_a_penalty_is_no_divergence(offset):
     shifted = "method._target_=targets.Shifted", f"+method.offset={offset}"
     result = small_run(*shifted, "scenario.angles=[0,50]", "scenario.steps_per_task=30")
-    assert result.curves.accuracy[-1, 1] > 90
+    assert result.curves.values[-1, 1] > 90
     assert result.record["diverged_at"] is None
 
 
 def test_a_method_with_its_own_loss_can_still_diverge():
     result = small_run("method=lwf", "optimizer.lr=30", "scenario.steps_per_task=10")
-    assert result.curves.accuracy[-1].max() < 15
+    assert result.curves.values[-1].max() < 15
     assert result.record["diverged_at"] is not None
 
 
@@ -138,7 +138,7 @@ def test_a_gpu_run_tracks_the_cpu_run(device):
     if not getattr(torch, device).is_available():
         pytest.skip(f"no {device} device")
     cpu, gpu = (trained(experiment(f"device={name}")).curves for name in ("cpu", device))
-    np.testing.assert_allclose(gpu.accuracy, cpu.accuracy, atol=1.01)
+    np.testing.assert_allclose(gpu.values, cpu.values, atol=1.01)
 
 
 def test_evaluation_does_not_reach_what_a_methods_hook_collects():

@@ -36,7 +36,7 @@ def momentum(root: Path) -> Section:
             label=f"momentum {mu}",
         )
         runs = study.runs(groups[0.3, mu])
-        mean = np.mean([run.curves.accuracy[:, 0] for run in runs], axis=0)
+        mean = np.mean([run.curves.values[:, 0] for run in runs], axis=0)
         curves.plot(
             runs[0].curves.steps[SWITCH - 20 :], mean[SWITCH - 20 :], color=colour, linewidth=1
         )
@@ -82,7 +82,7 @@ def moments(root: Path) -> Section:
     steps = list(range(SWITCH - 5, SWITCH + 51))
     for (name, group), colour in zip(groups.items(), PALETTE, strict=True):
         runs = study.runs(group)
-        accuracy = np.mean([run.curves.accuracy[steps, 0] for run in runs], axis=0)
+        accuracy = np.mean([run.curves.values[steps, 0] for run in runs], axis=0)
         sizes = [[run.probes["update"]["all layers"][step] for step in steps] for run in runs]
         curves.plot(steps, accuracy, color=colour, linewidth=1, label=name)
         lengths.plot(steps, np.mean(sizes, axis=0), color=colour, linewidth=1)

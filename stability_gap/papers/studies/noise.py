@@ -33,9 +33,9 @@ def _with_noise(study: Study, group: Measured) -> dict[str, float]:
     """Return the mean metrics of whole-set curves with sampling noise simulated on top."""
     rng, found = np.random.default_rng(0), []
     for run in study.runs(group):
-        known = ~np.isnan(run.curves.accuracy)
+        known = ~np.isnan(run.curves.values)
         for _ in range(REPEATS):
-            noisy = run.curves.accuracy.copy()
+            noisy = run.curves.values.copy()
             noisy[known] = SAMPLING.draw(noisy[known], (known.sum(),), rng)
             found.append(compute_metrics(Curves(run.curves.steps, noisy, run.curves.switches)))
     return {name: float(np.mean([m.overall[name] for m in found])) for name in FLOORED}
@@ -48,8 +48,8 @@ def _spread(sampled: Study, whole: Study) -> str:
         for noisy, exact in zip(sampled.runs(a), whole.runs(b), strict=True):
             if noisy.record["weights_sha256"] != exact.record["weights_sha256"]:
                 return "not defined, since the two sets of runs did not train alike"
-            truth = exact.curves.accuracy
-            scores.append((noisy.curves.accuracy - truth) / SAMPLING.spread(truth))
+            truth = exact.curves.values
+            scores.append((noisy.curves.values - truth) / SAMPLING.spread(truth))
     values = np.array(scores)[~np.isnan(scores)]
     return f"{values.std():.3f} over {len(values):,} evaluations"
 

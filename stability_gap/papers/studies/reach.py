@@ -31,7 +31,7 @@ def ten_tasks(root: Path) -> Section:
             np.mean([w[old, new].GD for w in windows for old in range(1, new)]) for new in tasks
         ]
         curves = [run.curves for run in study.runs(group)]
-        ends = [np.mean([c.accuracy[c.steps == c.bounds[t], :t] for c in curves]) for t in tasks]
+        ends = [np.mean([c.values[c.steps == c.bounds[t], :t] for c in curves]) for t in tasks]
         depth.plot(tasks, depths, "o-", color=colour, markersize=3, linewidth=1, label=name)
         level.plot(tasks, ends, "o-", color=colour, markersize=3, linewidth=1)
     dress(depth, x="Task in training", y="GD on the old tasks (points)")

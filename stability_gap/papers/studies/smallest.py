@@ -63,7 +63,7 @@ def smallest_gap(root: Path) -> Section:
     figure.legend(loc="outside lower center", ncols=5, fontsize=FONT - 1, frameon=False)
     lines = (rivals, rmsprop, COLOURS["rmsprop"], "RMSprop"), (final, preset, "0.2", "averaged")
     for study, group, colour, label in lines:
-        mean = np.mean([run.curves.accuracy[400:, 0] for run in study.runs(group)], axis=0)
+        mean = np.mean([run.curves.values[400:, 0] for run in study.runs(group)], axis=0)
         curves.plot(400 + np.arange(len(mean)), mean, color=colour, linewidth=0.7, label=label)
     dress(curves, [500, 1000, 1500], "Updates", "Task 1 accuracy, whole test set (%)")
     curves.legend(fontsize=FONT - 1, frameon=False)

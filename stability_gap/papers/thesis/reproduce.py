@@ -61,7 +61,7 @@ def check(new: Path, stored: Path) -> Agreement:
             if twin := twins.get(run.seed):
                 if twin.record == run.value.record:  # Down to output_dir and the wall time.
                     raise InputError(f"{run.folder} is a copy of a stored run, not a new one.")
-                accuracies = twin.curves.accuracy, run.value.curves.accuracy
+                accuracies = twin.curves.values, run.value.curves.values
                 identical += np.array_equal(*accuracies, equal_nan=True)
         for metric in THESIS_METRICS:
             a, b = (
