@@ -1,61 +1,62 @@
 """Evaluate a user's model on each task's test data, without a trace on its training."""
 
-from collections.abc import Callable, Iterator
+import math
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
 from stability_gap.errors import InputError
+from stability_gap.metrics.scores import ACCURACY, Score
+from stability_gap.recording.batches import Batch, map_tensors
+from stability_gap.recording.calling import Forward, call
+from stability_gap.recording.predictions import Prediction, line_up
+from stability_gap.recording.scoring import Evaluation, evaluate
 from stability_gap.recording.state import Structure
-from stability_gap.recording.testset import Batch
-from stability_gap.utils.isolation import evaluating
-
-Forward = Callable[[nn.Module, Any, int], Any]
-
-
-@dataclass(frozen=True)
-class Score:
-    """One evaluation of one task."""
-
-    accuracy: float  # In percent.
-    diverged: bool  # Whether an output was NaN.
-    outputs: int | None  # Scores per example, or None where `forward` returns class numbers.
-    largest_prediction: int
+from stability_gap.recording.testset import TestSet
+from stability_gap.utils.isolation import evaluating, tensors
 
 
 class Evaluator:
     """Hold the test data of the tasks so far, and score the model on them."""
 
-    def __init__(self, model: nn.Module, forward: Forward | None) -> None:
-        self.model = model
-        self.tests: list[list[Batch]] = []
-        self._forward = forward or (lambda model, inputs, task: model(inputs))
+    def __init__(self, model: nn.Module, forward: Forward | None, score: Score) -> None:
+        self.model, self._forward, self._score = model, forward, score
+        self.tests: list[TestSet] = []
+        self.seconds = 0.0  # Spent on evaluating.
 
-    def add_task(self, batches: list[Batch]) -> Score:
-        """Add a task and score it. If that fails, the task is not added."""
+    def evaluate_new(self, test: TestSet, task: int, must_be_finite: bool = True) -> Evaluation:
+        """Score a task that is not among `tests` yet, or raise `InputError`."""
+        if any(map(nn.parameter.is_lazy, tensors(self.model))):
+            raise InputError("The model has lazy layers. Call it once before the first task.")
         with self._isolated():
-            score = self._score(batches, len(self.tests))
-        self.tests.append(batches)
-        return score
+            evaluation = self._evaluate(test, task)
+        if must_be_finite and test.batches and not math.isfinite(evaluation.value):
+            raise InputError(
+                f"The {self._score.name} of task {task + 1} is {evaluation.value} at its first "
+                "evaluation. Look for values that are not finite in the model and the test data."
+            )
+        return evaluation
 
-    def scores(self) -> list[Score]:
-        """Score every task."""
+    def evaluate_all(self) -> list[Evaluation]:
         with self._isolated():
-            return [self._score(batches, task) for task, batches in enumerate(self.tests)]
+            return [self._evaluate(test, task) for task, test in enumerate(self.tests)]
 
-    def first_predictions(self) -> list[list[int]]:
-        """Predict the classes of each task's first batch."""
+    def first_predictions(self) -> list[list[float]]:
+        """Sum up the outputs on each task's first batch, as far as the score depends on them."""
         with self._isolated():
             return [
-                self._predict(test[0], task)[1].tolist() for task, test in enumerate(self.tests)
+                self._summed_up(self._predict(test.batches[0], task))
+                for task, test in enumerate(self.tests)
+                if test.batches
             ]
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
+        began = time.perf_counter()
         # Pruning, weight norm and many hooks set attributes during a forward pass.
         with Structure(self.model).restored(), evaluating(self.model):
             for module in self.model.modules():
@@ -63,40 +64,24 @@ class Evaluator:
                     # Its own forward broadcasts the buffers, which the other ranks do not expect.
                     vars(module)["forward"] = module.module
             yield
+        self.seconds += time.perf_counter() - began
 
-    def _score(self, batches: list[Batch], task: int) -> Score:
-        correct = total = largest = 0
-        diverged = False
-        for inputs, labels in batches:
-            output, predicted = self._predict((inputs, labels), task)
-            correct += int((predicted == labels.cpu()).sum())
-            total += len(labels)
-            largest = max(largest, int(predicted.max()))
-            diverged = diverged or bool(output.isnan().any())
-        outputs = output.shape[1] if _are_scores(output) else None
-        return Score(100 * correct / total, diverged, outputs, largest)
+    def _evaluate(self, test: TestSet, task: int) -> Evaluation:
+        if not test.batches:
+            return Evaluation(math.nan)
+        return evaluate(self._score, (self._predict(batch, task) for batch in test.batches))
 
-    def _predict(self, batch: Batch, task: int) -> tuple[Tensor, Tensor]:
-        """Return the model's output, and the classes that it stands for."""
-        inputs, labels = batch
+    def _predict(self, batch: Batch, task: int) -> Prediction:
         device = next((p.device for p in self.model.parameters()), None)
-        copied = tree_map_only(Tensor, lambda x: x.to(device, copy=True), inputs)
-        output = self._forward(self.model, copied, task)
-        return output, _classes(output, len(labels))
+        inputs = map_tensors(lambda x: x.to(device, copy=True), batch.inputs)
+        if self._forward:
+            output = self._forward(self.model, inputs, task)
+        else:
+            output = call(self.model, replace(batch, inputs=inputs))
+        return line_up(self.model, batch, output)
 
-
-def _are_scores(output: Tensor) -> bool:
-    return output.ndim == 2 and output.shape[1] > 1
-
-
-def _classes(output: Any, examples: int) -> Tensor:
-    if isinstance(output, Tensor) and output.shape[:1] == (examples,):
-        if _are_scores(output):
-            return output.argmax(1).cpu()
-        if output.numel() == examples and not output.is_floating_point():
-            return output.flatten().cpu()
-    found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
-    raise InputError(
-        f"For {examples} examples the model gave {found}, not scores [examples, classes]. Pass "
-        "forward=lambda model, inputs, task: ..., which returns such scores or class numbers."
-    )
+    def _summed_up(self, prediction: Prediction) -> list[float]:
+        if self._score == ACCURACY and prediction.has_logits:
+            return prediction.outputs.argmax(1).tolist()
+        outputs = prediction.outputs.float().nan_to_num()
+        return (outputs.norm(dim=1) if prediction.has_logits else outputs).flatten().tolist()

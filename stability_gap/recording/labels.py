@@ -1,22 +1,51 @@
 """Notice test labels that the model cannot predict, such as labels that count from 1."""
 
-from stability_gap.recording.evaluator import Score
-from stability_gap.recording.testset import Batch
+import warnings
+
+import torch
+
+from stability_gap.errors import RunWarning
+from stability_gap.recording.batches import IGNORED, Batch
+from stability_gap.recording.scoring import Evaluation
 
 
-class LabelCheck:
+class LabelChecks:
+    """Watch each task's labels until it has had its warning."""
+
+    def __init__(self) -> None:
+        self._checks: dict[int, _LabelCheck] = {}
+
+    def watch(self, task: int, batches: list[Batch]) -> None:
+        self._checks[task] = _LabelCheck(batches)
+
+    def update(self, task: int, evaluation: Evaluation) -> None:
+        if task in self._checks:
+            self._checks[task].update(evaluation)
+
+    def warn(self) -> None:
+        for task, check in list(self._checks.items()):
+            if problem := check.problem():
+                del self._checks[task]
+                message = (
+                    f"Task {task + 1}'s test labels {problem}, so its accuracy may be wrong. "
+                    "Labels must count from 0, as the model's outputs do."
+                )
+                warnings.warn(message, RunWarning, stacklevel=3)
+
+
+class _LabelCheck:
     """Compare one task's labels with what the model puts out for it."""
 
     def __init__(self, batches: list[Batch]) -> None:
-        self._smallest = min(int(labels.min()) for _, labels in batches)
-        self._largest = max(int(labels.max()) for _, labels in batches)
+        labels = torch.cat([batch.labels[batch.labels != IGNORED] for batch in batches])
+        self._smallest, self._largest = int(labels.min()), int(labels.max())
         self._outputs: int | None = None
         self._largest_prediction = 0
 
-    def update(self, score: Score) -> None:
+    def update(self, evaluation: Evaluation) -> None:
         """Take in an evaluation. The latest number of outputs counts, since a head may grow."""
-        self._outputs = score.outputs
-        self._largest_prediction = max(self._largest_prediction, score.largest_prediction)
+        self._outputs = evaluation.outputs
+        self._largest_prediction = max(self._largest_prediction, evaluation.largest_prediction)
 
     def problem(self) -> str | None:
         """Say why some labels cannot be predicted, or return None."""

@@ -10,7 +10,9 @@ import numpy as np
 
 from stability_gap.errors import RunWarning
 from stability_gap.metrics.curves import Curves
-from stability_gap.runs.curves import to_csv
+from stability_gap.metrics.scores import Score
+from stability_gap.runs.curves import csv_row, to_csv
+from stability_gap.runs.store import without_nan
 from stability_gap.utils.files import write_atomically
 
 PARTIAL = "partial.csv"
@@ -18,34 +20,35 @@ RETRY_SECONDS = 5.0  # Between attempts to write while the disk refuses.
 
 
 class PartialCurves:
-    """Collect accuracies, and hand each row to the system at once, so that a kill loses none.
+    """Collect values, and hand each row to the system at once, so that a kill loses none.
 
     The file has the layout of `curves.csv` at all times. Of several attempts at one run,
     `partial.csv` is the longest, and the others are `partial.1.csv`, `partial.2.csv`, and so on.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, score: Score) -> None:
         self.starts: list[int] = []  # The step at which each task starts.
-        self._rows: dict[int, dict[int, float]] = {}  # By step and task.
+        self.rows: dict[int, list[float | None]] = {}  # By step, a value for each task so far.
+        self._score = score
         self._longest = folder / PARTIAL
         self._path: Path | None = None
         self._earlier_steps = _last_step(self._longest)
         self._written: tuple[int, int] | None = None  # The file's last step and number of tasks.
         self._failed_at: float | None = None
 
-    def start_task(self, step: int, accuracy: float) -> None:
-        """Add a task, with its accuracy before its first update."""
-        self._rows.setdefault(step, {})[len(self.starts)] = accuracy
+    def start_task(self, step: int, value: float) -> None:
+        """Add a task, with its value before its first update."""
+        self.rows.setdefault(step, [None] * len(self.starts)).append(without_nan(value))
         self.starts.append(step)
 
-    def add(self, step: int, accuracies: list[float]) -> None:
-        """Add the accuracy of every task so far."""
-        self._rows[step] = dict(enumerate(accuracies))
+    def add(self, step: int, values: list[float]) -> None:
+        """Add the value of every task so far. One that is not finite is left empty."""
+        row = self.rows[step] = without_nan(values)
         if self._path and self._written:
             last_step, tasks = self._written
-            if last_step < step and tasks == len(accuracies) and not self._overtakes(step):
+            if last_step < step and tasks == len(row) and not self._overtakes(step):
                 with suppress(OSError):  # `save` tries again, and reports it.
-                    _append(self._path, ",".join(map(repr, [step, *accuracies])) + "\n")
+                    _append(self._path, csv_row(step, row) + "\n")
                     self._written = step, tasks
                     return
         if self._failed_at is None or time.monotonic() - self._failed_at >= RETRY_SECONDS:
@@ -54,14 +57,16 @@ class PartialCurves:
     def curves(self, end: int) -> Curves:
         """Return the curves up to step `end`, without a task that has had no update by then."""
         starts = [start for start in self.starts if start < end]
-        steps = sorted({*self._rows, end})
-        rows = (self._rows.get(step, {}) for step in steps)
-        accuracy = [[row.get(task, np.nan) for task in range(len(starts))] for row in rows]
-        return Curves(np.array(steps), np.array(accuracy), tuple(starts[1:]))
+        steps = sorted({*self.rows, end})
+        values = np.full((len(steps), len(starts)), np.nan)
+        for index, step in enumerate(steps):
+            row = self.rows.get(step, [])[: len(starts)]
+            values[index, : len(row)] = np.array(row, float)
+        return Curves(np.array(steps), values, tuple(starts[1:]), self._score)
 
     def save(self) -> None:
         """Write the whole file anew. If the disk refuses, warn: the training goes on."""
-        end = max(self._rows, default=0)
+        end = max(self.rows, default=0)
         if not end:
             return
         curves, self._written = self.curves(end), None

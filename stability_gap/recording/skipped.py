@@ -1,9 +1,10 @@
-"""Evaluate a task's last two steps, which are known to be its last only when it has ended."""
+"""Evaluate a task's last steps, which are known to be its last only when it has ended."""
 
 import warnings
 
 from stability_gap.errors import RunWarning
-from stability_gap.recording.evaluator import Evaluator, Score
+from stability_gap.recording.evaluator import Evaluator
+from stability_gap.recording.scoring import Evaluation
 from stability_gap.recording.state import Snapshot
 
 _CAUSE = (
@@ -13,7 +14,7 @@ _CAUSE = (
 
 
 class SkippedSteps:
-    """Keep snapshots of the latest steps that were not evaluated. ACC and FORG read them.
+    """Keep snapshots of the latest steps that were not evaluated. The metrics read them.
 
     A snapshot misses what lies outside the model, such as a head that only `forward` knows. So
     each task's first snapshot is kept as a control, with the predictions of that moment. Once it
@@ -22,8 +23,8 @@ class SkippedSteps:
 
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator = evaluator
-        self._kept: dict[int, Snapshot | list[Score]] = {}
-        self._control: tuple[Snapshot, list[list[int]]] | None = None
+        self._kept: dict[int, Snapshot | list[Evaluation]] = {}
+        self._control: tuple[Snapshot, list[list[float]]] | None = None
         self._count = 0  # Of the skipped steps since the control.
         self._trusted = True
 
@@ -42,9 +43,9 @@ class SkippedSteps:
         if self._trusted:
             self._kept[step] = Snapshot(self._evaluator.model)
         else:
-            self._kept[step] = self._evaluator.scores()
+            self._kept[step] = self._evaluator.evaluate_all()
 
-    def evaluate(self) -> dict[int, list[Score]]:
+    def evaluate(self) -> dict[int, list[Evaluation]]:
         """Return the scores of the steps that are kept, and start afresh for the next task."""
         if self._kept:
             self._check_control()
@@ -54,7 +55,7 @@ class SkippedSteps:
                 scores[step] = kept
             elif self._trusted:
                 with kept.restored():
-                    scores[step] = self._evaluator.scores()
+                    scores[step] = self._evaluator.evaluate_all()
             else:
                 message = (
                     f"Step {step} is left out of the curves: ACC and FORG take an earlier value "

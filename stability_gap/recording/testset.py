@@ -1,39 +1,68 @@
 """One task's test data, from tensors, a dataset or a data loader, read once and kept."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from operator import itemgetter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    default_collate,
+)
 
 from stability_gap.errors import InputError
+from stability_gap.recording.batches import IGNORED, TOKENS, Batch, find_label_key, unpack
 from stability_gap.utils.isolation import preserve_rng_state
 
-Batch = tuple[Any, Tensor]  # Inputs, which may be a dict or a list of tensors, and labels.
+BATCH_SIZE = 1024
+TEXT_BATCH_SIZE = 8  # A language model puts out its whole vocabulary for each token.
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class TestSet:
+    """The batches of one task. It has none if the task is not evaluated."""
+
+    batches: list[Batch]
+
+    @property
+    def size(self) -> int | None:
+        return sum(map(len, self.batches)) or None
+
+    @cached_property
+    def fingerprint(self) -> list[float]:
+        """The number of labels and their sum, which no order or batch size changes."""
+        labels = [batch.labels[batch.labels != IGNORED].cpu().double() for batch in self.batches]
+        return [sum(map(len, labels)), sum(float(part.nansum()) for part in labels)]
 
 
 def read_batches(
-    data: Any, samples: int | None, batch_size: int, rng: np.random.Generator
+    data: Any,
+    samples: int | None,
+    batch_size: int | None,
+    rng: np.random.Generator,
+    collate: Collate | None = None,
 ) -> list[Batch]:
     """Read all examples of `data`, or `samples` of them chosen by `rng`."""
     sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
     sources = (data, getattr(data, "sampler", None), sampler)
     generators = [getattr(source, "generator", None) for source in sources]
     with preserve_rng_state(generators=[g for g in generators if isinstance(g, torch.Generator)]):
-        batches = [_checked(batch) for batch in _batches(data, samples, batch_size, rng)]
-    sizes = [len(labels) for _, labels in batches]
+        batches = list(map(unpack, _batches(data, samples, batch_size, rng, collate or _collate)))
+    sizes = list(map(len, batches))
     if not sum(sizes):
         raise InputError("The test data are empty.")
     if samples is not None and samples < sum(sizes):
         chosen = torch.zeros(sum(sizes), dtype=torch.bool)
         chosen[_choose(sum(sizes), samples, rng)] = True
-        parts = zip(batches, chosen.split(sizes), strict=True)
-        batches = [tree_map_only(Tensor, itemgetter(keep), batch) for batch, keep in parts]
-    return [batch for batch in batches if len(batch[1])]
+        batches = list(map(Batch.select, batches, chosen.split(sizes)))
+    return [batch for batch in batches if len(batch)]
 
 
 def why_incomplete(data: Any) -> str | None:
@@ -66,23 +95,26 @@ def _choose(size: int, samples: int, rng: np.random.Generator) -> list[int]:
 
 
 def _batches(
-    data: Any, samples: int | None, batch_size: int, rng: np.random.Generator
+    data: Any, samples: int | None, size: int | None, rng: np.random.Generator, collate: Collate
 ) -> Iterable[Any]:
-    if isinstance(data, Tensor | np.ndarray | str | Mapping):
-        data = None
+    if isinstance(data, Tensor | np.ndarray | str) or not isinstance(data, Iterable | Sized):
+        raise InputError(
+            "Test data must be a pair (inputs, labels), a dict of tensors, a dataset or a data "
+            "loader."
+        )
+    if isinstance(data, Mapping):
+        return _split_dict(data, size or _batch_size(data))
     if isinstance(data, tuple | list) and len(data) == 2 and _are_arrays(data):
-        return _split(data[0], data[1], batch_size)
+        return _split_pair(data[0], data[1], size or BATCH_SIZE)
     if isinstance(data, IterableDataset):
-        return DataLoader(data, batch_size)
+        return _collated(data, size, collate)
     if hasattr(data, "__getitem__") and hasattr(data, "__len__"):
         if len(data) and isinstance(data, list | tuple) and _holds_batch(data[0]):
             return data
         if samples is not None and samples < len(data):  # Spares reading the rest.
             data = Subset(data, _choose(len(data), samples, rng))
-        return DataLoader(data, batch_size)
-    if isinstance(data, Iterable):
-        return data
-    raise InputError("Test data must be a pair (inputs, labels), a dataset or a data loader.")
+        return _collated(data, size, collate)
+    return data
 
 
 def _are_arrays(pair: Any) -> bool:
@@ -90,32 +122,62 @@ def _are_arrays(pair: Any) -> bool:
 
 
 def _holds_batch(item: Any) -> bool:
+    if isinstance(item, Mapping):
+        return np.ndim(item[find_label_key(item)]) > 0 and np.ndim(item.get(TOKENS)) != 1
     return isinstance(item, list | tuple) and len(item) > 1 and np.ndim(item[1]) > 0
 
 
-def _split(inputs: Any, labels: Any, batch_size: int) -> Iterator[Batch]:
+def _batch_size(example: Any) -> int:
+    return TEXT_BATCH_SIZE if isinstance(example, Mapping) and TOKENS in example else BATCH_SIZE
+
+
+def _collated(dataset: Any, size: int | None, collate: Collate) -> Iterator[Any]:
+    examples: list[Any] = []
+    for (example,) in DataLoader(dataset, collate_fn=list):
+        examples.append(example)
+        if len(examples) == (size or _batch_size(example)):
+            yield collate(examples)
+            examples = []
+    if examples:
+        yield collate(examples)
+
+
+def _collate(examples: list[Any]) -> Any:
+    """Stack examples. PyTorch's own function would transpose a dict's lists of token numbers."""
+    try:
+        if isinstance(examples[0], Mapping):
+            examples = [{key: _as_tensor(value) for key, value in e.items()} for e in examples]
+        return default_collate(examples)
+    except (TypeError, ValueError, RuntimeError, KeyError) as error:
+        raise InputError(
+            f"The test examples cannot be stacked: {error}. If they differ in length, pass a data "
+            "loader whose collate_fn pads them."
+        ) from error
+
+
+def _as_tensor(value: Any) -> Any:
+    is_numbers = isinstance(value, list) and np.asarray(value).dtype.kind in "biuf"
+    return torch.tensor(value) if is_numbers else value
+
+
+def _split_pair(inputs: Any, labels: Any, size: int) -> Iterator[tuple[Tensor, Tensor]]:
     if len(inputs) != len(labels):
         raise InputError(f"The test data have {len(inputs)} inputs but {len(labels)} labels.")
-    inputs, labels = (torch.as_tensor(part).split(batch_size) for part in (inputs, labels))
+    inputs, labels = (torch.as_tensor(part).split(size) for part in (inputs, labels))
     return zip(inputs, labels, strict=True)
 
 
-def _checked(batch: Any) -> Batch:
-    """Check and copy a batch, since the model or the loader may write into the original."""
-    if not isinstance(batch, tuple | list) or len(batch) < 2:
-        raise InputError(
-            f"A test batch must begin with inputs and labels, but is a {type(batch).__name__}. "
-            "Pass a generator of (inputs, labels) instead."
-        )
+def _split_dict(data: Mapping[str, Any], size: int) -> Iterator[dict[str, Tensor]]:
+    key = find_label_key(data)
     try:
-        labels = torch.as_tensor(batch[1])
+        columns = {name: torch.as_tensor(column) for name, column in data.items()}
+        lengths = {name: len(column) for name, column in columns.items()}
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"The test labels are not class numbers: {error}") from error
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.ndim != 1 or (labels < 0).any() or (labels != labels.long()).any():
         raise InputError(
-            "The test labels must be one class number from 0 on per example, not one-hot rows or "
-            f"fractions. These have the shape {list(labels.shape)}."
-        )
-    return tree_map_only(Tensor, lambda x: x.detach().clone(), (batch[0], labels.long()))
+            f"A dict of test data must hold tensors with a row per example: {error}. Pad texts to "
+            "one length, or pass a data loader."
+        ) from error
+    if len(set(lengths.values())) > 1:
+        raise InputError(f"The entries of the test data differ in length: {lengths}.")
+    for start in range(0, lengths[key], size):
+        yield {name: column[start : start + size] for name, column in columns.items()}

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -13,12 +14,14 @@ def _header(tasks: int) -> str:
     return ",".join(["step", *(f"task_{task + 1}" for task in range(tasks))])
 
 
+def csv_row(step: int, values: Iterable[float | None]) -> str:
+    """Write a row with the shortest digits that read back as the same floats."""
+    cells = ("" if value is None or math.isnan(value) else repr(value) for value in values)
+    return ",".join([str(step), *cells])
+
+
 def to_csv(curves: Curves) -> str:
-    """Write curves with the shortest digits that read back as the same floats."""
-    rows = (
-        ",".join([str(step), *("" if math.isnan(value) else repr(value) for value in row)])
-        for step, row in zip(curves.steps.tolist(), curves.values.tolist(), strict=True)
-    )
+    rows = map(csv_row, curves.steps.tolist(), curves.values.tolist())
     return "\n".join([_header(curves.tasks), *rows, ""])
 
 

@@ -24,3 +24,4 @@ class Record(TypedDict, total=False):
     versions: dict[str, str]
     hardware: dict[str, Any]
     wall_time_s: float
+    evaluation_time_s: float

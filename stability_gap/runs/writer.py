@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -81,11 +81,13 @@ class RunWriter:
         self._under_way = True
         self.mark_unfinished()
 
-    def mark_unfinished(self, error: str | None = None) -> None:
+    def mark_unfinished(self, error: str | None = None, switches: Sequence[int] = ()) -> None:
         """Write unfinished.json, unless the folder still holds an earlier run."""
         if not self.has_run():
-            content = _to_json({"config": self._config, "error": error})
-            write_atomically(self.folder / store.UNFINISHED, content)
+            content: dict[str, Any] = {"config": self._config, "error": error}
+            if switches:
+                content["switches"] = switches
+            write_atomically(self.folder / store.UNFINISHED, _to_json(content))
 
     def finish(
         self,

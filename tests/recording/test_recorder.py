@@ -219,7 +219,7 @@ def test_divergence_is_recorded(tmp_path):
         (nn.Linear(4, 3), (data(0)[0], data(0)[1][:5]), "60 inputs but 5 labels"),
         (nn.Linear(4, 3), data(0)[0], "a pair"),
         (nn.Linear(4, 3), [], "empty"),
-        (nn.Linear(4, 3), [{"x": 1, "y": 2}], "inputs and labels"),
+        (nn.Linear(4, 3), [{"x": 1, "z": 2}], "inputs and labels"),
     ],
 )
 def test_bad_input_is_named_before_training(tmp_path, model, test, cause):
@@ -235,12 +235,16 @@ def test_calls_out_of_order_are_named(tmp_path):
     with pytest.raises(InputError, match="Another recorder"):
         Recorder(nn.Linear(4, 3), tmp_path)
     recorder.start_task(data(0))
-    with pytest.raises(InputError, match="no update"):
-        recorder.start_task(data(1))
     with pytest.raises(InputError, match="Nothing was recorded"):
         recorder.close()
     with pytest.raises(InputError, match="closed"):
         recorder.step()
+    with Recorder(nn.Linear(4, 3), tmp_path) as recorder:
+        recorder.start_task(data(0))
+        recorder.step()
+        recorder.start_task(data(1))
+        with pytest.raises(InputError, match="no update"):
+            recorder.start_task(data(2))
 
 
 @pytest.mark.filterwarnings("ignore")

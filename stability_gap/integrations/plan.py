@@ -1,0 +1,71 @@
+"""At which of a trainer's steps each task starts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stability_gap.errors import InputError
+from stability_gap.utils.checks import check_int
+
+EACH_FIT = "each_fit"
+Switches = Sequence[int] | str | None
+
+
+class Plan:
+    """The tasks of a callback: their `names`, their `test_data` and their `switches`."""
+
+    def __init__(self, test_data: Any, switches: Switches) -> None:
+        if isinstance(test_data, Mapping):
+            self.names, self.test_data = list(map(str, test_data)), list(test_data.values())
+        elif isinstance(test_data, list):
+            self.names, self.test_data = [], list(test_data)
+        else:
+            self.names, self.test_data = [], [test_data]
+        if not self.test_data:
+            raise InputError("The test data are empty: pass a list or a dict, with a set per task.")
+        self.each_fit = isinstance(switches, str) and switches == EACH_FIT
+        self.switches = None if self.each_fit or switches is None else _checked(switches)
+        tasks = 2 if self.switches is None else len(self.switches) + 1
+        if len(self.test_data) == tasks - 1 and not self.each_fit:
+            self.test_data.append(None)  # Only the old tasks have test data.
+        elif self.switches is not None and len(self.test_data) != tasks:
+            raise InputError(
+                f"The switches {self.switches} make {tasks} tasks, but there are test data for "
+                f"{len(self.test_data)}."
+            )
+        self.names += [f"task_{task + 1}" for task in range(len(self.names), len(self.test_data))]
+
+    def starts(self, first_step: int) -> list[int]:
+        """Return each task's start in a recording that begins at the trainer's `first_step`."""
+        switches = self.switches or [first_step] * (len(self.test_data) - 1)
+        passed = [switch for switch in switches if switch <= first_step]
+        if passed and passed[-1] < first_step:
+            raise InputError(
+                f"The training resumes at step {first_step}, after the switch at step "
+                f"{passed[-1]}, and its checkpoint holds no curves. Resume from the switch, or "
+                "from a checkpoint that was saved with the callback."
+            )
+        return [0, *(max(switch - first_step, 0) for switch in switches)]
+
+    def later_tasks(self) -> list[int]:
+        """Return the tasks that do not start with the training."""
+        if self.each_fit:
+            return list(range(1, len(self.test_data)))
+        return [task for task, switch in enumerate(self.switches or [], 1) if switch]
+
+    def check_length(self, last_step: int | None) -> None:
+        """Raise `InputError` if a switch comes too late for a training that ends at `last_step`."""
+        if self.switches and last_step is not None and self.switches[-1] >= last_step:
+            raise InputError(
+                f"The switch at step {self.switches[-1]} would never come: the training has "
+                f"{last_step} steps. A step is an update of the optimizer, not a batch."
+            )
+
+
+def _checked(switches: Any) -> list[int]:
+    if isinstance(switches, str) or not hasattr(switches, "__iter__"):
+        raise InputError(f'switches must be a list of steps or "{EACH_FIT}", not {switches!r}.')
+    steps = [check_int("Each switch", step, 0) for step in switches]
+    later = steps[steps.count(0) :]
+    if 0 in later or later != sorted(set(later)):
+        raise InputError(f"The switches {steps} do not increase. Only 0 may be repeated.")
+    return steps

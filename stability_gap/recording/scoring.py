@@ -1,0 +1,176 @@
+"""Turn a test set's predictions into one value, whatever the sizes of its batches."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from stability_gap.errors import InputError
+from stability_gap.metrics.scores import ACCURACY, PERPLEXITY, SCORES, Score, as_score
+from stability_gap.recording.batches import IGNORED
+from stability_gap.recording.calling import FORWARD_ADVICE
+from stability_gap.recording.predictions import Prediction
+
+
+class UnknownClass(InputError):
+    """A label has no logit. That may change, since a head can grow before its task."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One evaluation of one task. The last two fields are those of an accuracy."""
+
+    value: float
+    diverged: bool = False
+    outputs: int | None = None  # Logits per example, or None where the model gives class numbers.
+    largest_prediction: int = 0
+
+
+def recordable(score: Any) -> Score:
+    """Return the score that a user has named, described or given as a torchmetrics metric."""
+    if _is_metric(score) and score.higher_is_better is not None:
+        return Score(type(score).__name__, higher_is_better=score.higher_is_better, function=score)
+    score = as_score(score)
+    if (score.function is None) != (score in SCORES.values()):
+        need = "needs a function" if score.function is None else "is built in: choose another name"
+        raise InputError(f"To be recorded, the score '{score.name}' {need}.")
+    return score
+
+
+def evaluate(score: Score, predictions: Iterator[Prediction]) -> Evaluation:
+    """Score one task. Only one batch's outputs are held at a time, where the score allows that."""
+    predictions = _not_all_ignored(predictions)
+    if score == ACCURACY:
+        return _accuracy(predictions)
+    if score.function is None:
+        loss = _cross_entropy(predictions)
+        value = (
+            torch.tensor(loss, dtype=torch.float64).exp().item() if score == PERPLEXITY else loss
+        )
+    elif _is_metric(score.function):
+        value = _number(score, _compute_metric(score.function, map(_arguments, predictions)))
+    else:
+        value = _number(score, _apply(score.function, map(_arguments, predictions)))
+    return Evaluation(value, diverged=not math.isfinite(value))
+
+
+def _not_all_ignored(predictions: Iterator[Prediction]) -> Iterator[Prediction]:
+    found = False
+    for prediction in predictions:
+        if prediction.count:
+            found = True
+            yield prediction
+    if not found:
+        raise InputError(f"The test data are empty: every label is padding or {IGNORED}.")
+
+
+def _accuracy(predictions: Iterator[Prediction]) -> Evaluation:
+    correct = total = largest = 0
+    diverged = False
+    for prediction in map(Prediction.without_ignored, predictions):
+        if not (prediction.has_logits or prediction.has_classes):
+            raise _wrong_shape(prediction, "such scores or class numbers")
+        outputs = prediction.outputs
+        classes = outputs.argmax(1) if prediction.has_logits else outputs
+        correct += int((classes == prediction.labels).sum())
+        total += len(classes)
+        largest = max(largest, int(classes.max()))
+        diverged = diverged or bool(outputs.isnan().any())
+    width = outputs.shape[1] if prediction.has_logits else None
+    return Evaluation(100 * correct / total, diverged, width, largest)
+
+
+def _cross_entropy(predictions: Iterator[Prediction]) -> float:
+    total, count = 0.0, 0
+    for prediction in predictions:
+        outputs, labels = _at_least_float32(prediction.outputs), prediction.labels
+        count += prediction.count
+        if outputs.ndim == 0:  # The model's own mean over this batch.
+            total += float(outputs) * prediction.count
+            continue
+        if not prediction.has_logits:
+            raise _wrong_shape(prediction, "such logits")
+        if (largest := int(labels.max())) >= outputs.shape[1]:
+            raise UnknownClass(
+                f"A test label is {largest}, but the model scores only the classes 0 to "
+                f"{outputs.shape[1] - 1}, so the loss is infinite."
+            )
+        if _are_probabilities(outputs):
+            raise InputError(f"The model gives probabilities. {FORWARD_ADVICE} their logarithms.")
+        total += float(
+            functional.cross_entropy(outputs, labels, reduction="none").cpu().double().sum()
+        )
+    return total / count
+
+
+def _are_probabilities(outputs: Tensor) -> bool:
+    some = outputs[:16]
+    return len(some) > 2 and bool((some >= 0).all() and ((some.sum(1) - 1).abs() < 0.01).all())
+
+
+def _wrong_shape(prediction: Prediction, wanted: str) -> InputError:
+    return InputError(
+        f"For labels of the shape {list(prediction.labels.shape)} the model gave "
+        f"{list(prediction.outputs.shape)}, not scores [examples, classes]. Labels must be class "
+        f"numbers, not one-hot rows. {FORWARD_ADVICE} {wanted}."
+    )
+
+
+def _at_least_float32(outputs: Tensor) -> Tensor:
+    return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
+
+
+def _arguments(prediction: Prediction) -> tuple[Tensor, Tensor]:
+    counted = prediction.without_ignored()
+    return _at_least_float32(counted.outputs), counted.labels.clone()
+
+
+def _is_metric(function: Any) -> bool:
+    """Recognise a torchmetrics metric without importing that package."""
+    return isinstance(function, nn.Module) and hasattr(function, "higher_is_better")
+
+
+def _compute_metric(template: Any, batches: Iterator[tuple[Tensor, Tensor]]) -> Any:
+    metric = template.clone()  # The user's own may be counting for their training.
+    metric.reset()
+    for part in filter(_is_metric, metric.modules()):
+        part.sync_on_compute = part._to_sync = False  # The other processes do not evaluate.
+    for outputs, labels in batches:
+        if type(metric).__name__ == "Perplexity":  # It insists on [texts, tokens, classes].
+            outputs, labels = outputs[None], labels[None]
+        metric.to(outputs.device).update(outputs, labels)
+    return metric.compute()
+
+
+def _apply(function: Any, batches: Iterator[tuple[Tensor, Tensor]]) -> Any:
+    """Average a function's values per row. One that gives a single number gets all rows at once.
+
+    The mean of its numbers per batch would be wrong for an F1 score or a root mean square.
+    """
+    first = next(batches)
+    values = torch.as_tensor(function(*(part.clone() for part in first)))
+    if values.ndim and len(values) == len(first[1]):
+        parts = [values, *(torch.as_tensor(function(*batch)) for batch in batches)]
+        return torch.cat([part.flatten().cpu() for part in parts]).double().mean()
+    outputs, labels = zip(first, *batches, strict=True)
+    try:
+        joined = torch.cat(outputs), torch.cat(labels)
+    except RuntimeError as error:
+        raise InputError(
+            f"The batches' outputs cannot be joined for the score's function: {error} "
+            "Let it return a value per example instead."
+        ) from error
+    return function(*joined)
+
+
+def _number(score: Score, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"The score '{score.name}' must give one number, or one per example, not {value!r}."
+        ) from error
