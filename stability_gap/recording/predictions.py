@@ -51,7 +51,7 @@ def line_up(model: nn.Module, batch: Batch, output: Any) -> Prediction:
     """Pair each label with the output that predicts it. Padding gets the label `IGNORED`."""
     outputs = main_tensor(output)
     labels = batch.labels.to(outputs.device)
-    if labels.shape[1:] == (1,):
+    if labels.shape[1:] == (1,) and outputs.ndim < 3:  # A column, and not texts of one token.
         labels = labels[:, 0]
     if outputs.squeeze().shape == labels.squeeze().shape and outputs.ndim:
         outputs = outputs.reshape(labels.shape)  # Or [n, 1] and [n] would broadcast to [n, n].

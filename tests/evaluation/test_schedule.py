@@ -1,7 +1,14 @@
-from helpers import config
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from helpers import ROOT, config, small_run
 
 from stability_gap.config.schema import parse_settings
 from stability_gap.evaluation.schedule import EvalSchedule
+from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.definitions import compute_metrics
+from stability_gap.runs import store
 
 
 def schedule(bounds, sizes, *overrides):
@@ -24,3 +31,32 @@ def test_a_small_test_set_is_evaluated_whole_at_any_larger_sample():
     for samples in (100, 2047, 2048, 10**6):
         found = schedule([0, 5], [100], f"eval.samples={samples}").images(0, 3, 0)
         assert found.tolist() == list(range(100))
+
+
+def test_near_switch_is_dense_around_a_switch_and_thins_out():
+    steps = schedule([0, 10, 140], [9, 9], "eval.schedule=near_switch").steps
+    later = [45, 51, 58, 65, 73, 82, 90, 92, 104, 117]  # Each 12% further, and step 100.
+    assert (steps - 10).tolist() == [*range(-10, 41), *later, *range(125, 131)]
+
+
+@pytest.mark.parametrize("folder", ["whole_test_set", "benchmark"])
+def test_near_switch_finds_the_depth_of_the_thesis_with_a_sixth_of_the_evaluations(folder):
+    bounds = range(0, 2001, 500)
+    steps = schedule(bounds, [10_000] * 4, "eval.schedule=near_switch").steps
+    missed = defaultdict(list)
+    for run in map(store.read_run, store.find_runs([ROOT / "multirun_outputs" / folder])):
+        dense = run.curves
+        sparse = Curves(steps, dense.values[steps], dense.switches)
+        assert np.isfinite(dense.values).sum() >= 6 * np.isfinite(sparse.values).sum()
+        depths = [compute_metrics(curves).overall["depth"] for curves in (dense, sparse)]
+        missed[run.config["optimizer"]["name"]].append(depths[0] - depths[1])
+    assert len(missed) == 5
+    assert all(0 <= np.mean(values) <= 0.15 for values in missed.values())
+
+
+def test_a_run_on_near_switch_has_the_dense_runs_values_and_weights():
+    length = "scenario.steps_per_task=60"
+    dense, sparse = small_run(length), small_run(length, "eval.schedule=near_switch")
+    assert len(sparse.curves.steps) < len(dense.curves.steps)
+    np.testing.assert_array_equal(sparse.curves.values, dense.curves.values[sparse.curves.steps])
+    assert sparse.record["weights_sha256"] == dense.record["weights_sha256"]

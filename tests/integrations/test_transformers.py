@@ -1,0 +1,291 @@
+"""The callback inside Hugging Face's real `Trainer`."""
+
+import copy
+import json
+import math
+import os
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from helpers import ROOT
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from stability_gap import InputError
+from stability_gap.integrations.transformers import GapCallback
+from stability_gap.runs import store
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
+STEPS = 9
+
+
+def tokenizer():
+    words = ["<pad>", "<mask>", *map(str, range(2, 30))]
+    inner = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=inner, pad_token="<pad>", mask_token="<mask>"
+    )
+
+
+def texts(count, low, seed):
+    rng = np.random.default_rng(seed)
+    rows = (rng.integers(low, low + 14, rng.integers(3, 9)).tolist() for _ in range(count))
+    return [{"input_ids": row, "source": "made up"} for row in rows]
+
+
+TESTS = {"old": texts(7, 2, seed=1), "new": texts(5, 16, seed=2)}
+
+
+def tiny_model():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 30, "n_embd": 8, "n_layer": 1, "n_head": 1, "n_positions": 8}
+    return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+
+
+def make_trainer(folder, *callbacks, model=None, collator=None, **arguments):
+    """With dropout, shuffling, and epochs of 7 batches, which accumulation by 2 does not divide."""
+    defaults = {
+        "max_steps": STEPS,
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 3,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 0.05,
+        "use_cpu": True,
+        "report_to": "none",
+        "disable_tqdm": True,
+        "save_strategy": "no",
+        "seed": 3,
+    }
+    return hf.Trainer(
+        model or tiny_model(),
+        hf.TrainingArguments(str(folder), **defaults | arguments),
+        collator or hf.DataCollatorForLanguageModeling(tokenizer(), mlm=False),
+        train_dataset=texts(14, 16, seed=0),
+        eval_dataset=TESTS["old"],
+        callbacks=list(callbacks),
+    )
+
+
+def gap(folder, tests=TESTS, **options):
+    return GapCallback(tests, **{"output_dir": folder / "runs", "score": "loss", **options})
+
+
+def curves_of(callback):
+    return store.read_run(callback.folder).curves
+
+
+def weights(trainer):
+    return [parameter.tolist() for parameter in trainer.model.parameters()]
+
+
+class Copies(hf.TrainerCallback):
+    """Keep each step's weights, and compute losses from them by the model's own code."""
+
+    def on_train_begin(self, args, state, control, model, **given):
+        self.states = [copy.deepcopy(model.state_dict())]
+
+    def on_step_end(self, args, state, control, model, **given):
+        self.states.append(copy.deepcopy(model.state_dict()))
+
+    def losses(self, name):
+        model, found = tiny_model().eval(), []
+        rows = [torch.tensor([text["input_ids"]]) for text in TESTS[name]]
+        for state in self.states:
+            model.load_state_dict(state)
+            losses = [model(row, labels=row).loss.item() for row in rows]
+            found.append(np.average(losses, weights=[row.numel() - 1 for row in rows]))
+        return np.array(found)
+
+
+class Crash(hf.TrainerCallback):
+    def on_step_begin(self, args, state, control, **given):
+        if state.global_step == 7:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 1e-2)])
+def test_each_update_is_recorded_and_training_is_unchanged(tmp_path, bf16, tolerance):
+    callback, copies = gap(tmp_path), Copies()
+    trainers = (
+        make_trainer(tmp_path, callback, bf16=bf16),
+        make_trainer(tmp_path, copies, bf16=bf16),
+    )
+    for trainer in trainers:
+        torch.manual_seed(5)
+        trainer.train()
+    assert weights(trainers[0]) == weights(trainers[1])
+    run = store.read_run(callback.folder)
+    assert (run.curves.bounds, run.config["seed"]) == ((0, 0, STEPS), 3)
+    expected = np.column_stack([copies.losses("old"), copies.losses("new")])
+    np.testing.assert_allclose(run.curves.values, expected, rtol=tolerance)
+    assert run.record["metrics"]["equations"]["depth"] > 0.3
+
+
+def test_a_collator_that_masks_at_random_masks_the_training_data_as_before(tmp_path):
+    found = []
+    for callbacks in ([gap(tmp_path, [TESTS["old"]])], []):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        model = hf.BertForMaskedLM(hf.BertConfig(vocab_size=30, intermediate_size=8, **sizes))
+        collator = hf.DataCollatorForLanguageModeling(tokenizer(), mlm_probability=0.8, seed=1)
+        trainer = make_trainer(tmp_path, *callbacks, model=model, collator=collator)
+        trainer.train()
+        found.append(weights(trainer))
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("step", [2, 4, 6])
+@pytest.mark.parametrize("restore", [False, True])
+def test_a_resumed_training_has_the_unbroken_ones_curves(tmp_path, step, restore):
+    options = {"switches": [4], "every": 5}
+    make_trainer(tmp_path, whole := gap(tmp_path / "whole", **options)).train()
+    saving = {"save_strategy": "steps", "save_steps": 2}
+    crashed = make_trainer(tmp_path, gap(tmp_path, **options), Crash(), **saving)
+    with pytest.raises(KeyboardInterrupt):
+        crashed.train()
+    resumed = gap(tmp_path, **options)
+    trainer = make_trainer(tmp_path, resumed, restore_callback_states_from_checkpoint=restore)
+    trainer.train(str(tmp_path / f"checkpoint-{step}"))
+    assert curves_of(resumed).steps.tolist() == [0, 3, 4, 5, 8, 9]
+    np.testing.assert_array_equal(curves_of(resumed).values, curves_of(whole).values)
+
+
+def test_a_checkpoint_without_curves_is_a_pretrained_model(tmp_path):
+    make_trainer(tmp_path, copies := Copies(), save_strategy="steps", save_steps=4).train()
+    make_trainer(tmp_path, callback := gap(tmp_path)).train(str(tmp_path / "checkpoint-4"))
+    assert curves_of(callback).bounds == (0, 0, STEPS - 4)
+    np.testing.assert_allclose(curves_of(callback).values[:, 0], copies.losses("old")[4:], 1e-5)
+    with pytest.raises(InputError, match="after the switch at step 2"):
+        make_trainer(tmp_path, gap(tmp_path, switches=[2])).train(str(tmp_path / "checkpoint-4"))
+
+
+def test_each_call_of_a_trainer_may_be_a_task(tmp_path):
+    callback, model = gap(tmp_path, switches="each_fit"), tiny_model()
+    for steps in (3, 4):
+        make_trainer(tmp_path, callback, model=model, max_steps=steps).train()
+    assert curves_of(callback).bounds == (0, 3, 7)
+
+
+def test_the_last_value_is_not_that_of_the_best_checkpoint(tmp_path):
+    callback, copies = gap(tmp_path, every=100), Copies()
+    best = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 2, "save_steps": 2}
+    stopping = hf.EarlyStoppingCallback(early_stopping_patience=2)
+    best |= {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+    make_trainer(tmp_path, callback, copies, stopping, **best).train()
+    curves = curves_of(callback)
+    assert curves.steps[-1] == 6
+    np.testing.assert_allclose(curves.values[:, 0], copies.losses("old")[curves.steps], 1e-5)
+
+
+def test_the_curves_reach_the_trainers_loggers_beside_its_own_logs(tmp_path):
+    trainer = make_trainer(tmp_path, report_to="tensorboard", logging_steps=1)
+    trainer.add_callback(callback := gap(tmp_path, log=trainer))
+    trainer.train()
+    events = EventAccumulator(str(next(tmp_path.rglob("events.*")))).Reload()
+    logged = [(event.step, event.value) for event in events.Scalars("train/gap/loss/old")]
+    np.testing.assert_allclose(logged, np.column_stack(curves_of(callback).task(0)), 1e-6)
+    assert len(events.Scalars("train/loss")) == STEPS
+
+
+def broken_model():
+    model = tiny_model()
+    model.transformer.wpe.weight.data[0] = math.nan
+    return model
+
+
+@pytest.mark.parametrize(
+    ("options", "make_model", "cause"),
+    [
+        ({}, broken_model, "nan at its first evaluation"),
+        ({"tests": [TESTS["old"], []], "switches": [5]}, tiny_model, "empty"),
+        ({"tests": [TESTS["old"], [{"input_ids": [2]}]], "switches": [5]}, tiny_model, "empty"),
+        ({"tests": [TESTS["old"], iter([1])], "switches": [5]}, tiny_model, "test batch must"),
+        ({"switches": [STEPS]}, tiny_model, "would never come"),
+        ({"log": True}, tiny_model, "log=trainer"),
+    ],
+)
+def test_bad_input_is_named_before_the_first_update(tmp_path, options, make_model, cause):
+    trainer = make_trainer(tmp_path, gap(tmp_path, **options), model=make_model())
+    with pytest.raises(InputError, match=cause):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def in_each_process(folder):
+    copies = Copies()
+    options = {"ddp_backend": "gloo", "ddp_timeout": 120, "save_strategy": "steps", "save_steps": 6}
+    plain = make_trainer(folder / "plain", copies, **options)
+    plain.train()
+    for name, checkpoint in [("whole", None), ("resumed", str(folder / "checkpoint-6"))]:
+        trainer = make_trainer(folder, **options)
+        trainer.add_callback(callback := gap(folder / name, switches=[4], log=trainer))
+        trainer.train(checkpoint)
+        assert weights(trainer) == weights(plain)
+        if trainer.is_world_process_zero():
+            found = curves_of(callback).values
+            np.testing.assert_allclose(found[:, 0], copies.losses("old"), 1e-5)
+        trainer.accelerator.wait_for_everyone()
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_two_processes_record_one_run_and_resume_it(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    settings = os.environ | {
+        "PYTHONSAFEPATH": "1",
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "OMP_NUM_THREADS": "1",
+    }
+    command = [sys.executable, __file__]
+    ranks = [
+        subprocess.Popen(command, cwd=tmp_path, env=settings | {"RANK": rank, "LOCAL_RANK": rank})
+        for rank in "01"
+    ]
+    try:
+        assert [rank.wait() for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert len(store.find_runs([tmp_path])) == 2
+
+
+def test_a_tiny_version_of_the_example(tmp_path, monkeypatch, capsys):
+    script = ROOT / "examples" / "language_model.py"
+    for part in (tiny_model(), tokenizer()):
+        part.save_pretrained(tmp_path / "tiny")
+    (tmp_path / "texts" / "de").mkdir(parents=True)
+    for low, names in zip((2, 16), runpy.run_path(str(script))["FILES"].values(), strict=True):
+        for seed, name in enumerate(names.split()):
+            quotations = (" ".join(map(str, text["input_ids"])) for text in texts(400, low, seed))
+            (tmp_path / "texts" / name).write_text("\n%\n".join(quotations))
+    monkeypatch.chdir(tmp_path)
+    arguments = "--model tiny --texts texts --seeds 0 --before 8 --after 8 --tokens 8"
+    monkeypatch.setattr(sys, "argv", [script.name, *arguments.split(), "--precision", "float32"])
+    runpy.run_path(str(script), run_name="__main__")
+    runs = list(map(store.read_run, store.find_runs([tmp_path / "multirun_outputs"])))
+    values = np.array([run.curves.values for run in runs])  # By German's share, step and task.
+    assert values.shape == (3, 17, 2)
+    assert (values[:, :9, 0] == values[0, :9, 0]).all()
+    assert (np.diff(values[:, -1], axis=0) * [1, -1] > 0).all()
+    assert capsys.readouterr().out.count("german_7_of_8") == 1
+    stored = [json.dumps(run.record) for run in runs]
+    runpy.run_path(str(script), run_name="__main__")  # Finds its runs, and trains nothing.
+    assert [json.dumps(store.read_run(run.folder).record) for run in runs] == stored
+
+
+if __name__ == "__main__":
+    in_each_process(Path.cwd())
