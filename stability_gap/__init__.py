@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from stability_gap.metrics.scores import Score
     from stability_gap.recording.recorder import Recorder
     from stability_gap.reporting.overview import plot_curves
+    from stability_gap.reporting.verdicts import verdicts
     from stability_gap.training.api import RunResult, run
     from stability_gap.training.hooks import Hook, HookContext
 
@@ -43,6 +44,7 @@ __all__ = [
     "noise_floor",
     "plot_curves",
     "run",
+    "verdicts",
     "window_metrics",
 ]
 
@@ -63,6 +65,7 @@ _MODULES = {
     "noise_floor": "metrics.arrays",
     "plot_curves": "reporting.overview",
     "run": "training.api",
+    "verdicts": "reporting.verdicts",
     "window_metrics": "metrics.arrays",
 }
 

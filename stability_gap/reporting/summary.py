@@ -1,70 +1,97 @@
 """The metrics of one run as text."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from stability_gap.metrics.collapse import has_collapsed
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import (
-    DECIMALS,
     GAP_METRICS,
     MAIN_METRICS,
+    SPARSE_BIAS,
     SWING_METRICS,
     VARIANTS,
     Metrics,
+    decimals,
+    heading,
 )
 from stability_gap.metrics.noise import FLOORED, Sampling, measure_curves
+from stability_gap.metrics.scores import Score
+from stability_gap.metrics.verdicts import EARLY
 from stability_gap.reporting.tables import UNDEFINED, align
+from stability_gap.reporting.verdicts import describe
 
+# Each metric's meaning, in the words below, and the kind of its unit.
 _MEANING = {
-    "ACC": "final accuracy, %",
-    "FORG": "forgetting, points",
-    "min-ACC": "lowest accuracy on old tasks, %",
-    "TBP": "time below the earlier accuracy, steps",
-    "GD": "gap depth, points",
-    "DS": "decrease slope, points per step",
-    "RS": "recovery slope, points per step",
-    "WC-ACC": "worst-case accuracy, %",
-    "WF-10": "largest drop within 10 evaluations",
-    "WF-100": "largest drop within 100 evaluations",
-    "WP-10": "largest rise within 10 evaluations",
-    "WP-100": "largest rise within 100 evaluations",
-    "depth": "drop to the lowest value, points",
-    "rel-depth": "depth as a share of the earlier accuracy",
-    "area": "the dip without lasting forgetting, point-steps",
-    "anytime-ACC": "mean accuracy over all steps, %",
+    "ACC": ("final {score}", "level"),
+    "FORG": ("forgetting", "change"),
+    "min-ACC": ("{lowest} {score} on old tasks", "level"),
+    "TBP": ("time {below} the earlier {score}", "time"),
+    "GD": ("gap depth", "change"),
+    "DS": ("{decrease_slope}", "slope"),
+    "RS": ("recovery slope", "slope"),
+    "WC-ACC": ("worst-case {score}", "level"),
+    "WF-10": ("largest {drop} within 10 evaluations", None),
+    "WF-100": ("largest {drop} within 100 evaluations", None),
+    "WP-10": ("largest {rise} within 10 evaluations", None),
+    "WP-100": ("largest {rise} within 100 evaluations", None),
+    "depth": ("{drop} to the {lowest} value", "change"),
+    "rel-depth": ("depth as a share of the earlier {score}", None),
+    "area": ("the {dip} without lasting forgetting", "area"),
+    "anytime-ACC": ("mean {score} over all steps", "level"),
+}
+# What each word becomes where higher is better, and where lower is.
+_WORDS = {
+    "lowest": ("lowest", "highest"),
+    "below": ("below", "above"),
+    "drop": ("drop", "rise"),
+    "rise": ("rise", "drop"),
+    "dip": ("dip", "spike"),
+    "decrease_slope": ("decrease slope", "slope into the gap (negative is worse)"),
 }
 _PER_WINDOW = (*GAP_METRICS, "depth", "rel-depth", "area")
+_WIDTH = 100  # Of a verdict's lines.
 
 
-def number(value: float, metric: str) -> str:
-    return UNDEFINED if math.isnan(value) else f"{value:z.{DECIMALS[metric]}f}"
-
-
-def summarise(curves: Curves, sampling: Sequence[Sampling] | None = None) -> str:
-    """Return a run's metrics under both variants, its windows, and what could mislead."""
+def summarise(
+    curves: Curves, sampling: Sequence[Sampling] | None = None, diverged_at: int | None = None
+) -> str:
+    """Return a run's metrics under both variants, its verdicts, and what could mislead."""
     metrics = {variant: measure_curves(curves, sampling, variant) for variant in VARIANTS}
     parts = [_overview(metrics)]
     parts += [_windows(variant, m) for variant, m in metrics.items() if m.counts["windows"]]
     parts.append(_swings(metrics))
-    return "\n\n".join(parts + cautions(curves, list(metrics.values())))
+    if verdicts := describe(curves, diverged_at):
+        parts.append("\n".join(textwrap.fill(v, _WIDTH, subsequent_indent="  ") for v in verdicts))
+    return "\n\n".join(parts + cautions(curves, list(metrics.values()), diverged_at))
 
 
-def cautions(curves: Curves, measured: Sequence[Metrics]) -> list[str]:
+def cautions(
+    curves: Curves, measured: Sequence[Metrics], diverged_at: int | None = None
+) -> list[str]:
     """Return a sentence on each thing that could mislead a reader of these metrics."""
     found = _coverage(curves, measured)
+    if diverged_at is not None:
+        found.append(
+            f"Training diverged at step {diverged_at}, so these numbers describe a broken model."
+        )
     if has_collapsed(curves):
         found.append("The run ends near chance, so a small gap says nothing.")
     if plunges := [plunge for m in measured for plunge in m.missed_plunges.items()]:
         (old, new), gap = max(plunges, key=lambda plunge: plunge[1].depth - plunge[1].GD)
+        depth = f"{_number(gap.depth, 'depth', measured[0])} {curves.score.difference_unit}"
         found.append(
-            f"GD misses a plunge: task {old} drops by {gap.depth:.2f} points during task {new}, "
-            f"where GD is {gap.GD:z.2f}. GD is placed by a smoothed curve; depth is not."
+            f"GD misses a plunge: task {old} {_words(curves.score)['drop']}s by {depth.rstrip()} "
+            f"during task {new}, where GD is {_number(gap.GD, 'GD', measured[0])}. "
+            "GD is placed by a smoothed curve; depth is not."
         )
     if any(0 < m.counts["windows"] == m.counts["never_recovered"] for m in measured):
         found.append(
-            "No window recovers, so TBP is at its ceiling. The area is the dip alone, and FORG "
-            "what stays lost."
+            "No window recovers, so TBP is at its ceiling. The area is the "
+            f"{_words(curves.score)['dip']} alone, and FORG what stays lost."
         )
     return found
 
@@ -74,16 +101,51 @@ def _coverage(curves: Curves, measured: Sequence[Metrics]) -> list[str]:
         return [f"One task has no switch, so the gap metrics are undefined ({UNDEFINED})."]
     if any(m.counts["windows"] < len(m.windows) for m in measured):
         return [f"Evaluation was too sparse to see the gap: its metrics are {UNDEFINED}."]
-    if (resolution := measured[0].resolution) > 1:
-        return [
-            f"Evaluations are up to {resolution} steps apart and can miss the bottom of a gap. "
-            "Compare only with runs evaluated alike."
-        ]
-    return []
+    if (resolution := measured[0].resolution) == 1:
+        return []
+    spacing = f"up to {resolution} steps apart"
+    dense = min((_dense_steps(curves, *window) for window in measured[0].windows), default=0)
+    if dense >= EARLY:
+        spacing = f"at each of the {dense} steps after a switch, and elsewhere {spacing}"
+    return [f"Evaluations are {spacing}: {SPARSE_BIAS}. Compare only with runs evaluated alike."]
+
+
+def _dense_steps(curves: Curves, old: int, new: int) -> int:
+    """Count the steps in a row at which task `old` was evaluated once task `new` had begun."""
+    times = curves.task(old - 1)[0] - curves.bounds[new - 1]
+    times = times[times > 0]
+    return int((times == np.arange(1, len(times) + 1)).sum())
+
+
+def _words(score: Score) -> dict[str, str]:
+    return {key: up if score.higher_is_better else down for key, (up, down) in _WORDS.items()}
+
+
+def _meaning(metric: str, score: Score) -> str:
+    template, kind = _MEANING[metric]
+    change = score.difference_unit
+    unit = {
+        None: "",
+        "time": "steps",
+        "level": score.unit,
+        "change": change,
+        "slope": f"{change} per step".lstrip(),
+        "area": "point-steps" if change == "points" else f"{change or score.name} × steps",
+    }[kind]
+    meaning = template.format(score=score.name, **_words(score))
+    return f"{meaning}, {unit}" if unit else meaning
+
+
+def _number(value: float, metric: str, metrics: Metrics) -> str:
+    if math.isnan(value):
+        return UNDEFINED
+    return f"{value:z.{decimals(metric, metrics.score, metrics.magnitude)}f}"
 
 
 def _row(name: str, metrics: Mapping[str, Metrics]) -> list[str]:
-    return [name, *(number(m.overall[name], name) for m in metrics.values()), _MEANING[name]]
+    score = metrics["thesis"].score
+    values = (_number(m.overall[name], name, m) for m in metrics.values())
+    return [heading(name, score), *values, _meaning(name, score)]
 
 
 def _overview(metrics: Mapping[str, Metrics]) -> str:
@@ -91,7 +153,7 @@ def _overview(metrics: Mapping[str, Metrics]) -> str:
     for name in (*MAIN_METRICS, "WC-ACC"):
         rows.append(_row(name, metrics))
         if name in FLOORED and metrics["thesis"].floor["GD_floor"] > 0:
-            floors = (number(m.floor[f"{name}_floor"], name) for m in metrics.values())
+            floors = (_number(m.floor[f"{name}_floor"], name, m) for m in metrics.values())
             rows.append(["  noise floor", *floors, "what a frozen model would show"])
     never = ["{never_recovered} of {windows}".format(**m.counts) for m in metrics.values()]
     rows.append(["never recovered", *never, "windows; their TBP is only a lower bound"])
@@ -102,7 +164,7 @@ def _windows(variant: str, metrics: Metrics) -> str:
     rows = [[f"window ({variant})", *_PER_WINDOW, "recovered"]]
     for (old, new), gap in metrics.windows.items():
         recovered = {True: "yes", False: "never", None: UNDEFINED}[gap.recovered]
-        values = (number(gap.metric(name), name) for name in _PER_WINDOW)
+        values = (_number(gap.metric(name), name, metrics) for name in _PER_WINDOW)
         rows.append([f"task {old} during task {new}", *values, recovered])
     return align(rows, left=(0, len(_PER_WINDOW) + 1))
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
@@ -16,6 +17,7 @@ from stability_gap.analysis.frames import load_curves
 from stability_gap.config.composer import compose
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.models.copying import eval_copy
+from stability_gap.reporting.verdicts import verdict_records
 from stability_gap.runs import store
 from stability_gap.runs.measuring import measure_run
 from stability_gap.training.build import Experiment
@@ -36,6 +38,7 @@ class RunResult:
     Attributes:
         folder: The absolute path of the run's files.
         metrics: Every metric in the `thesis` variant, with the counts of windows and the floors.
+        verdicts: A dict per window, as `stability_gap.verdicts` gives; `text` says it in words.
         diverged: Whether training broke down, so that the metrics describe a broken network.
         trained: False if the run had finished before, and was only read.
         curves: A data frame with a row per evaluation, as `load_curves` gives.
@@ -46,6 +49,9 @@ class RunResult:
         self._job, self._stored = job, stored
         self.folder: Path = stored.folder
         self.metrics: dict[str, float] = measure_run(stored).record
+        self.verdicts: list[dict[str, Any]] = verdict_records(
+            stored.curves, diverged_at=stored.record["diverged_at"]
+        )
         self.diverged: bool = stored.diverged
         self.trained: bool = job.result is not None
         with warnings.catch_warnings(action="ignore", category=RunWarning):

@@ -45,6 +45,9 @@ def test_a_run_from_python_is_that_of_the_command(call, tmp_path):
     assert store.without_nan(result.metrics) == theirs.record["metrics"]["thesis"]
     assert result.curves.equals(stability_gap.load_curves(theirs.folder))
     assert (result.trained, result.diverged, result.model.training) == (True, False, False)
+    (verdict,) = result.verdicts
+    assert verdict["depth"] == result.metrics["depth"]
+    assert verdict["text"].startswith("Task 1 during task 2: ")
 
 
 @pytest.mark.parametrize(
@@ -164,7 +167,9 @@ def test_threads_get_the_runs_that_they_would_get_alone():
 
 def test_a_diverged_run_warns():
     with pytest.warns(RunWarning, match="diverged"):
-        assert run("optimizer.lr=1e9").diverged
+        result = run("optimizer.lr=1e9")
+    assert result.diverged
+    assert result.verdicts[0]["kind"] == "broken"
 
 
 @pytest.mark.parametrize(
