@@ -7,7 +7,7 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 STUDIES := momentum moments ten_tasks ranking search smallest_gap
 
 .PHONY: run test lint benchmark grid tables figures docs reproduce reproduce-quick speed exactness \
-	scaling frozen intervals growth probe_costs gpu noise split_mnist_replay $(STUDIES) studies
+	scaling frozen intervals growth probe_costs verdicts gpu noise split_mnist_replay $(STUDIES) studies
 
 run: $(VENV)/.installed
 	$(PY) -m stability_gap.train optimizer=rmsprop $(ARGS)
@@ -40,7 +40,7 @@ docs: $(VENV)/.installed
 speed: $(VENV)/.avalanche
 	$(PY) benchmarks/speed.py $(ARGS)
 
-exactness scaling frozen intervals growth probe_costs gpu: $(VENV)/.installed
+exactness scaling frozen intervals growth probe_costs verdicts gpu: $(VENV)/.installed
 	$(PY) benchmarks/$@.py $(ARGS)
 
 $(VENV)/.created:
