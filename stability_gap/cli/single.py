@@ -59,14 +59,12 @@ def _announce(job: Job, experiment: "Experiment") -> None:
 
 
 def _show(run: store.Run, draw: Callable[[store.Run], None]) -> None:
-    print(f"\n{summarise(run.curves, sampling_of(run.record, run.curves.tasks))}\n")
+    sampling = sampling_of(run.record, run.curves.tasks)
+    print(f"\n{summarise(run.curves, sampling, run.record['diverged_at'])}\n")
     if run.record.get("resumed_at"):
         print(f"It resumed from its checkpoint at step {run.record['resumed_at']}.\n")
     if run.diverged:
-        print(
-            f"DIVERGED at step {run.record['diverged_at']}: these numbers describe a broken "
-            "network. Try a lower optimizer.lr.\n"
-        )
+        print(f"DIVERGED at step {run.record['diverged_at']}. Try a lower optimizer.lr.\n")
     print(f"The run is in {run.folder}\n  {store.CURVES}  accuracy by step and task")
     print(f"  {store.RECORD}    settings, metrics and versions")
     if run.probes:
