@@ -86,7 +86,7 @@ def test_saved_weights_start_another_run(tmp_path):
     path = first.folder / "weights.pt"
     torch.testing.assert_close(torch.load(path), first.model.state_dict())
     second = run(f"init_weights={path}", "seed=3")
-    assert second.curves.values[0] == accuracy(first.model) > 50
+    assert second.curves.accuracy[0] == accuracy(first.model) > 50
     assert second.folder.name != run("seed=3").folder.name
     assert run(f"init_weights={path}", "normalise=true").trained
     with pytest.raises(InputError, match=r"does not fit the model.*size mismatch"):
@@ -99,7 +99,7 @@ def test_saved_weights_start_another_run(tmp_path):
 
 def test_the_sample_of_saved_weights_loads():
     result = run(f"init_weights={SAMPLES / 'weights_1' / 'weights.pt'}")
-    assert result.curves.values[0] > 90
+    assert result.curves.accuracy[0] > 90
     assert not result.diverged  # The new task's loss is many times the first.
 
 
