@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from stability_gap.analysis.summary import summarise_runs
-from stability_gap.cli.flags import filters, metric_names, runs_parser, task_numbers
+from stability_gap.cli.flags import filters, metric_key, metric_names, runs_parser, task_numbers
 from stability_gap.cli.terminal import command_line, warn
 from stability_gap.metrics.definitions import DIRECTION
 from stability_gap.reporting.formats import FORMATS, render
@@ -18,7 +18,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--format", choices=FORMATS, default="text")
     add("--noise-floor", action="store_true", help="show it in Markdown and LaTeX too")
     add("--best", action="store_true", help="keep the best setting of each optimizer")
-    add("--by", choices=DIRECTION, help="the metric that --best ranks by (default: ACC)")
+    text = "the metric that --best ranks by (default: ACC, the final value)"
+    add("--by", type=metric_key, choices=DIRECTION, help=text)
     add("--include-diverged", action="store_true", help="average diverged runs in")
     add("--strict", action="store_true", help="exit with 1 on any problem other than a note")
     return parser

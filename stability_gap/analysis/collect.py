@@ -14,6 +14,7 @@ from stability_gap.analysis.conditions import (
     OUTDATED,
     Conditions,
     conditions_of,
+    evaluated_steps,
     like_sets,
     merged,
 )
@@ -25,9 +26,11 @@ from stability_gap.analysis.filters import (
     short_names,
     with_implied,
 )
+from stability_gap.analysis.scores import SCORE_KEYS, SCORE_NAME, score_settings
 from stability_gap.config.identity import flatten, identity, show
 from stability_gap.errors import InputError, suggest
 from stability_gap.metrics.collapse import has_collapsed
+from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.runs import store
 from stability_gap.runs.corrections import doubt_reason, is_unchecked_log, outdated_reason
 from stability_gap.runs.measuring import chance_of, sizes_of
@@ -59,8 +62,9 @@ class Item(Generic[Value]):
     """
 
     folder: Path
-    settings: dict[str, Any]  # The identity without the seed.
+    settings: dict[str, Any]  # The identity without the seed. It holds any score but accuracy.
     conditions: Conditions
+    score: Score
     seed: Any
     diverged: bool
     collapsed: bool
@@ -88,7 +92,10 @@ def collect(
     where: Where | None = None,
     tasks: Tasks = None,
 ) -> tuple[list[Item[Value]], list[Problem]]:
-    """Return the runs that match `where` and have `tasks`, each with the value of `measure`."""
+    """Return the runs that match `where` and have `tasks`, each with the value of `measure`.
+
+    In `where`, `score` is the score's name, unless a run has a setting of that name.
+    """
     roots, where = list(roots), where or {}
     found, problems = [], []
     offered: dict[str, set[str]] = {}
@@ -99,7 +106,7 @@ def collect(
             problems.append(Problem(str(folder), error.kind, error.detail))
             continue
         conditions = conditions_of(run, tasks)
-        known = conditions | with_implied(flatten(run.config))
+        known = conditions | with_implied(flatten(run.config)) | score_settings(run.curves.score)
         asked = {setting_name(key, known) for key in where}
         for key, value in known.items():
             offered.setdefault(key, set()).update([show(value)] if key in asked else [])
@@ -110,6 +117,9 @@ def collect(
             problems.append(Problem(str(folder), "note", detail))
             continue
         found.append(_read(run, conditions, measure(run)))
+    if "score" in where and "score" not in offered:
+        renamed = {SCORE_NAME if key == "score" else key: value for key, value in where.items()}
+        return collect(roots, measure, renamed, tasks)
     if not found:
         raise InputError("\n".join([_why_empty(roots, where, offered), *map(str, problems)]))
 
@@ -125,6 +135,8 @@ def collect(
 def _read(run: store.Run, conditions: Conditions, value: Any) -> _Read:
     curves, folder = run.curves, str(run.folder)
     settings = short_names(identity(run.config)) | {"bounds": curves.bounds}
+    if curves.score == ACCURACY:  # Whether or not its config says so.
+        settings = {key: value for key, value in settings.items() if key not in SCORE_KEYS}
     seed = settings.pop("seed", None)
     collapsed = not run.diverged and has_collapsed(curves, chance_of(run))
     problems = []
@@ -144,12 +156,12 @@ def _read(run: store.Run, conditions: Conditions, value: Any) -> _Read:
             "task matrices. Store the log again, which settles it"
         )
         problems.append(Problem(folder, "note", detail))
-    sizes = sizes_of(run)
+    sizes, evaluated = sizes_of(run), evaluated_steps(run)
     return _Read(
-        Item(run.folder, settings, conditions, seed, run.diverged, collapsed, value),
+        Item(run.folder, settings, conditions, curves.score, seed, run.diverged, collapsed, value),
         problems,
         _digest(curves.steps, curves.values),
-        _digest(*(curves.task(task - 1)[0] for task in conditions["tasks_measured"])),
+        _digest(*(evaluated[task - 1] for task in conditions["tasks_measured"])),
         tuple(sizes) if sizes else None,
     )
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from stability_gap.analysis.collect import Problem, note
+from stability_gap.analysis.collect import Problem
 from stability_gap.analysis.filters import Where, matches
-from stability_gap.analysis.pooling import Group, count, paired
+from stability_gap.analysis.pooling import Group, count, magnitude, paired
 from stability_gap.analysis.ranking import unlike_in
+from stability_gap.analysis.scores import SCORE_NAME, score_columns, with_direction
 from stability_gap.analysis.statistics import (
     Interval,
     bootstrap_interval,
@@ -23,6 +24,8 @@ from stability_gap.analysis.statistics import (
 from stability_gap.analysis.summary import Summary
 from stability_gap.errors import InputError
 from stability_gap.metrics.definitions import ADDED_METRICS, Metrics, added_last
+from stability_gap.metrics.scores import ACCURACY, Score
+from stability_gap.metrics.windows import TIE
 
 COMPARED = ("ACC", "min-ACC", "GD", "TBP")  # By default. Each further one weakens Holm's tests.
 DESCRIBED = (*COMPARED, *ADDED_METRICS)  # Those that get intervals by default.
@@ -42,6 +45,7 @@ class Difference:
     p_holm: float
     censored: int  # Windows that never recovered, if the metric is TBP.
     caution: str  # Why the difference may not be that of the settings, or nothing.
+    score: Score
 
     def record(self) -> dict[str, Any]:
         mean, low, high, n = self.interval
@@ -88,8 +92,18 @@ def configuration_records(summary: Summary, metrics: Sequence[str]) -> list[dict
         median = recovery(group)
         row["median_recovery"] = median if math.isfinite(median) else None
         row |= {what: count(group, what) for what in ("windows", "never_recovered")}
-        rows.append(added_last(row) | {"flags": group.flags})
+        row = added_last(row) | {"flags": group.flags}
+        rows.append(row | score_columns(group.score, summary.scores))
     return rows
+
+
+def difference_records(summary: Summary, differences: Sequence[Difference]) -> list[dict[str, Any]]:
+    """Return a flat row per difference."""
+    return [d.record() | score_columns(d.score, summary.scores) for d in differences]
+
+
+def _matching(groups: Sequence[Group[Metrics]], baseline: Where) -> list[Group[Metrics]]:
+    return [group for group in groups if matches(group.conditions | group.settings, baseline)]
 
 
 def choose_pairs(
@@ -97,7 +111,7 @@ def choose_pairs(
 ) -> list[tuple[Group[Metrics], Group[Metrics]]]:
     groups = summary.groups
     if baseline:
-        chosen = [group for group in groups if matches(group.conditions | group.settings, baseline)]
+        chosen = _matching(groups, baseline)
         chosen = [group for group in chosen if not group.outdated] or chosen
         if len(chosen) != 1:
             labels = "; ".join(group.label(summary.keys) for group in chosen or groups)
@@ -114,7 +128,35 @@ def choose_pairs(
 def compare(
     summary: Summary, metrics: Sequence[str] = COMPARED, baseline: Where | None = None
 ) -> tuple[list[Difference], list[Problem]]:
-    """Test the paired differences, all as one family for Holm's correction."""
+    """Test the paired differences within each score, as one family for Holm's correction."""
+    if len(summary.scores) > 1:
+        _refuse_across_scores(summary, baseline)
+    differences, notes = [], []
+    for score, part in summary.parts.items():
+        found, texts = _compare_alike(part, metrics, baseline)
+        differences += found
+        notes += summary.notes_on(score, texts)
+    return differences, notes
+
+
+def _refuse_across_scores(summary: Summary, baseline: Where | None) -> None:
+    """Raise `InputError` if what was asked for takes a difference between unlike scores."""
+    for score, part in summary.parts.items():
+        if baseline and not _matching(part.groups, baseline):
+            raise InputError(
+                "Unlike scores cannot be compared, and the baseline names no configuration with "
+                f"the score {score.label}. Keep one score with --where {SCORE_NAME}=NAME."
+            )
+    if len(summary.groups) == len(summary.scores):
+        raise InputError(
+            "Unlike scores cannot be compared, and no two of these configurations share one: "
+            f"{'; '.join(map(with_direction, summary.scores))}."
+        )
+
+
+def _compare_alike(
+    summary: Summary, metrics: Sequence[str], baseline: Where | None
+) -> tuple[list[Difference], list[str]]:
     pairs = choose_pairs(summary, baseline)
     cases = [(metric, *pair) for metric in metrics for pair in pairs]
     tests = [_test(first, second, metric) for metric, first, second in cases]
@@ -130,12 +172,13 @@ def compare(
             float(adjusted),
             _censored(first, second) if metric == "TBP" else 0,
             cautions[first, second],
+            first.score,
         )
         for (metric, first, second), (found, plain), adjusted in zip(
             cases, tests, holm(p), strict=True
         )
     ]
-    return differences, [note(text) for text in _notes(pairs, differences)]
+    return differences, _notes(pairs, differences)
 
 
 def _test(first: Group[Metrics], second: Group[Metrics], metric: str) -> tuple[Interval, float]:
@@ -143,7 +186,10 @@ def _test(first: Group[Metrics], second: Group[Metrics], metric: str) -> tuple[I
     sample = paired(first, second, metric)
     if first.copies or second.copies:
         return _without_ends(bootstrap_interval(sample)), math.nan
-    return bootstrap_interval(sample), float(p_value(sample))
+    tie = TIE
+    if first.score != ACCURACY and metric not in ("TBP", "rel-depth"):  # It has the score's unit.
+        tie *= magnitude([first, second]) / 100
+    return bootstrap_interval(sample), float(p_value(sample, tie))
 
 
 def _caution(first: Group[Metrics], second: Group[Metrics]) -> str:

@@ -30,28 +30,57 @@ _AFTER_SWITCH = np.arange(1, 11)  # The steps in which a plunge is to be expecte
 
 def conditions_of(run: Run, tasks: Tasks = None) -> Conditions:
     """Return the `CONDITIONS` of a run as far as they concern `tasks`, and `outdated`."""
-    curves, sizes = run.curves, sizes_of(run)
+    curves, evaluated = run.curves, evaluated_steps(run)
     chosen = [t for t in range(curves.tasks) if tasks is None or t + 1 in tasks]
-    measured = [t for t in chosen if len(curves.task(t)[0])]
+    measured = {t: evaluated[t] for t in chosen if len(evaluated[t])}
+    sizes = sizes_of(run) or _stated_sizes(run)
+    counted = [sizes[t] for t in chosen if t in measured or sizes[t] is not None]
     digests = {key: run.record.get(key) for key in ("data_sha256", "init_weights_sha256")}
     return {
         **{key: str(digest)[:_DIGITS] if digest else None for key, digest in digests.items()},
         # The total, since a seed that shuffles the classes also moves images between the tasks.
-        "test_size": sum(sizes[t] for t in chosen) if sizes else None,
+        "test_size": _total(counted),
         "eval_spacing": _spacing(curves, measured),
         "tasks_measured": tuple(t + 1 for t in measured),
         OUTDATED: outdated_reason(run) is not None,
     }
 
 
-def _spacing(curves: Curves, tasks: list[int]) -> int | tuple[int, int]:
+def evaluated_steps(run: Run) -> list[Steps]:
+    """Return each task's evaluated steps, with those that gave no value after a divergence.
+
+    A diverged run thus stays in the row of its other seeds, and flags it.
+    """
+    curves, evaluated = run.curves, []
+    for task, size in enumerate(_stated_sizes(run)):
+        steps, _ = curves.task(task)
+        if run.diverged and (len(steps) or size is not None):
+            since = max(run.record["diverged_at"], curves.bounds[task])
+            steps = np.union1d(steps, curves.steps[curves.steps >= since])
+        evaluated.append(steps)
+    return evaluated
+
+
+def _stated_sizes(run: Run) -> list[int | None]:
+    """Return each task's test size, or None for one that is unknown or was never evaluated."""
+    sizes = run.record.get("test_sizes")
+    if not isinstance(sizes, list) or len(sizes) != run.curves.tasks:
+        return [None] * run.curves.tasks
+    return [size if isinstance(size, int) else None for size in sizes]
+
+
+def _total(sizes: list[Any]) -> int | None:
+    return sum(sizes) if sizes and None not in sizes else None
+
+
+def _spacing(curves: Curves, tasks: Mapping[int, Steps]) -> int | tuple[int, int]:
     """Return the usual steps between evaluations, and those after a switch if they differ.
 
     Medians let a log that lacks a row here and there count as evaluated like a whole one.
     """
     usual, after_switch = [], []
-    for task in [t for t in tasks if t < curves.tasks - 1] or tasks:
-        steps, _ = curves.task(task)
+    for task in [t for t in tasks if t < curves.tasks - 1] or list(tasks):
+        steps = tasks[task]
         span = np.linspace(curves.bounds[task] + 1, curves.bounds[-1], 101)
         usual.append(_median_spacing(steps, span, curves.bounds[-1]))
         for switch in curves.switches[task:]:

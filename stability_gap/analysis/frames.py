@@ -2,6 +2,7 @@
 
 Each function raises `InputError` for bad input, and a `RunWarning` for each run that is left out or
 needs care. A setting that is named like one of a frame's own columns gets the prefix `settings.`.
+If any run is no accuracy, each row ends in its `score`, `higher_is_better` and `unit`.
 """
 
 import os
@@ -18,10 +19,12 @@ from stability_gap.analysis.columns import renaming_notes, setting_columns
 from stability_gap.analysis.conditions import CONDITIONS, OUTDATED
 from stability_gap.analysis.filters import Where, checked_tasks
 from stability_gap.analysis.pooling import differing, pool
+from stability_gap.analysis.scores import score_columns
 from stability_gap.analysis.summary import summarise_runs
 from stability_gap.errors import RunWarning
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import Metrics, added_last, checked_metrics
+from stability_gap.metrics.scores import ACCURACY
 from stability_gap.runs.measuring import measure_run
 from stability_gap.runs.readings import Readings
 
@@ -97,9 +100,9 @@ def compare_runs(
 
     Args:
         folders: One folder or several, which are searched at any depth.
-        metrics: The metrics to test. Holm's correction covers all rows together.
+        metrics: The metrics to test. Holm's correction covers all rows of a score together.
         baseline: Settings that name one configuration, with which all others are compared. By
-            default every pair is.
+            default every pair is. Among several scores, they must name one of each.
         variant: "thesis" or "equations".
         where: Keeps only the runs with these settings, as in `load_summary`.
         task: Measure only this task or these, counted from 1.
@@ -113,14 +116,15 @@ def compare_runs(
         >>> table[["first", "second", "significant"]].values.tolist()
         [['optimizer=nag', 'optimizer=sgd', True]]
     """
-    from stability_gap.analysis.comparisons import compare  # SciPy is slow to import.
+    # SciPy is slow to import.
+    from stability_gap.analysis.comparisons import compare, difference_records
 
     names = checked_metrics([metrics] if isinstance(metrics, str) else metrics)
     tasks = checked_tasks(task)
     summary = summarise_runs(as_paths(folders), variant, as_filter(where), tasks=tasks)
     differences, notes = compare(summary, names, as_filter(baseline))
     warn_about(summary.problems + notes)
-    return pd.DataFrame([difference.record() for difference in differences])
+    return pd.DataFrame(difference_records(summary, differences))
 
 
 def load_runs(
@@ -156,7 +160,7 @@ def load_runs(
 
 
 def load_curves(folders: Folders, *, where: Where | None = None) -> pd.DataFrame:
-    """Read the accuracy curves of stored runs.
+    """Read the curves of stored runs.
 
     Args:
         folders: One folder or several, which are searched at any depth.
@@ -164,7 +168,8 @@ def load_curves(folders: Folders, *, where: Where | None = None) -> pd.DataFrame
 
     Returns:
         A row per evaluation: the settings that differ, `seed`, `task`, `step`, `accuracy` in
-        percent, and the flags of `load_runs`.
+        percent, and the flags of `load_runs`. If any run is no accuracy, `value` takes the place of
+        `accuracy`, and `score`, `higher_is_better` and `unit` say what it is.
 
     Example:
         >>> curves = load_curves("multirun_outputs/control", where={"optimizer": "sgd"})
@@ -172,7 +177,8 @@ def load_curves(folders: Folders, *, where: Where | None = None) -> pd.DataFrame
         2001
     """
     items, problems = collect(as_paths(folders), lambda run: run.curves, as_filter(where))
-    frame, notes = _frame(items, _curve_columns)
+    column = "accuracy" if all(item.score == ACCURACY for item in items) else "value"
+    frame, notes = _frame(items, lambda run: _curve_columns(run.value, column))
     warn_about(problems + notes)
     return frame
 
@@ -206,11 +212,10 @@ def _metric_columns(run: Item[Metrics]) -> dict[str, Any]:
     return {key: [value] for key, value in row.items()}
 
 
-def _curve_columns(run: Item[Curves]) -> dict[str, Any]:
-    curves = run.value
+def _curve_columns(curves: Curves, column: str) -> dict[str, Any]:
     tasks, rows = np.nonzero(~np.isnan(curves.values.T))
     columns: dict[str, Any] = {"task": tasks + 1, "step": curves.steps[rows]}
-    columns["accuracy"] = curves.values[rows, tasks]
+    columns[column] = curves.values[rows, tasks]
     return {name: values.tolist() for name, values in columns.items()}
 
 
@@ -232,12 +237,14 @@ def _frame(
     groups = pool(items, include_diverged=True)
     apart = [key for key in CONDITIONS if any(key in group.apart for group in groups)]
     ours = ["seed", *columns_of(items[0]), "diverged", "collapsed", "copy", OUTDATED, *apart]
-    ours = list(dict.fromkeys(ours))
+    scores = {group.score for group in groups}
+    ours = list(dict.fromkeys([*ours, *score_columns(items[0].score, scores)]))
     settings = setting_columns(differing(groups), ours)
     table: dict[str, list[Any]] = {column: [] for column in [*settings.values(), *ours]}
     for group in groups:
         shared = {column: group.setting(key) for key, column in settings.items()}
         shared |= {key: group.conditions[key] for key in (OUTDATED, *apart)}
+        shared |= score_columns(group.score, scores)
         for run in group.runs:
             own = columns_of(run)
             length = len(next(iter(own.values())))

@@ -13,8 +13,10 @@ from numpy.typing import ArrayLike
 from stability_gap.analysis.collect import Item, Value
 from stability_gap.analysis.conditions import CONDITIONS, OUTDATED, Conditions
 from stability_gap.analysis.filters import with_implied
+from stability_gap.analysis.scores import SCORE_KEYS, score_order
 from stability_gap.config.identity import show
 from stability_gap.metrics.definitions import Metrics
+from stability_gap.metrics.scores import Score
 
 NAMES = ("name", "optimizer")  # What a run from outside and one of our own are known by.
 _ADDED = ("branch.optimizer",)  # Shown even if all that have it agree.
@@ -33,6 +35,7 @@ class Group(Generic[Value]):
 
     settings: dict[str, Any]
     conditions: Conditions
+    score: Score
     apart: tuple[str, ...]  # The conditions that tell it from others with the same settings.
     runs: list[Item[Value]]
     diverged: int
@@ -113,6 +116,19 @@ def count(group: Group[Metrics], what: str) -> int:
     return sum(run.value.counts[what] for run in group.runs)
 
 
+def magnitude(groups: Iterable[Group[Metrics]]) -> float:
+    """Return the smallest typical value among runs of one score, whose digits must all show."""
+    return min((run.value.magnitude for group in groups for run in group.runs), default=1.0)
+
+
+def by_score(groups: Iterable[Group[Value]]) -> dict[Score, list[Group[Value]]]:
+    """Split configurations by their score, with accuracy first."""
+    parts: dict[Score, list[Group[Value]]] = {}
+    for group in sorted(groups, key=lambda group: score_order(group.score)):
+        parts.setdefault(group.score, []).append(group)
+    return parts
+
+
 def _order(value: Any) -> tuple[Any, ...]:
     """Make a sort key for any mix of types: numbers by size, lists by their items."""
     if isinstance(value, tuple):
@@ -125,7 +141,7 @@ def _key_order(key: str) -> tuple[bool, bool, bool, str]:
 
 
 def pool(items: Iterable[Item[Value]], include_diverged: bool = False) -> list[Group[Value]]:
-    """Group the runs that agree in their settings and conditions, in the order of the settings."""
+    """Group the runs that agree in their settings and conditions, by score and settings."""
     namesakes: dict[str, dict[str, list[Item[Value]]]] = {}
     for item in sorted(items, key=lambda item: (item.conditions[OUTDATED], _order(item.seed))):
         pools = namesakes.setdefault(json.dumps(item.settings), {})
@@ -139,21 +155,22 @@ def pool(items: Iterable[Item[Value]], include_diverged: bool = False) -> list[G
             apart = tuple(key for key in CONDITIONS if any(o[key] != own[key] for o in others))
             counted = [run for run in runs if include_diverged or not run.diverged]
             diverged = sum(run.diverged for run in runs)
-            groups.append(Group(runs[0].settings, own, apart, counted, diverged))
+            groups.append(Group(runs[0].settings, own, runs[0].score, apart, counted, diverged))
     keys = sorted({key for group in groups for key in group.settings}, key=_key_order)
-    return sorted(groups, key=lambda group: [_order(group.setting(key)) for key in keys])
+    groups.sort(key=lambda group: [_order(group.setting(key)) for key in keys])
+    return sorted(groups, key=lambda group: score_order(group.score))
 
 
 def differing(groups: Sequence[Group[Any]]) -> list[str]:
     """Return the name or optimizer, and the settings that differ between groups.
 
     What only follows from the others, such as `optimizer.nesterov`, is shown only where two groups
-    would look alike without it.
+    would look alike without it. The score is not among them, since each output names it itself.
     """
-    keys = sorted({key for group in groups for key in group.settings}, key=_key_order)
+    keys = sorted({key for group in groups for key in group.settings} - SCORE_KEYS, key=_key_order)
 
     def rows(chosen: Sequence[str]) -> int:
-        return len({tuple(show(group.setting(key)) for key in chosen) for group in groups})
+        return len({(g.score, *(show(g.setting(key)) for key in chosen)) for g in groups})
 
     def varies(key: str) -> bool:
         having = (g for g in groups if key in g.known)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from stability_gap.analysis.conditions import CONDITIONS, like_sets
-from stability_gap.analysis.pooling import Group, estimate
+from stability_gap.analysis.pooling import Group, by_score, estimate
+from stability_gap.analysis.scores import SCORE_KEYS
 from stability_gap.errors import InputError
-from stability_gap.metrics.definitions import DIRECTION, Metrics
+from stability_gap.metrics.definitions import DIRECTION, Metrics, direction
 
 # The settings that say what is measured, by their keys or the first part of those. All others say
 # how the model trains, which is what a ranking is about. `dataset` and `benchmark` are users'.
@@ -16,6 +17,7 @@ _ASPECTS: dict[str, str | None] = {
     **dict.fromkeys(("data", "dataset"), "data"),
     **dict.fromkeys(("scenario", "benchmark", "bounds"), "tasks"),
     **dict.fromkeys(("eval.samples", "eval.resample", "eval.split"), "test set"),
+    **dict.fromkeys(SCORE_KEYS, "score"),
     "eval": "evaluation schedule",
     "init_weights": "initial weights",
     **dict.fromkeys(("data.verify", "scenario.batch_size", "scenario.growing", "eval.average")),
@@ -51,17 +53,22 @@ def _can_be_best(group: Group[Metrics], metric: str) -> bool:
     return not group.flags and estimate(group, metric).n > 1
 
 
+def _goodness(group: Group[Metrics], metric: str) -> float:
+    """Return a metric's mean with the sign under which higher is better."""
+    return direction(metric, group.score) * estimate(group, metric).mean
+
+
 def best_groups(groups: Sequence[Group[Metrics]], metric: str) -> list[Group[Metrics]]:
     """Return the best of each set of like configurations that offers a choice. None is flagged."""
     if metric not in DIRECTION:
         return []
     best = []
     for rivals in like_groups(groups):
-        scores = {group: DIRECTION[metric] * estimate(group, metric).mean for group in rivals}
-        if sum(not math.isnan(score) for score in scores.values()) > 1:
+        means = {group: _goodness(group, metric) for group in rivals}
+        if sum(not math.isnan(mean) for mean in means.values()) > 1:
             sound = [group for group in rivals if _can_be_best(group, metric)]
-            top = max((scores[group] for group in sound), default=math.nan)
-            best += [group for group in sound if scores[group] == top]
+            top = max((means[group] for group in sound), default=math.nan)
+            best += [group for group in sound if means[group] == top]
     return best
 
 
@@ -72,12 +79,14 @@ def best_per_optimizer(groups: Sequence[Group[Metrics]], metric: str) -> list[Gr
     """
     if metric not in DIRECTION:
         raise InputError(f"Cannot rank by '{metric}'. Choose from: {', '.join(DIRECTION)}.")
-    if all(math.isnan(estimate(group, metric).mean) for group in groups):
-        raise InputError(f"Cannot rank by {metric}: it is undefined for all of these runs.")
+    for score, part in (parts := by_score(groups)).items():
+        if all(math.isnan(estimate(group, metric).mean) for group in part):
+            runs = f"the runs of {score.label}" if len(parts) > 1 else "these runs"
+            raise InputError(f"Cannot rank by {metric}: it is undefined for all of {runs}.")
 
     def merit(group: Group[Metrics]) -> tuple[bool, bool, bool, float]:
-        score = DIRECTION[metric] * estimate(group, metric).mean
-        return not math.isnan(score), not group.faults, _can_be_best(group, metric), score
+        mean = _goodness(group, metric)
+        return not math.isnan(mean), not group.faults, _can_be_best(group, metric), mean
 
     def rest(group: Group[Metrics]) -> str:
         return json.dumps(

@@ -72,16 +72,17 @@ def _resampled_t(sample: NDArray[np.float64]) -> NDArray[np.float64]:
     return sizes[sizes < 1e6]  # A resample of tied values has no t statistic.
 
 
-def p_value(differences: ArrayLike) -> float:
+def p_value(differences: ArrayLike, tie: float = 1e-9) -> float:
     """Test for a mean difference of 0, by the larger of the t test's p and the bootstrap-t's.
 
-    It is below 0.05 only if `bootstrap_interval` excludes 0. NaN below two pairs.
+    It is below 0.05 only if `bootstrap_interval` excludes 0. NaN below two pairs. Values within
+    `tie` of each other count as equal.
     """
     sample = np.asarray(differences, float)
     if len(sample) < 2:
         return math.nan
-    if np.ptp(sample) <= 1e-9:  # Without spread there is no t, but the sign test holds.
-        return 1.0 if abs(sample[0]) <= 1e-9 else 2 * 0.5 ** len(sample)
+    if np.ptp(sample) <= tie:  # Without spread there is no t, but the sign test holds.
+        return 1.0 if abs(sample[0]) <= tie else 2 * 0.5 ** len(sample)
     test = stats.ttest_1samp(sample, 0)
     return max(float(test.pvalue), float(np.mean(_resampled_t(sample) >= abs(test.statistic))))
 

@@ -1,7 +1,8 @@
 """The pooled metrics of stored runs, with notes on what could mislead a reader of them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,30 @@ from stability_gap.analysis.collect import Item, Problem, collect, note
 from stability_gap.analysis.columns import renaming_notes, setting_columns
 from stability_gap.analysis.conditions import CONDITIONS, OUTDATED
 from stability_gap.analysis.filters import Tasks, Where
-from stability_gap.analysis.pooling import Group, count, differing, estimate, noise_floor, pool
+from stability_gap.analysis.pooling import (
+    Group,
+    by_score,
+    count,
+    differing,
+    estimate,
+    magnitude,
+    noise_floor,
+    pool,
+)
 from stability_gap.analysis.ranking import aspect_of, best_per_optimizer, like_groups, unlike_in
+from stability_gap.analysis.scores import SCORE_COLUMNS, score_columns, with_direction
 from stability_gap.config.identity import show
-from stability_gap.metrics.definitions import METRICS, Metrics, added_last
+from stability_gap.metrics.definitions import (
+    LEVELS,
+    METRICS,
+    SPARSE_BIAS,
+    Metrics,
+    added_last,
+    decimals,
+    heading,
+)
 from stability_gap.metrics.noise import FLOORED, FLOORS
+from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.runs.measuring import measure_run
 
 # Of the rows for programs, and of the tables for reading.
@@ -22,6 +42,7 @@ _OUR_COLUMNS = {
     *(*METRICS, *(f"{metric}_se" for metric in METRICS), *FLOORS, *CONDITIONS),
     *("never recovered", "flags", *(f"{metric} floor" for metric in FLOORED)),
 }
+_OF_OTHER_SCORES = {*SCORE_COLUMNS, *LEVELS.values()}
 _MOST_NAMED = 5  # Configurations, in the notes on one matter.
 
 
@@ -32,10 +53,35 @@ class Summary:
     problems: list[Problem]
     tasks: Tasks = None
 
+    @cached_property
+    def scores(self) -> list[Score]:
+        return list(by_score(self.groups))
+
+    @property
+    def only_accuracy(self) -> bool:
+        return self.scores == [ACCURACY]
+
+    @property
+    def parts(self) -> dict[Score, "Summary"]:
+        """A summary per score, without the settings that only other scores' runs have."""
+        if len(self.scores) == 1:
+            return {self.scores[0]: self}
+        parts = {}
+        for score, groups in by_score(self.groups).items():
+            keys = [key for key in self.keys if any(key in group.known for group in groups)]
+            parts[score] = replace(self, groups=groups, keys=keys)
+        return parts
+
+    def notes_on(self, score: Score, texts: Iterable[str]) -> list[Problem]:
+        """Make notes on the runs of one score, which they name if there are several."""
+        prefix = f"{score.label}: " if len(self.scores) > 1 else ""
+        return [note(prefix + text) for text in texts]
+
     @property
     def columns(self) -> dict[str, str]:
         """The column of each of `keys`."""
-        return setting_columns(self.keys, _OUR_COLUMNS)
+        ours = _OUR_COLUMNS if self.only_accuracy else _OUR_COLUMNS | _OF_OTHER_SCORES
+        return setting_columns(self.keys, ours)
 
     @property
     def conditions(self) -> list[str]:
@@ -66,6 +112,7 @@ class Summary:
                 | added_last(numbers)
                 | {"collapsed": group.collapsed, "copies": group.copies, OUTDATED: group.outdated}
                 | {key: group.conditions[key] for key in conditions}
+                | score_columns(group.score, self.scores)
             )
         return rows
 
@@ -95,14 +142,20 @@ def summarise_items(
     keys = differing(groups)
     if best:
         groups = best_per_optimizer(groups, best)
-    labels = {group: group.label(keys) for group in groups}
-    notes = [*_coverage_notes(labels), *_ranking_notes(labels, best), *_metric_notes(labels)]
+    summary, notes = Summary(groups, keys, problems, tasks), []
+    if len(summary.scores) > 1:
+        names = "; ".join(map(with_direction, summary.scores))
+        notes.append(note(f"unlike scores are never pooled, ranked or compared: {names}"))
+    for score, part in summary.parts.items():
+        labels = {group: group.label(keys) for group in part.groups}
+        texts = [*_coverage_notes(labels), *_ranking_notes(labels, best), *_metric_notes(labels)]
+        notes += summary.notes_on(score, texts)
     if any(item.diverged for item in items):
-        notes.append(f"diverged runs are {'in' if include_diverged else 'left out of'} the means")
+        place = "in" if include_diverged else "left out of"
+        notes.append(note(f"diverged runs are {place} the means"))
     if tasks:
-        notes.append(f"the metrics are those of task {','.join(map(str, tasks))} alone")
-    renamed = renaming_notes(setting_columns(keys, _OUR_COLUMNS))
-    return Summary(groups, keys, [*problems, *map(note, notes), *renamed], tasks)
+        notes.append(note(f"the metrics are those of task {','.join(map(str, tasks))} alone"))
+    return replace(summary, problems=[*problems, *notes, *renaming_notes(summary.columns)])
 
 
 def _coverage_notes(labels: dict[Group[Metrics], str]) -> list[str]:
@@ -110,11 +163,13 @@ def _coverage_notes(labels: dict[Group[Metrics], str]) -> list[str]:
     for group, label in labels.items():
         for metric in METRICS:
             if 0 < (n := estimate(group, metric).n) < len(group.runs):
-                notes.append(f"{label}: {metric} is defined in only {n} of {len(group.runs)} runs")
+                name = heading(metric, group.score)
+                notes.append(f"{label}: {name} is defined in only {n} of {len(group.runs)} runs")
         resolutions = (run.value.resolution for run in group.runs if run.value.counts["windows"])
         sparse = max([sparse, *resolutions])
     if sparse > 1:
         notes.append(f"evaluations are up to {sparse} steps apart and can miss the bottom of a gap")
+        notes.append(f"sparse evaluation biases these metrics: {SPARSE_BIAS}")
     return notes
 
 
@@ -146,9 +201,11 @@ def _metric_notes(labels: dict[Group[Metrics], str]) -> list[str]:
         ]
         if plunges:
             gap, place = max(plunges, key=lambda plunge: plunge[0].depth - plunge[0].GD)
+            digits = decimals("GD", group.score, magnitude([group]))
             text = (
                 f"{label}: GD misses a plunge in {len(plunges)} of {count(group, 'windows')} "
-                f"windows; at worst ({place}) GD is {gap.GD:z.2f} and depth {gap.depth:.2f}"
+                f"windows; at worst ({place}) GD is {gap.GD:z.{digits}f} "
+                f"and depth {gap.depth:.{digits}f}"
             )
             missed.append((gap.depth - gap.GD, text))
     notes = [text for _, text in sorted(missed, reverse=True)[:_MOST_NAMED]]

@@ -7,7 +7,7 @@ from typing import Any
 
 from stability_gap.analysis.filters import Tasks, checked_tasks, parse_filter, parse_values
 from stability_gap.errors import InputError
-from stability_gap.metrics.definitions import METRICS, VARIANTS, checked_metrics
+from stability_gap.metrics.definitions import LEVELS, METRICS, VARIANTS, checked_metrics
 
 
 def runs_parser(command: str, description: str, comparing: bool = False) -> argparse.ArgumentParser:
@@ -26,11 +26,16 @@ def runs_parser(command: str, description: str, comparing: bool = False) -> argp
     return parser
 
 
+def metric_key(name: str) -> str:
+    """Accept a metric under its heading in a loss's table too, such as `final` for ACC."""
+    return {shown: key for key, shown in LEVELS.items()}.get(name, name)
+
+
 def metric_names(text: str | None) -> list[str] | None:
     if text is None:
         return None
     names = list(METRICS) if text == "all" else [name.strip() for name in text.split(",")]
-    return checked_metrics(names)
+    return checked_metrics(map(metric_key, names))
 
 
 def task_numbers(text: str | None) -> Tasks:

@@ -1,5 +1,6 @@
 """Mean curves with standard-error bands, and zooms on the gaps."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,15 @@ from matplotlib.typing import ColorType
 from stability_gap.analysis.pooling import Group
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves, Steps, Values
-from stability_gap.reporting.plots import FONT, OPTIMIZER_COLOURS, PALETTE, TASK_COLOURS, dress
+from stability_gap.metrics.scores import ACCURACY, Score
+from stability_gap.reporting.plots import (
+    FONT,
+    OPTIMIZER_COLOURS,
+    PALETTE,
+    TASK_COLOURS,
+    dress,
+    step_range,
+)
 
 MAX_ZOOMS = 4
 
@@ -23,7 +32,7 @@ MAX_ZOOMS = 4
 class Band:
     label: str
     colour: ColorType
-    start: int  # The step at which the task started.
+    end: int  # The step at which the task's training ended. From there on it is an old task.
     steps: Steps
     mean: Values
     se: Values
@@ -36,7 +45,7 @@ def band(group: Group[Curves], task: int, label: str, colour: ColorType) -> Band
         raise InputError(f"The runs of {label} were evaluated at different steps.")
     table = np.stack(values)
     se = table.std(0, ddof=1) / np.sqrt(len(table)) if len(table) > 1 else np.zeros(len(steps[0]))
-    return Band(label, colour, group.runs[0].value.bounds[task], steps[0], table.mean(0), se)
+    return Band(label, colour, group.runs[0].value.bounds[task + 1], steps[0], table.mean(0), se)
 
 
 def optimizer_colours(groups: Sequence[Group[Any]]) -> list[ColorType]:
@@ -59,8 +68,10 @@ def optimizer_colours(groups: Sequence[Group[Any]]) -> list[ColorType]:
 
 def _draw(axes: Axes, bands: Sequence[Band], first: float, last: float, width: float) -> None:
     for line in bands:
-        shown = (line.steps >= first) & (line.steps <= last)
-        steps, mean, se = line.steps[shown], line.mean[shown], line.se[shown]
+        # Sparse evaluations may miss the edges, up to which the line still runs.
+        steps = np.union1d(line.steps, [math.ceil(first), math.floor(last)])
+        steps = steps[(steps >= max(first, line.steps[0])) & (steps <= min(last, line.steps[-1]))]
+        mean, se = (np.interp(steps, line.steps, values) for values in (line.mean, line.se))
         axes.fill_between(steps, mean - se, mean + se, color=line.colour, alpha=0.28, linewidth=0)
         axes.plot(steps, mean, color=line.colour, linewidth=width, label=line.label)
     axes.set_xlim(first, last)
@@ -73,13 +84,14 @@ def draw_gaps(
     y_label: str,
     beside: bool = False,
     limits: tuple[float, float] | None = None,
+    score: Score = ACCURACY,
 ) -> Axes:
     """Draw the whole run, and below or `beside` it the old tasks around each switch.
 
-    Returns the main axes. `limits` fixes the range of accuracy, so that panels compare.
+    Returns the main axes. `limits` fixes the range of the score, so that panels compare.
     """
-    switches = bounds[1:-1]
-    zoomed = [s for s in switches if any(line.start < s for line in bands)][:MAX_ZOOMS]
+    switches = sorted(set(bounds[1:-1]))
+    zoomed = [s for s in switches if any(line.end <= s for line in bands)][:MAX_ZOOMS]
     if not zoomed:
         main, zooms = figure.subplots(), []
     elif beside:
@@ -88,14 +100,17 @@ def draw_gaps(
         grid = figure.add_gridspec(2, len(zoomed), height_ratios=[1.25, 1])
         main = figure.add_subplot(grid[0, :])
         zooms = [figure.add_subplot(grid[1, i]) for i in range(len(zoomed))]
-    _draw(main, bands, 0, bounds[-1], 0.6)
+    _draw(main, bands, *step_range(bounds), 0.6)
     dress(main, switches, "Updates", y_label)
-    main.set_ylim(*(limits or _limits(bands, zoomed)))
+    if limits or score == ACCURACY:
+        main.set_ylim(*(limits or _accuracy_limits(bands, zoomed)))
+    elif zoomed:
+        main.set_ylim(*_limits_from(bands, zoomed[0]))
     main.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5]))
     for axes, switch in zip(zooms, zoomed, strict=True):
-        length = bounds[list(bounds).index(switch) + 1] - switch
+        length = min(bound for bound in bounds if bound > switch) - switch
         first, last = switch - max(2, length / 25), switch + min(length, max(20, length / 5))
-        _draw(axes, [line for line in bands if line.start < switch], first, last, 0.9)
+        _draw(axes, [line for line in bands if line.end <= switch], first, last, 0.9)
         dress(axes, [switch], "Updates", y_label if axes is zooms[0] and not beside else "")
         axes.xaxis.set_major_locator(MaxNLocator(2 if beside else 3, integer=True, steps=[1, 2, 5]))
         axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5]))
@@ -106,12 +121,23 @@ def draw_gaps(
     return main
 
 
-def _limits(bands: Sequence[Band], switches: Sequence[int]) -> tuple[float, float]:
+def _accuracy_limits(bands: Sequence[Band], switches: Sequence[int]) -> tuple[float, float]:
     """Cut off the first rise, which would flatten the gaps."""
     if not switches:
         return 0, 100
     old = np.concatenate([line.mean[line.steps >= switches[0] - 1] for line in bands])
     return max(0, old.min() - 3), min(100, max(line.mean.max() for line in bands) + 1)
+
+
+def _limits_from(bands: Sequence[Band], switch: int) -> tuple[float, float]:
+    """Fit a score without bounds from `switch` on, as its first values would flatten the gaps."""
+    shown = []
+    for line in bands:
+        since = max(int(np.searchsorted(line.steps, switch)) - 1, 0)
+        shown += [(line.mean - line.se)[since:], (line.mean + line.se)[since:]]
+    low, high = min(map(np.min, shown)), max(map(np.max, shown))
+    margin = (high - low) / 10 or abs(high) / 100 or 1
+    return low - margin, high + margin
 
 
 def legend(figure: Figure | SubFigure, axes: Axes, columns: int) -> None:

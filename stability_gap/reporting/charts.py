@@ -9,8 +9,10 @@ from matplotlib.colors import to_hex
 from numpy.typing import NDArray
 
 from stability_gap.analysis.comparisons import interval
+from stability_gap.analysis.scores import with_direction
 from stability_gap.analysis.summary import Summary
 from stability_gap.errors import InputError
+from stability_gap.metrics.scores import ACCURACY
 from stability_gap.reporting import bands
 from stability_gap.reporting.panels import ALONG, probe_panels
 from stability_gap.runs.store import Run
@@ -47,19 +49,22 @@ class Lines:
 
 
 def _base64(values: NDArray[Any], kind: str) -> str:
-    return base64.b64encode(values.astype(kind).tobytes()).decode()
+    with np.errstate(over="ignore"):  # A diverging loss can outgrow float32, and is not drawn then.
+        return base64.b64encode(values.astype(kind).tobytes()).decode()
 
 
-def configurations(
+def of_score(
     summary: Summary, labels: Sequence[str], runs: Sequence[Sequence[dict[str, Any]]]
-) -> list[dict[str, Any]]:
-    """Return the charts' data. `runs` holds each configuration's runs, diverged ones too."""
+) -> dict[str, Any]:
+    """Return the charts' data for one score. `runs` holds each configuration's, diverged too."""
+    (score,) = summary.scores
     colours = bands.optimizer_colours(summary.groups)
-    return [
+    configurations = [
         {
             "label": label,
             "colour": to_hex(colour),
             "switches": group.setting("bounds")[1:-1],
+            "end": group.setting("bounds")[-1],
             "ACC": interval(group, "ACC")[:3],
             "GD": interval(group, "GD")[:3],
             "depth": interval(group, "depth")[:3],
@@ -67,3 +72,11 @@ def configurations(
         }
         for group, label, colour, own in zip(summary.groups, labels, colours, runs, strict=True)
     ]
+    return {
+        "title": with_direction(score),
+        "label": score.label,
+        "final": "Final accuracy, ACC (%)" if score == ACCURACY else f"Final {score.label}",
+        "gapUnit": score.difference_unit,
+        "higherIsBetter": score.higher_is_better,
+        "configurations": configurations,
+    }

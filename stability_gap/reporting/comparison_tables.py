@@ -2,29 +2,35 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from stability_gap.analysis.collect import Problem
 from stability_gap.analysis.comparisons import (
     LEVEL,
     Difference,
     configuration_records,
+    difference_records,
     interval,
     recovery,
 )
 from stability_gap.analysis.pooling import count
 from stability_gap.analysis.statistics import Interval
 from stability_gap.analysis.summary import Summary
-from stability_gap.metrics.definitions import DECIMALS
-from stability_gap.reporting.formats import FOR_READING, to_json
+from stability_gap.metrics.definitions import DECIMALS, heading
+from stability_gap.reporting.formats import FOR_READING, caption, decimals_of, to_json
 from stability_gap.reporting.tables import UNDEFINED, Cell, Number, Table, to_csv
 
 
-def with_interval(value: Interval, metric: str) -> Number:
-    return Number(value.mean, decimals=DECIMALS[metric], ends=(value.low, value.high))
+def with_interval(value: Interval, metric: str, decimals: int | None = None) -> Number:
+    """Return a mean with its interval, by default with the decimals of an accuracy."""
+    digits = DECIMALS[metric] if decimals is None else decimals
+    return Number(value.mean, decimals=digits, ends=(value.low, value.high))
 
 
 def intervals_table(summary: Summary, metrics: Sequence[str]) -> Table:
+    """Return a row per configuration of a `summary` with one score."""
+    (score,) = summary.scores
+    digits = {metric: decimals_of(summary.groups, metric) for metric in metrics}
     rows: list[list[Cell]] = []
     for group in summary.groups:
         median = recovery(group)
@@ -32,23 +38,28 @@ def intervals_table(summary: Summary, metrics: Sequence[str]) -> Table:
             [
                 group.label(summary.keys),
                 Number(len(group.runs), decimals=0),
-                *(with_interval(interval(group, metric), metric) for metric in metrics),
+                *(with_interval(interval(group, m), m, digits[m]) for m in metrics),
                 "not reached" if math.isinf(median) else Number(median, decimals=0),
                 f"{count(group, 'never_recovered')} of {count(group, 'windows')}",
             ]
         )
-    table = Table(["configuration", "n", *metrics, "median recovery", "never recovered"], rows)
+    headings = [heading(metric, score) for metric in metrics]
+    table = Table(["configuration", "n", *headings, "median recovery", "never recovered"], rows)
     return table.with_remarks("flags", [", ".join(group.flags) for group in summary.groups])
 
 
-def differences_table(differences: Sequence[Difference]) -> Table:
+def differences_table(summary: Summary, differences: Sequence[Difference]) -> Table:
+    """Return a row for each of the `differences` that has the one score of `summary`."""
+    (score,) = summary.scores
+    differences = [d for d in differences if d.score == score]
+    digits = {m: decimals_of(summary.groups, m) for m in {d.metric for d in differences}}
     rows: list[list[Cell]] = [
         [
-            d.metric,
+            heading(d.metric, score),
             d.first,
             d.second,
             Number(d.interval.n, decimals=0),
-            with_interval(d.interval, d.metric),
+            with_interval(d.interval, d.metric, digits[d.metric]),
             Number(d.p_holm, decimals=4, least=1e-4),
             UNDEFINED if math.isnan(d.p_holm) else "yes" if d.p_holm < LEVEL else "no",
         ]
@@ -68,11 +79,13 @@ def render_comparison(
 ) -> str:
     """Return the intervals of `metrics` and the `differences`, in one of `FORMATS`."""
     if form in FOR_READING:
-        shown = [intervals_table(summary, metrics)]
-        if differences:
-            shown.append(differences_table(differences))
+        shown = []
+        for score, part in summary.parts.items():
+            for table in (intervals_table(part, metrics), differences_table(part, differences)):
+                if table.rows:
+                    shown.append(replace(table, caption=caption(summary, score)))
         return "\n".join(map(FOR_READING[form], shown))
-    records = [difference.record() for difference in differences]
+    records = difference_records(summary, differences)
     if form == "csv":
         return to_csv(records) if records else ""
     content = {

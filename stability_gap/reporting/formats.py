@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from stability_gap.analysis.pooling import Group, count, estimate, noise_floor
+from stability_gap.analysis.pooling import Group, count, estimate, magnitude, noise_floor
 from stability_gap.analysis.ranking import best_groups
+from stability_gap.analysis.scores import with_direction
 from stability_gap.analysis.summary import Summary
 from stability_gap.config.identity import show
-from stability_gap.metrics.definitions import DECIMALS, MAIN_METRICS, METRICS, Metrics
+from stability_gap.metrics.definitions import MAIN_METRICS, METRICS, Metrics, decimals, heading
 from stability_gap.metrics.noise import FLOORED
+from stability_gap.metrics.scores import Score
 from stability_gap.reporting import tables
 from stability_gap.reporting.tables import Cell, Number, Table
 from stability_gap.runs.store import without_nan
@@ -19,11 +21,24 @@ FOR_READING = {"text": tables.to_text, "markdown": tables.to_markdown, "latex": 
 FORMATS = (*FOR_READING, "csv", "json")
 
 
+def caption(summary: Summary, score: Score) -> str:
+    """Say which score a table shows, unless the whole `summary` is of accuracies."""
+    if summary.only_accuracy:
+        return ""
+    unit = f", in {score.difference_unit}," if score.unit else ""
+    return f"Score: {with_direction(score)}. A gap{unit} is positive when it got worse."
+
+
+def decimals_of(groups: Sequence[Group[Metrics]], metric: str) -> int:
+    """Return the decimals of a metric in a table of `groups`, which share their score."""
+    return decimals(metric, groups[0].score, magnitude(groups))
+
+
 def metric_column(groups: Sequence[Group[Metrics]], metric: str) -> list[Number]:
     """Return mean ± SE per group, with the best among like groups in bold."""
-    best = set(best_groups(groups, metric))
+    best, digits = set(best_groups(groups, metric)), decimals_of(groups, metric)
     estimates = {group: estimate(group, metric) for group in groups}
-    return [Number(e.mean, e.se, DECIMALS[metric], g in best) for g, e in estimates.items()]
+    return [Number(e.mean, e.se, digits, g in best) for g, e in estimates.items()]
 
 
 def _text(value: Any) -> str:
@@ -38,11 +53,11 @@ def never_recovered(group: Group[Metrics]) -> str:
 def summary_table(
     summary: Summary, metrics: Sequence[str] | None = None, floors: bool = False
 ) -> Table:
-    """Return a row per configuration, by default with the main metrics that the runs define.
+    """Return a row per configuration of one score, by default with the main metrics it defines.
 
     `floors` adds the noise floors, if any run has sampling noise.
     """
-    groups = summary.groups
+    groups, (score,) = summary.groups, summary.scores
     columns: list[tuple[str, Sequence[Cell]]] = [
         (column, [_text(group.setting(key)) for group in groups])
         for key, column in summary.columns.items()
@@ -52,10 +67,11 @@ def summary_table(
     defined = (name for name in MAIN_METRICS if any(estimate(g, name).n for g in groups))
     noisy = floors and any(noise_floor(group, "GD") > 0 for group in groups)
     for name in metrics or defined:
-        columns.append((name, metric_column(groups, name)))
+        columns.append((heading(name, score), metric_column(groups, name)))
         if noisy and name in FLOORED:
-            cells = [Number(noise_floor(group, name), decimals=DECIMALS[name]) for group in groups]
-            columns.append((f"{name} floor", cells))
+            digits = decimals_of(groups, name)
+            cells = [Number(noise_floor(group, name), decimals=digits) for group in groups]
+            columns.append((f"{heading(name, score)} floor", cells))
     if any(count(group, "windows") for group in groups):
         columns.append(("never recovered", [never_recovered(group) for group in groups]))
     if any(group.diverged for group in groups):
@@ -69,7 +85,11 @@ def render(
     summary: Summary, form: str, variant: str, metrics: Sequence[str] | None, floors: bool
 ) -> str:
     if form in FOR_READING:
-        return FOR_READING[form](summary_table(summary, metrics, floors))
+        shown = (
+            replace(summary_table(part, metrics, floors), caption=caption(summary, score))
+            for score, part in summary.parts.items()
+        )
+        return "\n".join(map(FOR_READING[form], shown))
     records = summary.records(metrics or METRICS)
     if form == "csv":
         return tables.to_csv(records)

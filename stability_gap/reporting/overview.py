@@ -1,21 +1,26 @@
 """The mean curves of stored runs as one figure, for Python."""
 
-from matplotlib.figure import Figure
+from collections.abc import Sequence
 
-from stability_gap.analysis.collect import collect
+from matplotlib.figure import Figure, SubFigure
+
+from stability_gap.analysis.collect import collect, note
 from stability_gap.analysis.filters import Where
 from stability_gap.analysis.frames import Folders, as_filter, as_paths, warn_about
-from stability_gap.analysis.pooling import differing, pool
+from stability_gap.analysis.pooling import Group, by_score, differing, pool
 from stability_gap.errors import InputError
+from stability_gap.metrics.curves import Curves
 from stability_gap.reporting import bands, plots
 
 
 def plot_curves(folders: Folders, *, task: int = 1, where: Where | None = None) -> Figure:
     """Plot one task's mean curve ± SE per configuration, with zooms on its first gaps.
 
+    Each score gets axes of its own, one below the other.
+
     Args:
         folders: One folder of stored runs or several, which are searched at any depth.
-        task: The task whose accuracy is drawn, counted from 1.
+        task: The task whose curve is drawn, counted from 1.
         where: Keeps only the runs with these settings, as in `load_summary`.
 
     Returns:
@@ -29,23 +34,43 @@ def plot_curves(folders: Folders, *, task: int = 1, where: Where | None = None) 
     items, problems = collect(as_paths(folders), lambda run: run.curves, as_filter(where))
     warn_about(problems)
     groups = [group for group in pool(items) if group.runs]
-    schedules = {group.setting("bounds") for group in groups}
-    if len(schedules) != 1:
-        cause = "switch tasks at different steps" if groups else "have all diverged"
-        raise InputError(f"These runs {cause}. Choose others with `where`.")
-    (bounds,) = schedules
-    if not 1 <= task < len(bounds):
-        raise InputError(f"task must lie between 1 and {len(bounds) - 1}, not {task}.")
+    if not groups:
+        raise InputError("These runs have all diverged. Choose others with `where`.")
+    tasks = max(len(group.setting("bounds")) - 1 for group in groups)
+    if not 1 <= task <= tasks:
+        raise InputError(f"task must lie between 1 and {tasks}, not {task}.")
+    having = [group for group in groups if task in group.conditions["tasks_measured"]]
+    if not having:
+        raise InputError(f"Task {task} was never evaluated in these runs.")
+    if left_out := len(groups) - len(having):
+        warn_about([note(f"{left_out} configurations are left out, with no curve of task {task}")])
+    parts = list(by_score(having).values())
+    lines = [_mean_curves(part, task) for part in parts]
+    heights = [3.8 + 0.17 * -(-len(own) // _legend_columns(own)) for own in lines]
+    figure = plots.new_figure(sum(heights))
+    areas: Sequence[Figure | SubFigure] = [figure]
+    if len(parts) > 1:
+        areas = list(figure.subfigures(len(parts), squeeze=False, height_ratios=heights).flat)
+    for area, (first, *_), own in zip(areas, parts, lines, strict=True):
+        label = plots.wrapped(f"Task {task} {first.score.label}")
+        main = bands.draw_gaps(area, own, first.setting("bounds"), label, score=first.score)
+        bands.legend(area, main, _legend_columns(own))
+    return figure
+
+
+def _mean_curves(groups: Sequence[Group[Curves]], task: int) -> list[bands.Band]:
+    """Return the labelled curves of configurations that share one pair of axes."""
+    if len({group.setting("bounds") for group in groups}) > 1:
+        raise InputError("These runs switch tasks at different steps. Choose others with `where`.")
     keys = differing(groups)
     labels = [f"{group.label(keys)} (n={len(group.runs)})" for group in groups]
     labels = [label.replace("optimizer.", "").removeprefix("optimizer=") for label in labels]
     colours = bands.optimizer_colours(groups)
-    lines = [
+    return [
         bands.band(group, task - 1, label, colour)
         for group, label, colour in zip(groups, labels, colours, strict=True)
     ]
-    columns = max(1, 110 // (max(map(len, labels)) + 8))
-    figure = plots.new_figure(3.8 + 0.17 * -(-len(groups) // columns))
-    main = bands.draw_gaps(figure, lines, bounds, f"Task {task} accuracy (%)")
-    bands.legend(figure, main, columns)
-    return figure
+
+
+def _legend_columns(lines: Sequence[bands.Band]) -> int:
+    return max(1, 110 // (max(len(line.label) for line in lines) + 8))

@@ -1,10 +1,13 @@
 "use strict";
 const byId = (id) => document.getElementById(id);
-const { steps: packedSteps, configurations } = JSON.parse(byId("data").textContent);
+const { steps: packedSteps, scores } = JSON.parse(byId("data").textContent);
 const unpack = (text, Kind) => new Kind(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer);
 const steps = packedSteps.map((text) => unpack(text, Float64Array));
-const boxes = [...byId("choices").querySelectorAll("input")];
-const runs = configurations.flatMap((configuration) => configuration.runs);
+const choices = [...byId("choices").children];
+// The charts show one score at a time, so that unlike scores never share an axis.
+const score = () => scores[byId("score").value];
+const boxes = () => [...choices[byId("score").value].querySelectorAll("input")];
+const runs = () => score().configurations.flatMap((configuration) => configuration.runs);
 const OPTIONS = {
   responsive: true,
   displaylogo: false,
@@ -14,7 +17,7 @@ const OPTIONS = {
 
 // Plotly reads tags in its labels.
 const asText = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
-const chosen = () => configurations.filter((_, index) => boxes[index].checked);
+const chosen = () => boxes().flatMap((box, index) => (box.checked ? [score().configurations[index]] : []));
 const line = (packed) => ({ x: steps[packed.x], y: unpack(packed.y, Float32Array) });
 
 function layout(x, y) {
@@ -38,7 +41,7 @@ function mean(lines) {
 
 function traces(configuration, pick) {
   const seed = byId("seed").value;
-  const having = configuration.runs.filter(pick);
+  const having = configuration.runs.filter((run) => pick(run)?.y);
   const trace = (points, name, width) => ({
     ...points,
     name: asText(`${configuration.label}, ${name}`),
@@ -80,7 +83,8 @@ function drawOverSteps(id, title, pick) {
   const shapes = [...switches].map((x) => (
     { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: dashed }
   ));
-  const frame = { ...layout("Updates", asText(title)), shapes, uirevision: byId("zoom").value || "whole" };
+  const uirevision = `${byId("score").value} ${byId("zoom").value}`;
+  const frame = { ...layout("Updates", asText(title)), shapes, uirevision };
   return Plotly.react(id, drawn, zoomed(frame, drawn), OPTIONS);
 }
 
@@ -90,7 +94,7 @@ const probeName = (name) => name.replace(/(: step \d+) to .*/, "$1 on");
 function drawProbe() {
   const name = byId("probe").value;
   const pick = (run) => Object.entries(run.probes).find(([key]) => probeName(key) === name)?.[1];
-  const axis = runs.map(pick).find(Boolean).axis;
+  const axis = runs().map(pick).find(Boolean).axis;
   if (!axis) return drawOverSteps("probes", name, pick);
   const drawn = chosen().flatMap((configuration) => traces(configuration, pick));
   return Plotly.react("probes", drawn, layout(axis, asText(name)), OPTIONS);
@@ -120,7 +124,9 @@ function drawTradeoff() {
       },
     ];
   });
-  const frame = { ...layout("Final accuracy, ACC (%)", `${metric} (points)`), showlegend: true };
+  const { final, gapUnit } = score();
+  const frame = { ...layout(asText(final), asText(gapUnit ? `${metric} (${gapUnit})` : metric)), showlegend: true };
+  byId("unplaced").hidden = runs().some((run) => run.ACC !== null && run[metric] !== null);
   drawn.forEach((trace, i) => Object.assign(trace, { legendgroup: i >> 1, showlegend: i % 2 === 1 }));
   return Plotly.react("tradeoff", drawn, frame, OPTIONS);
 }
@@ -128,8 +134,8 @@ function drawTradeoff() {
 async function draw() {
   document.body.dataset.state = "drawing";
   const task = Number(byId("task").value);
-  await drawOverSteps("curves", `Task ${task + 1} accuracy (%)`, (run) => run.tasks[task]);
-  if (probes.length) await drawProbe();
+  await drawOverSteps("curves", `Task ${task + 1} ${score().label}`, (run) => run.tasks[task]);
+  if (!byId("probed").hidden) await drawProbe();
   await drawTradeoff();
   document.body.dataset.state = "ready";
 }
@@ -155,27 +161,38 @@ function sortBy(heading) {
 }
 
 function offer(id, options) {
-  for (const [text, value] of options) byId(id).add(new Option(text, value));
-  byId(id).addEventListener("change", draw);
+  byId(id).replaceChildren(...options.map(([text, value]) => new Option(text, value)));
 }
 
-const tasks = runs.reduce((most, run) => Math.max(most, run.tasks.length), 0);
-const seeds = [...new Set(runs.map((run) => run.seed))].sort((a, b) => a - b);
-const switches = [...new Set(configurations.flatMap((c) => c.switches))].sort((a, b) => a - b);
-const probes = [...new Set(runs.flatMap((run) => Object.keys(run.probes).map(probeName)))];
-byId("probed").hidden = !probes.length;
-offer("probe", probes.map((name) => [name, name]));
+// Fill the menus with what the runs of the chosen score have.
+function offerChoices() {
+  const { configurations, higherIsBetter } = score();
+  const sorted = (values) => [...new Set(values)].sort((a, b) => a - b);
+  const tasks = sorted(runs().flatMap((run) => run.tasks.flatMap((packed, task) => (packed.y ? [task] : []))));
+  const seeds = sorted(runs().map((run) => run.seed));
+  const switches = sorted(configurations.flatMap((c) => c.switches));
+  const firstLength = switches.find((x) => x > 0) ?? Math.min(...configurations.map((c) => c.end));
+  const probes = [...new Set(runs().flatMap((run) => Object.keys(run.probes).map(probeName)))];
+  byId("probed").hidden = !probes.length;
+  byId("better").textContent = higherIsBetter ? "right" : "left";
+  choices.forEach((list, index) => { list.hidden = scores[index] !== score(); });
+  boxes().forEach((box, index) => { box.nextSibling.style.background = configurations[index].colour; });
+  offer("probe", probes.map((name) => [name, name]));
+  offer("task", tasks.map((task) => [task + 1, task]));
+  offer("seed", [["mean", "mean"], ["each", "each"], ...seeds.map((seed) => [seed, `seed ${seed}`])]);
+  offer("zoom", [["whole run", ""], ...switches.map((x) => [`switch at ${x}`, [x, firstLength / 2]])]);
+}
+
+offer("score", scores.map(({ title }, index) => [title, index]));
 offer("gap", [["depth", "depth"], ["GD", "GD"]]);
-offer("task", Array.from({ length: tasks }, (_, task) => [task + 1, task]));
-offer("seed", [["mean", "mean"], ["each", "each"], ...seeds.map((seed) => [seed, `seed ${seed}`])]);
-offer("zoom", [["whole run", ""], ...switches.map((x) => [`switch at ${x}`, [x, switches[0] / 2]])]);
-boxes.forEach((box, index) => {
-  box.nextSibling.style.background = configurations[index].colour;
-  box.addEventListener("change", draw);
-});
+offerChoices();
+byId("score").addEventListener("change", offerChoices);
+for (const control of document.querySelectorAll("select, #choices input")) {
+  control.addEventListener("change", draw);
+}
 for (const id of ["all", "none"]) {
   byId(id).addEventListener("click", () => {
-    for (const box of boxes) box.checked = id === "all";
+    for (const box of boxes()) box.checked = id === "all";
     draw();
   });
 }

@@ -15,18 +15,18 @@ from stability_gap.analysis import comparisons
 from stability_gap.analysis.collect import Item, Problem, collect, note
 from stability_gap.analysis.conditions import OUTDATED
 from stability_gap.analysis.filters import Tasks, Where
-from stability_gap.analysis.pooling import pool
+from stability_gap.analysis.pooling import by_score, pool
 from stability_gap.analysis.summary import Summary, summarise_items
 from stability_gap.config.identity import show
 from stability_gap.config.overrides import command_for
 from stability_gap.errors import InputError, printable
-from stability_gap.metrics.definitions import DECIMALS, MAIN_METRICS, Metrics
+from stability_gap.metrics.definitions import MAIN_METRICS, Metrics, heading
 from stability_gap.reporting import charts
 from stability_gap.reporting.comparison_tables import (
     differences_table,
     intervals_table,
 )
-from stability_gap.reporting.formats import summary_table
+from stability_gap.reporting.formats import caption, decimals_of, summary_table
 from stability_gap.reporting.tables import Cell, Number, Table
 from stability_gap.runs.measuring import measure_run
 from stability_gap.runs.store import Run, without_nan
@@ -56,12 +56,16 @@ def _state(run: Item[_Shown]) -> str:
     return ", ".join(flag for flag, is_set in flags.items() if is_set)
 
 
-def _runs_table(labels: Sequence[str], runs: Sequence[Sequence[Item[_Shown]]]) -> Table:
+def _runs_table(
+    summary: Summary, labels: Sequence[str], runs: Sequence[Sequence[Item[_Shown]]]
+) -> Table:
+    (score,) = summary.scores
+    digits = {metric: decimals_of(summary.groups, metric) for metric in MAIN_METRICS}
     rows: list[list[Cell]] = [
         [
             label,
             show(run.seed),
-            *(Number(run.value.metrics.overall[m], decimals=DECIMALS[m]) for m in MAIN_METRICS),
+            *(Number(run.value.metrics.overall[m], decimals=digits[m]) for m in MAIN_METRICS),
             _state(run),
             str(run.folder),
             run.value.command,
@@ -69,7 +73,8 @@ def _runs_table(labels: Sequence[str], runs: Sequence[Sequence[Item[_Shown]]]) -
         for label, own in zip(labels, runs, strict=True)
         for run in own
     ]
-    return Table(["configuration", "seed", *MAIN_METRICS, "state", "folder", "command"], rows)
+    headings = [heading(metric, score) for metric in MAIN_METRICS]
+    return Table(["configuration", "seed", *headings, "state", "folder", "command"], rows)
 
 
 def _chart_run(run: Item[_Shown]) -> dict[str, Any]:
@@ -106,31 +111,35 @@ def build_page(
     items, problems = collect(folders, measure, where, tasks)
     measured = [item.with_value(item.value.metrics) for item in items]
     summary = summarise_items(measured, problems, tasks=tasks)
-    runs = [group.runs for group in pool(items, include_diverged=True)]
-    labels = [printable(group.label(summary.keys)) for group in summary.groups]
+    pools = by_score(pool(items, include_diverged=True))
     differences, notes = _compare(summary, metrics or comparisons.COMPARED, baseline)
     problems = summary.problems + notes
-    tables = {
-        "summary": summary_table(summary, metrics, floors=True),
-        "intervals": intervals_table(summary, metrics or comparisons.DESCRIBED),
-        "differences": differences_table(differences),
-        "runs": _runs_table(labels, runs),
-    }
-    drawn = [[_chart_run(run) for run in own] for own in runs]
-    data = {
-        "steps": list(lines.steps),
-        "configurations": charts.configurations(summary, labels, drawn),
-    }
+    parts, drawings = [], []
+    for score, part in summary.parts.items():
+        runs = [group.runs for group in pools[score]]
+        labels = [printable(group.label(part.keys)) for group in part.groups]
+        tables = {
+            "summary": summary_table(part, metrics, floors=True),
+            "intervals": intervals_table(part, metrics or comparisons.DESCRIBED),
+            "differences": differences_table(part, differences),
+            "runs": _runs_table(part, labels, runs),
+        }
+        views = {name: _view(table) for name, table in tables.items()}
+        parts.append({"caption": caption(summary, score), "labels": labels, "tables": views})
+        drawn = [[_chart_run(run) for run in own] for own in runs]
+        drawings.append(charts.of_score(part, labels, drawn))
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     page = environment.from_string(_asset("page.html")).render(
         title=title,
         variant=variant,
         version=__version__,
         runs=len(items),
-        labels=labels,
+        configurations=len(summary.groups),
+        only_accuracy=summary.only_accuracy,
         warnings=[printable(str(problem)) for problem in problems],
-        tables={name: _view(table) for name, table in tables.items()},
-        data=without_nan(data),
+        parts=parts,
+        compared=bool(differences),
+        data=without_nan({"steps": list(lines.steps), "scores": drawings}),
         style=_asset("page.css"),
         scripts=[get_plotlyjs(), _asset("page.js")],
     )

@@ -1,6 +1,7 @@
 """The look of all figures, and the plot of one run."""
 
 import io
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.typing import ColorType
 
 from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.scores import ACCURACY
 from stability_gap.reporting.panels import ALONG, ProbePanel, probe_panels
 from stability_gap.runs.readings import Readings
 from stability_gap.utils.files import write_atomically
@@ -22,6 +24,7 @@ OPTIMIZER_COLOURS = dict(zip(("sgd", "nag", "adagrad", "rmsprop", "adam"), PALET
 TASK_COLOURS = ("#332288", "#44AA99", "#999933", "#882255", "#88CCEE", "#CC6677", "#117733")
 PAGE_WIDTH = 7.0  # Inches: the text width of a two-column paper.
 FONT = 8
+_LABEL_WIDTH = 25  # Characters that fit along the side of a panel.
 
 
 def new_figure(height: float, width: float = PAGE_WIDTH) -> Figure:
@@ -36,15 +39,25 @@ def task_colours(tasks: int) -> Sequence[ColorType]:
 
 
 def dress(axes: Axes, switches: Sequence[int] = (), x: str = "", y: str = "") -> None:
-    """Mark the switches and label the axes."""
-    for switch in switches:
+    """Mark the switches and label the axes. `y` can hold a user's words, and stays text."""
+    for switch in dict.fromkeys(switches):
         axes.axvline(switch, color="0.35", linestyle=(0, (4, 3)), linewidth=0.7, zorder=1)
     axes.set_xlabel(x, fontsize=FONT)
-    axes.set_ylabel(y, fontsize=FONT)
+    axes.set_ylabel(y, fontsize=FONT, parse_math=False)
     axes.tick_params(labelsize=FONT - 1, length=2.5)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="0.92", linewidth=0.6)
     axes.set_axisbelow(True)
+
+
+def wrapped(label: str) -> str:
+    """Break the label of a y axis into lines that fit beside a panel."""
+    return textwrap.fill(label, _LABEL_WIDTH)
+
+
+def step_range(bounds: Sequence[int]) -> tuple[float, float]:
+    """Return the steps to show of a whole run. A gap at step 0 must not hide behind the axis."""
+    return -0.02 * bounds[-1] if 0 in bounds[1:] else 0, bounds[-1]
 
 
 def plot_run(curves: Curves, title: str = "", probes: Readings | None = None) -> Figure:
@@ -54,20 +67,26 @@ def plot_run(curves: Curves, title: str = "", probes: Readings | None = None) ->
     panels = figure.subplots(own + len(drawn), squeeze=False)[:, 0]
     for task, colour in enumerate(task_colours(curves.tasks)):
         steps, values = curves.task(task)
+        if not len(steps):
+            continue
         panels[0].plot(steps, values, color=colour, linewidth=0.8, label=f"Task {task + 1}")
         if task < curves.tasks - 1:
             old = steps >= curves.bounds[task + 1] - 0.1 * curves.bounds[1]
             panels[1].plot(steps[old], values[old], color=colour, linewidth=0.5, alpha=0.85)
-    labels = ("Accuracy (%)", "Accuracy on old tasks (%)")[:own]
-    for axes, label in zip(panels, labels, strict=False):
-        dress(axes, curves.switches, y=label)
+    if curves.score == ACCURACY:
+        labels = ("Accuracy (%)", "Accuracy on old tasks (%)")
+        panels[0].set_ylim(0, 100)
+    else:
+        labels = (curves.score.label, f"Old tasks' {curves.score.label}")
+    for axes, label in zip(panels[:own], labels, strict=False):
+        dress(axes, curves.switches, y=wrapped(label))
     for axes, panel in zip(panels[own:], drawn, strict=True):
         _draw_probe(axes, panel, curves.switches)
     timed = panels[: own + sum(panel.over_steps for panel in drawn)]
     for axes in timed[1:]:
         axes.sharex(panels[0])
     timed[-1].set_xlabel("Updates (dashed: task switch)", fontsize=FONT)
-    panels[0].set(xlim=(0, curves.bounds[-1]), ylim=(0, 100))
+    panels[0].set_xlim(step_range(curves.bounds))
     panels[0].set_title(title, fontsize=FONT + 1, parse_math=False)
     columns = 1 + (curves.tasks - 1) // 20
     lines = panels[0].get_legend_handles_labels()

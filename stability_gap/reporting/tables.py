@@ -5,7 +5,7 @@ import io
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stability_gap.config.identity import show
@@ -47,6 +47,7 @@ Cell = str | Number
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
+    caption: str = ""
 
     @property
     def left(self) -> list[int]:
@@ -59,7 +60,7 @@ class Table:
         if not any(remarks):
             return self
         rows = [[*row, remark] for row, remark in zip(self.rows, remarks, strict=True)]
-        return Table([*self.header, title], rows)
+        return replace(self, header=[*self.header, title], rows=rows)
 
 
 def align(rows: Sequence[Sequence[str]], left: Sequence[int]) -> str:
@@ -78,7 +79,8 @@ def align(rows: Sequence[Sequence[str]], left: Sequence[int]) -> str:
 def to_text(table: Table) -> str:
     rows = [table.header, *table.rows]
     cells = [[c.text() if isinstance(c, Number) else printable(c) for c in row] for row in rows]
-    return align(cells, table.left) + "\n"
+    caption = f"{printable(table.caption)}\n" if table.caption else ""
+    return caption + align(cells, table.left) + "\n"
 
 
 def to_markdown(table: Table) -> str:
@@ -91,7 +93,8 @@ def to_markdown(table: Table) -> str:
     left = table.left
     rule = ["---" if i in left else "--:" for i in range(len(table.header))]
     rows = [map(cell, table.header), rule, *(map(cell, row) for row in table.rows)]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    caption = f"{cell(table.caption)}\n\n" if table.caption else ""
+    return caption + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def to_latex(table: Table) -> str:
@@ -106,8 +109,11 @@ def to_latex(table: Table) -> str:
     left = table.left
     columns = "".join("l" if i in left else "r" for i in range(len(table.header)))
     head, *body = (" & ".join(map(cell, row)) + r" \\" for row in [table.header, *table.rows])
-    lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
-    return "\n".join([*lines, head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
+    lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{columns}}}"]
+    if table.caption:
+        lines.append(rf"\multicolumn{{{len(columns)}}}{{l}}{{{cell(table.caption)}}} \\")
+    lines += [r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""]
+    return "\n".join(lines)
 
 
 def to_csv(records: Sequence[Mapping[str, Any]]) -> str:

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from helpers import ROOT, config, fake_run
+from scored_runs import HOSTILE, scored_run, two_rivals
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.ui import Select, WebDriverWait
@@ -14,6 +15,7 @@ import stability_gap
 from stability_gap import report
 from stability_gap.config.identity import identity
 from stability_gap.config.overrides import command_for
+from stability_gap.metrics.scores import ACCURACY
 from stability_gap.runs import store
 
 BENCHMARK = ROOT / "multirun_outputs" / "benchmark"
@@ -131,6 +133,43 @@ def test_markup_in_names_stays_text(browser, call, tmp_path):
     assert browser.find_elements(By.CSS_SELECTOR, "img, b, u, svg a, td *, li *") == []
     warnings = browser.find_element(By.ID, "warnings").text
     assert all(word in warnings for word in ("damaged", "diverged", "<i>runs"))
+    assert_clean(browser)
+
+
+def test_one_score_at_a_time(browser, call, tmp_path):
+    def peaks():
+        script = "return document.getElementById('curves').data.map((t) => Math.max(...t.y))"
+        return browser.execute_script(script)
+
+    def titles():
+        found = browser.find_elements(By.CSS_SELECTOR, "#curves .ytitle, #tradeoff .xtitle")
+        return [title.get_attribute("textContent") for title in found]
+
+    shape = {"switches": (0, 0), "schedule": "near_switch", "score": HOSTILE}
+    two_rivals(tmp_path, ACCURACY, scale=22)
+    two_rivals(tmp_path, **shape)
+    scored_run(tmp_path, seed=3, diverged_at=7, **shape)
+    scored_run(tmp_path, switches=(0,), unseen_last=True)
+    open_report(browser, call, tmp_path, ".")
+    assert peaks() == pytest.approx([66.22, 88.44])
+    assert titles() == ["Task 1 accuracy (%)", "Final accuracy, ACC (%)"]
+
+    choose(browser, "score", f"{HOSTILE.label}, lower is better")
+    choose(browser, "zoom", "switch at 0")
+    assert peaks() == pytest.approx([3.52, 4.24])
+    assert titles() == [f"Task 1 {HOSTILE.label}", f"Final {HOSTILE.label}"]
+    chart = "return document.getElementById('curves')"
+    assert browser.execute_script(f"{chart}.layout.xaxis.range") == [-20, 100]
+    assert browser.find_element(By.ID, "better").text == "left"
+    assert not browser.find_element(By.ID, "unplaced").is_displayed()
+
+    choose(browser, "score", "loss (nats), lower is better")
+    assert [option.text for option in Select(browser.find_element(By.ID, "task")).options] == ["1"]
+    assert browser.find_element(By.ID, "unplaced").is_displayed()
+    assert column(browser, "summary", "ACC") == ["66.22 ± 0.13", "88.44 ± 0.25"]
+    assert column(browser, "summary-2", "final") == ["3.0100 ± 0.0058", "4.0200 ± 0.0115"]
+    assert column(browser, "differences-2", "metric") == ["final", "worst", "GD", "TBP"]
+    assert browser.find_elements(By.CSS_SELECTOR, "b, .caption *, li *") == []
     assert_clean(browser)
 
 
