@@ -7,7 +7,7 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 STUDIES := momentum moments ten_tasks ranking search smallest_gap
 
 .PHONY: run test lint benchmark grid tables figures docs reproduce reproduce-quick speed exactness \
-	scaling frozen intervals growth probe_costs verdicts gpu noise split_mnist_replay $(STUDIES) studies
+	scaling frozen intervals growth probe_costs verdicts gpu noise language_model split_mnist_replay $(STUDIES) studies
 
 run: $(VENV)/.installed
 	$(PY) -m stability_gap.train optimizer=rmsprop $(ARGS)
@@ -37,6 +37,9 @@ docs: $(VENV)/.installed
 	$(PY) -m stability_gap.papers.thesis docs --out docs
 	$(PY) -m stability_gap.papers.studies --out docs
 
+language_model: $(VENV)/.transformers
+	$(PY) examples/language_model.py $(ARGS)
+
 speed: $(VENV)/.avalanche
 	$(PY) benchmarks/speed.py $(ARGS)
 
@@ -53,11 +56,11 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/.created
 	$(PY) -m pip install --quiet -e .
 	touch $@
 
-$(VENV)/.avalanche: $(VENV)/.installed
-	$(PY) -m pip install --quiet -e '.[avalanche]'
+$(VENV)/.avalanche $(VENV)/.transformers: $(VENV)/.%: $(VENV)/.installed
+	$(PY) -m pip install --quiet -e '.[$*]'
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(VENV)/.created
 	@echo 'Installing into $(VENV). The first time, this takes a few minutes.'
 	$(PY) -m pip install --quiet -e '.[dev]'
-	touch $(VENV)/.installed $(VENV)/.avalanche $@
+	touch $(VENV)/.installed $(VENV)/.avalanche $(VENV)/.transformers $@

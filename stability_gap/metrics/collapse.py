@@ -29,7 +29,8 @@ def has_collapsed(curves: Curves, chance: float | None = None) -> bool:
         return False
     limit = float(np.nanmax(curves.values)) / 4
     first_steps, first_values = tasks[0]
-    if first_steps[0] <= 1 and first_values[0] <= _HIGHEST_CHANCE:
+    is_untrained = first_steps[0] <= 1 and not curves.past_tasks
+    if is_untrained and first_values[0] <= _HIGHEST_CHANCE:
         limit = max(limit, _near(float(first_values[0])))
     return max(final) <= limit and final[-1] <= _near(float(tasks[-1][1][0]))
 

@@ -47,6 +47,9 @@ def fit_jitter(steps: Steps, values: Values) -> Jitter:
 
 
 def student_quantile(chance: float, freedom: int) -> float:
-    """Return what Student's t exceeds with this `chance`, by Wallace's approximation."""
+    """Return what Student's t exceeds with this `chance`, by Wallace's approximation.
+
+    Every run's summary needs it, and importing SciPy's would slow each command down.
+    """
     z = -NormalDist().inv_cdf(chance) * (8 * freedom + 3) / (8 * freedom + 1)
     return math.sqrt(freedom * math.expm1(z**2 / freedom))

@@ -221,7 +221,7 @@ class Recorder:
             print(recorder.summary())
         """
         curves = self._timeline.curves()
-        return summarise(curves, [FIXED] * curves.tasks)
+        return summarise(curves, [FIXED] * curves.tasks, self._timeline.diverged_at)
 
     def state_dict(self) -> State:
         """Return the recording so far, to save with your checkpoint.

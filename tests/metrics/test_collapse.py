@@ -33,3 +33,7 @@ def test_which_runs_have_collapsed(curves, chance, collapsed):
 def test_a_summary_says_so():
     assert "near chance" in summarise(run([9, 80, 11], [30, 10]))
     assert "near chance" not in summarise(run([9, 80, 81], [30, 80]))
+
+
+def test_a_pretrained_models_first_accuracy_is_not_chance():
+    assert not has_collapsed(curves_of([40, 38, 39], [30, 32, 33], switches=[0]))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from stability_gap import train
 from stability_gap.config.identity import folder_name
 from stability_gap.metrics.definitions import VARIANTS, compute_metrics
+from stability_gap.metrics.scores import LOSS, Score
 from stability_gap.runs import store
 from stability_gap.runs.curves import from_csv, to_csv
 
@@ -40,6 +41,26 @@ def test_the_sample_of_format_1_opens_and_keeps_its_name():
         metrics = compute_metrics(run.curves, variant)
         today, stored = store.without_nan(metrics.overall | metrics.counts), run.record["metrics"]
         assert {key: today[key] for key in stored[variant]} == pytest.approx(stored[variant])
+
+
+def test_the_sample_of_format_2_opens_with_its_score():
+    (folder,) = store.find_runs([ROOT / "tests" / "samples" / "format_2"])
+    run = store.read_run(folder)
+    assert (run.record["format_version"], folder.name) == (2, folder_name(run.config))
+    assert run.curves.score == Score("error", higher_is_better=False, unit="cm")
+    assert run.curves.switches == (0,)
+    assert run.curves.task(0)[1].tolist() == [1, 2, 4, 3, 1.5, 1.5]
+    assert compute_metrics(run.curves).overall["depth"] == 3
+
+
+@pytest.mark.parametrize("score", ["loss", {"name": "loss"}, {**LOSS.to_config(), "unit": 1}])
+def test_a_damaged_score_is_not_read_as_an_accuracy(tmp_path, score):
+    path = fake_run(tmp_path) / store.RECORD
+    record = json.loads(path.read_text())
+    record["config"]["eval"]["score"] = score
+    path.write_text(json.dumps(record))
+    with pytest.raises(store.UnreadableRun, match=r"damaged.*score"):
+        store.read_run(path.parent)
 
 
 @pytest.mark.parametrize(
