@@ -43,13 +43,17 @@ class RecorderSettings:
         self.batch_size = None if batch_size is None else check_int("batch_size", batch_size, 1)
         self.score = recordable(score)
         self.rule = StepRule(check_choice("schedule", schedule, *EVAL_SCHEDULES), every)
-        evaluation = {"every": every, "samples": self.samples or "all", "resample": False}
+        evaluation: dict[str, Any] = {
+            "every": every,
+            "samples": self.samples or "all",
+            "resample": False,
+        }
         # A default is left out, so that a run keeps the name that earlier releases gave it.
         if schedule != "regular":
             evaluation["schedule"] = schedule
         if self.score != ACCURACY:
             evaluation["score"] = self.score.to_config()
-        self.config = _plain(settings or {}) | {
+        self.config: dict[str, Any] = _plain(settings or {}) | {
             "source": "recorder",
             "name": str(name),
             "seed": self.seed,

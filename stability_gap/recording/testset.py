@@ -97,7 +97,8 @@ def _choose(size: int, samples: int, rng: np.random.Generator) -> list[int]:
 def _batches(
     data: Any, samples: int | None, size: int | None, rng: np.random.Generator, collate: Collate
 ) -> Iterable[Any]:
-    if isinstance(data, Tensor | np.ndarray | str) or not isinstance(data, Iterable | Sized):
+    has_items = hasattr(data, "__iter__") or hasattr(data, "__len__")
+    if isinstance(data, Tensor | np.ndarray | str) or not has_items:
         raise InputError(
             "Test data must be a pair (inputs, labels), a dict of tensors, a dataset or a data "
             "loader."
@@ -123,7 +124,7 @@ def _are_arrays(pair: Any) -> bool:
 
 def _holds_batch(item: Any) -> bool:
     if isinstance(item, Mapping):
-        return np.ndim(item[find_label_key(item)]) > 0 and np.ndim(item.get(TOKENS)) != 1
+        return np.ndim(item[find_label_key(item)]) > 0 and np.ndim(item.get(TOKENS, 0)) != 1
     return isinstance(item, list | tuple) and len(item) > 1 and np.ndim(item[1]) > 0
 
 
