@@ -10,7 +10,7 @@ from stability_gap.cli.logged_runs import measure_logs
 from stability_gap.cli.terminal import command_line
 from stability_gap.logs.arrays import ROWS
 from stability_gap.logs.assemble import FILES
-from stability_gap.logs.naming import SCORES
+from stability_gap.logs.divergence import NANS
 from stability_gap.logs.restarts import REPEATS
 from stability_gap.logs.values import UNITS
 from stability_gap.metrics.definitions import VARIANTS
@@ -24,9 +24,21 @@ def _count(text: str) -> int:
 
 def _switches(text: str) -> tuple[int, ...]:
     steps = tuple(map(_count, text.strip("[] ").split(","))) if text != "none" else ()
-    if list(steps) != sorted(set(steps)) or 0 in steps:
-        raise argparse.ArgumentTypeError("they must increase, and the first task's 0 is left out")
+    if list(steps) != [0] * steps.count(0) + sorted(set(steps) - {0}):
+        raise argparse.ArgumentTypeError("they must increase, and only 0 may be repeated")
     return steps
+
+
+def _with_switches_joined(arguments: list[str]) -> list[str]:
+    """Turn `--switches 0 300` into `--switches 0,300`. A file may follow that flag too."""
+    joined: list[str] = []
+    for word in arguments:
+        is_step = re.fullmatch(r"\d{1,12},?", word) and not Path(word).exists()
+        if is_step and joined[-2:-1] == ["--switches"]:
+            joined[-1] = f"{joined[-1].rstrip(',')},{word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -47,12 +59,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--every", type=_count, metavar="N", help="steps between rows, in a log without steps")
     add("--offset", type=int, metavar="N", help="added to every step (default: by the layout)")
     add("--end", type=_count, metavar="STEP", help="where the last task ends")
-    add("--unit", choices=UNITS)
-    add("--score", choices=SCORES, help="what the curves are, where their names do not settle it")
+    add("--unit", choices=UNITS, help="what accuracies are logged in")
     add("--rows", choices=ROWS, help="what the rows of an array or a task matrix are")
     add("--repeats", choices=REPEATS, help="which value of a repeated step counts")
     add("--files", choices=FILES, help="what several files are to each other")
     add("--partial", action="store_true", help="only the first tasks were logged")
+    score = parser.add_argument_group("score")
+    add = score.add_argument
+    add("--score", metavar="NAME", help="accuracy (the default), loss, perplexity, or your own")
+    add("--score-unit", metavar="UNIT", help="such as cm; it labels the values and scales nothing")
+    add("--nan", choices=NANS, help="what a logged NaN means (default: diverged)")
+    add = score.add_mutually_exclusive_group().add_argument
+    add("--higher-is-better", action="store_const", const=True, help="for a score of your own")
+    add("--lower-is-better", action="store_const", const=False, dest="higher_is_better")
     add = parser.add_argument_group("noise floor").add_argument
     add("--samples", type=_count, metavar="N", help="images drawn afresh for each evaluation")
     add("--test-size", type=_count, metavar="N", help="images that they are drawn from")
@@ -69,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if argv is None else argv
-    options = _parser().parse_intermixed_args(arguments)
+    options = _parser().parse_intermixed_args(_with_switches_joined(arguments))
     with command_line():
         measure_logs(options, shlex.join(["python", "-m", "stability_gap.measure", *arguments]))
 

@@ -2,27 +2,30 @@
 
 import argparse
 import json
-import math
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 from stability_gap.cli.terminal import warn
-from stability_gap.errors import InputError, printable
+from stability_gap.errors import InputError, printable, suggest
 from stability_gap.logs.assemble import LoggedRun, read_runs
 from stability_gap.logs.keeping import keep
 from stability_gap.logs.series import Choices
 from stability_gap.metrics.arrays import checked_sampling, window_records
-from stability_gap.metrics.definitions import METRICS, VARIANTS, added_last
+from stability_gap.metrics.definitions import added_last
 from stability_gap.metrics.noise import Sampling, measure_curves
+from stability_gap.metrics.scores import ACCURACY, SCORES, Score
 from stability_gap.reporting import tables
 from stability_gap.reporting.summary import cautions, summarise
 from stability_gap.runs.store import without_nan
 
-# A loss is measured as 100 minus the loss, which leaves only times and differences meaningful.
-_LOSS_METRICS = [name for name in METRICS if name in ("FORG", "TBP", "GD", "depth", "area")]
+# The keys that a loss's record has always had, and that keep their places in it.
+_FIRST_KEYS = (
+    *("run", "FORG", "TBP", "GD", "windows", "never_recovered", "variant", "switches", "depth"),
+    *("area", "layout", "columns", "step_column", "unit", "offset", "step_scale"),
+)
 
 
 def measure_logs(options: argparse.Namespace, command: str) -> None:
@@ -31,11 +34,12 @@ def measure_logs(options: argparse.Namespace, command: str) -> None:
     sampling = None
     if options.samples is not None:
         sampling = checked_sampling(options.samples, options.test_size)
-    choices = Choices(
-        **{f.name: getattr(options, f.name) for f in fields(Choices) if f.name != "notes"}
-    )
+    flags = {f.name: getattr(options, f.name) for f in fields(Choices) if f.name != "notes"}
+    choices = Choices(**flags | {"score": _score(options)})
     try:
         runs = read_runs(options.paths, choices)
+        if sampling is not None and runs[0].curves.score != ACCURACY:
+            raise InputError("--samples is for accuracies, whose noise follows from their values.")
         if options.format == "text":
             _print_text(runs, sampling)
         else:
@@ -45,7 +49,7 @@ def measure_logs(options: argparse.Namespace, command: str) -> None:
         warn(f"note: {note}" for note in dict.fromkeys(choices.notes))
     if options.store:
         warn(keep(runs, options.store, options.name, options.seed, sampling, command))
-    if not options.no_plot and options.score != "loss":
+    if not options.no_plot:
         _plot(runs, options.plot)
 
 
@@ -58,19 +62,52 @@ def _check(options: argparse.Namespace) -> None:
         raise InputError("--every must be at least 1, and --offset a number of steps.")
     if options.samples is None and options.test_size is not None:
         raise InputError("--test-size needs --samples.")
-    for flag in ("store", "plot", "samples", "unit"):
-        if options.score == "loss" and getattr(options, flag) is not None:
-            raise InputError(f"--{flag} is for accuracies, and does not go with --score loss.")
+
+
+def _score(options: argparse.Namespace) -> Score | None:
+    """Return the score that the flags describe, or None if they name none."""
+    name, higher, unit = options.score, options.higher_is_better, options.score_unit
+    if name is None:
+        if higher is not None or unit is not None:
+            raise InputError("A direction or a --score-unit needs the score's name. Add --score.")
+        return None
+    known = SCORES.get(name.lower())
+    if known is None:
+        if higher is None:
+            raise InputError(
+                f"The direction of --score {name} is unknown. {suggest(name, SCORES)} For a score "
+                "of your own, add --higher-is-better or --lower-is-better."
+            )
+        return Score(name, higher_is_better=higher, unit=unit or "")
+    if higher not in (None, known.higher_is_better):
+        raise InputError(
+            f"Of the {known.name}, {_better(known)}. Leave out the direction, or give your score "
+            "another name."
+        )
+    if known == ACCURACY and unit not in (None, ACCURACY.unit):
+        raise InputError("Accuracies are measured in %. Say what the log has with --unit.")
+    return known if unit is None else replace(known, unit=unit)
+
+
+def _better(score: Score) -> str:
+    return f"{'higher' if score.higher_is_better else 'lower'} is better"
 
 
 def _describe(run: LoggedRun) -> tuple[str, str]:
     """Say which columns were taken, and how they were read."""
-    reading = run.reading
+    reading, score = run.reading, run.curves.score
+    what = f"unit {reading.unit}" if score == ACCURACY else f"score {score.label}, {_better(score)}"
     steps = f"'{reading.step_column}'" if reading.step_column else "none (rows are counted)"
     return (
         f"the tasks are {', '.join(reading.columns)}",
-        f"layout {reading.layout}, step column {steps}, unit {reading.unit}, "
-        f"offset {reading.offset}",
+        f"layout {reading.layout}, step column {steps}, {what}, offset {reading.offset}",
+    )
+
+
+def _divergence(run: LoggedRun) -> str:
+    return (
+        f"DIVERGED at step {run.diverged_at}: these numbers leave out what was not finite, so "
+        "they understate the damage."
     )
 
 
@@ -82,22 +119,9 @@ def _print_text(runs: Sequence[LoggedRun], sampling: Sampling | None) -> None:
     for run in runs:
         tasks, how = _describe(run)
         print(printable(f"{run.title}: {tasks}"), printable(how), sep="\n")
-        if run.reading.unit == "loss":
-            print(f"\n{_summarise_loss(run)}\n")
-        else:
-            print(f"\n{summarise(run.curves, _per_task(run, sampling))}\n")
-
-
-def _summarise_loss(run: LoggedRun) -> str:
-    measured = [measure_curves(run.curves, None, variant) for variant in VARIANTS]
-    rows = [["metric", *VARIANTS]]
-    for name in _LOSS_METRICS:
-        values = [metrics.overall[name] for metrics in measured]
-        rows.append([name, *(tables.UNDEFINED if math.isnan(v) else f"{v:z.4f}" for v in values)])
-    never = ["{never_recovered} of {windows}".format(**metrics.counts) for metrics in measured]
-    rows.append(["never recovered", *never])
-    sign = "TBP is in steps. The others are in the loss's unit, and positive where it rose."
-    return "\n\n".join([tables.align(rows, left=(0,)), sign, *cautions(run.curves, measured)])
+        if run.diverged_at is not None:
+            print(_divergence(run))
+        print(f"\n{summarise(run.curves, _per_task(run, sampling))}\n")
 
 
 def _print_records(
@@ -107,21 +131,28 @@ def _print_records(
     for run in runs:
         metrics = measure_curves(run.curves, _per_task(run, sampling), variant)
         warn(f"note: {caution}" for caution in cautions(run.curves, [metrics]))
+        if run.diverged_at is not None:
+            warn([f"{run.title}: {_divergence(run)}"])
         record: dict[str, Any] = {"run": run.title} if len(runs) > 1 else {}
-        is_loss = run.reading.unit == "loss"
-        if is_loss:
-            record |= {name: metrics.overall[name] for name in _LOSS_METRICS} | metrics.counts
-        else:
-            record |= metrics.overall | metrics.counts | metrics.floor
+        record |= metrics.overall | metrics.counts | metrics.floor
         switches = tuple(switch // run.reading.step_scale for switch in run.curves.switches)
         record |= {"variant": variant, "switches": switches}
-        if form == "json" and not is_loss:
+        if form == "json":
             record["by_window"] = window_records(metrics)
-        records.append(added_last(record) | asdict(run.reading))
+        record = added_last(record) | asdict(run.reading)
+        records.append(record if run.curves.score == ACCURACY else _with_score(record, run))
     if form == "json":
         print(json.dumps(without_nan(records if len(records) > 1 else records[0]), indent=1))
     else:
         print(tables.to_csv(records), end="")
+
+
+def _with_score(record: dict[str, Any], run: LoggedRun) -> dict[str, Any]:
+    """Return the record of a score other than accuracy."""
+    score = run.curves.score
+    first = {key: record[key] for key in _FIRST_KEYS if key in record}
+    about = {"score": score.name, "higher_is_better": score.higher_is_better}
+    return first | record | about | {"score_unit": score.unit, "diverged_at": run.diverged_at}
 
 
 def _plot(runs: Sequence[LoggedRun], wanted: Path | None) -> None:

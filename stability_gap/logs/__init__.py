@@ -1,4 +1,4 @@
-"""Curves logged by other tools: files → series → the tasks' accuracies → runs.
+"""Curves logged by other tools: files → series → the tasks' curves → runs.
 
 `assemble.read_runs` is the way in, and shows the order of the stages.
 """

@@ -21,6 +21,7 @@ from stability_gap.logs.series import (
     Steps,
     check_size,
 )
+from stability_gap.metrics.scores import ACCURACY, LOSS
 
 ROWS = ("steps", "tasks")
 Matrix = NDArray[np.float64]
@@ -102,9 +103,9 @@ def _count_up(line: Matrix) -> bool:
 def _first_holds_steps(lines: Matrix, choices: Choices) -> bool:
     if len(lines) == 1 or not _are_counts(lines[0]):
         return False
-    if lines[0].max() > 100:
+    if lines[0].max() > 100 and choices.measured in (ACCURACY, LOSS):
         return True
-    if choices.switches is not None and not choices.partial:
+    if choices.switches is not None and not choices.partial and not choices.past_tasks:
         return len(lines) == len(choices.switches) + 2
     return _count_up(lines[0])
 
@@ -114,4 +115,4 @@ def _series(steps: Steps, lines: Matrix) -> list[Series]:
 
 
 def _points(steps: Steps, line: Matrix) -> Points:
-    return Points(steps, line, np.arange(len(line))).take(~np.isnan(line))
+    return Points(steps, line, np.arange(len(line))).finite()

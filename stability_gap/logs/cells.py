@@ -12,6 +12,7 @@ from typing import Any
 
 from stability_gap.errors import InputError
 from stability_gap.logs.series import MAX_CELLS, Choices, check_size
+from stability_gap.metrics.scores import ACCURACY
 
 Row = tuple[int, list[str]]  # Its line in the file, and its cells without the empty last ones.
 
@@ -19,6 +20,7 @@ _MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "
 _NUMBER = re.compile(
     r"(?:tensor\(|np\.float\d+\()?([-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?)\)?%?"
 )
+_NOT_FINITE = re.compile(r"(?:tensor\(|np\.float\d+\()?([-+]?(?:nan|inf|infinity))\)?", re.I)
 _SPACES = re.compile(r"[\s\ufffd]")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:([.,'\u2019])\d{3})(?:\1\d{3})*")
 _SAMPLE = 300
@@ -42,6 +44,30 @@ def number(cell: str) -> float | None:
 
 def is_text(cells: Sequence[str]) -> bool:
     return all(number(cell) is None for cell in cells)
+
+
+def logged_value(cell: str) -> float | None:
+    """Parse a `number`, or a NaN or an infinity that is spelled out, or return None."""
+    found = _NOT_FINITE.fullmatch(cell)
+    return float(found[1]) if found else number(cell)
+
+
+def is_evaluation(cells: Sequence[str], choices: Choices) -> bool:
+    """Whether a row without a step holds values. Those of a diverged loss may all be NaN."""
+    if not is_text(cells):
+        return True
+    return choices.measured != ACCURACY and any(map(_NOT_FINITE.fullmatch, cells))
+
+
+def maybe_thousands(cells: Sequence[str]) -> str | None:
+    """Return a cell such as 1,234 if its column has values like 987, and no decimal comma."""
+    for mark in ",.":
+        marked = [cell for cell in cells if mark in cell]
+        if marked and all(map(_GROUPED.fullmatch, marked)):
+            plain = (number(cell) or 0 for cell in cells if mark not in cell)
+            if max(plain, default=0) > 100:
+                return marked[0]
+    return None
 
 
 def step_numbers(cells: Sequence[str]) -> list[float | None]:

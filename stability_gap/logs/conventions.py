@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from stability_gap.logs import avalanche, lightning, wandb
+from stability_gap.logs import avalanche, callback_keys, lightning, wandb
 from stability_gap.logs.series import Choices, Layout, Log, Tasks, all_steps
 from stability_gap.logs.timing import ends_evenly
 from stability_gap.logs.words import plain
@@ -35,6 +35,8 @@ def count_updates(log: Log, tasks: Tasks, choices: Choices) -> Counted:
         )
     if choices.offset is not None:
         return _shifted(tasks, layout, choices.offset)
+    if callback_keys.wrote(tasks):
+        return Counted(tasks, layout, 0)
     if log.counts_tasks:
         return _shifted(tasks, layout, _first_task_offset(log, tasks, choices))
     if layout == Layout.LIGHTNING:
@@ -62,7 +64,7 @@ def _shifted(tasks: Tasks, layout: Layout, offset: int) -> Counted:
 
 def _first_task_offset(log: Log, tasks: Tasks, choices: Choices) -> int:
     """Return 1 for a task matrix that numbers the trained tasks from 0."""
-    count = len(tasks) if choices.switches is None else len(choices.switches) + 1
+    count = len(tasks) if choices.switches is None else len(choices.later_switches) + 1
     steps = all_steps(tasks)
     if log.layout == Layout.AVALANCHE or (steps[0] == 0 and steps[-1] == count - 1):
         return 1

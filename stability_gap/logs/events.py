@@ -1,7 +1,6 @@
 """Read TensorBoard's event files."""
 
 import logging
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -91,7 +90,7 @@ def _points(triples: list[tuple[int, float, int]]) -> Points:
     if any(abs(step) >= MAX_STEP for step, _, _ in triples):
         raise InputError("one of its steps is too large to be a count of updates.")
     steps, values, records = np.array(triples, float).reshape(-1, 3).T
-    return Points(steps.astype(np.int64), values, records.astype(np.int64))
+    return Points(steps.astype(np.int64), values, records.astype(np.int64)).finite()
 
 
 def _scalars(files: Sequence[Path], choices: Choices) -> _Scalars:
@@ -109,9 +108,7 @@ def _scalars(files: Sequence[Path], choices: Choices) -> _Scalars:
                     continue
                 if event.step != last_step:
                     record, last_step = record + 1, event.step
-                triples = scalars.by_tag.setdefault(entry.tag, [])
-                if not math.isnan(value):
-                    triples.append((event.step, value, record))
+                scalars.by_tag.setdefault(entry.tag, []).append((event.step, value, record))
     return scalars
 
 

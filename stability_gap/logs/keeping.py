@@ -16,6 +16,7 @@ from stability_gap.logs.assemble import LoggedRun
 from stability_gap.logs.series import Layout
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.noise import Sampling
+from stability_gap.metrics.scores import ACCURACY
 from stability_gap.runs import store
 from stability_gap.runs.corrections import is_unchecked_log
 from stability_gap.runs.record import Record
@@ -32,6 +33,8 @@ def _config(run: LoggedRun, name: str | None, seed: int, sampling: Sampling | No
         extra["logged_tasks"] = len(run.reading.columns)
     if sampling is not None:
         extra["eval"] = {"samples": sampling.samples, "resample": True}
+    if run.curves.score != ACCURACY:  # Which has no sampling.
+        extra["eval"] = {"score": run.curves.score.to_config()}
     return config | extra
 
 
@@ -67,10 +70,11 @@ def keep(
         record = Record(
             command=command, versions={"stability-gap": __version__}, log=asdict(run.reading)
         )
+        record["diverged_at"] = run.diverged_at
         if sampling is not None:
             record["test_sizes"] = [sampling.size] * run.curves.tasks
         with RunWriter(folder, config) as writer:
-            if not writer.has_run() or is_unchecked_log(store.read_run(folder)):
+            if not writer.has_run() or _is_outdated(store.read_run(folder), run):
                 writer.finish(run.curves, record)
         if misread:
             messages.append(
@@ -79,6 +83,11 @@ def keep(
             )
         messages.append(f"The run is in {folder}")
     return messages
+
+
+def _is_outdated(stored: store.Run, run: LoggedRun) -> bool:
+    """Whether a stored run of the same values lacks something that is now known of them."""
+    return is_unchecked_log(stored) or stored.record["diverged_at"] != run.diverged_at
 
 
 def _holds_misread(folder: Path, run: LoggedRun) -> bool:

@@ -9,8 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from stability_gap.errors import InputError
+from stability_gap.logs import score_columns
 from stability_gap.logs.arrays import array_logs
-from stability_gap.logs.cells import NoTable, Row, is_missing, is_text, number
+from stability_gap.logs.cells import (
+    NoTable,
+    Row,
+    is_evaluation,
+    is_missing,
+    is_text,
+    logged_value,
+    number,
+)
 from stability_gap.logs.series import (
     MAX_CELLS,
     MAX_SERIES,
@@ -24,6 +33,7 @@ from stability_gap.logs.series import (
 from stability_gap.logs.step_columns import WANDB_STEP, counts_tasks, names_steps
 from stability_gap.logs.tables import Table, find_table
 from stability_gap.logs.words import Kind, kind, may_be_task, pattern, plain
+from stability_gap.metrics.scores import ACCURACY, Score
 
 # Column names, as `plain` spells them.
 _TASKS = (
@@ -55,7 +65,7 @@ def table_logs(path: Path, rows: list[Row], choices: Choices) -> list[Log]:
         read = partial(table.points, 2, range(len(table.rows)))
         runs = {"": [Series(tag[1] if tag and not choices.columns else table.header[2], read)]}
     else:
-        runs = _wide_or_long(table)
+        runs = _wide_or_long(table, choices.measured)
     return [Log(path, series, layout, step, run, per_task) for run, series in runs.items()]
 
 
@@ -70,7 +80,15 @@ def _layout(table: Table, per_task: bool) -> Layout:
     return Layout.TASK_MATRIX if per_task else Layout.TABLE
 
 
-def _wide_or_long(table: Table) -> dict[str, list[Series]]:
+def _may_be_task(name: str, score: Score) -> bool:
+    return may_be_task(name) if score == ACCURACY else score_columns.may_be_task(name, score)
+
+
+def _states(name: str, score: Score) -> bool:
+    return kind(name) == Kind.ACCURACY if score == ACCURACY else score_columns.states(name, score)
+
+
+def _wide_or_long(table: Table, score: Score) -> dict[str, list[Series]]:
     names = {i: plain(name) for i, name in enumerate(table.header) if i != table.step_index}
 
     def named(words: Sequence[str]) -> list[int]:
@@ -79,14 +97,16 @@ def _wide_or_long(table: Table) -> dict[str, list[Series]]:
     tasks, parts = named(_TASKS), named(_PARTS)
     labels = {*named(_RUNS + _SEEDS), *tasks, *parts}
     values = [i for i in names if i not in labels]
-    patterns = [pattern(table.header[i]).lower() for i in values if may_be_task(table.header[i])]
+    patterns = [
+        pattern(table.header[i]).lower() for i in values if _may_be_task(table.header[i], score)
+    ]
     wide = len(set(patterns)) < len(patterns)  # A `task` column then names the one in training.
     if not wide and not tasks and not parts and named(_VALUES):
         parts = named(["name"])
     if not wide and (tasks or parts):
         keys = parts + _evaluated(table, tasks)
         if named(_VALUES):
-            values = named(_VALUES) + [i for i in values if kind(table.header[i]) == Kind.ACCURACY]
+            values = named(_VALUES) + [i for i in values if _states(table.header[i], score)]
     else:
         keys = _varying(table, parts)
     run_labels = [_labels(table, index) for index in _varying(table, named(_RUNS + _SEEDS))]
@@ -160,7 +180,7 @@ def matrix_logs(path: Path, rows: list[Row], choices: Choices) -> list[Log]:
     """Read the numbers in `rows` as an array, without the labels of its rows and columns."""
     corner = plain(rows[0][1][0]) if rows and rows[0][1] else None
     labelled = corner == "" or corner in _TASKS or counts_tasks(corner or "")
-    body = [row for row in (rows[1:] if labelled else rows) if not is_text(row[1])]
+    body = [row for row in (rows[1:] if labelled else rows) if is_evaluation(row[1], choices)]
     if not body:
         raise NoTable("it holds no numbers.")
     first = 1 if labelled or is_text([cells[0] for _, cells in body]) else 0
@@ -169,7 +189,7 @@ def matrix_logs(path: Path, rows: list[Row], choices: Choices) -> list[Log]:
     matrix = np.full((len(body), width), np.nan)
     for row, (line, cells) in enumerate(body):
         for column, cell in enumerate(cells[first:]):
-            if (value := number(cell)) is not None:
+            if (value := logged_value(cell)) is not None:
                 matrix[row, column] = value
             elif not is_missing(cell):
                 raise InputError(f"'{cell[:40]}' in line {line} is not a number.")

@@ -91,8 +91,8 @@ def _during_fit(points: Points, epochs: dict[int, float], dense: bool) -> NDArra
 def _count_updates(log: Log, tasks: Tasks, choices: Choices) -> bool:
     """Whether the steps and --switches fit as they are, so that no update is missing."""
     steps = all_steps(tasks)
-    if choices.switches:
-        switches = np.array(choices.switches)
+    if choices.later_switches:
+        switches = np.array(choices.later_switches)
         on, before = np.isin(switches, steps).all(), np.isin(switches - 1, steps).all()
         if on != before:
             return bool(on)

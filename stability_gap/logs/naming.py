@@ -1,37 +1,26 @@
 """Choose the series that are the tasks: those that --columns names, or else by their names."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-import numpy as np
-
 from stability_gap.errors import InputError
-from stability_gap.logs import words
-from stability_gap.logs.series import Choices, Series
-from stability_gap.logs.words import Kind, kind, task_number
-
-Family = list[Series]  # One quantity, on each task.
-
-SCORES = ("accuracy", "loss")
+from stability_gap.logs import callback_keys, families, score_columns, words
+from stability_gap.logs.families import Family, listing, names_of
+from stability_gap.logs.series import Choices, Log, Series
+from stability_gap.logs.words import Kind, kind
+from stability_gap.metrics.scores import ACCURACY, PERPLEXITY, SCORES
 
 
-def listing(names: Iterable[str]) -> str:
-    shown = [f"'{name[:80]}'" for name in names]
-    return ", ".join(shown[:12]) + (", ..." if len(shown) > 12 else "")
-
-
-def choose(series: Sequence[Series], choices: Choices) -> list[Family]:
+def choose(log: Log, choices: Choices) -> list[Family]:
     """Return the tasks' series, in groups. The groups are in order; their members may not be."""
-    score = Kind.LOSS if choices.score == "loss" else Kind.ACCURACY
     if not choices.columns:
-        return [_guess(series, score, choices)]
-    groups = [_matching(series, pattern) for pattern in choices.columns]
+        return [_guess(log, choices)]
+    groups = [_matching(log.series, pattern) for pattern in choices.columns]
     chosen = [one for group in groups for one in group]
     if len({id(one) for one in chosen}) < len(chosen):
         raise InputError("--columns names a column twice.")
-    if choices.score != "accuracy":
-        for one in chosen:
-            _check_kind(one.name, score)
+    for one in chosen:
+        _check_name(one.name, choices)
     return groups
 
 
@@ -44,167 +33,81 @@ def _matching(series: Sequence[Series], pattern: str) -> Family:
     return found
 
 
-def _check_kind(name: str, score: Kind) -> None:
+def _check_name(name: str, choices: Choices) -> None:
+    score = choices.measured
+    if callback_keys.holds(name, score):
+        return
+    if other := callback_keys.score_name(name):
+        raise InputError(f"'{name}' is no {score.name}. Measure it with {_flags_for(other)}.")
+    if score != ACCURACY:
+        score_columns.check_name(name, score, choices)
+    elif choices.score is None:
+        _check_is_accuracy(name)
+
+
+def _check_is_accuracy(name: str) -> None:
     stated = kind(name)
-    if score == Kind.LOSS:
-        if stated in (Kind.ACCURACY, Kind.SPREAD):
-            raise InputError(f"by its name, '{name}' is no loss. Correct --columns or --score.")
-    elif stated == Kind.LOSS:
+    if stated == Kind.LOSS:
         raise InputError(
             f"by its name, '{name}' is a loss. Measure it with --score loss, or give --score "
             "accuracy if it is an accuracy all the same."
         )
-    elif stated in (Kind.SPREAD, Kind.OTHER):
+    if stated in (Kind.SPREAD, Kind.OTHER):
         raise InputError(
-            f"by its name, '{name}' is no accuracy. Correct --columns, or give --score accuracy "
-            "if it is one all the same."
+            f"by its name, '{name}' is no accuracy. Correct --columns, say what it is with "
+            "--score, or give --score accuracy if it is one all the same."
         )
 
 
-def _guess(series: Sequence[Series], score: Kind, choices: Choices) -> Family:
-    families = _families(_candidates(series, score))
-    if all(words.bounded(one.name) is None for one in series):
-        # Without a spread beside it, a lone mean is one over the tasks, and not over seeds.
-        families = [family for family in families if len(family) > 1 or not _is_mean(family)]
-    if not families:
-        raise InputError(_nothing_found(series, score))
-    best = families
-    for preferred in _preferences(score):
-        best = [family for family in best if preferred(family)] or best
-    if len(best) > 1:
-        patterns = listing(_as_flag(family) for family in best)
-        raise InputError(f"several sets may be the tasks: {patterns}. Choose with --columns.")
-    _check_numbering(best[0])
-    others = [f for f in families if f is not best[0] and len(f) > 1 and _is_recognised(f, score)]
-    if others:
-        _compare_density(best[0], others, choices)
-    return best[0]
+def _guess(log: Log, choices: Choices) -> Family:
+    score = choices.measured
+    if ours := [one for one in log.series if callback_keys.holds(one.name, score)]:
+        families.check_numbering(ours)
+        return ours
+    series = [one for one in log.series if callback_keys.score_name(one.name) is None]
+    try:
+        if score == ACCURACY:
+            return _guess_accuracies(series, choices)
+        return score_columns.guess(log, series, choices)
+    except InputError as error:
+        if other := next(filter(None, map(callback_keys.score_name, names_of(log.series))), None):
+            raise InputError(
+                f"{error} For GapCallback's curves, give {_flags_for(other)}."
+            ) from None
+        raise
 
 
-def _candidates(series: Sequence[Series], score: Kind) -> list[Series]:
-    """Leave out other quantities, and the bounds of a mean, such as `acc_hi` beside `acc`."""
-    stems = {_without_means(words.words(one.name)) for one in series}
-    return [
-        one
-        for one in series
-        if words.may_be_task(one.name, score)
-        and ((stem := words.bounded(one.name)) is None or _without_means(stem) not in stems)
-    ]
+def _flags_for(score: str) -> str:
+    direction = "" if score in SCORES else " and --higher-is-better or --lower-is-better"
+    return f"--score {score}{direction}"
 
 
-def _without_means(found: Iterable[str]) -> tuple[str, ...]:
-    return tuple(word for word in found if word not in words.MEANS)
-
-
-def _families(candidates: Sequence[Series]) -> list[Family]:
-    """Group series that differ only in their task's number, or else only in their label."""
-    numbered: dict[object, Family] = {}
-    for one in candidates:
-        key = words.words(words.pattern(one.name))
-        numbered.setdefault(id(one) if task_number(one.name) is None else key, []).append(one)
-    labelled: dict[object, Family] = {}
-    for one in (family[0] for family in numbered.values() if len(family) == 1):
-        shared = (kind(one.name), words.qualifiers(one.name), bool(words.label(one.name)))
-        labelled.setdefault(shared, []).append(one)
-    return [family for family in numbered.values() if len(family) > 1] + list(labelled.values())
-
-
-def _preferences(score: Kind) -> list[Callable[[Family], bool]]:
-    """Return what speaks for a family, the strongest first."""
+def _guess_accuracies(series: Sequence[Series], choices: Choices) -> Family:
+    def shared(name: str) -> object:
+        return kind(name), words.qualifiers(name), bool(words.label(name))
 
     def stated(family: Family) -> bool:
-        return kind(family[0].name) == score
+        return kind(family[0].name) == Kind.ACCURACY
 
-    def held_out(family: Family) -> bool:
-        return not words.TRAINING & words.qualifiers(family[0].name)
+    def recognised(family: Family) -> bool:
+        return stated(family) or words.only_name_tasks(names_of(family))
 
-    def numbered(family: Family) -> bool:
-        return all(task_number(one.name) is not None for one in family)
+    def adds_no_quantity(family: Family) -> bool:
+        return not words.shared_unknown(names_of(family))
 
-    return [
-        lambda family: (
-            len(family) > 1 and (numbered(family) or (stated(family) and held_out(family)))
-        ),
-        lambda family: _is_recognised(family, score),
-        lambda family: not _is_mean(family) and not words.shared_unknown(_names(family)),
-        numbered,
-        stated,
-        held_out,
-        lambda family: len(family) > 1,
-    ]
+    candidates = [one for one in families.without_bounds(series) if words.may_be_task(one.name)]
+    if not (found := families.group(candidates, series, shared)):
+        raise InputError(_no_accuracy(names_of(series)))
+    preferences = families.preferences(stated, recognised, adds_no_quantity)
+    return families.pick(found, preferences, recognised, choices)
 
 
-def _is_mean(family: Family) -> bool:
-    return bool(words.MEANS & words.qualifiers(family[0].name))
-
-
-def _is_recognised(family: Family, score: Kind) -> bool:
-    return kind(family[0].name) == score or (
-        score == Kind.ACCURACY and words.only_name_tasks(_names(family))
-    )
-
-
-def _names(family: Family) -> list[str]:
-    return [one.name for one in family]
-
-
-def _as_flag(family: Family) -> str:
-    """Spell a family as --columns takes it."""
-    patterns = {words.pattern(one.name) for one in family}
-    if len(patterns) == 1 < len(family):
-        return patterns.pop()
-    return ",".join(_names(family))
-
-
-def _nothing_found(series: Sequence[Series], score: Kind) -> str:
-    message = (
-        f"it has no column that looks like {'a loss' if score == Kind.LOSS else 'an accuracy'}."
-    )
-    losses = [one.name for one in series if kind(one.name) == Kind.LOSS]
-    if losses and score != Kind.LOSS:
+def _no_accuracy(names: Sequence[str]) -> str:
+    message = "it has no column that looks like an accuracy."
+    if losses := [name for name in names if kind(name) == Kind.LOSS]:
         return f"{message} It has the losses {listing(losses)}; measure them with --score loss."
-    if series:
-        return f"{message} It has {listing(s.name for s in series)}; name the tasks with --columns."
-    return message
-
-
-def _check_numbering(family: Family) -> None:
-    names = _names(family)
-    numbers = sorted(n for n in map(task_number, names) if n is not None)
-    if len({name.lower() for name in names}) < len(names):
-        raise InputError(f"two columns have one name: {listing(names)}. Rename one of them.")
-    if len(numbers) == len(family) > 1 and not counts_from_start(numbers):
-        raise InputError(
-            f"the tasks {listing(names)} are not numbered 0, 1, ... or 1, 2, ... "
-            "If they are complete, list them in order with --columns."
-        )
-
-
-def counts_from_start(numbers: Sequence[int]) -> bool:
-    """Whether the numbers are 0, 1, ... or 1, 2, ..., in any order."""
-    return sorted(numbers) in (list(range(len(numbers))), list(range(1, len(numbers) + 1)))
-
-
-def _compare_density(chosen: Family, others: Sequence[Family], choices: Choices) -> None:
-    """Name a family that follows old tasks far more closely than the chosen one."""
-    ours = max(len(np.unique(one.read().steps)) for one in chosen)
-    theirs, other = max(((_density(family), family) for family in others), key=lambda x: x[0])
-    if theirs <= 2 * ours:
-        return
-    sparse, dense = _as_flag(chosen), _as_flag(other)
-    if ours <= len(chosen) + 1:
-        raise InputError(
-            f"two sets may be the tasks: '{dense}' with {theirs} evaluations, and '{sparse}' with "
-            f"{ours}, which cannot show a gap. Choose with --columns."
-        )
-    choices.notes.append(f"'{dense}' has more evaluations than '{sparse}'; --columns chooses it")
-
-
-def _density(family: Family) -> int:
-    """Return the most evaluations of one task, or 0 if only the task in training is evaluated."""
-    try:
-        steps = [np.unique(one.read().steps) for one in family]
-    except InputError:  # What was not chosen need not be readable.
-        return 0
-    overlap = sum(map(len, steps)) - len(np.unique(np.concatenate(steps)))
-    return max(map(len, steps)) if overlap > len(family) else 0
+    if any(score_columns.states(name, PERPLEXITY) for name in names):
+        message += " For its perplexities, give --score perplexity."
+    return (
+        f"{message} It has {listing(names)}; name the tasks with --columns." if names else message
+    )

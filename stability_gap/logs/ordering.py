@@ -3,12 +3,13 @@
 import numpy as np
 
 from stability_gap.errors import InputError
-from stability_gap.logs.naming import counts_from_start, listing
+from stability_gap.logs.families import counts_from_start, listing
 from stability_gap.logs.series import Choices, Tasks
 from stability_gap.logs.words import last_number, task_number
 from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.scores import ACCURACY, LOSS
 
-_CLEARLY = 10  # Points of accuracy.
+_CLEARLY = 10  # Points of accuracy. Of other scores, percent of a typical value.
 
 
 def in_order(tasks: Tasks) -> tuple[Tasks, bool]:
@@ -30,9 +31,14 @@ def check_order(names: list[str], curves: Curves, decided: bool, choices: Choice
     # A log may show a task's gain from its switch on, or from the evaluation before.
     benefit = np.minimum(*(_swap_benefit(curves, len(names), side) for side in (0, 1)))
     first, second = sorted(np.unravel_index(benefit.argmax(), benefit.shape))
-    if benefit[first, second] > _CLEARLY and choices.score != "loss":
+    if curves.past_tasks and not decided:  # Nothing else tells the old task from the new one.
+        margin = 0.0
+    else:
+        margin = _CLEARLY * (1 if curves.score == ACCURACY else curves.magnitude / 100)
+    if benefit[first, second] > margin:
         doubt = f"by when they are learned, '{names[second]}' comes before '{names[first]}'"
-        if not decided:
+        # Logs of a loss from step 0 have always been read in their order, so they get the note.
+        if not decided and (curves.score != LOSS or curves.past_tasks):
             raise InputError(
                 f"the order of its columns is not that of the tasks: {doubt}. List the tasks in "
                 "order with --columns."
@@ -48,12 +54,13 @@ def check_order(names: list[str], curves: Curves, decided: bool, choices: Choice
 def _swap_benefit(curves: Curves, count: int, early: int) -> np.ndarray:
     """Return, for each two tasks, how much more they gain in each other's phase than their own."""
     bounds = np.array(curves.bounds[: count + 1]) - early
+    ends = np.where(np.arange(count) < curves.past_tasks, 1, bounds[1:])  # The past has step 0.
     gains = np.empty((count, count))
     for task in range(count):
         known = ~np.isnan(curves.values[:, task])
-        steps, values = curves.steps[known], curves.values[known, task]
+        steps, values = curves.steps[known], curves.score.sign * curves.values[known, task]
         last = np.searchsorted(steps, bounds, side="right") - 1
         gains[task] = np.diff(values[last.clip(min=0)])
-        gains[task, :task][steps[0] >= bounds[1 : task + 1]] = -np.inf  # Not evaluated by then.
+        gains[task, :task][steps[0] >= ends[:task]] = -np.inf  # Not evaluated by then.
     own = gains.diagonal()
     return gains + gains.T - own[:, None] - own[None, :]

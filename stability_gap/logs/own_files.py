@@ -1,14 +1,27 @@
 """This package's own `curves.csv`, and the `partial.csv` of a recorded run that did not finish."""
 
+import json
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from stability_gap.errors import InputError
 from stability_gap.logs.series import Choices, Tasks, all_steps
+from stability_gap.metrics.scores import ACCURACY, Score, score_of
 from stability_gap.runs import store
 
 _PARTIAL = re.compile(r"partial(\.\d+)?\.csv")  # Shorter attempts at a run have a number.
 _HEADER = re.compile(r"step(,task_\d+)+\r?\n")
+
+
+@dataclass(frozen=True)
+class Stated:
+    """What the run.json or the unfinished.json beside one of our files says about its curves."""
+
+    score: Score | None = None
+    switches: tuple[int, ...] | None = None
+    end: int | None = None
+    diverged_at: int | None = None
 
 
 def is_partial(path: Path) -> bool:
@@ -30,17 +43,86 @@ def without_cut_line(path: Path, text: str, choices: Choices) -> str:
     return text[: text.rindex("\n") + 1]
 
 
-def trained_tasks(tasks: Tasks, choices: Choices) -> tuple[Tasks, Choices]:
+def read_stated(path: Path, choices: Choices) -> Stated:
+    """Read the record that belongs to a file that `is_own`."""
+    own, other = store.RECORD, store.UNFINISHED
+    if is_partial(path):
+        own, other = other, own
+    source = path.with_name(own if path.with_name(own).exists() else other)
+    try:
+        record = json.loads(source.read_text(encoding="utf-8-sig"))
+        is_newer = record.get("format_version", 1) > store.FORMAT_VERSION
+        score = score_of(record.get("config", {}))
+        switches = tuple(map(int, record["switches"])) if "switches" in record else None
+        end, diverged_at = (record.get(key) for key in ("steps", "diverged_at"))
+        end, diverged_at = (None if step is None else int(step) for step in (end, diverged_at))
+    except (InputError, OSError, ValueError, TypeError, AttributeError, OverflowError):
+        choices.notes.append(f"{source} cannot be read, so it gives neither score nor switches")
+        return Stated()
+    if is_newer:
+        raise InputError(f"its {source.name} has a newer format. Upgrade stability-gap to read it.")
+    if source.name != own:  # Another attempt wrote it, with the same settings.
+        return Stated(score)
+    if not _increase(switches or ()):
+        switches = None
+    if score == ACCURACY and 0 not in (switches or ()):  # Such runs end where any log does.
+        return Stated(score, switches)
+    return Stated(score, switches, end, diverged_at)
+
+
+def _increase(switches: tuple[int, ...]) -> bool:
+    later = switches[switches.count(0) :]
+    return all(step > before for before, step in zip((0, *later), later, strict=False))
+
+
+def with_score(stated: Stated, choices: Choices) -> Choices:
+    """Return the choices with the stated score, or raise `InputError` if --score is another."""
+    if stated.score is None:
+        return choices
+    if choices.score not in (None, stated.score):
+        direction = "higher" if stated.score.higher_is_better else "lower"
+        raise InputError(
+            f"its run recorded the {stated.score.label}, of which {direction} is better. "
+            "Leave out --score, which says otherwise."
+        )
+    if stated.score == ACCURACY:
+        return replace(choices, unit=choices.unit or "percent")
+    return replace(choices, score=stated.score)
+
+
+def with_switches(stated: Stated, choices: Choices) -> Choices:
+    """Return the choices with a finished run's switches and end, unless flags change its steps."""
+    if stated.switches is None or choices.columns or choices.offset:
+        return choices
+    if choices.switches not in (None, stated.switches):
+        choices.notes.append(f"--switches replaces its run's own, {list(stated.switches)}")
+        return choices
+    return replace(choices, switches=stated.switches, end=choices.end or stated.end)
+
+
+def trained_tasks(tasks: Tasks, stated: Stated, choices: Choices) -> tuple[Tasks, Choices]:
     """Return the tasks of a partial.csv that had an update, and the switches between them.
 
-    The recorder first evaluates a task at its switch.
+    The recorder first evaluates a task at its switch. Only `stated` has the switch to a last task
+    without test data, whose column is empty.
     """
-    last = all_steps(tasks).max(initial=0)
-    trained = {name: points for name, points in tasks.items() if (points.steps < last).any()}
+    last = int(all_steps(tasks).max(initial=0))
     choices.notes.append(f"the run did not finish, so it is measured up to step {last}")
-    starts = [int(points.steps.min()) for points in trained.values()]
-    if choices.switches is not None or starts[:1] != [0] or starts != sorted(set(starts)):
+    starts = tuple(int(points.steps.min()) for points in tasks.values() if len(points.steps))
+    if choices.switches is not None or starts[:1] != (0,) or not last:
         return tasks, choices
+    switches = starts[1:]
+    if len(starts) < len(tasks):
+        switches = (stated.switches or ())[: len(tasks) - 1]
+        if len(switches) != len(starts) or switches[:-1] != starts[1:]:
+            raise InputError(
+                f"its last task has no values, and no {store.UNFINISHED} of this attempt says "
+                "when it began. Give --switches."
+            )
+    if not _increase(switches):
+        return tasks, choices
+    switches = tuple(switch for switch in switches if switch < last)
+    trained = dict(list(tasks.items())[: len(switches) + 1])
     if len(trained) < len(tasks):
         choices.notes.append("a task that had no update yet is left out")
-    return trained, replace(choices, switches=tuple(starts[1:]))
+    return trained, replace(choices, switches=switches)

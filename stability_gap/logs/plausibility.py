@@ -1,4 +1,4 @@
-"""Refuse curves that neither their names nor their values show to be accuracies."""
+"""Refuse curves that are not known to be accuracies, or whose values contradict --score."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stability_gap.errors import InputError
-from stability_gap.logs import words
-from stability_gap.logs.naming import listing
-from stability_gap.logs.series import Choices
+from stability_gap.logs import score_columns, words
+from stability_gap.logs.families import listing
+from stability_gap.logs.series import Choices, Tasks
 from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.scores import ACCURACY, LOSS, PERPLEXITY, Score
 
 # In points of accuracy.
 _LEARNING = 5  # The least rise that counts as learning a task.
 _LOW = 8  # Below chance among ten classes, where losses and standard errors lie.
 _CLEARLY = 15
+
+_ROUNDING = 1e-6
 _ADVICE = "If they are accuracies, give their --unit. Measure losses with --score loss."
 
 
@@ -31,23 +34,52 @@ def check_accuracies(names: Sequence[str], curves: Curves, choices: Choices) -> 
     rising = [_rises(values) for values in phases]
     if choices.unit is None and not any(rising):
         _check_level(names, curves.values)
-        if not stated and 2 * sum(v[-1] < 0.8 * v[0] for v in phases) > len(phases):
+        trained = phases[curves.past_tasks :]
+        if not stated and 2 * sum(v[-1] < 0.8 * v[0] for v in trained) > len(trained):
             raise InputError(f"{listing(names)} fall while their tasks train. {_ADVICE}")
     if stated or choices.columns or words.only_name_tasks(names):
         return
     for task, name in enumerate(names):
         if choices.unit is None and not rising[task]:
             _check_level([name], curves.values[:, task])
-    if 2 * sum(rising) >= len(names):
+    if any(rising) and 2 * sum(rising) >= len(names) - curves.past_tasks:
         reason = "they rise as their tasks are learned"
     elif _start_one_by_one(curves, len(names)) and not _share_a_quantity(names):
         reason = "they start one by one"
     else:
         raise InputError(
             f"neither their names nor their values show that {listing(names)} are accuracies. "
-            "If they are, name them with --columns."
+            "If they are, name them with --columns. Otherwise say what they are with --score."
         )
     choices.notes.append(f"{listing(names)} count as accuracies, since {reason}")
+
+
+def check_range(tasks: Tasks, score: Score) -> None:
+    """Raise `InputError` for values that no loss or perplexity has."""
+    advice = "Correct --score or --columns."
+    for name, points in tasks.items():
+        if points.percent and score in (LOSS, PERPLEXITY):
+            raise InputError(f"'{name}' is in %, which no {score.name} is. {advice}")
+        if score.name == PERPLEXITY.name and (low := points.values < 1 - _ROUNDING).any():
+            raise InputError(
+                f"'{name}' is {points.values[low][0]:g} at step {points.steps[low][0]}, but no "
+                f"perplexity is below 1. {advice}"
+            )
+
+
+def check_losses(names: Sequence[str], curves: Curves, choices: Choices) -> None:
+    """Refuse a loss or a perplexity that nothing names so, and that behaves as an accuracy."""
+    named = any(score_columns.states(name, curves.score) for name in names)
+    if named or choices.columns or curves.score.name not in (LOSS.name, PERPLEXITY.name):
+        return
+    if np.nanmin(curves.values) < 0 or np.nanmax(curves.values) > 100:
+        return
+    trained = [_until_trained(curves, task) for task in range(curves.past_tasks, len(names))]
+    if 2 * sum(np.median(v[len(v) // 2 :]) > 1.25 * v[0] for v in trained) > len(trained):
+        raise InputError(
+            f"{listing(names)} rise while their tasks train, as accuracies do. Leave out --score, "
+            f"or name them with --columns if they are the {curves.score.name} all the same."
+        )
 
 
 def _until_trained(curves: Curves, task: int) -> NDArray[np.float64]:
@@ -86,7 +118,7 @@ def _share_a_quantity(names: Sequence[str]) -> bool:
 def check_orientation(curves: Curves, choices: Choices) -> None:
     """Refuse a task matrix whose tasks are better before their training than after it."""
     matrix = curves.values[curves.steps > 0]
-    if choices.rows or choices.score == "loss" or matrix.shape != (curves.tasks,) * 2:
+    if choices.rows or curves.score != ACCURACY or matrix.shape != (curves.tasks,) * 2:
         return
     before, after = np.triu_indices(curves.tasks, 1), np.tril_indices(curves.tasks, -1)
     if curves.tasks > 1 and matrix[before].mean() > matrix[after].mean() + _CLEARLY:

@@ -14,7 +14,7 @@ def chain_phases(tasks: Tasks, choices: Choices) -> Tasks:
     """Make the steps cumulative if each task counts them from 0, as a new trainer does."""
     stretches = {name: _stretches(points.steps) for name, points in tasks.items()}
     longest = max(stretches.values(), key=len)
-    switches = choices.switches or ()
+    switches = choices.later_switches
     stops_short = bool(switches) and all_steps(tasks)[-1] <= switches[-1]
     if stops_short and _are_phases(longest, switches):
         choices.notes.append("its steps restart at each task, and are counted on from --switches")

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stability_gap.errors import InputError
+from stability_gap.metrics.scores import ACCURACY, Score
 
 MAX_BYTES = 100_000_000  # Per file, unpacked. A default run's log has 0.1 MB.
 MAX_CELLS = 20_000_000
@@ -40,12 +41,13 @@ class Layout(StrEnum):
 
 @dataclass(frozen=True)
 class Points:
-    """The values of one series, in the order in which they were logged."""
+    """The finite values of one series, in the order in which they were logged."""
 
     steps: Steps
     values: NDArray[np.float64]
     records: NDArray[np.int64]  # Values that were logged together, as in one row, share a number.
     percent: bool = False  # Whether the values were written with a % sign.
+    not_finite: "Points | None" = None  # What was logged as NaN or as infinite.
 
     def take(self, index: Any) -> Self:
         """Return the points that a mask or an array of indices selects."""
@@ -53,14 +55,26 @@ class Points:
             self, steps=self.steps[index], values=self.values[index], records=self.records[index]
         )
 
+    def finite(self) -> Self:
+        """Move the values that are NaN or infinite to `not_finite`."""
+        good = np.isfinite(self.values)
+        return self if good.all() else replace(self.take(good), not_finite=self.take(~good))
+
+    def later(self, records: int) -> Self:
+        """Return the points as if so many more records had been logged before them."""
+        not_finite = self.not_finite.later(records) if self.not_finite else None
+        return replace(self, records=self.records + records, not_finite=not_finite)
+
 
 def concatenate(parts: list[Points]) -> Points:
     """Return the points of all `parts`, one after the other."""
+    not_finite = [part.not_finite for part in parts if part.not_finite]
     return Points(
         np.concatenate([part.steps for part in parts]),
         np.concatenate([part.values for part in parts]),
         np.concatenate([part.records for part in parts]),
         all(part.percent for part in parts),
+        concatenate(not_finite) if not_finite else None,
     )
 
 
@@ -110,19 +124,35 @@ class Choices:
     offset: int | None = None
     end: int | None = None
     unit: str | None = None
-    score: str | None = None
+    score: Score | None = None
+    nan: str | None = None
     repeats: str | None = None
     rows: str | None = None
     files: str | None = None
     partial: bool = False
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def measured(self) -> Score:
+        """The score, which is an accuracy unless something says otherwise."""
+        return self.score or ACCURACY
+
+    @property
+    def past_tasks(self) -> int:
+        """How many tasks the switches put before step 0."""
+        return (self.switches or ()).count(0)
+
+    @property
+    def later_switches(self) -> tuple[int, ...]:
+        """The switches after step 0: those between two tasks that train in the log."""
+        return (self.switches or ())[self.past_tasks :]
+
 
 def check_size(size: int, limit: int = MAX_BYTES, what: str = "bytes") -> None:
     """Raise `InputError` if `size` is past the limit."""
     if size > limit:
         raise InputError(
-            f"it has more than the limit of {limit:,} {what}. Export only the accuracies."
+            f"it has more than the limit of {limit:,} {what}. Export only the tasks' curves."
         )
 
 

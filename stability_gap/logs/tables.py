@@ -7,7 +7,17 @@ from functools import partial
 import numpy as np
 
 from stability_gap.errors import InputError
-from stability_gap.logs.cells import NoTable, Row, is_missing, is_text, number, step_numbers
+from stability_gap.logs.cells import (
+    NoTable,
+    Row,
+    is_evaluation,
+    is_missing,
+    is_text,
+    logged_value,
+    maybe_thousands,
+    number,
+    step_numbers,
+)
 from stability_gap.logs.series import (
     MAX_CELLS,
     MAX_SERIES,
@@ -46,21 +56,29 @@ class Table:
         kept, values, signs = [], [], set()
         for row in rows:
             line, cells = self.rows[row]
-            if index < len(cells) and not is_missing(cell := cells[index]):
-                if (value := number(cell)) is None:
-                    raise InputError(
-                        f"'{cell[:40]}' in line {line}, column '{self.header[index]}', is not a "
-                        "number. Correct it, or choose other columns with --columns."
-                    )
+            if index >= len(cells) or not (cell := cells[index]):
+                continue
+            if (value := logged_value(cell)) is not None:
                 kept.append(row)
                 values.append(value)
                 if cell.endswith("%") or 0 < value <= 1:
                     signs.add(cell.endswith("%"))
+            elif not is_missing(cell):
+                raise InputError(
+                    f"'{cell[:40]}' in line {line}, column '{self.header[index]}', is not a "
+                    "number. Correct it, or choose other columns with --columns."
+                )
         if len(signs) > 1:
             raise InputError(
                 f"'{self.header[index]}' mixes values in % with what may be fractions."
             )
-        return Points(self.steps[kept], np.array(values), np.array(kept, np.int64), True in signs)
+        if doubtful := maybe_thousands([self.rows[row][1][index] for row in kept]):
+            raise InputError(
+                f"'{doubtful}' in column '{self.header[index]}' may have decimals or a thousands "
+                "separator. Save the values without thousands separators."
+            )
+        records = np.array(kept, np.int64)
+        return Points(self.steps[kept], np.array(values), records, True in signs).finite()
 
 
 def find_table(rows: list[Row], choices: Choices) -> Table:
@@ -77,7 +95,7 @@ def find_table(rows: list[Row], choices: Choices) -> Table:
     check_names(header)
     check_size(len(header) * len(body), MAX_CELLS, "cells")
     if (index := step_column(header, partial(_column, body), choices)) is None:
-        body = [row for row in body if not is_text(row[1])]
+        body = [row for row in body if is_evaluation(row[1], choices)]
         table = Table(header, body, np.arange(len(body)) * (choices.every or 1))
     else:
         table = _with_steps(header, body, index, choices)

@@ -1,6 +1,7 @@
 """Put a log's tasks on one time axis, and find its switches where the log shows them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,7 +27,8 @@ def ends_evenly(tasks: Tasks, choices: Choices, missing: int = 0) -> bool:
     They start at --switches, or else where their curves do.
     """
     starts = sorted(int(points.steps.min()) for points in tasks.values())
-    return equally_long(choices.switches or starts[1:], all_steps(tasks)[-1] + missing)
+    switches = choices.later_switches if choices.switches else starts[1:]
+    return equally_long(switches, all_steps(tasks)[-1] + missing)
 
 
 def _infer(tasks: Tasks, steps: Steps, choices: Choices) -> tuple[int, ...]:
@@ -36,7 +38,8 @@ def _infer(tasks: Tasks, steps: Steps, choices: Choices) -> tuple[int, ...]:
         cause = "it has one curve" if len(tasks) == 1 else "its tasks do not start one by one"
         raise InputError(
             f"the switches cannot be inferred, since {cause}. Give the steps at which the second "
-            "and each later task start, as in --switches 500,1000."
+            "and each later task start, as in --switches 500,1000. If the first task was trained "
+            "before the log began, give --switches 0."
         )
     at = tuple(starts[1:].tolist())
     before = tuple(steps[np.searchsorted(steps, at) - 1].tolist())
@@ -56,11 +59,14 @@ def _infer(tasks: Tasks, steps: Steps, choices: Choices) -> tuple[int, ...]:
 
 
 def _check(switches: Sequence[int], tasks: int, last: int, choices: Choices) -> None:
-    if tasks > len(switches) + 1 or (tasks <= len(switches) and not choices.partial):
+    only_past = tasks == choices.past_tasks
+    if tasks > len(switches) + 1 or (tasks <= len(switches) and not (choices.partial or only_past)):
         message = (
             f"it has {tasks} curves, but --switches {_text(switches)} makes {len(switches) + 1} "
             "tasks. Correct --switches, or choose the curves with --columns."
         )
+        if tasks <= len(switches) and choices.past_tasks:
+            message += " A switch at 0 is for a task that was trained before the log began."
         if tasks <= len(switches):
             message += " If only the first tasks were logged, add --partial."
         if switches and last <= switches[0]:
@@ -73,10 +79,22 @@ def _check(switches: Sequence[int], tasks: int, last: int, choices: Choices) -> 
             "--every and --offset. If each task's training has a log of its own, give --files "
             "phases."
         )
+    if only_past and not choices.partial:
+        choices.notes.append("its curves count as the old tasks', and no new task as evaluated")
+
+
+def _check_baselines(tasks: Tasks, choices: Choices) -> None:
+    for name, points in list(tasks.items())[: choices.past_tasks]:
+        if points.steps[0] > 0:
+            raise InputError(
+                f"'{name}' has no value at step 0, and begins at step {points.steps[0]}. After a "
+                "switch at 0, the value before the first update is the baseline. Log it, as "
+                "Hugging Face's eval_on_start=True does, or Lightning's validate() before fit()."
+            )
 
 
 def timeline(tasks: Tasks, choices: Choices) -> Curves:
-    """Return the tasks as curves. Their points are sorted, one per step, and in percent."""
+    """Return the tasks as curves. Their points are sorted, and one per step."""
     steps = all_steps(tasks)
     if steps[0] < 0:
         raise InputError(f"it begins at step {steps[0]}. Shift it with --offset.")
@@ -86,17 +104,18 @@ def timeline(tasks: Tasks, choices: Choices) -> Curves:
     if end < last:
         raise InputError(f"it goes on to step {last}, beyond --end {end}.")
     _check(switches, len(tasks), last, choices)
-    if choices.end is None and equally_long(switches, last + 1):
+    _check_baselines(tasks, choices)
+    if choices.end is None and equally_long(switches[choices.past_tasks :], last + 1):
         end = last + 1
         choices.notes.append(f"the last task counts as ending at step {end}; --end changes that")
     steps = np.union1d(steps, [end])
     check_size(len(steps) * (len(switches) + 1), MAX_CELLS, "steps times tasks")
-    accuracy = np.full((len(steps), len(switches) + 1), np.nan)
+    values = np.full((len(steps), len(switches) + 1), np.nan)
     for index, task in enumerate(tasks.values()):
-        accuracy[np.searchsorted(steps, task.steps), index] = task.values
+        values[np.searchsorted(steps, task.steps), index] = task.values
     if end == 0:
         raise InputError("it has no step after 0.")
-    curves = Curves(steps, accuracy, switches)
+    curves = Curves(steps, values, switches, choices.measured)
     for index in range(len(tasks)):
         _check_span(curves, index, last, choices)
     return curves
@@ -123,7 +142,7 @@ def spread_tasks(curves: Curves, choices: Choices) -> tuple[Curves, int]:
     Such a step is a whole task. Taken as one update, it would count as a measured window, and the
     `thesis` variant would end each task before its training.
     """
-    if curves.tasks == 1 or curves.bounds[-1] != curves.tasks:
+    if curves.tasks == 1 or curves.bounds[-1] != curves.tasks - curves.past_tasks:
         return curves, 1
     scale = TASK_MATRIX_SCALE
     choices.notes.append(
@@ -131,4 +150,4 @@ def spread_tasks(curves: Curves, choices: Choices) -> tuple[Curves, int]:
         f"and a stored run, each task counts as {scale} steps"
     )
     switches = tuple(scale * switch for switch in curves.switches)
-    return Curves(scale * curves.steps, curves.values, switches), scale
+    return replace(curves, steps=scale * curves.steps, switches=switches), scale

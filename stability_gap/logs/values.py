@@ -21,7 +21,8 @@ def in_percent(tasks: Tasks, unit: str | None) -> tuple[Tasks, str]:
         if wrong.any():
             raise InputError(
                 f"'{name}' is {points.values[wrong][0]:g} at step {points.steps[wrong][0]}, which "
-                f"is no accuracy from 0 to {limit}. Check --columns and --unit."
+                f"is no accuracy from 0 to {limit}. Check --columns and --unit. For a loss or "
+                "another score, give --score."
             )
     tops = {name: points.values.max() for name, points in tasks.items() if not points.percent}
     small = {name for name, top in tops.items() if top <= 1 + _FLOAT32}
@@ -39,18 +40,6 @@ def in_percent(tasks: Tasks, unit: str | None) -> tuple[Tasks, str]:
     if len(fractions) == len(tasks):
         return converted, "fraction"
     return converted, "per-task" if fractions and doubtful else "percent"
-
-
-def mirror_losses(tasks: Tasks) -> Tasks:
-    """Return 100 minus each loss. A rise is then a dip, and differences stay in the loss's unit."""
-    for name, points in tasks.items():
-        wrong = (points.values < 0) | (points.values > 100)
-        if wrong.any():
-            raise InputError(
-                f"'{name}' is {points.values[wrong][0]:g} at step {points.steps[wrong][0]}, but "
-                "--score loss takes losses from 0 to 100."
-            )
-    return {name: replace(points, values=100 - points.values) for name, points in tasks.items()}
 
 
 def _exact(values: NDArray[np.float64]) -> NDArray[np.float64]:

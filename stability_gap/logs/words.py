@@ -40,8 +40,9 @@ _EXTREMES = _any_of("min max best worst")
 _BOUNDS = _any_of("lo hi low high lower upper")
 MEANS = _any_of("mean avg average median")
 TRAINING = _any_of("train training")
+EVALUATION = _any_of("test val valid validation eval")
 # These tell one family of accuracies from another, and never one task from another.
-_QUALIFIERS = MEANS | TRAINING | _any_of("test val valid validation eval epoch ema smoothed")
+_QUALIFIERS = MEANS | TRAINING | EVALUATION | _any_of("epoch ema smoothed")
 # These leave a name as likely to be an accuracy as `task_1` is.
 _NEUTRAL = _QUALIFIERS | _any_of(
     "task t exp experience context domain column perf performance score value result percent pct "
@@ -100,6 +101,22 @@ def may_be_task(name: str, score: Kind = Kind.ACCURACY) -> bool:
     if task_number(name) is not None:
         return True
     return not found & _BOOKKEEPING and not any(map(_QUANTITY.fullmatch, found - {"entropy"}))
+
+
+def is_derived(name: str) -> bool:
+    """Whether a name states a spread or a change of some quantity."""
+    return kind(name) == Kind.SPREAD or any(map(_DERIVED.fullmatch, words(name)))
+
+
+def is_of_training(name: str) -> bool:
+    """Whether a name says that its values come from training, and from no evaluation."""
+    return bool(TRAINING & qualifiers(name)) and not EVALUATION & qualifiers(name)
+
+
+def loss_words(name: str) -> frozenset[str]:
+    """Return the words that say which loss a series is, such as `loss` or `mse`."""
+    found = filter(_LOSS.fullmatch, words(name))
+    return frozenset("loss" if "loss" in word else word for word in found)
 
 
 def qualifiers(name: str) -> frozenset[str]:

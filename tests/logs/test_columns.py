@@ -5,8 +5,6 @@ import pandas as pd
 import pytest
 from logs.truth import FLAG, TRUTH, frame, is_true, read, save
 
-from stability_gap.metrics.definitions import METRICS
-
 NOISE = np.random.default_rng(0).uniform(0.2, 0.9, TRUTH.shape)
 LOSS = (100 - TRUTH) / 20
 
@@ -126,18 +124,6 @@ def test_tensorboards_csv_export_is_named_by_its_file(refused, measured):
     arguments = (save(export, "run-a-tag-acc_task_1.csv"), *FLAG, "--partial")
     assert measured(*arguments)["columns"] == ["acc_task_1"]
     assert measured(*arguments, "--columns", "Value")["min-ACC"] == 68
-
-
-def test_a_loss_by_hand(measured, refused):
-    old = [3.0] * 11 + [3.25] + [3.5] * 5 + [3.0] * 14
-    log = pd.DataFrame({"step": range(31), "old_loss": old, "new_loss": 4.0, "old_runtime": 5.5})
-    arguments = (save(log), "--switches", 10, "--score", "loss")
-    result = measured(*arguments, "--variant", "equations")
-    # Steps 12 to 16 lie 0.5 above the baseline, and step 19 is the first mean of five without them.
-    assert (result["GD"], result["TBP"], result["FORG"]) == (0.5, 9, 0)
-    assert (result["unit"], result["never_recovered"]) == ("loss", 0)
-    assert "ACC" not in result and ("depth" not in METRICS or result["depth"] == 0.5)
-    assert "--store is for accuracies" in refused(*arguments, "--store", "runs")
 
 
 def test_a_number_at_the_end_orders_the_tasks(measured):

@@ -143,7 +143,7 @@ def test_more_rows_than_that_leave_the_switches_open(refused):
 
 
 def save_partial(text):
-    save("{}", "run/unfinished.json")
+    save('{"switches": [12, 24]}', "run/unfinished.json")
     return save(text, "run/partial.csv")
 
 

@@ -15,6 +15,7 @@ from torch.utils.tensorboard import SummaryWriter
 from stability_gap.errors import InputError
 from stability_gap.logs.assemble import read_runs
 from stability_gap.logs.series import Choices
+from stability_gap.metrics.scores import ACCURACY
 
 
 @st.composite
@@ -106,7 +107,7 @@ def test_any_curves_come_back_from_any_layout(layout, run):
     log, switches = run
     with tempfile.TemporaryDirectory() as folder:
         WRITERS[layout](log, path := Path(folder) / "log")
-        score = "accuracy" if layout == "array" else None  # It has no names, and these may fall.
+        score = ACCURACY if layout == "array" else None  # It has no names, and these may fall.
         (found,) = read_runs([path], Choices(switches=switches, score=score))
     assert found.curves.steps.tolist() == log.step.tolist()
     np.testing.assert_allclose(found.curves.values, log.drop(columns="step"), atol=1e-9)

@@ -7,10 +7,13 @@ logged value shows which update it belongs to, whatever step the tool gives it.
 import logging
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from logs.truth import FLAG, LENGTH, SWITCHES, TASKS, TRUTH, read, true_steps
+from logs.truth import FLAG, LENGTH, LOSSES, SWITCHES, TASKS, TRUTH, read, true_steps
 from torch.utils.data import DataLoader, TensorDataset
+
+from stability_gap.metrics.scores import LOSS
 
 END = TASKS * LENGTH
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -31,6 +34,10 @@ class Counter(torch.nn.Module):
     def loss(self):
         return -self.updates  # One step of SGD at a learning rate of 1 adds 1.
 
+    def test_loss(self, inputs):
+        """A twentieth of the error in percent, as in `truth.LOSSES`."""
+        return 5 * Counter.forward(self, inputs)[:, 0].mean()
+
     def optimizer(self):
         return torch.optim.SGD(self.parameters(), lr=1)
 
@@ -40,7 +47,15 @@ def examples(task, count=100):
     return TensorDataset(inputs, torch.ones(count, dtype=torch.long))
 
 
-def fit_lightning(logger, every=1, *, new="", around=False, seen=False, suffix=True, batches=1):
+def gap_keys(model):
+    """What a callback passes on to a logger."""
+    losses = (model.test_loss(examples(task).tensors[0]).item() for task in range(TASKS))
+    return {f"gap/loss/task_{task}": loss for task, loss in enumerate(losses, 1)}
+
+
+def fit_lightning(
+    logger, every=1, *, new="", around=False, seen=False, suffix=True, batches=1, passed_on=False
+):
     """`new` is what each task gets anew: "trainer" or "logger". `around` validates outside fit."""
     import lightning
     from lightning.pytorch import loggers
@@ -59,6 +74,11 @@ def fit_lightning(logger, every=1, *, new="", around=False, seen=False, suffix=T
         def validation_step(self, batch, index, dataloader_idx=0):
             name = "val_acc" if suffix else f"val_acc_task{dataloader_idx}"
             self.log(name, self.net(batch[0])[:, 1].mean(), add_dataloader_idx=suffix)
+            self.log("val_loss", self.net.test_loss(batch[0]))
+
+        def on_train_batch_end(self, *_):
+            if passed_on:
+                self.logger.log_metrics(gap_keys(self.net), step=self.global_step)
 
         def configure_optimizers(self):
             return self.net.optimizer()
@@ -114,6 +134,29 @@ def test_lightning(logger, how, steps):
     run = read(*fit_lightning(logger, **how), switches=SWITCHES, files=files)
     assert true_steps(run) == list(steps)
     assert (run.reading.layout, run.reading.offset) == ("Lightning", 1)
+
+
+@pytest.mark.parametrize("logger", ["CSVLogger", "TensorBoardLogger"])
+@pytest.mark.parametrize("every", [1, 4])
+def test_lightnings_loss_after_a_switch_at_0(logger, every):
+    paths = fit_lightning(logger, every, around=True)
+    run = read(*paths, switches=(0, 24), score=LOSS)
+    assert true_steps(run) == list(range(0, END + 1, every))
+    assert run.reading.columns == tuple(f"val_loss/dataloader_idx_{t}" for t in range(TASKS))
+    old = read(*paths, switches=(0,), score=LOSS, columns=("val_loss/*_0",))
+    assert true_steps(old) == true_steps(run)
+
+
+def test_lightnings_step_0_is_no_baseline_without_validate(refused):
+    message = refused(*fit_lightning("CSVLogger"), "--switches", "0,24", "--score", "loss")
+    assert "no value at step 0" in message
+
+
+@pytest.mark.parametrize("logger", ["CSVLogger", "TensorBoardLogger"])
+def test_a_callbacks_curves_in_lightnings_logs(logger):
+    run = read(*fit_lightning(logger, passed_on=True), switches=SWITCHES, score=LOSS)
+    assert true_steps(run) == list(range(1, END + 1))
+    assert (run.reading.columns[0], run.reading.offset) == ("gap/loss/task_1", 0)
 
 
 def test_lightning_counts_true_steps_outside_of_fit():
@@ -216,6 +259,16 @@ def test_avalanches_events(how, steps, offset):
     assert run.reading.columns[2].startswith("Top1_Acc_Exp/eval_phase/test_stream")
 
 
+def test_avalanches_losses(measured):
+    train_avalanche(every=1)
+    run = read("events", switches=SWITCHES, score=LOSS)
+    assert all(name.startswith("Loss_Exp/eval_phase/test_stream") for name in run.reading.columns)
+    np.testing.assert_allclose(run.curves.values[:, 0], -np.arange(END + 1))  # `Counter.loss`.
+    assert (
+        measured("tables/eval_results.csv", "--score", "loss", "--repeats", "last")["ACC"] == -END
+    )
+
+
 def test_a_dense_and_a_sparse_family_are_both_named(refused):
     train_avalanche(plugin=True)
     message = refused("events", *FLAG)
@@ -236,21 +289,30 @@ def test_avalanches_table_is_a_task_matrix(measured, how):
         assert [result[key] for key in ("GD", "TBP", "DS", "RS")] == [None] * 4
 
 
-def test_hugging_faces_trainer():
-    from transformers import Trainer, TrainingArguments
+def train_hugging_face(names, *, start=0, steps=END, nan_at=None, passed_on=False):
+    """The model has had `start` updates before, and its test loss is NaN after `nan_at` in all."""
+    from transformers import Trainer, TrainerCallback, TrainingArguments
 
     class Model(Counter):
         def forward(self, inputs, labels):
-            return {"loss": self.loss(), "logits": super().forward(inputs)}
+            loss = self.loss() if self.training else self.test_loss(inputs)
+            if not self.training and self.updates == nan_at:
+                loss = loss * torch.nan
+            return {"loss": loss, "logits": super().forward(inputs)}
+
+    class PassOn(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            trainer.log(gap_keys(model))
 
     def records(task, count=100):
         return [{"inputs": inputs, "labels": label} for inputs, label in examples(task, count)]
 
     model = Model()
+    model.updates.data += start
     optimizer = model.optimizer()
     settings = TrainingArguments(
         "out",
-        max_steps=END,
+        max_steps=steps,
         per_device_train_batch_size=1,
         per_device_eval_batch_size=100,
         gradient_accumulation_steps=2,
@@ -267,12 +329,17 @@ def test_hugging_faces_trainer():
         model,
         settings,
         train_dataset=records(0),
-        eval_dataset={name: records(t) for t, name in enumerate(["wiki", "code", "news"])},
+        eval_dataset={name: records(t) for t, name in enumerate(names)},
+        callbacks=[PassOn()] if passed_on else [],
         compute_metrics=lambda found: {"accuracy": found.predictions[:, 1].mean().item()},
         optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)),
     )
     trainer.train()
     trainer.save_state()
+
+
+def test_hugging_faces_trainer():
+    train_hugging_face(["wiki", "code", "news"], passed_on=True)
     for path, layout in (
         ("out/trainer_state.json", "Hugging Face trainer state"),
         ("out", "TensorBoard"),
@@ -280,3 +347,16 @@ def test_hugging_faces_trainer():
         run = read(path, switches=SWITCHES)
         assert true_steps(run) == list(range(END + 1))
         assert (run.reading.layout, run.reading.offset) == (layout, 0)
+        passed_on = read(path, switches=SWITCHES, score=LOSS)
+        assert true_steps(passed_on) == list(range(1, END + 1))
+        assert passed_on.reading.columns[0].endswith("gap/loss/task_1")
+
+
+def test_hugging_faces_losses_after_a_switch_at_0():
+    train_hugging_face(["english", "german"], start=LENGTH, steps=LENGTH, nan_at=LENGTH + 8)
+    for path in ("out/trainer_state.json", "out"):
+        run = read(path, switches=(0,), score=LOSS)
+        assert [name[5:] for name in run.reading.columns] == ["english_loss", "german_loss"]
+        assert run.diverged_at == 8
+        assert run.curves.steps.tolist() == [step for step in range(LENGTH + 1) if step != 8]
+        np.testing.assert_allclose(run.curves.values, LOSSES[LENGTH + run.curves.steps, :2], 1e-6)

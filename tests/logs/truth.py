@@ -8,6 +8,7 @@ import pandas as pd
 import stability_gap
 from stability_gap.logs.assemble import read_runs
 from stability_gap.logs.series import Choices
+from stability_gap.metrics.scores import LOSS
 
 TASKS, LENGTH = 3, 12
 SWITCHES = (12, 24)
@@ -27,6 +28,7 @@ def _accuracy(updates, task):
 TRUTH = np.array(
     [[_accuracy(k, t) for t in range(TASKS)] for k in range(TASKS * LENGTH + 1)], float
 )
+LOSSES = (100 - TRUTH) / 20
 EXPECTED = stability_gap.gap_metrics(TRUTH, SWITCHES)
 
 
@@ -59,6 +61,8 @@ def true_steps(run):
     """Check that each value sits at the update that it belongs to, and return task 1's steps."""
     curves = run.curves
     known = ~np.isnan(curves.values)
-    truth = TRUTH[curves.steps, : curves.tasks]
-    np.testing.assert_allclose(curves.values[known], truth[known], atol=1e-9)
+    truth = (LOSSES if curves.score == LOSS else TRUTH)[curves.steps, : curves.tasks]
+    np.testing.assert_allclose(
+        curves.values[known], truth[known], atol=1e-6 if curves.score == LOSS else 1e-9
+    )
     return curves.steps[known[:, 0]].tolist()
