@@ -34,8 +34,8 @@ def measure_logs(options: argparse.Namespace, command: str) -> None:
     sampling = None
     if options.samples is not None:
         sampling = checked_sampling(options.samples, options.test_size)
-    flags = {f.name: getattr(options, f.name) for f in fields(Choices) if f.name != "notes"}
-    choices = Choices(**flags | {"score": _score(options)})
+    names = (f.name for f in fields(Choices) if f.name not in ("score", "notes"))
+    choices = Choices(score=_score(options), **{name: getattr(options, name) for name in names})
     try:
         runs = read_runs(options.paths, choices)
         if sampling is not None and runs[0].curves.score != ACCURACY:

@@ -125,7 +125,9 @@ def _choose_tasks(log: Log, choices: Choices) -> _Chosen:
     tasks, layout, offset = count_updates(log, chain_phases(logged, choices), choices)
     diverged = _earliest([stated.diverged_at, diverged_at(log.title, logged, tasks, choices)])
     tasks = {name: once_per_step(name, points, choices) for name, points in tasks.items()}
-    parts = [in_order({s.name: tasks[s.name] for s in g if s.name in tasks}) for g in groups]
+    parts = [
+        in_order({s.name: tasks[s.name] for s in g if s.name in tasks}, choices) for g in groups
+    ]
     tasks = {name: points for part, _ in parts for name, points in part.items()}
     if log.counts_tasks and choices.switches is None and all_steps(tasks)[-1] == len(tasks):
         choices = replace(choices, switches=tuple(range(1, len(tasks))))

@@ -63,8 +63,8 @@ def maybe_thousands(cells: Sequence[str]) -> str | None:
     """Return a cell such as 1,234 if its column has values like 987, and no decimal comma."""
     for mark in ",.":
         marked = [cell for cell in cells if mark in cell]
-        if marked and all(map(_GROUPED.fullmatch, marked)):
-            plain = (number(cell) or 0 for cell in cells if mark not in cell)
+        if marked and all(_GROUPED.fullmatch(cell.lstrip("+-−")) for cell in marked):
+            plain = (abs(number(cell) or 0) for cell in cells if mark not in cell)
             if max(plain, default=0) > 100:
                 return marked[0]
     return None

@@ -12,7 +12,7 @@ from stability_gap.metrics.scores import ACCURACY, LOSS
 _CLEARLY = 10  # Points of accuracy. Of other scores, percent of a typical value.
 
 
-def in_order(tasks: Tasks) -> tuple[Tasks, bool]:
+def in_order(tasks: Tasks, choices: Choices) -> tuple[Tasks, bool]:
     """Sort by the tasks' numbers, or else by their first steps. Also return if that decided it."""
     keys: list[tuple[int, ...]] = [(n,) for n in map(task_number, tasks) if n is not None]
     if len(keys) < len(tasks):
@@ -20,6 +20,9 @@ def in_order(tasks: Tasks) -> tuple[Tasks, bool]:
         if len(numbers) < len(tasks) or not counts_from_start(numbers):
             numbers = [0] * len(tasks)
         starts = [int(points.steps.min()) for points in tasks.values()]
+        if choices.past_tasks:  # An old task that lacks its step 0 must not pass for the new one.
+            first_switch = min(choices.later_switches, default=np.inf)
+            starts = [start if start >= first_switch else 0 for start in starts]
         keys = list(zip(starts, numbers, strict=True))
     key = dict(zip(tasks, keys, strict=True))
     ordered = {name: tasks[name] for name in sorted(tasks, key=lambda name: key[name])}

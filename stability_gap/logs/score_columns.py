@@ -11,6 +11,9 @@ from stability_gap.logs.series import Choices, Layout, Log, Series
 from stability_gap.logs.words import Kind, kind
 from stability_gap.metrics.scores import LOSS, PERPLEXITY, Score
 
+_OTHER_SCORES = re.compile(
+    r"(?<![a-z])(f1|bleu|rouge.?|auc|auroc|precision|recall|m?iou|reward)(?![a-z])", re.IGNORECASE
+)
 _NOT_IN_NATS = frozenset(("bpb", "bpc", "mse", "rmse", "mae", "ppl", "perplexity"))
 
 
@@ -80,7 +83,7 @@ def guess(log: Log, series: Sequence[Series], choices: Choices) -> Family:
     found = [
         family
         for family in families.group(candidates, series, partial(_shared, score=score))
-        if _may_be_tasks(names_of(family), score, bool(stating))
+        if _may_be_tasks(names_of(family), score, stating, training)
     ]
     if not found:
         raise InputError(_nothing_found(series, training, score))
@@ -123,11 +126,19 @@ def _shared(name: str, score: Score) -> object:
     return words.loss_words(spelled), words.qualifiers(spelled), bool(words.label(spelled))
 
 
-def _may_be_tasks(names: Sequence[str], score: Score, others_state_it: bool) -> bool:
-    """Names that neither state the score nor number the tasks count only for want of others."""
-    if states(names[0], score) or words.only_name_tasks(names):
+def _may_be_tasks(
+    names: Sequence[str], score: Score, stating: Sequence[str], training: Sequence[str]
+) -> bool:
+    """Whether a family passes for the score, given the names of the log that state it."""
+    if states(names[0], score):
         return True
-    return not others_state_it and (score.name == LOSS.name or not words.shared_unknown(names))
+    if any(map(_OTHER_SCORES.search, names)):
+        return False
+    if words.only_name_tasks(names):
+        return True
+    if score.name == LOSS.name:  # It goes by many names, such as `surprise_task1`.
+        return not training or (len(names) > 1 and None not in map(words.task_number, names))
+    return not stating and not words.shared_unknown(names)
 
 
 def _nothing_found(series: Sequence[Series], training: Sequence[str], score: Score) -> str:

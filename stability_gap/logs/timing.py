@@ -89,7 +89,8 @@ def _check_baselines(tasks: Tasks, choices: Choices) -> None:
             raise InputError(
                 f"'{name}' has no value at step 0, and begins at step {points.steps[0]}. After a "
                 "switch at 0, the value before the first update is the baseline. Log it, as "
-                "Hugging Face's eval_on_start=True does, or Lightning's validate() before fit()."
+                "Hugging Face's eval_on_start=True does, or Lightning's validate() before fit(). "
+                "If this is no old task, list the tasks in order with --columns."
             )
 
 

@@ -296,7 +296,7 @@ def train_hugging_face(names, *, start=0, steps=END, nan_at=None, passed_on=Fals
     class Model(Counter):
         def forward(self, inputs, labels):
             loss = self.loss() if self.training else self.test_loss(inputs)
-            if not self.training and self.updates == nan_at:
+            if not self.training and round(self.updates.item()) == nan_at:
                 loss = loss * torch.nan
             return {"loss": loss, "logits": super().forward(inputs)}
 
