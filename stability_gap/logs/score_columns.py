@@ -86,7 +86,12 @@ def guess(log: Log, series: Sequence[Series], choices: Choices) -> Family:
         if _may_be_tasks(names_of(family), score, stating, training)
     ]
     if not found:
-        raise InputError(_nothing_found(series, training, score))
+        found = _per_task_of_training(series, training, score)
+        if not found:
+            raise InputError(_nothing_found(series, training, score))
+        choices.notes.append(
+            f"by their names, these are values of the {score.name} on training data"
+        )
 
     def stated(family: Family) -> bool:
         return states(family[0].name, score)
@@ -118,6 +123,21 @@ def _of_training(log: Log, stating: Sequence[str], score: Score) -> list[str]:
         for name in stating
         if words.is_of_training(name) or (marks_evaluations and _is_bare(name, score))
     ]
+
+
+def _per_task_of_training(
+    series: Sequence[Series], training: Sequence[str], score: Score
+) -> list[Family]:
+    """Return families such as `train_loss_old` and `train_loss_new`, which can show a gap."""
+    candidates = [
+        one
+        for one in families.without_bounds(series)
+        if one.name in training
+        and may_be_task(one.name, score)
+        and (words.label(one.name) or words.task_number(one.name) is not None)
+    ]
+    grouped = families.group(candidates, series, partial(_shared, score=score))
+    return [family for family in grouped if len(family) > 1]
 
 
 def _shared(name: str, score: Score) -> object:

@@ -144,8 +144,7 @@ class Recorder:
         timeline.end_task()
         timeline.labels.warn()
         timeline.start_task(self._settings.read(test_data, len(starts)), steps)
-        with suppress(OSError):
-            self._writer.mark_unfinished(switches=starts[1:])
+        self._note_progress()
 
     def step(self) -> None:
         """Count one update of the optimizer, and evaluate every task so far if that is due.
@@ -157,7 +156,10 @@ class Recorder:
         self._check_open()
         if not self._timeline.partial.starts:
             raise InputError("Call start_task(test_data) before the first step().")
+        had_diverged = self._timeline.diverged_at is not None
         self._timeline.advance()
+        if self._timeline.diverged_at is not None and not had_diverged:
+            self._note_progress()
 
     def end_task(self) -> None:
         """Evaluate the task's last steps now. `start_task` and `close` do this by themselves.
@@ -257,8 +259,7 @@ class Recorder:
         if reason := why_unlike(state, self._settings.config["eval"], fingerprints):
             raise InputError(f"The saved recording cannot go on here: {reason}.")
         self._timeline.resume(state, tests)
-        with suppress(OSError):
-            self._writer.mark_unfinished(switches=state["starts"][1:])
+        self._note_progress()
 
     def _take_folder(self) -> ExitStack:
         """Lock the run's folder until the returned stack is closed."""
@@ -296,9 +297,15 @@ class Recorder:
             "evaluation_time_s": round(timeline.evaluator.seconds, 2),
         }
 
-    def _note_failure(self, error: BaseException) -> None:
-        """Leave the curves and the cause in the folder, as far as the disk allows."""
-        partial = self._timeline.partial
+    def _note_progress(self, error: str | None = None) -> None:
+        """Write down what partial.csv does not show, as far as the disk allows."""
+        timeline = self._timeline
         with suppress(OSError):
-            self._writer.mark_unfinished(f"{type(error).__name__}: {error}", partial.starts[1:])
-        partial.save()
+            self._writer.mark_unfinished(
+                error, switches=timeline.partial.starts[1:], diverged_at=timeline.diverged_at
+            )
+
+    def _note_failure(self, error: BaseException) -> None:
+        """Leave the curves and the cause in the folder."""
+        self._note_progress(f"{type(error).__name__}: {error}")
+        self._timeline.partial.save()

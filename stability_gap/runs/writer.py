@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -81,12 +81,10 @@ class RunWriter:
         self._under_way = True
         self.mark_unfinished()
 
-    def mark_unfinished(self, error: str | None = None, switches: Sequence[int] = ()) -> None:
+    def mark_unfinished(self, error: str | None = None, **progress: Any) -> None:
         """Write unfinished.json, unless the folder still holds an earlier run."""
         if not self.has_run():
-            content: dict[str, Any] = {"config": self._config, "error": error}
-            if switches:
-                content["switches"] = switches
+            content = {"config": self._config, "error": error, **progress}
             write_atomically(self.folder / store.UNFINISHED, _to_json(content))
 
     def finish(

@@ -58,6 +58,14 @@ def test_any_score_keeps_its_values(measured, flags, word, old, depth, worst):
     assert (result["depth"], result["min-ACC"]) == pytest.approx((depth, worst))
 
 
+@pytest.mark.parametrize("tasks", [("task1", "task2"), ("old", "new")])
+def test_training_losses_per_task_count_where_there_are_no_others(measured, tasks):
+    names = [f"train_loss_{task}" for task in tasks]
+    columns = dict(zip(names, (OLD, OLD + 1), strict=True))
+    result = measured(log(train_loss=1.0, **columns), *AS_LOSS, "--switches", 10)
+    assert result["columns"] == names
+
+
 def test_each_score_has_its_own_columns(measured):
     curves = {"loss": 1, "mae": 2, "perplexity": 3, "bleu": -1}
     columns = {

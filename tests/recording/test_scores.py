@@ -11,7 +11,7 @@ from sklearn import metrics
 from torch import nn
 from torch.nn import functional as F
 
-from stability_gap import InputError, Recorder, RunWarning, Score
+from stability_gap import InputError, Recorder, RunWarning, Score, measure
 from stability_gap.runs import store
 
 _rng = torch.Generator().manual_seed(0)
@@ -169,3 +169,18 @@ def test_only_a_run_that_needs_format_2_gets_it(tmp_path):
             recorder.step()
         versions.append(json.loads((recorder.folder / "run.json").read_text())["format_version"])
     assert versions == [1, 2, 2]
+
+
+def test_measure_reads_the_score_and_the_divergence_of_an_unfinished_recording(tmp_path, call):
+    model = nn.Linear(3, 3)
+    recorder = Recorder(model, tmp_path, score="loss")
+    for data in ((X, Y), None):
+        recorder.start_task(data)
+    for _ in range(5):
+        recorder.step()
+    model.weight.data.fill_(math.inf)
+    with pytest.warns(RunWarning):
+        recorder.step()
+    done = call(measure.main, recorder.folder / "partial.csv", "--format", "json", "--no-plot")
+    found = json.loads(done.out)
+    assert (found["score"], found["switches"], found["diverged_at"]) == ("loss", [0], 6)
