@@ -16,7 +16,13 @@ from stability_gap.evaluation.steps import StepRule
 from stability_gap.metrics.scores import ACCURACY
 from stability_gap.recording.batches import with_class_numbers
 from stability_gap.recording.scoring import recordable
-from stability_gap.recording.testset import Collate, TestSet, read_batches, why_incomplete
+from stability_gap.recording.testset import (
+    Collate,
+    TestSet,
+    Transform,
+    read_batches,
+    why_incomplete,
+)
 from stability_gap.utils.checks import check_choice, check_int
 from stability_gap.utils.streams import Stream, generator
 
@@ -61,7 +67,13 @@ class RecorderSettings:
         }
         self.folder = Path(output_dir).expanduser().absolute() / folder_name(self.config)
 
-    def read(self, data: Any, task: int, collate: Collate | None = None) -> TestSet:
+    def read(
+        self,
+        data: Any,
+        task: int,
+        collate: Collate | None = None,
+        transform: Transform | None = None,
+    ) -> TestSet:
         """Read a task's test data, or raise `InputError`."""
         if isinstance(data, TestSet):
             return data
@@ -70,7 +82,7 @@ class RecorderSettings:
         if problem := why_incomplete(data):
             warnings.warn(f"Task {task + 1}'s test loader {problem}.", RunWarning, stacklevel=3)
         rng = generator(self.seed, Stream.EVALUATION, task)
-        batches = read_batches(data, self.samples, self.batch_size, rng, collate)
+        batches = read_batches(data, self.samples, self.batch_size, rng, collate, transform)
         return TestSet(batches if self.score.function else list(map(with_class_numbers, batches)))
 
 

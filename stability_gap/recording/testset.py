@@ -23,6 +23,7 @@ from stability_gap.utils.isolation import preserve_rng_state
 BATCH_SIZE = 1024
 TEXT_BATCH_SIZE = 8  # A language model puts out its whole vocabulary for each token.
 Collate = Callable[[list[Any]], Any]
+Transform = Callable[[Any], Any]  # From a batch as it is loaded to the batch that is kept.
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,15 @@ def read_batches(
     batch_size: int | None,
     rng: np.random.Generator,
     collate: Collate | None = None,
+    transform: Transform | None = None,
 ) -> list[Batch]:
     """Read all examples of `data`, or `samples` of them chosen by `rng`."""
     sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
     sources = (data, getattr(data, "sampler", None), sampler)
     generators = [getattr(source, "generator", None) for source in sources]
     with preserve_rng_state(generators=[g for g in generators if isinstance(g, torch.Generator)]):
-        batches = list(map(unpack, _batches(data, samples, batch_size, rng, collate or _collate)))
+        loaded = _batches(data, samples, batch_size, rng, collate or _collate)
+        batches = list(map(unpack, map(transform, loaded) if transform else loaded))
     sizes = list(map(len, batches))
     if not sum(sizes):
         raise InputError("The test data are empty.")
