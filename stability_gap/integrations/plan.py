@@ -23,6 +23,7 @@ class Plan:
         if not self.test_data:
             raise InputError("The test data are empty: pass a list or a dict, with a set per task.")
         self.each_fit = isinstance(switches, str) and switches == EACH_FIT
+        self.past = 0  # With a task per fit: the number of tasks before the first fit.
         self.switches = None if self.each_fit or switches is None else _checked(switches)
         tasks = 2 if self.switches is None else len(self.switches) + 1
         if len(self.test_data) == tasks - 1 and not self.each_fit:
@@ -46,10 +47,16 @@ class Plan:
             )
         return [0, *(max(switch - first_step, 0) for switch in switches)]
 
+    def end_of(self, task: int, first_step: int, last_step: int | None) -> int | None:
+        """Return the recording's step at which `task` ends, if that is known."""
+        if not self.each_fit and task + 1 < len(self.test_data):
+            return self.starts(first_step)[task + 1]
+        return None if last_step is None else last_step - first_step
+
     def later_tasks(self) -> list[int]:
         """Return the tasks that do not start with the training."""
         if self.each_fit:
-            return list(range(1, len(self.test_data)))
+            return list(range(self.past + 1, len(self.test_data)))
         return [task for task, switch in enumerate(self.switches or [], 1) if switch]
 
     def check_length(self, last_step: int | None) -> None:

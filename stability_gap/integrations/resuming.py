@@ -1,0 +1,93 @@
+"""Which recording a fit goes on with: its checkpoint's, the last fit's, or none."""
+
+import warnings
+from collections.abc import Sequence
+from typing import TypedDict
+
+from stability_gap.errors import InputError, RunWarning
+from stability_gap.integrations.plan import Plan
+from stability_gap.recording.saved import State, check_state, why_unlike
+from stability_gap.recording.settings import RecorderSettings
+from stability_gap.recording.testset import TestSet
+
+
+class Saved(TypedDict):
+    """What a callback keeps in its trainer's checkpoint."""
+
+    first_step: int  # The trainer's step at the recording's step 0.
+    recording: State
+
+
+def ended(state: State) -> State:
+    """Return `state` with its task marked as over."""
+    return {**state, "end": state["step"]}
+
+
+def has_ended(state: State) -> bool:
+    return state["end"] is not None and state["step"] >= state["end"]
+
+
+def from_checkpoint(
+    saved: Saved | None, step: int, plan: Plan, settings: RecorderSettings, tests: Sequence[TestSet]
+) -> State | None:
+    """Return the recording in a checkpoint of the trainer's `step`, if this run goes on with it.
+
+    The run's own recording must fit. That of another run is branched off from if it fits.
+    """
+    if saved is None:
+        return None
+    state = saved.get("recording")
+    check_state(state)
+    fingerprints = [test.fingerprint for test in tests[: len(state["starts"])]]
+    reason = why_unlike(state, settings.config["eval"], fingerprints)
+    reason = reason or _why_other_steps(saved, step, plan)
+    if state["run"] == settings.folder.name:
+        if reason:
+            raise InputError(
+                f"The checkpoint's recording cannot go on here: {reason}. For a new recording "
+                "from this checkpoint, give the callback another name."
+            )
+        return state
+    if not plan.each_fit and plan.switches is None:
+        return None  # The switch is meant to be at this checkpoint.
+    if reason and plan.each_fit:
+        message = f"The checkpoint's recording, {state['run']}, does not go on here: {reason}."
+        warnings.warn(message, RunWarning, stacklevel=2)
+    return None if reason else state
+
+
+def after_fit(earlier: State, loaded: State | None) -> State | None:
+    """Choose between what a callback's last fit left and a checkpoint, with a task per fit."""
+    task = len(earlier["starts"])
+    if not has_ended(earlier):  # That fit broke off.
+        if loaded or not any(earlier["starts"]):
+            return loaded
+        if earlier["step"] == earlier["starts"][-1]:
+            return earlier
+        raise InputError(
+            f"The training of task {task} broke off. Resume it from a checkpoint, or start again "
+            "with a new callback."
+        )
+    if loaded is None or (loaded["step"], loaded["starts"]) == (earlier["step"], earlier["starts"]):
+        return earlier
+    if len(loaded["starts"]) < task:
+        raise InputError(
+            f"Task {task} has ended, but the checkpoint is from task {len(loaded['starts'])}. To "
+            "go back to it, make a new callback."
+        )
+    # An earlier checkpoint of the task that has ended, such as its best, starts the next task.
+    return ended(loaded) if len(loaded["starts"]) == task else loaded
+
+
+def _why_other_steps(saved: Saved, step: int, plan: Plan) -> str | None:
+    state = saved["recording"]
+    if (recorded := saved["first_step"] + state["step"]) != step:
+        return f"it is from step {recorded}, and the weights are from step {step}"
+    if plan.each_fit:
+        return None
+    starts = plan.starts(saved["first_step"])
+    passed = [start for start in starts if start < state["step"]]
+    due = [start for start in starts if start <= state["step"]]
+    if state["starts"] not in (passed, due):  # A switch at this very step may be yet to come.
+        return f"its tasks started at the steps {state['starts']}, not {due}"
+    return None
