@@ -1,0 +1,516 @@
+import copy
+import json
+import os
+
+import lightning
+import numpy as np
+import pandas as pd
+import pytest
+import pytorch_lightning
+import torch
+from integrations.lightning_parts import Classifier, Copies, FileDDP
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, Timer
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics.classification import MulticlassAccuracy
+
+from stability_gap import InputError, RunWarning
+from stability_gap.integrations.lightning import GapCallback
+from stability_gap.runs import store
+
+pytestmark = pytest.mark.filterwarnings("ignore", "error::stability_gap.RunWarning")
+
+
+def examples(count, seed):
+    x = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
+    return x, x[:, :3].argmax(1)
+
+
+TESTS = [examples(30, 1), examples(20, 2)]
+QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    os.environ.pop("PL_GLOBAL_SEED", None)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+def loader(batches=5, shuffle=False):
+    return DataLoader(TensorDataset(*examples(8 * batches, 3)), batch_size=8, shuffle=shuffle)
+
+
+class Stream:
+    """Five batches, without a length."""
+
+    def __iter__(self):
+        return iter(loader())
+
+
+def make_trainer(*callbacks, **options):
+    saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
+    options = {"max_epochs": 2, "logger": False, "enable_checkpointing": saves} | options
+    return lightning.Trainer(callbacks=list(callbacks), **QUIET, **options)
+
+
+def fit(*callbacks, model=None, data=None, resume=None, **options):
+    trainer = make_trainer(*callbacks, **options)
+    trainer.fit(model or Classifier(), data or loader(), ckpt_path=resume, weights_only=True)
+    return trainer
+
+
+def loss_gap(switches=None, tests=TESTS, **options):
+    return GapCallback(tests, switches, score="loss", **options)
+
+
+def curves_of(gap):
+    return store.read_run(gap.folder).curves
+
+
+@torch.no_grad()
+def loss(net, x, y):
+    return functional.cross_entropy(net.eval()(x).float(), y).item()
+
+
+def assert_curves(gap, nets, switch, steps=None, score=loss):
+    """Compare the stored run with the test's own evaluation of the copies of the network."""
+    curves, steps = curves_of(gap), steps or range(len(nets))
+    assert (curves.switches, list(curves.steps)) == ((switch,), list(steps))
+    expected = [
+        [score(nets[step], *TESTS[0]), score(nets[step], *TESTS[1]) if step >= switch else np.nan]
+        for step in steps
+    ]
+    np.testing.assert_allclose(curves.values, expected, rtol=1e-5)
+
+
+def assert_same_curves(gap, other):
+    ours, theirs = curves_of(gap), curves_of(other)
+    assert (ours.switches, list(ours.steps)) == (theirs.switches, list(theirs.steps))
+    np.testing.assert_array_equal(ours.values, theirs.values)
+
+
+def assert_same_weights(net, other):
+    torch.testing.assert_close(net.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def all_checkpoints(folder="saved", **when):
+    return ModelCheckpoint(folder, "{step}", save_top_k=-1, **when)
+
+
+@pytest.mark.parametrize("options", [{}, {"every": 4}, {"schedule": "near_switch", "samples": 9}])
+def test_the_weights_are_those_without_the_callback(options):
+    tests = [DataLoader(TensorDataset(*test), batch_size=7, shuffle=True) for test in TESTS]
+    plain = fit(data=loader(shuffle=True)).model, torch.rand(1)
+    trainer = fit(GapCallback(tests, [4], **options), data=loader(shuffle=True))
+    assert_same_weights(trainer.model, plain[0])
+    assert torch.rand(1) == plain[1]
+
+
+@pytest.mark.parametrize(("accumulate", "updates"), [(1, 10), (2, 6), (3, 4)])
+def test_a_step_is_an_update(accumulate, updates):
+    gap, copies = loss_gap([3]), Copies()
+    fit(gap, copies, accumulate_grad_batches=accumulate)
+    assert len(copies.nets) == updates + 1
+    assert_curves(gap, copies.nets, 3)
+    assert gap.summary()
+
+
+def test_by_default_the_earlier_tasks_lie_in_the_past():
+    gap, copies = loss_gap(), Copies()
+    fit(gap, copies)
+    assert_curves(gap, copies.nets, 0)
+    with pytest.raises(InputError, match="has stored its run"):
+        fit(gap)
+
+
+def test_skipped_batches_count_as_lightning_counts_them():
+    class Skipping(Classifier):
+        def on_train_batch_start(self, batch, index):
+            return -1 if index == 3 else None
+
+        def training_step(self, batch, index):
+            return None if index == 1 else super().training_step(batch, index)
+
+    gap, copies = loss_gap([3]), Copies()
+    assert fit(gap, copies, model=Skipping()).global_step == 6
+    assert_curves(gap, copies.nets, 3)
+
+
+class Manual(Classifier):
+    """Two optimizers, which `update` steps at every second batch."""
+
+    def __init__(self, update):
+        super().__init__()
+        self.automatic_optimization, self.update = False, update
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), lr=0.1) for part in (self.net[:2], self.net[2:])]
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch, index))
+        if index % 2:
+            self.update(*self.optimizers())
+            self.zero_grad()
+
+
+def test_manual_optimization():
+    gap, copies = loss_gap([2]), Copies()
+    fit(gap, copies, model=Manual(lambda a, b: (a.optimizer.step(), b.step())))
+    assert_curves(gap, copies.nets, 2, range(5))
+
+
+@pytest.mark.parametrize(
+    ("update", "message"),
+    [
+        (lambda a, b: (a.step(), b.step()), "moved trainer.global_step by 2"),
+        (lambda a, b: a.optimizer.step(), "still 0 after an epoch"),
+    ],
+)
+def test_updates_that_cannot_be_counted_are_refused(update, message):
+    with pytest.raises(InputError, match=message):
+        fit(loss_gap(), model=Manual(update))
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
+def test_the_evaluation_has_the_trainers_precision(precision):
+    def score(net, x, y):
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16-mixed"):
+            return loss(net, x.to(net[0].weight.dtype), y)
+
+    gap, copies = loss_gap([4], every=3), Copies()
+    model = fit(gap, copies, precision=precision, data=Stream()).model
+    assert_curves(gap, copies.nets, 4, [0, 3, 4, 6, 9, 10], score)
+    assert_same_weights(model, fit(precision=precision, data=Stream()).model)
+
+
+def test_test_batches_pass_the_transfer_hooks_as_in_a_validation():
+    class Data(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return loader()
+
+        def on_before_batch_transfer(self, batch, index):
+            batch[0] *= 2
+            return batch
+
+    class Hooked(Classifier):
+        def on_after_batch_transfer(self, batch, index):
+            x, y = batch
+            return x + (torch.randn_like(x) if self.trainer.training else 1), 2 - y
+
+    gap, copies = loss_gap([4]), Copies()
+    fit(gap, copies, model=Hooked(), data=Data())
+    assert_curves(gap, copies.nets, 4, score=lambda net, x, y: loss(net, 2 * x + 1, 2 - y))
+    assert torch.equal(TESTS[0][0], examples(30, 1)[0])
+
+
+def test_batches_may_be_dicts():
+    gap, copies = loss_gap([4], [{"x": x, "labels": y} for x, y in TESTS]), Copies()
+    fit(gap, copies)
+    assert_curves(gap, copies.nets, 4)
+
+
+def test_a_module_without_forward_needs_a_function():
+    class Bare(Classifier):
+        forward = lightning.LightningModule.forward
+
+    with pytest.raises(InputError, match="Bare has no forward"):
+        fit(loss_gap(), model=Bare())
+    gap, copies = loss_gap(forward=lambda model, x, task: model.net(x)), Copies()
+    fit(gap, copies, model=Bare())
+    assert_curves(gap, copies.nets, 0)
+
+
+def test_a_head_may_grow_when_the_new_tasks_epoch_starts():
+    def grow(trainer, module):
+        if trainer.current_epoch == 1:
+            module.net[4] = nn.Linear(8, 4)
+
+    tests = [TESTS[0], (TESTS[1][0], torch.full([20], 3))]
+    gap, copies = loss_gap([5], tests), Copies()
+    fit(gap, copies, LambdaCallback(on_train_epoch_start=grow))
+    assert curves_of(gap).values[5, 0] == pytest.approx(loss(copies.nets[5], *TESTS[0]))
+    assert np.isfinite(curves_of(gap).values[5:, 1]).all()
+
+
+@pytest.mark.parametrize("second", ["same trainer", "new trainer", "new module", "checkpoint"])
+def test_each_fit_is_a_task(second):
+    gap, copies = loss_gap("each_fit", every=4), Copies()
+    trainer = fit(gap, copies, max_epochs=1, data=loader(6))
+    lightning.seed_everything(7)  # The run keeps its folder.
+    if second == "same trainer":
+        trainer.fit_loop.max_epochs = 2
+        trainer.fit(trainer.model, loader(5))
+    elif second == "checkpoint":
+        trainer.save_checkpoint("first.ckpt")
+        fit(gap, copies, resume="first.ckpt")
+    else:
+        model = trainer.model if second == "new trainer" else copy.deepcopy(trainer.model)
+        fit(gap, copies, model=model, max_epochs=1)
+    last = len(copies.nets) - 1
+    assert last > 10
+    assert_curves(gap, copies.nets, 6, sorted({0, 4, 5, 6, 8, last - 1, last}))
+    assert store.find_runs([gap.folder.parent]) == [gap.folder]
+
+
+def test_the_next_fit_may_start_from_an_earlier_checkpoint_of_the_last():
+    gap, first, second = loss_gap("each_fit", every=4), Copies(), Copies()
+    fit(gap, first, all_checkpoints())
+    fit(gap, second, resume="saved/step=5.ckpt")
+    assert_curves(gap, first.nets[:5] + second.nets, 5, [0, 4, 5, 8, 9, 10])
+
+
+class Level(Classifier):
+    def on_train_epoch_end(self):
+        self.log("level", 1.0)
+
+
+def test_an_early_stop_keeps_the_last_steps_and_ends_the_task():
+    copies, model = Copies(), Level()
+    stop = EarlyStopping("level", patience=1)
+    first = loss_gap("each_fit", every=7)
+    fit(first, copies, stop, all_checkpoints(), model=model, max_epochs=9)
+    gap = loss_gap("each_fit", every=7)  # As in another process.
+    fit(gap, copies, resume="saved/step=10.ckpt", max_epochs=3)
+    assert_curves(gap, copies.nets, 10, [0, 7, 9, 10, 14, 15])
+
+
+def test_a_task_that_ran_out_of_time_goes_on_from_its_checkpoint():
+    timer = Timer("01:00:00:00", interval="epoch")
+
+    def skip_a_week(trainer, module):
+        timer.load_state_dict({"time_elapsed": {"train": 7 * 24 * 3600}})
+
+    late = LambdaCallback(on_train_epoch_start=skip_a_week)
+    assert fit(loss_gap("each_fit"), timer, late, all_checkpoints()).global_step == 5
+    gap = loss_gap("each_fit")
+    fit(gap, model=fit(gap, resume="saved/step=5.ckpt").model)
+    assert curves_of(gap).bounds == (0, 10, 20)
+
+
+def test_a_switch_that_never_comes():
+    with pytest.raises(InputError, match="would never come"):
+        fit(loss_gap([6]), accumulate_grad_batches=2)
+    with pytest.warns(RunWarning, match="ended before task 2"):
+        fit(loss_gap([10]), data=Stream())
+
+
+class Restartable:
+    """One batch over and over, since resuming within an epoch restarts the loader."""
+
+    def __iter__(self):
+        return iter([examples(8, 3)] * 4)
+
+
+class Sized(Restartable):
+    def __len__(self):
+        return 4
+
+
+@pytest.mark.parametrize("data", [Sized(), Restartable()], ids=["sized", "unsized"])
+@pytest.mark.parametrize("when", [{"every_n_train_steps": 1}, {}], ids=["step", "epoch"])
+def test_a_resumed_run_equals_the_unbroken_one(data, when):
+    options = {"data": data, "max_epochs": 3}
+    if not hasattr(data, "__len__"):
+        options |= {"max_epochs": 99, "max_steps": 12}
+    whole = loss_gap([4], every=5)
+    fit(all_checkpoints(**when), whole, model=Classifier(0), **options)
+    for step in (2, 4, 7, 11, 12) if when else (4, 8, 12):
+        gap = loss_gap([4], every=5, output_dir=f"from_{step}")
+        fit(gap, model=Classifier(0), resume=f"saved/step={step}.ckpt", **options)
+        assert_same_curves(gap, whole)
+
+
+def test_a_resumed_script_with_a_task_per_fit():
+    def script(folder, first=None, second=None):
+        gap, model = loss_gap("each_fit", every=5, output_dir=folder), Classifier(0)
+        for task, resume in enumerate([first, second]):
+            saver = all_checkpoints(f"{folder}/{task}", every_n_train_steps=2)
+            fit(gap, saver, model=model, data=Sized(), resume=resume)
+        return gap
+
+    whole = script("a")
+    assert curves_of(whole).switches == (8,)
+    assert_same_curves(script("b", "a/0/step=6.ckpt"), whole)
+    assert_same_curves(script("c", "a/0/step=8.ckpt", "a/1/step=2.ckpt"), whole)
+
+
+def test_a_checkpoint_from_a_callback_that_runs_first_is_up_to_date():
+    def save(trainer, *args):
+        trainer.save_checkpoint(f"{trainer.global_step}.ckpt")
+
+    fit(LambdaCallback(on_train_batch_end=save), loss_gap(), max_epochs=1)
+    (saved,) = torch.load("3.ckpt", weights_only=True)["stability_gap"].values()
+    assert list(saved["recording"]["rows"]) == [0, 1, 2, 3]
+
+
+def fail_at(step):
+    def fail(trainer, *args):
+        if trainer.global_step == step:
+            raise RuntimeError("out of memory")
+
+    return LambdaCallback(on_train_batch_start=fail)
+
+
+def test_an_error_frees_the_folder_and_its_checkpoint_resumes():
+    whole, gap = loss_gap([4], output_dir="whole"), loss_gap([4])
+    fit(whole, model=Classifier(0), data=Sized())
+    saver = all_checkpoints(save_on_exception=True)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        fit(gap, fail_at(6), saver, model=Classifier(0), data=Sized())
+    assert "out of memory" in json.loads((gap.folder / store.UNFINISHED).read_text())["error"]
+    assert pd.read_csv(gap.folder / "partial.csv").iloc[-1, 0] == 6
+    fit(gap, model=Classifier(0), data=Sized(), resume="saved/step=6.ckpt")
+    assert_same_curves(gap, whole)
+
+
+def test_a_task_that_broke_off_is_not_taken_for_ended():
+    gap, model = loss_gap("each_fit", [*TESTS, TESTS[0]]), Classifier()
+    fit(gap, model=model)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        fit(gap, fail_at(2), model=model)
+    with pytest.raises(InputError, match="task 2 broke off"):
+        fit(gap, model=model)
+
+
+def test_checkpoints_that_do_not_fit_are_refused():
+    fit(all_checkpoints("plain"))
+    with pytest.raises(InputError, match="holds no curves"):
+        fit(loss_gap([3]), resume="plain/step=5.ckpt")
+    fit(loss_gap([3]), all_checkpoints())
+    with pytest.raises(InputError, match=r"started at the steps \[0, 3\]"):
+        fit(loss_gap([4]), resume="saved/step=5.ckpt")
+    with pytest.raises(InputError, match="other test data"):
+        fit(loss_gap([3], TESTS[::-1]), resume="saved/step=5.ckpt")
+
+
+def test_a_branch_may_switch_at_a_step_that_was_not_evaluated():
+    first, second = Copies(), Copies()
+    fit(loss_gap([8], every=4), first, all_checkpoints())
+    gap = loss_gap([5], every=4, name="branch")
+    fit(gap, second, resume="saved/step=5.ckpt")
+    assert_curves(gap, first.nets[:5] + second.nets, 5, [0, 4, 5, 8, 9, 10])
+
+
+def test_the_scores_reach_the_logger_once_each():
+    gap = loss_gap([4], {"old": TESTS[0], "new": TESTS[1]}, every=4, log=True)
+    logger = CSVLogger("logs")
+    fit(gap, logger=logger, accumulate_grad_batches=2, data=Stream(), max_epochs=4)
+    logged, curves = pd.read_csv(f"{logger.log_dir}/metrics.csv"), curves_of(gap)
+    assert list(curves.steps) == [0, 3, 4, 8, 11, 12]
+    for task, key in enumerate(["gap/loss/old", "gap/loss/new"]):
+        series = logged.set_index("step")[key].dropna().sort_index()
+        expected = pd.Series(curves.values[:, task], curves.steps).dropna()
+        assert list(series.index) == list(expected.index)
+        np.testing.assert_allclose(series, expected, rtol=1e-5)
+    with pytest.raises(InputError, match="needs a logger"):
+        fit(loss_gap(log=True))
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ((torch.zeros(0, 4), torch.zeros(0)), "empty"),
+        (DataLoader(torch.zeros(4, 4)), "must be a dict, or a tuple"),
+        ((torch.full([4, 4], torch.nan), torch.zeros(4)), "is nan"),
+    ],
+)
+@pytest.mark.parametrize("switches", [None, [4], "each_fit"])
+def test_bad_test_data_fail_before_the_first_update(bad, message, switches):
+    trainer = make_trainer(loss_gap(switches, [TESTS[0], bad]))
+    with pytest.raises(InputError, match=message):
+        trainer.fit(Classifier(), loader())
+    assert trainer.global_step == 0
+
+
+def test_the_seed_is_that_of_seed_everything():
+    gap, own = GapCallback(TESTS), GapCallback(TESTS, seed=2)
+    lightning.seed_everything(5)
+    fit(gap, own)
+    assert [store.read_run(g.folder).record["config"]["seed"] for g in (gap, own)] == [5, 2]
+
+
+def test_a_fast_dev_run_records_nothing():
+    gap = loss_gap([4])
+    fit(gap, fast_dev_run=True)
+    assert not gap.folder.exists()
+
+
+def test_the_package_pytorch_lightning():
+    class Old(pytorch_lightning.LightningModule):
+        forward, training_step = Classifier.forward, Classifier.training_step
+        configure_optimizers = Classifier.configure_optimizers
+
+    model, gap, copies = Old(), loss_gap([4]), Copies()
+    model.net = Classifier().net
+    trainer = pytorch_lightning.Trainer(callbacks=[gap, copies], max_epochs=2, **QUIET)
+    trainer.fit(model, loader())
+    assert_curves(gap, copies.nets, 4)
+
+
+def test_a_sharded_strategy_is_refused():
+    trainer = make_trainer(strategy=ModelParallelStrategy(), devices=1)
+    with pytest.raises(InputError, match="not ModelParallelStrategy"):
+        loss_gap().setup(trainer, Classifier(), "fit")
+
+
+@torch.no_grad()
+def accuracy(net, x, y):
+    return (net.eval()(x).argmax(1) == y).float().mean().item()
+
+
+def metric_gap(switches, **options):
+    return GapCallback(TESTS, switches, score=MulticlassAccuracy(3, average="micro"), **options)
+
+
+@pytest.mark.parametrize("start_method", ["spawn", "fork"])
+def test_processes_that_lightning_starts(tmp_path, loopback, start_method):
+    lightning.seed_everything(4)
+    gap, strategy = metric_gap([3]), FileDDP(tmp_path / "meet", start_method=start_method)
+    fit(gap, Copies("nets.pt"), strategy=strategy, devices=2, data=loader(6, shuffle=True))
+    assert_curves(gap, torch.load("nets.pt", weights_only=False), 3, range(7), accuracy)
+    assert store.read_run(gap.folder).record["config"]["seed"] == 4
+    assert gap.summary()
+
+
+def test_what_a_copy_of_the_callback_cannot_do_is_refused(tmp_path):
+    trainer = make_trainer(strategy=FileDDP(tmp_path / "meet", start_method="spawn"), devices=2)
+    each_fit, unseeded = loss_gap("each_fit"), loss_gap()
+    with pytest.raises(InputError, match="each fit gets a copy"):
+        each_fit.setup(trainer, Classifier(), "fit")
+    lightning.seed_everything(3)
+    with pytest.raises(InputError, match="call seed_everything before"):
+        unseeded.setup(trainer, Classifier(), "fit")
+
+
+def test_ddp_in_processes_that_a_launcher_has_started(tmp_path, in_two_processes):
+    def work(rank):
+        os.environ["LOCAL_RANK"] = str(rank)
+
+        def fit_ddp(*callbacks, **options):
+            strategy = FileDDP(tmp_path / "meet", cluster_environment=LightningEnvironment())
+            data = loader(6, shuffle=True)
+            return fit(*callbacks, strategy=strategy, devices=2, data=data, **options).model
+
+        gap, copies = metric_gap([3]), Copies()
+        assert_same_weights(fit_ddp(gap, copies), fit_ddp())
+        assert gap.summary()
+        if rank == 0:  # Each process has its own statistics of batch norm.
+            assert_curves(gap, copies.nets, 3, range(7), accuracy)
+
+        whole, resumed = loss_gap([2]), loss_gap([2], output_dir="resumed")
+        fit_ddp(whole, all_checkpoints(), model=Classifier(0))
+        fit_ddp(resumed, model=Classifier(0), resume="saved/step=3.ckpt")
+        assert_same_curves(resumed, whole)
+
+        with pytest.raises(InputError, match="empty"):
+            fit_ddp(loss_gap(tests=[[]]))
+
+    in_two_processes(work)
