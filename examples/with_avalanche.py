@@ -4,33 +4,16 @@ python examples/with_avalanche.py [IMAGES_PER_TASK]
 """
 
 import sys
-from typing import Any
 
 import torch
 from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.utils import as_classification_dataset
-from avalanche.core import SupervisedPlugin
 from avalanche.models import SimpleMLP
 from avalanche.training import Cumulative
 from avalanche.training.plugins import EvaluationPlugin
 from rotated_digits import rotated_digits
 
-from stability_gap import Recorder
-
-
-class GapPlugin(SupervisedPlugin):
-    """Works with any strategy that makes one update per iteration."""
-
-    def __init__(self, recorder: Recorder, test_stream: Any) -> None:
-        super().__init__()
-        self.recorder, self.experiences = recorder, iter(test_stream)
-
-    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self.recorder.start_task(next(self.experiences).dataset.eval())
-
-    def after_update(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        self.recorder.step()
-
+from stability_gap.integrations.avalanche import GapCallback
 
 torch.manual_seed(0)
 train, test = rotated_digits([0, 80], int(sys.argv[1]) if len(sys.argv) > 1 else 20_000)
@@ -42,16 +25,16 @@ benchmark = benchmark_from_datasets(
 )
 model = SimpleMLP(num_classes=10)
 
-with Recorder(model, "outputs", name="avalanche", overwrite=True, samples=2000) as recorder:
-    strategy = Cumulative(
-        model=model,
-        optimizer=torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9),
-        criterion=torch.nn.CrossEntropyLoss(),
-        train_mb_size=128,
-        eval_mb_size=1000,
-        evaluator=EvaluationPlugin(),
-        plugins=[GapPlugin(recorder, benchmark.test_stream)],
-    )
-    for experience in benchmark.train_stream:
-        strategy.train(experience)
-print(f"{recorder.summary()}\n\nThe run is in {recorder.folder}")
+gap = GapCallback(benchmark.test_stream, name="avalanche", overwrite=True, samples=2000)
+strategy = Cumulative(
+    model=model,
+    optimizer=torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9),
+    criterion=torch.nn.CrossEntropyLoss(),
+    train_mb_size=128,
+    eval_mb_size=1000,
+    evaluator=EvaluationPlugin(),
+    plugins=[gap],
+)
+for experience in benchmark.train_stream:
+    strategy.train(experience)
+print(f"{gap.summary()}\n\nThe run is in {gap.folder}")

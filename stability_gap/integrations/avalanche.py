@@ -1,0 +1,309 @@
+"""The callback for Avalanche's strategies, which call it a plugin."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from avalanche.benchmarks import CLExperience, CLStream, OnlineCLExperience
+from avalanche.benchmarks.utils import AvalancheDataset
+from avalanche.core import SupervisedPlugin
+from avalanche.distributed import DistributedHelper
+from avalanche.evaluation.metric_results import MetricValue
+from avalanche.models import FeCAMClassifier, NCMClassifier
+from avalanche.models.utils import is_multi_task_module
+from avalanche.training import JointTraining
+from avalanche.training.plugins import BiCPlugin
+from avalanche.training.templates.problem_type import SupervisedProblem
+from avalanche.training.templates.update_type import MetaUpdate
+from torch import nn
+from torch.utils.data import default_collate
+
+from stability_gap.errors import InputError, RunWarning
+from stability_gap.integrations.base import BaseCallback
+from stability_gap.integrations.plan import EACH_FIT
+from stability_gap.integrations.resuming import Saved, has_ended
+from stability_gap.recording.calling import FORWARD_ADVICE, Forward
+from stability_gap.recording.evaluator import Evaluator
+
+_CALLBACKS: WeakValueDictionary[Path, "GapCallback"] = WeakValueDictionary()  # By their folders.
+
+
+class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
+    """Record the stability gap of a strategy, with a task per experience.
+
+    `BaseCallback` lists the arguments, of which `switches` is not needed. The test data may also
+    be a stream, or hold experiences. With `log=True`, each evaluation also goes to the loggers of
+    the strategy's evaluator.
+
+    Example:
+        strategy = Naive(model=model, ..., plugins=[GapCallback(benchmark.test_stream)])
+    """
+
+    def __init__(self, test_data: Any, **options: Any) -> None:
+        if options.pop("switches", EACH_FIT) != EACH_FIT:
+            raise InputError("In Avalanche each experience is a task, so leave switches out.")
+        self._numbers: list[int] = []  # Of a test stream's experiences.
+        if isinstance(test_data, CLStream):
+            test_data = list(test_data)
+            self._numbers = [experience.logging().current_experience for experience in test_data]
+        super().__init__(_datasets(test_data), EACH_FIT, **options)
+        self._loaded: Saved | None = None  # From the checkpoint that the strategy has loaded.
+        self._is_task_due = False
+        self._parts = 0  # How many experiences of an online stream this task has had.
+        self._first_task_label: int | None = None  # None unless the model takes task labels.
+        self._optimizer_steps = 0  # Since the last update that was recorded.
+        self._counter: Any = None  # The hook that counts them.
+        self._final_scores: list[float | None] = []  # Of the task that has just ended.
+        _CALLBACKS[self.folder] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StandIn, (str(self.folder), self._loaded or self._saved(), self._parts)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
+        return StandIn(None, None, 0)
+
+    def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
+        if not DistributedHelper.is_main_process:
+            return
+        self._compare_final_scores()
+        _check_strategy(strategy, has_forward=self._forward is not None)
+        experience = strategy.experience.logging()
+        if not isinstance(experience, OnlineCLExperience):
+            self._is_task_due = True
+        elif experience.is_first_subexp:
+            if self._is_recording and experience.sub_stream_length is None:
+                self._end_task(strategy)  # Its end could not be foreseen.
+            self._is_task_due, self._parts = True, 0
+        elif self._loaded or not self._saved():
+            self._is_task_due = True
+
+    def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
+        # Tasks start as late as this, since every plugin may adapt the model until now.
+        if self._is_task_due:
+            self._begin_task(strategy)
+        self._stop_counting()
+        if self._is_recording and not isinstance(strategy, MetaUpdate):
+            self._counter = strategy.optimizer.register_step_post_hook(self._count)
+
+    def after_update(self, strategy: Any, **kwargs: Any) -> None:
+        self._catch_up(strategy)
+
+    def after_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
+        if isinstance(strategy, MetaUpdate):  # Its inner steps are trials, and are taken back.
+            self._optimizer_steps = 1
+        self._stop_counting()
+        self._catch_up(strategy)
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        experience = strategy.experience.logging()
+        if isinstance(experience, OnlineCLExperience):
+            self._parts += 1  # Avalanche does not mark the last part if it is of full size.
+            if not (experience.is_last_subexp or self._parts == experience.sub_stream_length):
+                return
+        if self._is_task_due or self._is_recording:
+            self._end_task(strategy)
+
+    def after_training(self, strategy: Any, **kwargs: Any) -> None:
+        self._compare_final_scores()
+
+    def _begin_task(self, strategy: Any) -> None:
+        if self._log and not strategy.evaluator.loggers:
+            raise InputError("log=True needs a logger, and the strategy's evaluator has none.")
+        saved = self._loaded or self._saved()
+        self._check_order(strategy.experience.logging(), saved)
+        if is_multi_task_module(strategy.model) and not self._forward:
+            self._first_task_label = int(strategy.mb_task_id[0])
+        step = strategy.clock.train_iterations
+        if saved:
+            step = saved["first_step"] + saved["recording"]["step"]
+        self._begin(strategy.model, step, None, self._loaded, self._collate)
+        self._loaded, self._is_task_due, self._optimizer_steps = None, False, 0
+        self._pass_on(strategy)
+
+    def _check_order(self, experience: Any, saved: Saved | None) -> None:
+        """Refuse an experience that is not the test stream's next. The first may be any."""
+        if isinstance(experience, OnlineCLExperience):
+            if experience.origin_experience is None:
+                raise InputError("This online stream blends its tasks, so it has no switches.")
+            experience = experience.origin_experience.logging()
+        if not self._numbers:
+            return
+        number = experience.current_experience
+        if len(self._numbers) == 1 < len(experience.origin_stream):
+            raise InputError("The test stream has one experience. Pass a list of each task's data.")
+        if not (saved and saved["recording"]["step"]) and number in self._numbers:
+            self._plan.past = self._numbers.index(number)
+        elif number not in self._numbers or self._numbers.index(number) != _next_task(saved):
+            raise InputError(
+                f"The strategy trains on experience {number}, which is not the next of the test "
+                f"stream's {self._numbers}. Pass test data in the order of the training."
+            )
+
+    def _collate(self, examples: list[Any]) -> Any:
+        """Batch examples as Avalanche does, with the task labels among the inputs if needed."""
+        batch = getattr(self._plan.test_data[0], "collate_fn", default_collate)(examples)
+        if self._first_task_label is not None and isinstance(batch, list | tuple) and batch[2:]:
+            return (batch[0], batch[-1]), batch[1]
+        return batch
+
+    def _forward_function(self) -> Forward | None:
+        if self._first_task_label is None:
+            return self._forward
+        return lambda model, inputs, task: model(*_with_task_labels(inputs))
+
+    def _trial_forward(self) -> Forward | None:
+        if (label := self._first_task_label) is None:
+            return None
+
+        def with_first_head(model: nn.Module, inputs: Any, task: int) -> Any:
+            x, task_labels = _with_task_labels(inputs)
+            return model(x, torch.full_like(task_labels, label))
+
+        return with_first_head
+
+    def _count(self, *args: Any) -> None:
+        self._optimizer_steps += 1
+
+    def _stop_counting(self) -> None:
+        if self._counter:
+            self._counter.remove()
+            self._counter = None
+
+    def _catch_up(self, strategy: Any) -> None:
+        """Take in the update since the last call, if there was one."""
+        steps, self._optimizer_steps = self._optimizer_steps, 0
+        if not (steps and self._is_recording):
+            return
+        if steps > 1:
+            raise InputError(
+                f"The strategy made {steps} updates in a row without telling its plugins. Let it "
+                "call self._after_update() after each."
+            )
+        if strategy.model is not self._recorded_model:
+            raise InputError("The strategy has replaced its model within a task.")
+        self._update()
+        self._pass_on(strategy)
+
+    def _end_task(self, strategy: Any) -> None:
+        if self._is_task_due or self._state()["step"] == self._state()["starts"][-1]:
+            raise InputError("The strategy's optimizer made no update during this experience.")
+        assert self._recorder
+        self._keep_ended()
+        self._pass_on(strategy)
+        state = self._state()
+        self._final_scores = list(state["rows"].get(state["step"], []))
+        self._end()
+
+    def _compare_final_scores(self) -> None:
+        """Warn if the model was changed after a task's last update, as CWR* does."""
+        recorded, self._final_scores = self._final_scores, []
+        if not recorded:
+            return
+        assert self._recorded_model is not None
+        evaluator = Evaluator(self._recorded_model, self._forward_function(), self._settings.score)
+        evaluator.tests = self._tests[: len(recorded)]
+        for task, (then, now) in enumerate(zip(recorded, evaluator.evaluate_all(), strict=True)):
+            if then is not None and not math.isclose(then, now.value, rel_tol=1e-4):
+                message = (
+                    f"The model was changed after the last update of task {len(recorded)}: the "
+                    f"{self._settings.score.name} of task {task + 1} went from {then:.4g} to "
+                    f"{now.value:.4g}. The curves and their metrics hold the former."
+                )
+                warnings.warn(message, RunWarning, stacklevel=2)
+                return
+
+    def _pass_on(self, strategy: Any) -> None:
+        for step, logs in self._logs_by_step().items():
+            values = [MetricValue(self, key, value, step) for key, value in logs.items()]
+            for logger in strategy.evaluator.loggers:
+                logger.log_metrics(values)
+
+
+class StandIn(SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
+    """A callback in a checkpoint: its curves, without the test data. Checkpoints hold this name.
+
+    Loading a checkpoint replaces the plugins of a new strategy. When that strategy trains, this
+    hands the curves and its place back to the callback that the strategy was made with.
+    """
+
+    def __init__(self, folder: str | None, saved: Saved | None, parts: int) -> None:
+        super().__init__()
+        self._folder, self._saved, self._parts = folder, saved, parts
+        self._callback = None if folder is None else _callback_for(Path(folder))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StandIn, (self._folder, self._saved, self._parts)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
+        return StandIn(None, None, 0)
+
+    def before_training(self, strategy: Any, **kwargs: Any) -> None:
+        if self._folder is None:
+            raise InputError("A copy of a strategy cannot record. Remove this plugin from it.")
+        if (callback := self._callback) is None:
+            raise InputError(
+                f"The checkpoint was recording to {self._folder}. Before you load it, make the "
+                "GapCallback with the same arguments, or remove this plugin afterwards."
+            )
+        callback._abort(InterruptedError("a checkpoint was loaded"))
+        callback._kept, callback._is_stored = None, False
+        callback._loaded, callback._parts = self._saved, self._parts
+        strategy.plugins[strategy.plugins.index(self)] = callback
+
+
+def _callback_for(folder: Path) -> GapCallback | None:
+    """Return the callback of this run. A new one may have another `output_dir`."""
+    namesakes = [callback for path, callback in _CALLBACKS.items() if path.name == folder.name]
+    unused = [callback for callback in namesakes if callback._saved() is None]
+    return unused[0] if len(unused) == 1 else _CALLBACKS.get(folder)
+
+
+def _datasets(test_data: Any) -> Any:
+    """Replace each experience by its dataset, with the transforms for evaluation."""
+    if isinstance(test_data, Mapping):
+        return {name: _dataset(data) for name, data in test_data.items()}
+    return list(map(_dataset, test_data)) if isinstance(test_data, list) else _dataset(test_data)
+
+
+def _dataset(data: Any) -> Any:
+    data = data.dataset if isinstance(data, CLExperience) else data
+    return data.eval() if isinstance(data, AvalancheDataset) else data
+
+
+def _next_task(saved: Saved | None) -> int:
+    """Return the task that training goes on with, counted from 0."""
+    if saved is None:
+        return 0
+    state = saved["recording"]
+    return len(state["starts"]) if has_ended(state) else len(state["starts"]) - 1
+
+
+def _with_task_labels(inputs: Any) -> tuple[Any, torch.Tensor]:
+    if not (isinstance(inputs, tuple) and len(inputs) == 2):
+        raise InputError(
+            "The model needs task labels: pass experiences or datasets that have them, or choose "
+            f"the head yourself. {FORWARD_ADVICE} its output."
+        )
+    return inputs
+
+
+def _check_strategy(strategy: Any, has_forward: bool) -> None:
+    if isinstance(strategy, JointTraining):
+        raise InputError("JointTraining learns all experiences at once, so it has no switches.")
+    if has_forward:
+        return
+    has_own_forward = type(strategy).forward is not SupervisedProblem.forward
+    if has_own_forward or any(isinstance(plugin, BiCPlugin) for plugin in strategy.plugins):
+        raise InputError(
+            f"The predictions of this {type(strategy).__name__} are not simply its model's "
+            f"outputs. {FORWARD_ADVICE} them."
+        )
+    if any(isinstance(part, NCMClassifier | FeCAMClassifier) for part in strategy.model.modules()):
+        raise InputError(
+            "The model predicts by class means, which do not follow each update. "
+            f"{FORWARD_ADVICE} the outputs to score, such as those of its train_classifier."
+        )
