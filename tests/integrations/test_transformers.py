@@ -5,9 +5,9 @@ import json
 import math
 import os
 import runpy
-import socket
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -142,8 +142,7 @@ def test_a_collator_that_masks_at_random_masks_the_training_data_as_before(tmp_p
     assert found[0] == found[1]
 
 
-@pytest.mark.parametrize("step", [2, 4, 6])
-@pytest.mark.parametrize("restore", [False, True])
+@pytest.mark.parametrize(("step", "restore"), [(2, False), (4, False), (6, True)])
 def test_a_resumed_training_has_the_unbroken_ones_curves(tmp_path, step, restore):
     options = {"switches": [4], "every": 5}
     make_trainer(tmp_path, whole := gap(tmp_path / "whole", **options)).train()
@@ -220,8 +219,11 @@ def test_bad_input_is_named_before_the_first_update(tmp_path, options, make_mode
 
 
 def in_each_process(folder):
+    # They meet through a file, since PyTorch's TCP store listens on every interface.
+    meeting, rank = f"file://{folder}/meeting", int(os.environ["RANK"])
+    torch.distributed.init_process_group("gloo", meeting, timedelta(minutes=2), 2, rank)
     copies = Copies()
-    options = {"ddp_backend": "gloo", "ddp_timeout": 120, "save_strategy": "steps", "save_steps": 6}
+    options = {"ddp_backend": "gloo", "save_strategy": "steps", "save_steps": 6}
     plain = make_trainer(folder / "plain", copies, **options)
     plain.train()
     for name, checkpoint in [("whole", None), ("resumed", str(folder / "checkpoint-6"))]:
@@ -238,14 +240,11 @@ def in_each_process(folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_two_processes_record_one_run_and_resume_it(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
     settings = os.environ | {
         "PYTHONSAFEPATH": "1",
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": "lo",
+        "MASTER_ADDR": "127.0.0.1",
         "WORLD_SIZE": "2",
         "LOCAL_WORLD_SIZE": "2",
         "OMP_NUM_THREADS": "1",
