@@ -1,4 +1,4 @@
-"""Compose configs and call launchers. This is the only module that uses Hydra's private parts.
+"""Compose configs and call launchers. Only this and `sweep_loader` use Hydra's private parts.
 
 Hydra's public `compose` needs a global state that a user's own Hydra application already holds,
 and its basic sweeper stops at the first failure and knows nothing of finished runs.
@@ -9,7 +9,7 @@ import re
 import shlex
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -37,6 +37,7 @@ from stability_gap.config.identity import flatten
 from stability_gap.config.overrides import CONF
 from stability_gap.config.paths import quote_path
 from stability_gap.config.schema import NUMBERED_GPUS, Settings
+from stability_gap.config.sweep_loader import SweepLoader
 from stability_gap.errors import InputError, suggest
 
 MAX_RUNS = 100_000  # Of one sweep.
@@ -126,15 +127,19 @@ class Composer:
             return _to_dict(self._master)
 
     def sweep(self) -> list[SweepEntry]:
-        entries = []
+        loader = SweepLoader(self._loader, self._master)
         with tqdm(self._expand(), "Checking settings", delay=2, leave=False, disable=None) as jobs:
-            for job in jobs:
-                with self._short_errors(job):
-                    config = self._loader.load_sweep_config(self._master, job)
-                    entries.append(SweepEntry(tuple(job), _to_dict(config)))
+            entries = [SweepEntry(tuple(job), self._sweep_config(loader, job)) for job in jobs]
         if not entries:
             raise InputError("The sweep is empty: one of its ranges has no values.")
         return entries
+
+    def _sweep_config(self, loader: SweepLoader, job: list[str]) -> dict[str, Any]:
+        with suppress(Exception):  # Hydra's whole composition then meets the error, and words it.
+            if (config := loader.load_run(job)) is not None:
+                return _to_dict(config)
+        with self._short_errors(job):
+            return _to_dict(self._loader.load_sweep_config(self._master, job))
 
     def _expand(self) -> list[list[str]]:
         """List each run's overrides. A line of `grid` is a product, and the command line wins."""
@@ -220,7 +225,8 @@ def _register_schema() -> None:
 
 
 def _to_dict(config: DictConfig, resolve: bool = True) -> dict[str, Any]:
-    view = OmegaConf.masked_copy(config, [str(k) for k in config if k not in ("hydra", "grid")])
+    keys = [str(key) for key in config if key not in ("hydra", "grid")]
+    view = config if len(keys) == len(config) else OmegaConf.masked_copy(config, keys)
     plain = OmegaConf.to_container(view, resolve=resolve, throw_on_missing=resolve)
     return cast(dict[str, Any], plain)
 
