@@ -16,12 +16,22 @@ from stability_gap.methods.base import Method
 
 if TYPE_CHECKING:
     from stability_gap.accel.acceleration import Acceleration
+    from stability_gap.accel.convolution.engine import ConvolutionEngine
 
 
 def accelerate(
     settings: Settings, model: nn.Module, method: Method, tasks: Sequence[Task]
-) -> "Acceleration | str":
-    """Return quicker parts for a run, or the reason why it has to stay in plain PyTorch."""
+) -> "Acceleration | ConvolutionEngine | str":
+    """Return quicker parts for a run, or the reason why it has to stay in plain PyTorch.
+
+    A convolutional model gets only an engine, and trains as it does without this package.
+    """
+    if tasks[0].test.labels.is_cpu and any(isinstance(m, nn.Conv2d) for m in model.modules()):
+        from stability_gap.accel.convolution.engine import ConvolutionEngine
+
+        engine = ConvolutionEngine([task.test for task in tasks], settings.runs_user_code)
+        engine.check(model)
+        return engine.fallback or engine
     try:
         if reason := unsupported_reason(model, tasks):
             return reason

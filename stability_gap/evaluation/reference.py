@@ -14,6 +14,7 @@ IMAGE_BATCH = 128  # For models other than perceptrons, whose activations are fa
 
 class ReferenceEngine:
     name = "reference"
+    fallback: str | None = None  # Why a quicker engine has left its work to this one's methods.
 
     def __init__(self, tests: Sequence[Examples]) -> None:
         self.tests = tests

@@ -48,7 +48,7 @@ class Experiment:
     probes: dict[str, Probe]
     hooks: dict[str, Hook]
     acceleration: "Acceleration | None"
-    plain_reason: str | None  # Why there is no acceleration.
+    plain_reason: str | None  # Why nothing of `accel` serves the run.
 
     @property
     def bounds(self) -> tuple[int, ...]:
@@ -57,7 +57,9 @@ class Experiment:
     @property
     def fallback(self) -> str | None:
         """Why the run is in plain PyTorch, from its start or by now."""
-        return self.acceleration.guard.reason if self.acceleration else self.plain_reason
+        if self.acceleration:
+            return self.acceleration.guard.reason
+        return self.plain_reason or self.engine.fallback
 
     @property
     def training_threads(self) -> int:
@@ -84,11 +86,12 @@ def build(settings: Settings, copies: int = 1) -> Experiment:
     check_memory(settings, meta_model, tasks, phases, _helpers(threads), copies)
     model = parts.make_model(settings, tasks[0], device)
 
-    acceleration, plain_reason = _accelerate(settings, model, method, tasks)
     engine, calls = ReferenceEngine([task.test for task in tasks]), OptimizerCalls()
+    acceleration, quick_engine, plain_reason = _accelerate(settings, model, method, tasks)
     if acceleration:
         tasks, calls = acceleration.tasks, acceleration.optimizer_calls
-        engine = acceleration.engine if settings.eval.engine == "auto" else engine
+    if quick_engine and settings.eval.engine == "auto":
+        engine = quick_engine
 
     def is_static() -> bool:
         return not settings.runs_user_code or bool(acceleration and acceleration.serves())
@@ -118,13 +121,18 @@ def build(settings: Settings, copies: int = 1) -> Experiment:
 
 def _accelerate(
     settings: Settings, model: nn.Module, method: Method, tasks: list[Task]
-) -> tuple["Acceleration | None", str | None]:
+) -> tuple["Acceleration | None", ReferenceEngine | None, str | None]:
+    """Return the quicker parts for training, the quicker engine, and why if there is neither."""
     if not settings.accelerate:
-        return None, "accelerate is false"
+        return None, None, "accelerate is false"
     from stability_gap.accel import accelerate
 
     answer = accelerate(settings, model, method, tasks)
-    return (None, answer) if isinstance(answer, str) else (answer, None)
+    if isinstance(answer, str):
+        return None, None, answer
+    if isinstance(answer, ReferenceEngine):
+        return None, answer, None
+    return answer, answer.engine, None
 
 
 def _helpers(threads: int) -> int:

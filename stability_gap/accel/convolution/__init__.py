@@ -1,0 +1,1 @@
+"""Evaluate convolutional networks with torch's own operations. Training is left as it is."""
