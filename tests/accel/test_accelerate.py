@@ -81,10 +81,14 @@ def test_the_same_perceptron_unaltered_is_served():
 
 
 @pytest.mark.parametrize(
-    ("override", "reason"), [("model.hidden=[2049]", "wider"), ("model=cnn", "not a plain ReLU")]
+    ("override", "reason"),
+    [
+        ("model.hidden=[2049]", "wider"),
+        ("model._target_=targets.altered +model.how=random_buffer", "not a plain ReLU"),
+    ],
 )
 def test_a_fallback_is_announced(call, override, reason):
-    out = call(train.main, *SMALL, override).out
+    out = call(train.main, *SMALL, *override.split()).out
     assert "engine: reference (fell back, as " in out and reason in out
 
 
