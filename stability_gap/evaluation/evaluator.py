@@ -58,17 +58,19 @@ class Evaluator:
         while self._pending and self._pending[0].done():
             self._pending.popleft().result()
         spare = self._spare_copies.pop() if self._spare_copies else None
-        model = eval_copy(self._weights.model, spare)
-        if len(self._pending) < self._backlog:
-            self._pending.append(self._pool.submit(self._count_and_recycle, model, step))
-        else:
-            self._count_and_recycle(model, step)
+        self._hand_over(eval_copy(self._weights.model, spare), step)
 
     def counts(self) -> Tensor:
         """Return the right answers so far. Writing into them restores a checkpoint."""
         while self._pending:
             self._pending.popleft().result()
         return self._correct
+
+    def _hand_over(self, model: nn.Module, step: int) -> None:
+        if len(self._pending) < self._backlog:
+            self._pending.append(self._pool.submit(self._count_and_recycle, model, step))
+        else:
+            self._count_and_recycle(model, step)
 
     def _count_and_recycle(self, model: nn.Module, step: int) -> None:
         self._count(model, step)
@@ -81,3 +83,36 @@ class Evaluator:
         same_images = self._engine.tasks_are_equal and schedule.config.samples is None
         counts = self._engine.correct(model, picks[:1] if same_images else picks)
         self._correct[schedule.rows[step], : len(picks)] = counts
+
+
+class AlternatingEvaluator(Evaluator):
+    """Let the caller train on all cores, and pause it for rounds of one evaluation per thread.
+
+    That is quicker than splitting each of an evaluation's small products over the threads.
+    """
+
+    def __init__(
+        self,
+        weights: EvaluatedWeights,
+        engine: ReferenceEngine,
+        schedule: EvalSchedule,
+        seed: int,
+        threads: int,
+    ) -> None:
+        super().__init__(weights, engine, schedule, seed, threads)
+        self._waiting: list[tuple[nn.Module, int]] = []
+        self._round = 2 * threads
+
+    def counts(self) -> Tensor:
+        self._count_waiting()
+        return self._correct
+
+    def _hand_over(self, model: nn.Module, step: int) -> None:
+        self._waiting.append((model, step))
+        if len(self._waiting) == self._round:
+            self._count_waiting()
+
+    def _count_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for future in [self._pool.submit(self._count_and_recycle, *job) for job in waiting]:
+            future.result()

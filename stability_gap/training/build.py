@@ -9,10 +9,12 @@ from torch import nn
 from stability_gap.config.schema import Settings
 from stability_gap.config.targets import instantiate
 from stability_gap.data.examples import Task
+from stability_gap.evaluation.evaluator import AlternatingEvaluator, Evaluator
 from stability_gap.evaluation.reference import ReferenceEngine
 from stability_gap.evaluation.schedule import EvalSchedule
 from stability_gap.evaluation.weights import EvaluatedWeights
 from stability_gap.methods.base import Method
+from stability_gap.models.perceptron import linear_layers
 from stability_gap.optimizers.factory import OptimizerCalls
 from stability_gap.optimizers.updater import Updater
 from stability_gap.probes.base import Probe
@@ -65,9 +67,15 @@ class Experiment:
     def training_threads(self) -> int:
         return 1 if self.acceleration else self.threads
 
-    @property
-    def helper_threads(self) -> int:
-        return _helpers(self.threads) if self.acceleration else 0
+    def make_evaluator(self) -> Evaluator:
+        given = self.evaluated, self.engine, self.schedule, self.settings.seed
+        helpers = _helpers(self.threads)
+        if self.acceleration:
+            return Evaluator(*given, helpers)
+        # Only a perceptron's activations are small enough to be held once per thread.
+        if helpers and self.device.type == "cpu" and linear_layers(self.model):
+            return AlternatingEvaluator(*given, helpers + 1)
+        return Evaluator(*given)
 
     def training_model(self) -> nn.Module:
         return self.acceleration.training_model() if self.acceleration else self.model

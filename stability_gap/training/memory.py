@@ -26,8 +26,8 @@ def check_memory(
 ) -> None:
     """Raise `InputError` if the run does not fit. The byte counts are generous estimates."""
     device = tasks[0].test.labels.device
-    if not (settings.accelerate and device.type == "cpu" and linear_layers(meta_model)):
-        helpers = 0  # Only the tuned path has helper threads.
+    if not (device.type == "cpu" and linear_layers(meta_model)):
+        helpers = 0  # Only perceptrons are evaluated on several threads at once.
     weights = 4 * sum(p.numel() for p in meta_model.parameters() if not nn.parameter.is_lazy(p))
     pixels = tasks[0].train.pixels.shape[1]
     steps, units = phases[-1].stop, pixels + _activations(meta_model, tasks[0].train.shape)

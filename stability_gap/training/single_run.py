@@ -29,13 +29,7 @@ def train(
     experiment: Experiment, progress: Progress | None = None, paths: CheckpointPaths | None = None
 ) -> TrainingResult:
     """Train to the end. Without `paths`, nothing is read from disk or written to it."""
-    evaluator = Evaluator(
-        experiment.evaluated,
-        experiment.engine,
-        experiment.schedule,
-        experiment.settings.seed,
-        experiment.helper_threads,
-    )
+    evaluator = experiment.make_evaluator()
     with hardware.torch_settings(experiment.training_threads, experiment.device), evaluator:
         _keep_freed_memory()
         return _SingleRun(experiment, evaluator, progress or (lambda step: None), paths).complete()
