@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -31,12 +32,34 @@ def measure(*arguments: str) -> Cost:
         return Cost(seconds, usage.ru_maxrss * unit / 1e9, output.read())
 
 
+def output_dir(folder: str) -> str:
+    return f"output_dir='{Path(folder).as_posix()}'"
+
+
 def train(*overrides: str) -> tuple[Cost, dict[str, Any]]:
     """The cost of training into an empty folder, and the run.json of one of its runs."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder = f"output_dir='{Path(scratch).as_posix()}'"
-        cost = measure("-m", "stability_gap.train", *overrides, folder)
+        cost = measure("-m", "stability_gap.train", *overrides, output_dir(scratch))
         return cost, json.loads(next(Path(scratch).glob("*/run.json")).read_text())
+
+
+def seconds_to_first_run(*overrides: str) -> float:
+    """Start a sweep, and stop it as soon as one of its runs begins to train."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        arguments = "-m", "stability_gap.train", "--multirun", *overrides, output_dir(scratch)
+        print("python", *arguments, file=sys.stderr)
+        start = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *arguments], start_new_session=True)
+        try:
+            while not any(Path(scratch).glob("*/*.json")):
+                if process.poll() is not None:
+                    sys.exit("error: that command failed.")
+                time.sleep(0.1)
+            return time.perf_counter() - start
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGTERM)
+                process.wait()
 
 
 def script(name: str, *arguments: str) -> tuple[Cost, float]:

@@ -1,89 +1,131 @@
-"""Time our runs and their baselines one after another on the same cores."""
+"""Time our runs and their baselines one after another on the same cores, beside the targets."""
 
 import argparse
 import statistics
 import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-from commands import measure, script, train
+from commands import script, train
+from numpy._core._multiarray_umath import __cpu_features__
+from speed_round import Round, Timing
 
+from stability_gap.data.published import fashion_mnist
+from stability_gap.errors import InputError
 from stability_gap.reporting.tables import align
 from stability_gap.utils.machine import cores, cpu_name
 
-# The training command, ended as its first update returns.
-FIRST_UPDATE = """
-import os, sys
-from stability_gap import train
-from stability_gap.training import run as job
-run = job.Job.run
-job.Job.run = lambda self, made, _, wait: run(self, made, lambda step: step and os._exit(0), wait)
-train.main(sys.argv[1:])
-"""
+VNNI, AVX2, AVX512 = COLUMNS = "AVX-512 with VNNI", "AVX2 only", "AVX-512 without VNNI"
+MOST_GIGABYTES, MOST_SECONDS = 1.5, 20  # Of a default run; until a sweep's first run.
 
 
-def _row(name: str, seconds: float, baseline: float, memory: float = 0) -> list[str]:
-    return [name, f"{seconds:.1f}", f"{baseline / seconds:.2f}", f"{memory:.2f}" if memory else ""]
+class Row(NamedTuple):
+    label: str
+    against: str = ""
+    targets: tuple[float, ...] = ()  # As times as fast, for each of `COLUMNS`.
 
 
-def _start_up(optimizer: str) -> str:
-    with tempfile.TemporaryDirectory() as scratch:
-        pairs = [
-            (
-                measure("-c", "import os, torch; os._exit(0)").seconds,
-                measure("-c", FIRST_UPDATE, optimizer, f"output_dir='{scratch}'").seconds,
-            )
-            for _ in range(5)
-        ]
-    torch, ours = map(statistics.median, zip(*pairs, strict=True))
-    return f"To the first update: {ours:.2f} s. Importing torch: {torch:.2f} s. Medians of 5."
+ROWS = {  # By their methods of `Round`.
+    "yardstick": Row("yardstick"),
+    "default": Row("default run", "yardstick", (5.5, 4.5, 3.5)),
+    "sweep": Row("sweep, per run", "yardstick", (7, 5, 4)),
+    "normalise": Row("normalise=true", "yardstick", (4, 3.5, 2.5)),
+    "fashion": Row("data=fashion_mnist", "yardstick", (3, 2.5, 2)),
+    "cnn": Row("evaluation of cnn", "reference engine", (4, 3.5, 3)),
+    "resnet18": Row("evaluation of resnet18", "reference engine", (4, 1.8, 1.5)),
+    "rare": Row("eval.every=500", "plain loop, as rare", (1, 1, 1)),
+    "plain": Row("accelerate=false", "yardstick", (1, 1, 1)),
+    "start": Row("first run of 2,000"),
+}
+NOTES = f"""\
+Runs are whole commands. A round has one yardstick, on raw MNIST, for all rows that name it: its
+dense arithmetic does not depend on the pixels' values.
+Evaluation is of 4 × 2,048 images on one core, at the weights of a short run with batches of 32.
+A default run may take {MOST_GIGABYTES} GB, and a sweep {MOST_SECONDS} s until its first run."""
+
+
+def cpu_column() -> str | None:
+    if __cpu_features__.get("AVX512F"):
+        return VNNI if __cpu_features__["AVX512VNNI"] else AVX512
+    return AVX2 if __cpu_features__.get("AVX2") else None
+
+
+def table(rounds: Sequence[dict[str, Timing]]) -> str:
+    """Show each figure's median, and the largest peak memory. Ratios are taken within rounds."""
+    column, notes = cpu_column(), set[str]()
+    lines = [
+        ["", "against", "its seconds", "seconds", "times as fast", "target", "rounds", "peak GB"]
+    ]
+    for name in rounds[0]:
+        row, timings = ROWS[name], [timings[name] for timings in rounds]
+        ratios = [t.baseline / t.seconds for t in timings if t.baseline]
+        lines.append(
+            [
+                row.label,
+                row.against,
+                _median([t.baseline for t in timings]),
+                _median([t.seconds for t in timings]),
+                _median(ratios),
+                f"{row.targets[COLUMNS.index(column)]:g}" if column and row.targets else "",
+                " ".join(f"{value:.2f}" for value in ratios or [t.seconds for t in timings]),
+                _median([max(t.gigabytes or 0 for t in timings)]),
+            ]
+        )
+        notes |= {f"{row.label} fell back, as {t.fallback}." for t in timings if t.fallback}
+    return "\n".join([align(lines, left=[0, 1]), *sorted(notes)])
+
+
+def _median(values: Sequence[float | None]) -> str:
+    known = [value for value in values if value]
+    return f"{statistics.median(known):.2f}" if known else ""
+
+
+def _has_fashion_mnist() -> bool:
+    try:
+        fashion_mnist(download=False)
+    except InputError:
+        return False
+    return True
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--optimizer", default="rmsprop")
     parser.add_argument("--steps", type=int, default=500, help="updates per task")
-    parser.add_argument("--short", type=int, default=25, help="the same, beside Avalanche")
+    parser.add_argument("--plain-steps", type=int, help="fewer, for accelerate=false alone")
     parser.add_argument("--runs", type=int, default=2 * cores(), help="seeds in the sweep")
-    parser.add_argument("--rounds", type=int, default=3, help="of the yardstick and one run")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--limits", action="store_true", help="add the arithmetic limit")
     options = parser.parse_args()
-    ours, theirs = f"optimizer={options.optimizer}", f"--optimizer={options.optimizer}"
-    steps = f"scenario.steps_per_task={options.steps}"
+    if options.limits and "default" not in options.rows:
+        parser.error("--limits needs the row 'default'")
+    if "fashion" in options.rows and not _has_fashion_mnist():
+        print("Fashion-MNIST is not at hand. Any run with data=fashion_mnist fetches it.")
+        options.rows.remove("fashion")
 
-    train(ours, "scenario.steps_per_task=1")  # Compiles the kernels, if no run has yet.
-    # Machines drift, so the two take turns, and the round with the median ratio is shown.
-    baseline = "yardstick.py", theirs, f"--steps={options.steps}", f"--threads={cores()}"
-    rounds = [(*script(*baseline), *train(ours, steps)) for _ in range(options.rounds)]
-    rounds.sort(key=lambda costs: costs[0].seconds / costs[2].seconds)
-    yardstick, bare, single, record = rounds[(len(rounds) - 1) // 2]
-    ratios = ", ".join(f"{slow.seconds / fast.seconds:.2f}" for slow, _, fast, _ in rounds)
-    sweep, _ = train(ours, steps, f"seed=range({options.runs})", "--multirun")
-    avalanche, its_bare = script("in_avalanche.py", theirs, f"--steps={options.short}")
-    short, brief = train(ours, f"scenario.steps_per_task={options.short}", "eval.resample=false")
-    start_up = _start_up(ours)
-    limits, _ = script(
-        "limits.py", options.optimizer, str(options.steps), str(record["wall_time_s"])
-    )
-
-    rows = [
-        ["", "seconds", "times as fast", "peak GB"],
-        _row("yardstick, whole command", yardstick.seconds, yardstick.seconds, yardstick.gigabytes),
-        _row("one run, whole command", single.seconds, yardstick.seconds, single.gigabytes),
-        _row(f"sweep of {options.runs}, per run", sweep.seconds / options.runs, yardstick.seconds),
-        _row("yardstick, without start-up", bare, bare),
-        _row("one run, without start-up", record["wall_time_s"], bare),
-        _row(
-            "short: Avalanche, whole command",
-            avalanche.seconds,
-            avalanche.seconds,
-            avalanche.gigabytes,
-        ),
-        _row("short: ours, whole command", short.seconds, avalanche.seconds, short.gigabytes),
-        _row("short: Avalanche, without start-up", its_bare, its_bare),
-        _row("short: ours, without start-up", brief["wall_time_s"], its_bare),
-    ]
-    print(f"\n{cpu_name()}, {cores()} cores, {record['hardware']['instructions']}", end=", ")
-    print(f"torch {record['versions']['torch']}, {record['engine']} engine, {options.optimizer}\n")
-    print(f"{align(rows, left=[0])}\n\nOne run against the yardstick, in each round: {ratios}.")
-    print(f"{start_up}\n{limits.output}", end="")
+    # Compiles the kernels, if no run has yet.
+    _, record = train(f"optimizer={options.optimizer}", "scenario.steps_per_task=1")
+    machine = f"{cpu_name()}, {cores()} cores, column: {cpu_column() or 'none'}"
+    print(f"{machine}, torch {record['versions']['torch']}, {options.optimizer}", flush=True)
+    rounds, plain_steps = [], options.plain_steps or options.steps
+    with tempfile.TemporaryDirectory() as scratch:
+        for number in range(1, options.rounds + 1):
+            this = Round(options.optimizer, options.steps, plain_steps, options.runs, Path(scratch))
+            rounds.append({name: getattr(this, name)() for name in options.rows})
+            print(f"\nRound {number}\n{table(rounds[-1:])}", flush=True)
+    print(f"\nMedians, on {machine}\n{table(rounds)}\n\n{NOTES}")
+    if plain_steps != options.steps:
+        print(
+            f"accelerate=false and its yardstick had {plain_steps} steps: more of it is start-up."
+        )
+    bare = {name: _median([t[name].bare_seconds for t in rounds]) for name in options.rows}
+    for name in sorted(bare.keys() & {"yardstick", "default"}):
+        print(f"Without start-up, the {ROWS[name].label} takes {bare[name]} s.", flush=True)
+    if options.limits:
+        limits, _ = script("limits.py", options.optimizer, str(options.steps), bare["default"])
+        print(limits.output, end="")
 
 
 if __name__ == "__main__":
