@@ -5,9 +5,11 @@ SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 STUDIES := momentum moments ten_tasks ranking search smallest_gap
+BENCHMARKS := speed start_up exactness conv_exactness scaling frozen intervals growth probe_costs \
+	verdicts gpu
 
-.PHONY: run test lint benchmark grid tables figures docs reproduce reproduce-quick speed exactness \
-	scaling frozen intervals growth probe_costs verdicts gpu noise language_model split_mnist_replay $(STUDIES) studies
+.PHONY: run test lint benchmark grid tables figures docs reproduce reproduce-quick noise \
+	split_mnist_replay $(STUDIES) studies language_model avalanche $(BENCHMARKS)
 
 run: $(VENV)/.installed
 	$(PY) -m stability_gap.train optimizer=rmsprop $(ARGS)
@@ -40,10 +42,10 @@ docs: $(VENV)/.installed
 language_model: $(VENV)/.transformers
 	$(PY) examples/language_model.py $(ARGS)
 
-speed: $(VENV)/.avalanche
-	$(PY) benchmarks/speed.py $(ARGS)
+avalanche: $(VENV)/.avalanche
+	$(PY) benchmarks/beside_avalanche.py $(ARGS)
 
-exactness scaling frozen intervals growth probe_costs verdicts gpu: $(VENV)/.installed
+$(BENCHMARKS): $(VENV)/.installed
 	$(PY) benchmarks/$@.py $(ARGS)
 
 $(VENV)/.created:
