@@ -120,7 +120,9 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         step = strategy.clock.train_iterations
         if saved:
             step = saved["first_step"] + saved["recording"]["step"]
-        self._begin(strategy.model, step, None, self._loaded, self._collate)
+        self._refuse_twins(strategy.plugins)
+        loaded = [self._loaded] if self._loaded else []
+        self._begin(strategy.model, step, None, loaded, self._collate)
         self._loaded, self._is_task_due, self._optimizer_steps = None, False, 0
         self._pass_on(strategy)
 

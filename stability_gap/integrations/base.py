@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -22,7 +22,7 @@ from stability_gap.recording.scoring import UnknownClass
 from stability_gap.recording.settings import RecorderSettings
 from stability_gap.recording.testset import Collate, TestSet, Transform
 from stability_gap.reporting.summary import summarise
-from stability_gap.runs.store import read_run
+from stability_gap.runs.store import UnreadableRun, read_run
 from stability_gap.utils.isolation import preserve_rng_state, seed_global_rngs
 
 # Not every trainer tells its callbacks of an error, so a failed training may still hold a folder.
@@ -46,6 +46,8 @@ class BaseCallback:
     Raises:
         InputError: If an argument is invalid.
     """
+
+    _heads_may_grow = True  # Whether the trainer lets a model change its layers between tasks.
 
     def __init__(
         self,
@@ -134,18 +136,28 @@ class BaseCallback:
             self._options["batch_size"] = batch_size
         self._settings = RecorderSettings(**self._options)
 
+    def _refuse_twins(self, callbacks: Iterable[object]) -> None:
+        """Raise `InputError` if another of the trainer's callbacks would record the same run."""
+        for other in callbacks:
+            if (
+                isinstance(other, BaseCallback)
+                and other is not self
+                and other.folder == self.folder
+            ):
+                raise InputError(f"Two callbacks would record to {self.folder}. Give each a name.")
+
     def _begin(
         self,
         model: nn.Module,
         step: int,
         last_step: int | None,
-        saved: Saved | None = None,
+        saved: Sequence[Saved] = (),
         collate: Collate | None = None,
         transform: Transform | None = None,
     ) -> None:
         """Begin a fit that takes the trainer from `step` to `last_step`, which may be unknown.
 
-        `saved` is what `_saved` returned for the checkpoint that the trainer has resumed from.
+        `saved` is what `_saved` returned, in each callback, for the checkpoint that it resumes.
         """
         self._plan.check_length(last_step)
         if not self._tests:
@@ -242,15 +254,15 @@ class BaseCallback:
 
     def _try_out(self, model: nn.Module, state: State | None) -> None:
         """Evaluate the tasks that start later once now, to find what is wrong with them."""
-        if self._forward:  # The user's own may choose a head that does not exist yet.
+        if self._forward and self._heads_may_grow:  # It may choose one that does not exist yet.
             return
         evaluator = Evaluator(model, self._trial_forward(), self._settings.score)
         has_diverged = state is not None and state["diverged_at"] is not None
         for task in self._plan.later_tasks():
-            with suppress(UnknownClass):
+            with suppress(UnknownClass) if self._heads_may_grow else nullcontext():
                 evaluator.evaluate_new(self._tests[task], task, must_be_finite=not has_diverged)
 
-    def _state_to_continue(self, saved: Saved | None, step: int) -> State | None:
+    def _state_to_continue(self, saved: Sequence[Saved], step: int) -> State | None:
         """Return the recording that this fit goes on with, or None if it begins a new one."""
         loaded = from_checkpoint(saved, step, self._plan, self._settings, self._tests)
         if self._is_stored and not loaded:
@@ -277,6 +289,8 @@ class BaseCallback:
             if earlier:
                 earlier._abort(InterruptedError("the training was started again"))
         overwrite = self._overwrite or (state is not None and state["run"] == self.folder.name)
+        if state and overwrite and not self._overwrite:
+            _warn_of_replacing(self.folder, state["step"])
         self._recorder = Recorder(
             model, forward=self._forward_function(), overwrite=overwrite, **self._options
         )
@@ -293,7 +307,7 @@ class BaseCallback:
 
     def _state(self) -> State:
         assert self._recorder
-        return self._recorder.state_dict()
+        return self._recorder.timeline.state()
 
     def _keep_ended(self) -> None:
         """End the task, and keep the recording for the next fit and for checkpoints."""
@@ -318,3 +332,13 @@ class BaseCallback:
             raise InputError(f"This training would be task {task + 1}, which has no test data.")
         end = self._plan.end_of(task, self._first_step, self._last_step)
         self._recorder.start_task(self._tests[task], None if end is None else end - state["step"])
+
+
+def _warn_of_replacing(folder: Path, step: int) -> None:
+    with suppress(UnreadableRun):
+        if (stored := read_run(folder).record["steps"]) > step:
+            message = (
+                f"The run in {folder} has {stored} steps, and is resumed from step {step}, so it "
+                "will be replaced. To keep both, give the callback another name."
+            )
+            warnings.warn(message, RunWarning, stacklevel=2)

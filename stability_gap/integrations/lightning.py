@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from stability_gap.errors import InputError
 from stability_gap.integrations.base import BaseCallback
 from stability_gap.integrations.plan import EACH_FIT, Switches
-from stability_gap.integrations.resuming import Saved, ended
+from stability_gap.integrations.resuming import CHECKPOINT_KEY, Saved, ended
 from stability_gap.recording.batches import map_tensors
 from stability_gap.recording.calling import FORWARD_ADVICE, Forward, call
 from stability_gap.utils.isolation import evaluating
@@ -23,8 +23,6 @@ try:
     from lightning.pytorch import Callback, LightningModule, Trainer
 except ModuleNotFoundError:
     from pytorch_lightning import Callback, LightningModule, Trainer  # type: ignore[assignment]
-
-CHECKPOINT_KEY = "stability_gap"  # Holds each callback's `Saved`, by the name of its run.
 
 
 class GapCallback(BaseCallback, Callback):
@@ -42,12 +40,12 @@ class GapCallback(BaseCallback, Callback):
         super().__init__(test_data, switches, **options)
         self._use_defaults(_global_seed())
         self._precision: Any = None  # The trainer's plugin.
-        self._loaded: Saved | None = None  # From the checkpoint that this fit resumes.
+        self._loaded: dict[str, Saved] = {}  # From the checkpoint that this fit resumes.
         self._has_begun = False  # Whether this fit has reached its first batch.
         self._had_last_batch = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._loaded, self._has_begun, self._had_last_batch = None, False, False
+        self._loaded, self._has_begun, self._had_last_batch = {}, False, False
         if stage != "fit":
             return
         _check_strategy(trainer)
@@ -66,10 +64,7 @@ class GapCallback(BaseCallback, Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        runs = checkpoint.get(CHECKPOINT_KEY, {})
-        evaluation = self._settings.config["eval"]
-        alike = [saved for saved in runs.values() if saved["recording"].get("eval") == evaluation]
-        self._loaded = runs.get(self.folder.name) or next(iter(alike or runs.values()), None)
+        self._loaded = checkpoint.get(CHECKPOINT_KEY, {})
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, *args: Any
@@ -99,8 +94,12 @@ class GapCallback(BaseCallback, Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         self._catch_up(trainer)  # Whoever saves may be ahead of this callback.
-        saved = copy.deepcopy(self._saved() if self._has_begun else self._loaded or self._saved())
-        if saved:
+        if self._loaded and not self._has_begun:
+            checkpoint[CHECKPOINT_KEY] = self._loaded
+            return
+        if self._recorder:
+            self._recorder.timeline.skipped.evaluate()
+        if saved := copy.deepcopy(self._saved()):
             if self._is_recording and self._is_over(trainer):
                 saved["recording"] = ended(saved["recording"])
             checkpoint.setdefault(CHECKPOINT_KEY, {})[saved["recording"]["run"]] = saved
@@ -112,8 +111,9 @@ class GapCallback(BaseCallback, Callback):
             self._end()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        is_own = self._loaded is not None and self._loaded["recording"]["run"] == self.folder.name
-        if is_own and not self._has_begun:  # It was resumed from its very end.
+        if (
+            self.folder.name in self._loaded and not self._has_begun
+        ):  # It was resumed from its very end.
             self._has_begun = True
             self._begin_fit(trainer, trainer.global_step)
             self.on_train_end(trainer, pl_module)
@@ -142,12 +142,14 @@ class GapCallback(BaseCallback, Callback):
         """Begin on the first process. A refusal is raised in all, or the others would wait."""
         refusal = None
         try:
+            self._refuse_twins(trainer.callbacks)  # type: ignore[attr-defined]
             self._plan.check_length(last_step)
             if _callbacks(trainer, "EarlyStopping", "Timer") and last_step != trainer.global_step:
                 last_step = None
             if trainer.is_global_zero:
                 model, transform = trainer.lightning_module, partial(_transferred, trainer)
-                self._begin(model, trainer.global_step, last_step, self._loaded, None, transform)
+                saved = list(self._loaded.values())
+                self._begin(model, trainer.global_step, last_step, saved, None, transform)
         except InputError as error:
             refusal = error
         if message := trainer.strategy.broadcast(refusal and str(refusal)):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stability_gap.errors import InputError
+from stability_gap.recording.testset import is_one_test_set
 from stability_gap.utils.checks import check_int
 
 EACH_FIT = "each_fit"
@@ -14,12 +15,17 @@ class Plan:
     """The tasks of a callback: their `names`, their `test_data` and their `switches`."""
 
     def __init__(self, test_data: Any, switches: Switches) -> None:
+        if is_one_test_set(test_data):
+            test_data = [test_data]
+        self.names: list[str] = []
         if isinstance(test_data, Mapping):
-            self.names, self.test_data = list(map(str, test_data)), list(test_data.values())
-        elif isinstance(test_data, list):
-            self.names, self.test_data = [], list(test_data)
-        else:
-            self.names, self.test_data = [], [test_data]
+            self.names, test_data = list(map(str, test_data)), test_data.values()
+        elif switches is None and len(test_data) > 2 and all(map(_is_batch, test_data)):
+            raise InputError(
+                f"These may be {len(test_data)} tasks, or the batches of one. Name each task's "
+                'test data in a dict, as in {"old": ...}.'
+            )
+        self.test_data = list(test_data)
         if not self.test_data:
             raise InputError("The test data are empty: pass a list or a dict, with a set per task.")
         self.each_fit = isinstance(switches, str) and switches == EACH_FIT
@@ -66,6 +72,10 @@ class Plan:
                 f"The switch at step {self.switches[-1]} would never come: the training has "
                 f"{last_step} steps. A step is an update of the optimizer, not a batch."
             )
+
+
+def _is_batch(data: Any) -> bool:
+    return isinstance(data, Mapping | tuple) and is_one_test_set(data)
 
 
 def _checked(switches: Any) -> list[int]:

@@ -10,6 +10,8 @@ from stability_gap.recording.saved import State, check_state, why_unlike
 from stability_gap.recording.settings import RecorderSettings
 from stability_gap.recording.testset import TestSet
 
+CHECKPOINT_KEY = "stability_gap"  # Holds each callback's `Saved`, by the name of its run.
+
 
 class Saved(TypedDict):
     """What a callback keeps in its trainer's checkpoint."""
@@ -28,32 +30,49 @@ def has_ended(state: State) -> bool:
 
 
 def from_checkpoint(
-    saved: Saved | None, step: int, plan: Plan, settings: RecorderSettings, tests: Sequence[TestSet]
+    saved: Sequence[Saved],
+    step: int,
+    plan: Plan,
+    settings: RecorderSettings,
+    tests: Sequence[TestSet],
 ) -> State | None:
-    """Return the recording in a checkpoint of the trainer's `step`, if this run goes on with it.
+    """Return the recording in a checkpoint of the trainer's `step`, if this run goes on with one.
 
     The run's own recording must fit. That of another run is branched off from if it fits.
     """
-    if saved is None:
+    reasons = [_why_not(one, step, plan, settings, tests) for one in saved]
+    found = [(one["recording"], reason) for one, reason in zip(saved, reasons, strict=True)]
+    for state, reason in found:
+        if state["run"] == settings.folder.name:
+            if reason:
+                raise InputError(
+                    f"The checkpoint's recording cannot go on here: {reason}. For a new recording "
+                    "from this checkpoint, give the callback another name."
+                )
+            return state
+    fitting = [state for state, reason in found if not reason]
+    if not plan.each_fit and plan.switches is None:  # The switch is meant to be at this checkpoint.
+        if fitting and not has_ended(fitting[0]):
+            _warn(fitting[0], "its name or settings differ, so the baseline is at this checkpoint")
         return None
+    if found and not fitting and plan.each_fit:
+        _warn(*found[0])
+    return fitting[0] if fitting else None
+
+
+def _warn(state: State, reason: str | None) -> None:
+    message = f"The checkpoint's recording, {state['run']}, does not go on here: {reason}."
+    warnings.warn(message, RunWarning, stacklevel=3)
+
+
+def _why_not(
+    saved: Saved, step: int, plan: Plan, settings: RecorderSettings, tests: Sequence[TestSet]
+) -> str | None:
     state = saved.get("recording")
     check_state(state)
     fingerprints = [test.fingerprint for test in tests[: len(state["starts"])]]
     reason = why_unlike(state, settings.config["eval"], fingerprints)
-    reason = reason or _why_other_steps(saved, step, plan)
-    if state["run"] == settings.folder.name:
-        if reason:
-            raise InputError(
-                f"The checkpoint's recording cannot go on here: {reason}. For a new recording "
-                "from this checkpoint, give the callback another name."
-            )
-        return state
-    if not plan.each_fit and plan.switches is None:
-        return None  # The switch is meant to be at this checkpoint.
-    if reason and plan.each_fit:
-        message = f"The checkpoint's recording, {state['run']}, does not go on here: {reason}."
-        warnings.warn(message, RunWarning, stacklevel=2)
-    return None if reason else state
+    return reason or _why_other_steps(saved, step, plan)
 
 
 def after_fit(earlier: State, loaded: State | None) -> State | None:

@@ -4,15 +4,19 @@ import copy
 import inspect
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from stability_gap.errors import InputError
 from stability_gap.integrations.base import BaseCallback
+from stability_gap.integrations.resuming import CHECKPOINT_KEY
 from stability_gap.recording.batches import LABEL_KEYS
 from stability_gap.recording.calling import unwrapped
 from stability_gap.recording.testset import Collate
+
+_BEGUN: WeakSet["GapCallback"] = WeakSet()  # A callback is not told of the trainer's others.
 
 
 class GapCallback(BaseCallback, TrainerCallback):
@@ -25,6 +29,14 @@ class GapCallback(BaseCallback, TrainerCallback):
         trainer.add_callback(GapCallback({"old": old_test, "new": new_test}, score="loss"))
     """
 
+    _heads_may_grow = False
+    _trainer_state: TrainerState | None = None  # The trainer makes a new one for each training.
+
+    def summary(self) -> str:
+        """Return the verdict and the metrics as text, or "" in a process that does not record."""
+        is_other_process = self._trainer_state and not self._trainer_state.is_world_process_zero
+        return "" if is_other_process else super().summary()
+
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
@@ -33,13 +45,16 @@ class GapCallback(BaseCallback, TrainerCallback):
         if args.fsdp or args.deepspeed or getattr(args, "parallelism_config", None):
             raise InputError("GapCallback evaluates on one process, so it needs a whole model.")
         self._use_defaults(args.seed, args.per_device_eval_batch_size)
+        self._trainer_state = state
+        self._refuse_twins(other for other in _BEGUN if other._trainer_state is state)
+        _BEGUN.add(self)
         if not state.is_world_process_zero:
             return
         model = given["model"]
         collate = _collator(given["train_dataloader"], model, args)
-        saved = _checkpointed(state).get(self._key)
+        saved = list(_checkpointed(state).values())
         self._begin(model, state.global_step, state.max_steps, saved, collate)
-        self._pass_on(state, control)
+        self._pass_to_loggers(control)  # The other callbacks have yet to read the checkpoint.
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
@@ -62,14 +77,12 @@ class GapCallback(BaseCallback, TrainerCallback):
         if self._recorder:
             self._end()
 
-    @property
-    def _key(self) -> str:
-        """Tell this callback's state from that of one with another score."""
-        return f"stability_gap/{self._settings.score.name}"
-
     def _pass_on(self, state: TrainerState, control: TrainerControl) -> None:
         """Give this step's scores to the loggers, and the recording to the next checkpoint."""
-        _checkpointed(state)[self._key] = self._saved()
+        _checkpointed(state)[self.folder.name] = self._saved()
+        self._pass_to_loggers(control)
+
+    def _pass_to_loggers(self, control: TrainerControl) -> None:
         if logs := self._logs():
             should_log = control.should_log  # Logging clears it, and the training loss is due too.
             self._log.log(logs)
@@ -77,11 +90,12 @@ class GapCallback(BaseCallback, TrainerCallback):
 
 
 def _checkpointed(state: TrainerState) -> Any:
-    """Return the dict that goes into trainer_state.json.
+    """Return each callback's `Saved` by its run, in the dict that goes into trainer_state.json.
 
     `ExportableState` would not do: it rebuilds a callback from JSON, which cannot hold test data.
     """
-    return state.stateful_callbacks
+    states: Any = state.stateful_callbacks
+    return states.setdefault(CHECKPOINT_KEY, {})
 
 
 def _collator(loader: Any, model: nn.Module, args: TrainingArguments) -> Collate:
@@ -95,5 +109,9 @@ def _collator(loader: Any, model: nn.Module, args: TrainingArguments) -> Collate
             return {key: value for key, value in example.items() if key in used}
         return example
 
-    collator = copy.deepcopy(loader.collate_fn)  # One that masks tokens has a random state.
+    # One that masks tokens has a random state, and one for translations may hold the model.
+    collator = copy.deepcopy(loader.collate_fn, {id(part): part for part in model.modules()})
+    masking = getattr(collator, "data_collator", collator)
+    if getattr(masking, "seed", None) is not None and hasattr(masking, "generator"):
+        masking.generator = None  # It starts afresh from its seed, whatever it has masked before.
     return lambda examples: collator([trimmed(example) for example in examples])

@@ -46,6 +46,12 @@ def fit_jitter(steps: Steps, values: Values) -> Jitter:
     return Jitter(slope, noise, variance - noise, int(steps[-1] - steps[0]), freedom)
 
 
+def noise_alone(values: Values) -> Jitter:
+    """Estimate noise from the median change between neighbours, which no one event moves."""
+    change = float(np.median(np.abs(np.diff(values)))) / NormalDist().inv_cdf(0.75)
+    return Jitter(slope=0, noise=change**2 / 2, wander=0, span=1, freedom=len(values) - 1)
+
+
 def student_quantile(chance: float, freedom: int) -> float:
     """Return what Student's t exceeds with this `chance`, by Wallace's approximation.
 

@@ -7,7 +7,7 @@ from typing import Any
 from stability_gap.errors import InputError, suggest
 from stability_gap.utils.checks import check_bool
 
-MAX_NAME = 60  # Characters of a name or a unit.
+MAX_NAME = 120  # Characters of a name or a unit.
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stability_gap.metrics.curves import Curves, Steps, Values
 from stability_gap.metrics.definitions import compute_metrics
-from stability_gap.metrics.jitter import Jitter, fit_jitter
+from stability_gap.metrics.jitter import Jitter, fit_jitter, noise_alone
 from stability_gap.metrics.sums import has_stopped, last_tenth
 from stability_gap.metrics.windows import FIRST_TIME, SPAN, Window, find_window, smooth
 
@@ -98,6 +99,11 @@ def _judge_window(verdict: Verdict, curves: Curves, variant: str) -> Verdict:
         lasting_threshold=float(jitter.limit(ALPHA, (len(before), len(final))) + rounding),
     )
     if not beyond.any():
+        has_history = _before_switch(steps, previous, switch).sum() >= FEWEST
+        noise_limit = noise_alone(values[rows]).limit(chance, (len(before), 1)) + rounding
+        if not has_history and falls[bottom] > noise_limit:
+            # What passed for wander after the switch may be the fall itself.
+            return replace(verdict, threshold=math.nan, lasting_threshold=math.nan)
         return replace(verdict, kind="no gap" if spacing <= SPAN else "too few")
     if verdict.lasting <= verdict.lasting_threshold:
         time = _recovery_time(window, falls, bottom, max(verdict.lasting, 0) + rounding)
@@ -107,12 +113,16 @@ def _judge_window(verdict: Verdict, curves: Curves, variant: str) -> Verdict:
     return replace(verdict, kind="partly recovered" if partly else "forgetting")
 
 
+def _before_switch(steps: Steps, previous: int, switch: int) -> NDArray[np.bool_]:
+    return (steps >= (previous + switch) / 2) & (steps <= switch)
+
+
 def _calm_jitter(
     steps: Steps, values: Values, bounds: tuple[int, int, int], bottom: int
 ) -> Jitter | None:
     """Fit the last half of the phase before the switch or, failing that, of the window."""
     previous, switch, end = bounds
-    calm = (steps >= (previous + switch) / 2) & (steps <= switch)
+    calm = _before_switch(steps, previous, switch)
     if calm.sum() >= FEWEST:
         return fit_jitter(steps[calm], values[calm])
     calm = (steps >= (switch + end) / 2) & (steps <= end)

@@ -78,6 +78,8 @@ def unpack(batch: Any) -> Batch:
         labels = torch.as_tensor(labels)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"The test labels are not numbers: {error}") from error
+    if labels.dtype == torch.uint8:  # In which 156 would equal `IGNORED`.
+        labels = labels.long()
     if labels.ndim == 0:
         raise InputError("A test batch has one label in all. Pass batches, or else a dataset.")
     return Batch(map_tensors(lambda x: x.detach().clone(), inputs), labels.detach().clone(), key)

@@ -17,7 +17,7 @@ def call(model: nn.Module, batch: Batch) -> Any:
     """Pass the inputs as they are, or a dict's entries by name where the model takes them so."""
     inner = unwrapped(model)
     if batch.label_key is None:
-        by_name = isinstance(batch.inputs, Mapping) and hasattr(inner, "can_generate")
+        by_name = isinstance(batch.inputs, Mapping) and _is_of_hugging_face(inner)
         return model(**batch.inputs) if by_name else model(batch.inputs)
     parameters = inspect.signature(inner.forward).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
@@ -27,7 +27,7 @@ def call(model: nn.Module, batch: Batch) -> Any:
         for key, value in batch.inputs.items()
         if key in names or (takes_any and isinstance(value, Tensor))
     }
-    if hasattr(inner, "can_generate") and not is_encoder_decoder(inner):
+    if is_causal(inner) and any(p.name == "labels" and p.default is None for p in parameters):
         inputs.pop("labels", None)  # It would only compute a loss that is not used.
     if inputs.keys() - LABEL_KEYS:
         return model(**inputs)
@@ -47,6 +47,15 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model  # type: ignore[arg-type]
 
 
+def _is_of_hugging_face(module: nn.Module) -> bool:
+    return hasattr(module, "can_generate")
+
+
+def is_causal(module: Any) -> bool:
+    """Say whether a module is one of Hugging Face's models that predict the next token."""
+    return _is_of_hugging_face(module) and module.can_generate() and not is_encoder_decoder(module)
+
+
 def is_encoder_decoder(model: nn.Module) -> bool:
     """Say whether the model is or holds one of Hugging Face's encoder-decoders."""
     configs = (vars(module).get("config") for module in model.modules())
@@ -62,7 +71,8 @@ def main_tensor(output: Any) -> Tensor:
         if isinstance(found := fields.get(name, getattr(output, name, None)), Tensor):
             return found
     if isinstance(output, tuple | list):
-        tensors = [item for item in output if isinstance(item, Tensor) and item.ndim]
+        tensors = [item for item in output if isinstance(item, Tensor)]
+        tensors = [tensor for tensor in tensors if tensor.ndim] or tensors
         if len(tensors) == 1:
             return tensors[0]
     raise InputError(

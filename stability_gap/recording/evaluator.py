@@ -11,12 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stability_gap.errors import InputError
 from stability_gap.metrics.scores import ACCURACY, Score
-from stability_gap.recording.batches import Batch, map_tensors
-from stability_gap.recording.calling import Forward, call
+from stability_gap.recording.batches import map_tensors
+from stability_gap.recording.calling import Forward, call, main_tensor
 from stability_gap.recording.predictions import Prediction, line_up
 from stability_gap.recording.scoring import Evaluation, evaluate
 from stability_gap.recording.state import Structure
 from stability_gap.recording.testset import TestSet
+from stability_gap.recording.tokens import TokenLayout, find_layout
 from stability_gap.utils.isolation import evaluating, tensors
 
 
@@ -27,11 +28,13 @@ class Evaluator:
         self.model, self._forward, self._score = model, forward, score
         self.tests: list[TestSet] = []
         self.seconds = 0.0  # Spent on evaluating.
+        self._layouts: dict[int, TokenLayout] = {}  # By task.
 
     def evaluate_new(self, test: TestSet, task: int, must_be_finite: bool = True) -> Evaluation:
         """Score a task that is not among `tests` yet, or raise `InputError`."""
         if any(map(nn.parameter.is_lazy, tensors(self.model))):
             raise InputError("The model has lazy layers. Call it once before the first task.")
+        self._layouts.pop(task, None)  # That of other data, which were refused.
         with self._isolated():
             evaluation = self._evaluate(test, task)
         if must_be_finite and test.batches and not math.isfinite(evaluation.value):
@@ -49,7 +52,7 @@ class Evaluator:
         """Sum up the outputs on each task's first batch, as far as the score depends on them."""
         with self._isolated():
             return [
-                self._summed_up(self._predict(test.batches[0], task))
+                self._summed_up(next(self._predictions(test, task)))
                 for task, test in enumerate(self.tests)
                 if test.batches
             ]
@@ -69,16 +72,19 @@ class Evaluator:
     def _evaluate(self, test: TestSet, task: int) -> Evaluation:
         if not test.batches:
             return Evaluation(math.nan)
-        return evaluate(self._score, (self._predict(batch, task) for batch in test.batches))
+        return evaluate(self._score, self._predictions(test, task))
 
-    def _predict(self, batch: Batch, task: int) -> Prediction:
+    def _predictions(self, test: TestSet, task: int) -> Iterator[Prediction]:
+        if task not in self._layouts:
+            self._layouts[task] = find_layout(self.model, test.batches)
         device = next((p.device for p in self.model.parameters()), None)
-        inputs = map_tensors(lambda x: x.to(device, copy=True), batch.inputs)
-        if self._forward:
-            output = self._forward(self.model, inputs, task)
-        else:
-            output = call(self.model, replace(batch, inputs=inputs))
-        return line_up(self.model, batch, output)
+        for batch in test.batches:
+            inputs = map_tensors(lambda x: x.to(device, copy=True), batch.inputs)
+            if self._forward:
+                output = self._forward(self.model, inputs, task)
+            else:
+                output = call(self.model, replace(batch, inputs=inputs))
+            yield line_up(main_tensor(output), batch, self._layouts[task])
 
     def _summed_up(self, prediction: Prediction) -> list[float]:
         if self._score == ACCURACY and prediction.has_logits:

@@ -83,13 +83,21 @@ class Recorder:
             raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
         self._model, self._overwrite = model, overwrite
         self._settings = RecorderSettings(
-            output_dir, name, seed, settings, every, samples, batch_size, score, schedule
+            output_dir=output_dir,
+            name=name,
+            seed=seed,
+            settings=settings,
+            every=every,
+            samples=samples,
+            batch_size=batch_size,
+            score=score,
+            schedule=schedule,
         )
         self.folder = self._settings.folder
         self._writer = RunWriter(self.folder, self._settings.config, wait=False)
         self._lock: ExitStack | None = self._take_folder()  # None once recording has ended.
         self._can_store = True
-        self._timeline = Timeline(model, forward, self._settings)
+        self.timeline = Timeline(model, forward, self._settings)
 
     def __enter__(self) -> Self:
         return self
@@ -100,14 +108,14 @@ class Recorder:
         elif self._lock is not None:
             try:
                 with suppress(Exception):  # What stopped the loop may have broken the model.
-                    self._timeline.end_task()
+                    self.timeline.end_task()
             finally:
                 self.abort(error)
 
     @property
     def latest(self) -> dict[int, float]:
         """The score of each task, counted from 0, if this step was evaluated. Else it is empty."""
-        row = self._timeline.partial.rows.get(self._timeline.step, [])
+        row = self.timeline.partial.rows.get(self.timeline.step, [])
         return {task: value for task, value in enumerate(row) if value is not None}
 
     def start_task(self, test_data: Any, steps: int | None = None) -> None:
@@ -131,7 +139,7 @@ class Recorder:
             recorder.start_task((test_images, test_labels))
         """
         self._check_open()
-        timeline, starts = self._timeline, self._timeline.partial.starts
+        timeline, starts = self.timeline, self.timeline.partial.starts
         steps = None if steps is None else check_int("steps", steps, 0)
         if timeline.step and starts[-1] == timeline.step:
             raise InputError("The last task had no update. Call step() after each optimizer step.")
@@ -154,11 +162,11 @@ class Recorder:
             recorder.step()
         """
         self._check_open()
-        if not self._timeline.partial.starts:
+        if not self.timeline.partial.starts:
             raise InputError("Call start_task(test_data) before the first step().")
-        had_diverged = self._timeline.diverged_at is not None
-        self._timeline.advance()
-        if self._timeline.diverged_at is not None and not had_diverged:
+        had_diverged = self.timeline.diverged_at is not None
+        self.timeline.advance()
+        if self.timeline.diverged_at is not None and not had_diverged:
             self._note_progress()
 
     def end_task(self) -> None:
@@ -169,7 +177,7 @@ class Recorder:
             model.load_state_dict(best_weights)
         """
         self._check_open()
-        self._timeline.end_task()
+        self.timeline.end_task()
 
     def close(self) -> None:
         """End the recording and store the run. Leaving the `with` block does this.
@@ -184,7 +192,7 @@ class Recorder:
         """
         if not self._can_store:
             return
-        timeline = self._timeline
+        timeline = self.timeline
         lock, self._lock = self._lock or self._take_folder(), None
         self._can_store = timeline.step > 0  # Else a second attempt is of no use.
         with lock:
@@ -222,8 +230,8 @@ class Recorder:
         Example:
             print(recorder.summary())
         """
-        curves = self._timeline.curves()
-        return summarise(curves, [FIXED] * curves.tasks, self._timeline.diverged_at)
+        curves = self.timeline.curves()
+        return summarise(curves, [FIXED] * curves.tasks, self.timeline.diverged_at)
 
     def state_dict(self) -> State:
         """Return the recording so far, to save with your checkpoint.
@@ -235,7 +243,8 @@ class Recorder:
             torch.save({"model": model.state_dict(), "gap": recorder.state_dict()}, path)
         """
         self._check_open()
-        return self._timeline.state()
+        self.timeline.skipped.evaluate()  # The task may end here, and snapshots are not saved.
+        return self.timeline.state()
 
     def load_state_dict(self, state: State, test_data: Sequence[Any]) -> None:
         """Go on from a checkpoint, in a new recorder whose model has that checkpoint's weights.
@@ -251,14 +260,14 @@ class Recorder:
             recorder.load_state_dict(checkpoint["gap"], [first_test_data, second_test_data])
         """
         self._check_open()
-        if self._timeline.partial.starts:
+        if self.timeline.partial.starts:
             raise InputError("Only a new recorder can load a state.")
         check_state(state)
         tests = [self._settings.read(data, task) for task, data in enumerate(test_data)]
         fingerprints = [test.fingerprint for test in tests]
         if reason := why_unlike(state, self._settings.config["eval"], fingerprints):
             raise InputError(f"The saved recording cannot go on here: {reason}.")
-        self._timeline.resume(state, tests)
+        self.timeline.resume(state, tests)
         self._note_progress()
 
     def _take_folder(self) -> ExitStack:
@@ -284,7 +293,7 @@ class Recorder:
             raise InputError("This recorder is closed.")
 
     def _record(self) -> Record:
-        timeline = self._timeline
+        timeline = self.timeline
         device = next((t.device for t in tensors(self._model)), torch.device("cpu"))
         tests = zip(timeline.evaluator.tests, timeline.partial.starts, strict=True)
         return {
@@ -299,7 +308,7 @@ class Recorder:
 
     def _note_progress(self, error: str | None = None) -> None:
         """Write down what partial.csv does not show, as far as the disk allows."""
-        timeline = self._timeline
+        timeline = self.timeline
         with suppress(OSError):
             self._writer.mark_unfinished(
                 error, switches=timeline.partial.starts[1:], diverged_at=timeline.diverged_at
@@ -308,4 +317,4 @@ class Recorder:
     def _note_failure(self, error: BaseException) -> None:
         """Leave the curves and the cause in the folder."""
         self._note_progress(f"{type(error).__name__}: {error}")
-        self._timeline.partial.save()
+        self.timeline.partial.save()

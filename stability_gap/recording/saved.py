@@ -20,6 +20,7 @@ class State(TypedDict):
     starts: list[int]
     end: int | None  # Of the current task, if announced.
     rows: dict[Any, list[float | None]]  # By step, which JSON turns into text.
+    skipped: dict[Any, list[float | None]]  # The same for steps that count if the task ends soon.
     diverged_at: int | None
     wall_time_s: float
     evaluation_time_s: float

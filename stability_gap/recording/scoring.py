@@ -1,5 +1,7 @@
 """Turn a test set's predictions into one value, whatever the sizes of its batches."""
 
+import inspect
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +16,8 @@ from stability_gap.metrics.scores import ACCURACY, PERPLEXITY, SCORES, Score, as
 from stability_gap.recording.batches import IGNORED
 from stability_gap.recording.calling import FORWARD_ADVICE
 from stability_gap.recording.predictions import Prediction
+
+_NOT_IN_NAME = ("num_classes", "num_labels", "validate_args")
 
 
 class UnknownClass(InputError):
@@ -33,7 +37,7 @@ class Evaluation:
 def recordable(score: Any) -> Score:
     """Return the score that a user has named, described or given as a torchmetrics metric."""
     if _is_metric(score) and score.higher_is_better is not None:
-        return Score(type(score).__name__, higher_is_better=score.higher_is_better, function=score)
+        return Score(_metric_name(score), higher_is_better=score.higher_is_better, function=score)
     score = as_score(score)
     if (score.function is None) != (score in SCORES.values()):
         need = "needs a function" if score.function is None else "is built in: choose another name"
@@ -85,12 +89,12 @@ def _accuracy(predictions: Iterator[Prediction]) -> Evaluation:
 
 
 def _cross_entropy(predictions: Iterator[Prediction]) -> float:
-    total, count = 0.0, 0
+    total, count, are_probabilities = 0.0, 0, True
     for prediction in predictions:
         outputs, labels = _at_least_float32(prediction.outputs), prediction.labels
         count += prediction.count
         if outputs.ndim == 0:  # The model's own mean over this batch.
-            total += float(outputs) * prediction.count
+            total, are_probabilities = total + float(outputs) * prediction.count, False
             continue
         if not prediction.has_logits:
             raise _wrong_shape(prediction, "such logits")
@@ -99,24 +103,26 @@ def _cross_entropy(predictions: Iterator[Prediction]) -> float:
                 f"A test label is {largest}, but the model scores only the classes 0 to "
                 f"{outputs.shape[1] - 1}, so the loss is infinite."
             )
-        if _are_probabilities(outputs):
-            raise InputError(f"The model gives probabilities. {FORWARD_ADVICE} their logarithms.")
+        are_probabilities = are_probabilities and _are_probabilities(outputs)
         total += float(
             functional.cross_entropy(outputs, labels, reduction="none").cpu().double().sum()
         )
+    if are_probabilities and count > 2:  # A row or two of logits may look like them by chance.
+        raise InputError(f"The model gives probabilities. {FORWARD_ADVICE} their logarithms.")
     return total / count
 
 
 def _are_probabilities(outputs: Tensor) -> bool:
     some = outputs[:16]
-    return len(some) > 2 and bool((some >= 0).all() and ((some.sum(1) - 1).abs() < 0.01).all())
+    return bool((some >= 0).all() and ((some.sum(1) - 1).abs() < 0.01).all())
 
 
 def _wrong_shape(prediction: Prediction, wanted: str) -> InputError:
     return InputError(
         f"For labels of the shape {list(prediction.labels.shape)} the model gave "
-        f"{list(prediction.outputs.shape)}, not scores [examples, classes]. Labels must be class "
-        f"numbers, not one-hot rows. {FORWARD_ADVICE} {wanted}."
+        f"{list(prediction.outputs.shape)}, not scores [examples, classes]. Each label must be a "
+        "class number with one row of scores; one-hot rows and several labels per example need a "
+        f"Score of your own. {FORWARD_ADVICE} {wanted}."
     )
 
 
@@ -134,11 +140,26 @@ def _is_metric(function: Any) -> bool:
     return isinstance(function, nn.Module) and hasattr(function, "higher_is_better")
 
 
+def _metric_name(metric: Any) -> str:
+    """Name a metric by its class and the arguments that differ from their defaults."""
+    words = [type(metric).__name__]
+    for key, parameter in inspect.signature(type(metric).__init__).parameters.items():
+        value = getattr(metric, key, None)
+        is_plain = isinstance(value, int | float | str) and key not in _NOT_IN_NAME
+        if is_plain and value != parameter.default:
+            words += [key, str(value)]
+    return "_".join(words)
+
+
 def _compute_metric(template: Any, batches: Iterator[tuple[Tensor, Tensor]]) -> Any:
     metric = template.clone()  # The user's own may be counting for their training.
     metric.reset()
     for part in filter(_is_metric, metric.modules()):
         part.sync_on_compute = part._to_sync = False  # The other processes do not evaluate.
+    first = next(batches)
+    batches = itertools.chain([first], batches)
+    if first[0].ndim == 1:  # A binary metric guesses at each update whether it is given logits.
+        batches = iter([_joined(batches)])
     for outputs, labels in batches:
         if type(metric).__name__ == "Perplexity":  # It insists on [texts, tokens, classes].
             outputs, labels = outputs[None], labels[None]
@@ -152,19 +173,30 @@ def _apply(function: Any, batches: Iterator[tuple[Tensor, Tensor]]) -> Any:
     The mean of its numbers per batch would be wrong for an F1 score or a root mean square.
     """
     first = next(batches)
-    values = torch.as_tensor(function(*(part.clone() for part in first)))
-    if values.ndim and len(values) == len(first[1]):
-        parts = [values, *(torch.as_tensor(function(*batch)) for batch in batches)]
-        return torch.cat([part.flatten().cpu() for part in parts]).double().mean()
-    outputs, labels = zip(first, *batches, strict=True)
+    batches = itertools.chain([first], batches)
+    if not _is_per_row(function, *first):
+        return function(*_joined(batches))
+    parts = [torch.as_tensor(function(*batch)).flatten().cpu() for batch in batches]
+    return torch.cat(parts).double().mean()
+
+
+def _is_per_row(function: Any, outputs: Tensor, labels: Tensor) -> bool:
+    if (
+        outputs.ndim == 2 and len(outputs) == outputs.shape[1]
+    ):  # A value per class would look the same.
+        outputs, labels = torch.cat([outputs, outputs]), torch.cat([labels, labels])
+    return torch.as_tensor(function(outputs.clone(), labels.clone())).shape[:1] == (len(labels),)
+
+
+def _joined(batches: Iterator[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    outputs, labels = zip(*batches, strict=True)
     try:
-        joined = torch.cat(outputs), torch.cat(labels)
+        return torch.cat(outputs), torch.cat(labels)
     except RuntimeError as error:
         raise InputError(
             f"The batches' outputs cannot be joined for the score's function: {error} "
             "Let it return a value per example instead."
         ) from error
-    return function(*joined)
 
 
 def _number(score: Score, value: Any) -> float:

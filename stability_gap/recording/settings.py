@@ -34,6 +34,7 @@ class RecorderSettings:
 
     def __init__(
         self,
+        *,
         output_dir: str | os.PathLike[str],
         name: str,
         seed: int,

@@ -45,24 +45,34 @@ class SkippedSteps:
         else:
             self._kept[step] = self._evaluator.evaluate_all()
 
-    def evaluate(self) -> dict[int, list[Evaluation]]:
-        """Return the scores of the steps that are kept, and start afresh for the next task."""
+    @property
+    def evaluated(self) -> dict[int, list[Evaluation]]:
+        """The kept steps that have their scores already."""
+        return {step: kept for step, kept in self._kept.items() if not isinstance(kept, Snapshot)}
+
+    def restore(self, evaluated: dict[int, list[Evaluation]]) -> None:
+        self._kept = dict(evaluated)
+
+    def evaluate(self) -> None:
+        """Replace each snapshot by its scores."""
         if self._kept:
             self._check_control()
-        scores = {}
-        for step, kept in self._kept.items():
-            if not isinstance(kept, Snapshot):
-                scores[step] = kept
-            elif self._trusted:
+        for step, kept in list(self._kept.items()):
+            if isinstance(kept, Snapshot) and self._trusted:
                 with kept.restored():
-                    scores[step] = self._evaluator.evaluate_all()
-            else:
+                    self._kept[step] = self._evaluator.evaluate_all()
+            elif isinstance(kept, Snapshot):
+                self.forget(step)
                 message = (
                     f"Step {step} is left out of the curves: ACC and FORG take an earlier value "
                     "for it, or are undefined. With every=1, no step is left out."
                 )
-                warnings.warn(message, RunWarning, stacklevel=4)
-        self._kept, self._control = {}, None
+                warnings.warn(message, RunWarning, stacklevel=5)
+
+    def take(self) -> dict[int, list[Evaluation]]:
+        """Return the scores of the steps that are kept, and start afresh for the next task."""
+        self.evaluate()
+        scores, self._kept, self._control = self.evaluated, {}, None
         return scores
 
     def _check_control(self) -> None:

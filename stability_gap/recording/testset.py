@@ -17,7 +17,14 @@ from torch.utils.data import (
 )
 
 from stability_gap.errors import InputError
-from stability_gap.recording.batches import IGNORED, TOKENS, Batch, find_label_key, unpack
+from stability_gap.recording.batches import (
+    IGNORED,
+    LABEL_KEYS,
+    TOKENS,
+    Batch,
+    find_label_key,
+    unpack,
+)
 from stability_gap.utils.isolation import preserve_rng_state
 
 BATCH_SIZE = 1024
@@ -121,13 +128,30 @@ def _batches(
     return data
 
 
+def is_one_test_set(data: Any) -> bool:
+    """Say whether a list, a tuple or a dict is one test set, and not one for each task."""
+    if isinstance(data, Mapping):
+        return TOKENS in data or any(isinstance(v, Tensor | np.ndarray) for v in data.values())
+    if not isinstance(data, list | tuple):
+        return True
+    return bool(data) and (_are_arrays(data) or _is_example(data[0]))
+
+
+def _is_example(item: Any) -> bool:
+    if isinstance(item, tuple) and len(item) > 1 and isinstance(item[1], Tensor | int | np.number):
+        return not _holds_batch(item)
+    return isinstance(item, str) or (isinstance(item, Mapping) and not _holds_batch(item))
+
+
 def _are_arrays(pair: Any) -> bool:
     return all(isinstance(part, Tensor | np.ndarray) for part in pair)
 
 
 def _holds_batch(item: Any) -> bool:
+    """Say whether a list's item is a batch, and not a single example."""
     if isinstance(item, Mapping):
-        return np.ndim(item[find_label_key(item)]) > 0 and np.ndim(item.get(TOKENS, 0)) != 1
+        labels = next((item[key] for key in (*LABEL_KEYS, TOKENS) if key in item), 0)
+        return np.ndim(labels) > 0 and np.ndim(item.get(TOKENS, 0)) != 1
     return isinstance(item, list | tuple) and len(item) > 1 and np.ndim(item[1]) > 0
 
 

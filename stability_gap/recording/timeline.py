@@ -18,6 +18,7 @@ from stability_gap.recording.scoring import Evaluation
 from stability_gap.recording.settings import RecorderSettings
 from stability_gap.recording.skipped import SkippedSteps
 from stability_gap.recording.testset import TestSet
+from stability_gap.runs.store import without_nan
 
 
 class Timeline:
@@ -31,7 +32,7 @@ class Timeline:
         self.labels = LabelChecks()
         self.step = 0
         self.diverged_at: int | None = None
-        self._settings, self._skipped = settings, SkippedSteps(self.evaluator)
+        self._settings, self.skipped = settings, SkippedSteps(self.evaluator)
         self._end: int | None = None  # Of the current task, if it was announced.
         self._began = time.perf_counter()
 
@@ -59,15 +60,15 @@ class Timeline:
         """Count an update, and evaluate it now, or keep it in case it is among the task's last."""
         self.step += 1
         rule = self._settings.rule
-        self._skipped.forget(self.step - rule.final_steps)
+        self.skipped.forget(self.step - rule.final_steps)
         if rule.is_due(self.step, self.partial.starts[-1], self._end):
             self._add(self.step, self.evaluator.evaluate_all())
         elif self._end is None or self.step > self._end:
-            self._skipped.add(self.step)
+            self.skipped.add(self.step)
 
     def end_task(self) -> None:
         """Evaluate the task's last steps, as far as that is still to do."""
-        for step, evaluations in self._skipped.evaluate().items():
+        for step, evaluations in self.skipped.take().items():
             self._add(step, evaluations)
         if self.ends_early:
             self._add(self.step, self.evaluator.evaluate_all())
@@ -87,6 +88,10 @@ class Timeline:
             starts=list(self.partial.starts),
             end=self._end,
             rows=self.partial.rows,
+            skipped={
+                step: without_nan([evaluation.value for evaluation in evaluations])
+                for step, evaluations in self.skipped.evaluated.items()
+            },
             diverged_at=self.diverged_at,
             wall_time_s=self.seconds,
             evaluation_time_s=self.evaluator.seconds,
@@ -101,8 +106,13 @@ class Timeline:
         # The rows are shared with the recorder that made the state, which may have gone on.
         rows = ((int(step), row) for step, row in state["rows"].items())
         self.partial.rows = {step: row[: len(tests)] for step, row in rows if step <= self.step}
-        if self._end is None and tests and self.step not in self.partial.rows:
-            self._skipped.add(self.step)
+        skipped = {
+            int(step): [Evaluation(math.nan if value is None else value) for value in row]
+            for step, row in state["skipped"].items()
+        }
+        self.skipped.restore(skipped)
+        if self._end is None and tests and self.step not in {*self.partial.rows, *skipped}:
+            self.skipped.add(self.step)
 
     def _add(self, step: int, evaluations: list[Evaluation]) -> None:
         for task, evaluation in enumerate(evaluations):

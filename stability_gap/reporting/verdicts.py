@@ -95,8 +95,6 @@ def _text(verdict: Verdict, curves: Curves) -> str:
 def _finding(verdict: Verdict, curves: Curves) -> str:
     if verdict.kind == "broken":
         return "no verdict. Training diverged or the values break off before that task ends."
-    if math.isnan(verdict.threshold):
-        return "too few evaluations to tell whether there is a gap."
 
     score, digits = curves.score, decimals("depth", curves.score, curves.magnitude)
 
@@ -105,6 +103,9 @@ def _finding(verdict: Verdict, curves: Curves) -> str:
 
     fell, lower = ("fell", "lower") if score.higher_is_better else ("rose", "higher")
     change = f"Its {score.name} {fell} by {amount(verdict.depth)}"
+    if math.isnan(verdict.threshold):
+        unknown = "too few evaluations to tell whether there is a gap."
+        return f"{unknown} {change}, and its jitter is unknown." if verdict.depth > 0 else unknown
     change += f" (jitter and drift explain up to {verdict.threshold:.{digits}f})"
     if verdict.kind not in FALLS and verdict.depth <= 0:
         change = f"Its {score.name} was never {lower} than before"

@@ -18,7 +18,7 @@ from helpers import ROOT
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from stability_gap import InputError
+from stability_gap import InputError, RunWarning
 from stability_gap.integrations.transformers import GapCallback
 from stability_gap.runs import store
 
@@ -166,6 +166,38 @@ def test_a_checkpoint_without_curves_is_a_pretrained_model(tmp_path):
         make_trainer(tmp_path, gap(tmp_path, switches=[2])).train(str(tmp_path / "checkpoint-4"))
 
 
+def test_two_callbacks_keep_their_curves_apart(tmp_path):
+    def both(folder):
+        return [gap(folder, TESTS[name], name=name) for name in TESTS]
+
+    copies, whole, resumed = Copies(), both(tmp_path / "whole"), both(tmp_path / "resumed")
+    make_trainer(tmp_path, copies, *whole, save_strategy="steps", save_steps=6).train()
+    make_trainer(tmp_path, *resumed).train(str(tmp_path / "checkpoint-6"))
+    for name, callback in zip([*TESTS, *TESTS], whole + resumed, strict=True):
+        np.testing.assert_allclose(curves_of(callback).values[:, 0], copies.losses(name), 1e-5)
+    with pytest.raises(InputError, match="Give each a name"):
+        make_trainer(tmp_path, *(gap(tmp_path, data) for data in TESTS.values())).train()
+    with pytest.warns(RunWarning, match="baseline is at this checkpoint"):
+        renamed = gap(tmp_path / "renamed", TESTS["old"])
+        make_trainer(tmp_path, renamed).train(str(tmp_path / "checkpoint-6"))
+    with pytest.warns(RunWarning, match="will be replaced"):
+        make_trainer(tmp_path, *both(tmp_path / "whole")).train(str(tmp_path / "checkpoint-6"))
+
+
+ROWS = {"input_ids": torch.arange(2, 14).view(3, 4)}
+
+
+@pytest.mark.parametrize(
+    ("tests", "sizes"),
+    [(ROWS, [3, None]), (tuple(TESTS.values()), [7, 5]), ({"old": [ROWS] * 3}, [9, None])],
+)
+def test_one_test_set_is_told_from_several(tmp_path, tests, sizes):
+    make_trainer(tmp_path, callback := gap(tmp_path, tests), max_steps=1).train()
+    assert store.read_run(callback.folder).record["test_sizes"] == sizes
+    with pytest.raises(InputError, match="3 tasks, or the batches of one"):
+        gap(tmp_path, [ROWS] * 3)
+
+
 def test_each_call_of_a_trainer_may_be_a_task(tmp_path):
     callback, model = gap(tmp_path, switches="each_fit"), tiny_model()
     for steps in (3, 4):
@@ -231,6 +263,7 @@ def in_each_process(folder):
         trainer.add_callback(callback := gap(folder / name, switches=[4], log=trainer))
         trainer.train(checkpoint)
         assert weights(trainer) == weights(plain)
+        assert bool(callback.summary()) == trainer.is_world_process_zero()
         if trainer.is_world_process_zero():
             found = curves_of(callback).values
             np.testing.assert_allclose(found[:, 0], copies.losses("old"), 1e-5)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stability_gap import InputError, Score, gap_metrics, noise_floor, window_metrics
+from stability_gap import InputError, Score, gap_metrics, noise_floor, verdicts, window_metrics
 from stability_gap.metrics.definitions import LEVELS, VARIANTS
 
 # Level at 4 until the switch at step 10, a spike to 4.5, and then level at 4.1.
@@ -102,3 +102,12 @@ def test_a_switch_at_step_0_has_a_noise_floor():
 def test_bad_input_is_named(call, cause):
     with pytest.raises(InputError, match=cause):
         call()
+
+
+@pytest.mark.parametrize("rise", [np.exp(-(((np.arange(81) - 40) / 5) ** 2)), np.arange(81) > 55])
+def test_a_late_rise_after_a_switch_at_step_0_never_passes_for_jitter(rise):
+    noise = np.random.default_rng(0).normal(4, 0.002, (81, 2))
+    assert verdicts(noise, [0], score="loss")[0]["kind"] == "no gap"
+    (verdict,) = verdicts(noise + rise[:, None], [0], score="loss")
+    assert verdict["kind"] == "too few"
+    assert "rose by 1.00" in verdict["text"]

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from stability_gap import InputError, Recorder, RunWarning, Score, measure
+from stability_gap.recording.scoring import recordable
 from stability_gap.runs import store
 
 _rng = torch.Generator().manual_seed(0)
@@ -76,6 +77,24 @@ def test_the_users_metric_is_left_alone_and_gives_the_direction(tmp_path):
     assert (run.curves.values.tolist(), metric.compute()) == ([[1.5], [1.5]], 7)
 
 
+def test_metrics_with_other_arguments_are_other_scores():
+    kind = torchmetrics.classification.MulticlassAccuracy
+    names = [recordable(kind(num_classes=9, top_k=k)).name for k in (1, 5)]
+    assert names == ["MulticlassAccuracy", "MulticlassAccuracy_top_k_5"]
+
+
+def test_a_binary_metric_sees_all_logits_at_once(tmp_path):
+    data = torch.tensor([-2.0, 0.3]), torch.tensor([0, 1])
+    score = torchmetrics.classification.BinaryAccuracy()
+    assert first_value(tmp_path, data, score=score, batch_size=1) == 1
+
+
+@pytest.mark.parametrize("labels", [torch.tensor([156, 0]).byte(), torch.tensor([-100.0, 256])])
+def test_only_the_whole_number_minus_100_is_ignored(tmp_path, labels):
+    score = own(lambda outputs, labels: labels.float())
+    assert first_value(tmp_path, (X[:2], labels), score=score, batch_size=1) == 78
+
+
 def test_a_loss_under_autocast_is_summed_in_full_precision(tmp_path):
     model = nn.Linear(3, 3)
     with torch.autocast("cpu", torch.bfloat16):
@@ -99,6 +118,7 @@ class Named(nn.Module):
         lambda x, y: x,
         lambda x, y: {"loss": torch.tensor(9.0), "logits": x},
         lambda x, y: (x, torch.tensor(9.0)),
+        lambda x, y: (F.cross_entropy(x, y),),
         lambda x, y: {"loss": F.cross_entropy(x, y)},
     ],
 )
@@ -131,6 +151,12 @@ def test_dicts_go_in_and_come_out(tmp_path, data, wrap):
         ({"a": X, "y": Y, "target": Y}, {}, "Exactly one"),
         ({"input": X, "y": Y[1:]}, {}, "differ in length"),
         ([{"input": [1.0], "y": 0}, {"input": [1.0, 2.0], "y": 0}], {}, "collate_fn"),
+        ((X.softmax(1), Y), {"batch_size": 1}, "probabilities"),
+        (
+            (X[:21], Y[:21]),
+            {"score": own(lambda out, y: out.mean(0)), "batch_size": 3},
+            "one number",
+        ),
         (iter([X]), {}, "is a Tensor"),
         ((X, Y), {"forward": lambda model, x, task: (x, x)}, "logits cannot be told"),
         ((X, Y), {"score": own(lambda out, y: out.mean(0))}, "one number"),

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from stability_gap import InputError, Recorder
+from stability_gap import InputError, Recorder, Score
 
 _rng = torch.Generator().manual_seed(0)
 TEXTS = [torch.randint(3, 30, (length,), generator=_rng) for length in (9, 3, 5, 9, 2)]
@@ -60,6 +60,18 @@ FORMS = {
     "examples": ([{"input_ids": text.tolist()} for text in TEXTS], {"batch_size": 1}),
     "pairs": ((padded(TEXTS), padded(TEXTS, -100)), {}),
     "pairs moved by one": ((padded(TEXTS)[:, :-1], padded(TEXTS, -100)[:, 1:]), {}),
+    "moved by one, and then padded": (
+        (padded([text[:-1] for text in TEXTS]), padded([text[1:] for text in TEXTS], -100)),
+        {"batch_size": 1},
+    ),
+    "labels with another padding": (
+        {
+            "input_ids": padded(TEXTS),
+            "attention_mask": padded(TEXTS).sign(),
+            "labels": padded(TEXTS, 1),
+        },
+        {"forward": lambda model, inputs, task: model(**inputs).logits},
+    ),
     "a tokenizer's output": (
         [(hf.BatchEncoding({"input_ids": padded(TEXTS)}), padded(TEXTS, -100))],
         {},
@@ -124,3 +136,10 @@ def test_a_plain_model_takes_its_labels_as_they_are_given(score):
     for labels in (tokens, tokens.roll(-1, 1)):
         expected = F.cross_entropy(model(tokens).flatten(0, 1), labels.flatten()).item()
         assert score(model, (tokens, labels)) == pytest.approx(expected)
+
+
+def test_a_value_per_token_leaves_out_the_padding(score):
+    mask = padded(TEXTS).sign()
+    data = {"input": 2.0 * mask + 50, "attention_mask": mask, "labels": 55.0 * mask}
+    error = Score("error", higher_is_better=False, function=F.l1_loss)
+    assert score(nn.Identity(), data, error, batch_size=2) == 3

@@ -144,3 +144,17 @@ def test_another_recordings_state_is_refused(tmp_path, change, data, every, caus
     state = interrupted(tmp_path) | change
     with pytest.raises(InputError, match=cause):
         Recorder(clock(9), tmp_path, score=STEP, every=every).load_state_dict(state, data)
+
+
+def test_a_state_from_a_tasks_end_keeps_the_baseline(tmp_path):
+    model, options = clock(), {"score": STEP, "schedule": "near_switch"}
+    first = Recorder(model, tmp_path / "first", **options)
+    first.start_task(DATA)
+    advance(first, model, 99)
+    with Recorder(model, tmp_path, **options) as recorder:
+        recorder.load_state_dict(through_json(first.state_dict()), [DATA])
+        recorder.start_task(DATA)
+        advance(recorder, model, 1)
+    curves = store.read_run(recorder.folder).curves
+    assert curves.steps[-8:].tolist() == [92, *range(94, 101)]
+    assert_values_are_steps(curves)
