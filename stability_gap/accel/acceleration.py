@@ -12,6 +12,7 @@ from stability_gap.accel.sparse import SparsePerceptron
 from stability_gap.config.schema import Settings
 from stability_gap.data.examples import Task
 from stability_gap.methods.base import Method
+from stability_gap.utils.machine import cores
 
 
 class Acceleration:
@@ -22,7 +23,7 @@ class Acceleration:
         self.tasks = with_compiled_take(tasks, self.guard)
         self.engine = TunedEngine([task.test for task in self.tasks], self.guard)
         self.optimizer_calls = QuickOptimizerCalls(self.guard)
-        self.sparse_model = SparsePerceptron(model, self.guard)
+        self.sparse_model = SparsePerceptron(model, self.guard, _product_threads(settings, tasks))
         self._model, self._watch_model = model, settings.runs_user_code
         # Not inherited: a subclass may take second derivatives where its base takes none.
         self._trains_sparsely = vars(type(method)).get("first_order_only", False)
@@ -34,3 +35,9 @@ class Acceleration:
     def training_model(self) -> nn.Module:
         """Return the model that the method is to call."""
         return self.sparse_model if self._trains_sparsely and self.serves() else self._model
+
+
+def _product_threads(settings: Settings, tasks: Sequence[Task]) -> int:
+    """Let the other cores help with training where evaluation leaves them mostly idle."""
+    evaluated = (settings.eval.samples or len(tasks[0].test)) / settings.eval.every
+    return (settings.threads or cores()) if evaluated <= 2 * settings.scenario.batch_size else 1

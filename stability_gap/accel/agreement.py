@@ -66,7 +66,7 @@ def _training_agrees(model: nn.Module, sparse: nn.Module, examples: Examples) ->
 def _away_from_kinks(model: nn.Module, values: Tensor) -> Tensor:
     """Mark the images on which no unit is so near 0 that rounding decides its gradient."""
     smooth = torch.ones(len(values), dtype=torch.bool)
-    for layer in model.children():
+    for layer in (part for part in model.modules() if not isinstance(part, nn.Sequential)):
         if isinstance(layer, nn.ReLU):
             sizes = values.abs()
             smooth &= ~((sizes > 0) & (sizes < 1e-5 * sizes.mean())).any(1)

@@ -8,9 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from stability_gap.accel.guard import Guard
-from stability_gap.accel.kernels.int8 import Images, Network, Picks
+from stability_gap.accel.kernels.images import Images, Picks
+from stability_gap.accel.kernels.int8 import Network
 from stability_gap.data.examples import Examples, Rows
 from stability_gap.evaluation.reference import BATCH, ReferenceEngine
+from stability_gap.models.normalising import Normalise, split_normalising
+
+REGROUP_EVERY = 100_000  # Images. Regrouping the units takes as long as evaluating 1,000.
 
 
 class TunedEngine(ReferenceEngine):
@@ -25,8 +29,8 @@ class TunedEngine(ReferenceEngine):
         super().__init__(tests)
         self._guard = guard
         self._images: dict[Examples, Images] = {}
-        self._networks: WeakKeyDictionary[nn.Module, tuple[list[int], Network]]
-        self._networks = WeakKeyDictionary()
+        self._followers: WeakKeyDictionary[nn.Module, tuple[list[int], _Follower]]
+        self._followers = WeakKeyDictionary()
 
     def predict(self, model: nn.Module, picks: Sequence[Rows]) -> list[Tensor]:
         return [torch.from_numpy(part) for part in self._predict(model, picks)]
@@ -46,12 +50,15 @@ class TunedEngine(ReferenceEngine):
         return [part.numpy() for part in super().predict(model, picks)]
 
     def _predict_in_8_bits(self, model: nn.Module, picks: Sequence[Rows]) -> list[Rows]:
-        layers = [part for part in model.children() if isinstance(part, nn.Linear)]
-        if len(layers) < 2 or not (network := self._network(model, layers)).quantize():
+        network = split_normalising(model)[1]
+        layers = [part for part in network.children() if isinstance(part, nn.Linear)]
+        if len(layers) < 2:
             return [part.numpy() for part in super().predict(model, picks)]
         sets = [self._listed(task, layers[-1].out_features) for task in range(len(picks))]
-        picked = Picks(sets, picks)
-        classes, _ = network.verify(picked, *network.logits(picked))
+        picked, follower = Picks(sets, picks), self._follower(model, layers)
+        if not follower.update(picked):
+            return [part.numpy() for part in super().predict(model, picks)]
+        classes, _ = follower.network.verify(picked, *follower.network.logits(picked))
         parts = [classes[part] for part in picked.parts]
         if classes.min() >= 0:
             return parts
@@ -62,14 +69,12 @@ class TunedEngine(ReferenceEngine):
                 part[batch] = self.classes(model, task, picks[task][batch]).numpy()
         return parts
 
-    def _network(self, model: nn.Module, layers: Sequence[nn.Linear]) -> Network:
-        """Return the 8-bit network, which reads the model's memory while that stays in place."""
+    def _follower(self, model: nn.Module, layers: Sequence[nn.Linear]) -> "_Follower":
+        """Return the model's 8-bit network, which serves while its memory stays in place."""
         tensors = [layer.weight for layer in layers] + [layer.bias for layer in layers]
         places = [tensor.data_ptr() for tensor in tensors]
-        if (known := self._networks.get(model)) is None or known[0] != places:
-            arrays = [tensor.detach().numpy() for tensor in tensors]
-            network = Network(arrays[: len(layers)], arrays[len(layers) :])
-            known = self._networks[model] = places, network
+        if (known := self._followers.get(model)) is None or known[0] != places:
+            known = self._followers[model] = places, _Follower(layers, split_normalising(model)[0])
         return known[1]
 
     def _listed(self, task: int, classes: int) -> Images:
@@ -79,3 +84,28 @@ class TunedEngine(ReferenceEngine):
             allowed = np.ones(classes, bool) if test.outputs is None else test.outputs.numpy()
             self._images.setdefault(test, Images(test.pixels.numpy(), test.labels.numpy(), allowed))
         return self._images[test]
+
+
+class _Follower:
+    """Keep an 8-bit network up to date with a model's layers, whose memory it reads."""
+
+    def __init__(self, layers: Sequence[nn.Linear], normalise: Normalise | None) -> None:
+        weights = [layer.weight.detach() for layer in layers]
+        biases = [layer.bias.detach() for layer in layers]
+        self._normalise, self._first, self._until_regrouping = normalise, (weights[0], biases[0]), 0
+        if normalise:
+            weights[0], biases[0] = self._folded = weights[0].clone(), biases[0].clone()
+        self.network = Network([w.numpy() for w in weights], [b.numpy() for b in biases])
+
+    def update(self, picks: Picks) -> bool:
+        """Take in the weights as they are now. Return False if 8 bits cannot hold them."""
+        if self._normalise:
+            (weight, bias), (folded_weight, folded_bias) = self._first, self._folded
+            mean, spread = self._normalise.per_input(weight.shape[1])
+            torch.div(weight, spread, out=folded_weight)
+            torch.addmv(bias, folded_weight, mean, alpha=-1, out=folded_bias)
+        if self._until_regrouping <= 0:
+            self.network.regroup(picks)
+            self._until_regrouping = REGROUP_EVERY
+        self._until_regrouping -= picks.count
+        return self.network.quantize()

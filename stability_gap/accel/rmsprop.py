@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stability_gap.accel.guard import Guard
 from stability_gap.accel.kernels.library import call
+from stability_gap.accel.kernels.records import RMSPROP, TENSOR
 
 _OPTIONS = ("momentum", "centered", "weight_decay", "maximize", "capturable")
 
@@ -32,8 +33,8 @@ def quick_step(optimizer: torch.optim.RMSprop, guard: Guard) -> bool:
         rows.append((size, *(tensor.data_ptr() for tensor in tensors)))
     alpha, eps = group["alpha"], group["eps"]
     floor = (eps * 2.0**-26) ** 2  # Its root vanishes beside eps.
-    numbers = np.array([alpha, 1 - alpha, floor, eps, group["lr"]], np.float32)
-    given = np.array(rows, np.int64), len(rows), numbers
+    settings = np.array((alpha, 1 - alpha, floor, eps, group["lr"]), RMSPROP)
+    given = np.array(rows, TENSOR), len(rows), settings
     roots = torch.empty(sum(size for size, *_ in rows), dtype=torch.float32, device="cpu")
     averaged = False
     with guard.catching():

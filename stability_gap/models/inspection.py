@@ -6,7 +6,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.nn.utils import parametrize
 
+from stability_gap.models.normalising import Normalise, split_normalising
 from stability_gap.models.perceptron import linear_layers
+from stability_gap.utils.isolation import tensors
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -32,17 +34,23 @@ def customisation(model: nn.Module) -> str | None:
 
 
 def not_a_plain_perceptron(model: nn.Module) -> str | None:
-    """Say why the model may compute anything else than a float32 `mlp` does, or return None."""
+    """Say why the model may compute anything else than a float32 `mlp` does, or return None.
+
+    It may have the layer of `normalise=true` in front.
+    """
     if reason := customisation(model):
         return reason
-    layers = linear_layers(model)
+    normalise, network = split_normalising(model)
+    layers = linear_layers(network)
     if layers is None:
         return "the model is not a plain ReLU perceptron"
     own = [id(tensor) for layer in layers for tensor in (layer.weight, layer.bias)]
-    if list(map(id, model.parameters())) != own or any(True for _ in model.buffers()):
+    own += [id(normalise.mean), id(normalise.spread)] if normalise else []
+    if list(map(id, tensors(model))) != own:
         return "the model has tensors beside its weights and biases"
     forwards = (type(module).forward for module in model.modules())
-    if any(not f.__globals__["__name__"].startswith("torch.nn.") for f in forwards):
+    homes = "torch.nn.", Normalise.__module__
+    if any(not f.__globals__["__name__"].startswith(homes) for f in forwards):
         return "the classes of the model's layers are patched"
     return None
 

@@ -25,3 +25,18 @@ class Normalise(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return (inputs - self.mean) / self.spread
+
+    def per_input(self, size: int) -> tuple[Tensor, Tensor]:
+        """Return the mean and the spread for each of a flattened image's `size` values."""
+        mean, spread = (
+            part.reshape(-1, 1).expand(-1, size // part.numel()).flatten()
+            for part in (self.mean, self.spread)
+        )
+        return mean, spread
+
+
+def split_normalising(model: nn.Module) -> tuple[Normalise | None, nn.Module]:
+    """Return the layer that `normalise=true` has put in front, if any, and the network behind."""
+    if type(model) is nn.Sequential and len(model) == 2 and type(model[0]) is Normalise:
+        return model[0], model[1]
+    return None, model

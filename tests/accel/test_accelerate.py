@@ -36,10 +36,12 @@ def assert_like_plain_pytorch(run, *overrides):
 
 
 @pytest.mark.parametrize("method", ["joint", "replay", "agem", "lwf"])
-def test_a_served_run_is_the_plain_one_up_to_rounding(method):
-    run = small(*TWO, f"method={method}").prepare()
+@pytest.mark.parametrize("normalise", [False, True])
+def test_a_served_run_is_the_plain_one_up_to_rounding(method, normalise):
+    given = *TWO, f"method={method}", f"normalise={normalise}"
+    run = small(*given).prepare()
     assert isinstance(run.training_model(), sparse.SparsePerceptron)
-    result = assert_like_plain_pytorch(run, *TWO, f"method={method}")
+    result = assert_like_plain_pytorch(run, *given)
     assert (result.record["engine"], result.record["fallback"]) == ("tuned", None)
 
 
@@ -90,6 +92,23 @@ def test_the_same_perceptron_unaltered_is_served():
 def test_a_fallback_is_announced(call, override, reason):
     out = call(train.main, *SMALL, *override.split()).out
     assert "engine: reference (fell back, as " in out and reason in out
+
+
+@pytest.mark.parametrize(("mean", "spread"), [(0.9, 0.1), (0.5, 1)])
+def test_a_channel_that_hardly_varies_is_normalised_by_pytorch(mean, spread):
+    run = small("normalise=true").prepare()
+    assert support.unsupported_reason(run.model, run.tasks) is None
+    run.model[0].mean.fill_(mean)
+    run.model[0].spread.fill_(spread)
+    assert "hardly varies" in support.unsupported_reason(run.model, run.tasks)
+
+
+def test_a_normalising_layer_that_is_hooked_or_patched_is_not_served(monkeypatch):
+    run = small("normalise=true").prepare()
+    with run.model[0].register_forward_hook(lambda *given: None):
+        assert "hooks" in support.unsupported_reason(run.model, run.tasks)
+    monkeypatch.setattr(type(run.model[0]), "forward", lambda self, inputs: inputs)
+    assert "patched" in support.unsupported_reason(run.model, run.tasks)
 
 
 def test_global_hooks_patched_classes_and_other_cpus_are_not_served(monkeypatch):

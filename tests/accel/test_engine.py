@@ -8,6 +8,7 @@ import torch
 from helpers import KERNELS_EXPECTED, TINY, experiment, trained
 
 from stability_gap.evaluation.reference import ReferenceEngine
+from stability_gap.models.normalising import Normalise
 
 if not KERNELS_EXPECTED:
     pytest.skip("the kernels need an x86 CPU with AVX2", allow_module_level=True)
@@ -62,6 +63,20 @@ def test_tuned_engine_predicts_as_the_reference_does(fitted, change):
     assert differences(fitted[0].engine, model) == 0
 
 
+@pytest.mark.parametrize("change", ["trained", "one NaN weight", "two classes a rounding apart"])
+def test_a_normalised_model_predicts_as_the_reference_does(fitted, change):
+    """Each row of pixels is a channel, with numbers that change between two evaluations."""
+    engine, network = fitted[0].engine, copy.deepcopy(fitted[0].model)
+    model = torch.nn.Sequential(Normalise(engine.tests[0][:100]), network)
+    with torch.no_grad():
+        CHANGES[change](network)
+    assert differences(engine, model) == 0
+    model[0].mean = torch.linspace(0, 0.3, 28).view(28, 1)
+    model[0].spread = torch.linspace(1, 0.2, 28).view(28, 1)
+    assert differences(engine, model) == 0
+    assert fitted[0].fallback is None
+
+
 def test_tuned_engine_on_untrained_weights(fitted):
     assert differences(fitted[0].engine, fitted[1]) == 0
 
@@ -109,6 +124,7 @@ def test_the_engine_follows_weights_that_change_in_place_or_move(fitted):
         ("optimizer=adam", "model=mlp3", "model.hidden=[100,90,17]"),
         ("optimizer=rmsprop", "model.hidden=[7]"),
         ("optimizer.lr=1e6",),
+        ("optimizer=adam", "normalise=true"),
     ],
 )
 def test_both_engines_give_the_same_curves(settings):

@@ -11,7 +11,8 @@ from stability_gap.data import embedded_mnist
 if not KERNELS_EXPECTED:
     pytest.skip("the kernels need an x86 CPU with AVX2", allow_module_level=True)
 
-from stability_gap.accel.kernels.int8 import Images, Network, Picks
+from stability_gap.accel.kernels.images import Images, Picks
+from stability_gap.accel.kernels.int8 import Network
 
 COUNT = 3000
 COLUMNS = np.arange(784) % 28

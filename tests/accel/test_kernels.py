@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 if not KERNELS_EXPECTED:
     pytest.skip("the kernels need an x86 CPU with AVX2", allow_module_level=True)
 
-from stability_gap.accel.kernels import int8
+from stability_gap.accel.kernels import MAX_INPUTS, int8
+from stability_gap.accel.kernels.images import Images, Picks, quantize_images
 from stability_gap.accel.kernels.product import sparse_product
-from stability_gap.accel.kernels.shapes import MAX_INPUTS
 
 sizes = st.integers(1, 200)
 
@@ -33,9 +33,10 @@ def test_sparse_product_is_the_product(rows, inner, columns, transposed, density
 def prepared(pixels, weights, biases, allowed=None):
     network, count = int8.Network(weights, biases), len(pixels)
     allowed = np.ones(len(biases[-1]), bool) if allowed is None else allowed
+    picks = Picks([Images(pixels, np.arange(count) % 23, allowed)], [np.arange(count)])
+    network.regroup(picks)
     assert network.quantize()
-    images = int8.Images(pixels, np.arange(count) % 23, allowed)
-    return network, int8.Picks([images], [np.arange(count)])
+    return network, picks
 
 
 def hidden_outputs(pixels, *weights):
@@ -68,6 +69,21 @@ def test_equal_pixels_keep_their_sum(background):
     # The equal weights round alike, by up to half of one of their 19 levels.
     expected = 100 * background / 255
     assert abs(out.mean() - expected) < 0.15 + expected / 38
+
+
+def test_images_for_16_bit_sums_are_short_enough_and_flat_ones_unbiased():
+    """Whatever this CPU's sums are."""
+    rng = np.random.default_rng(0)
+    pixels = np.full((400, 784), 24, "u1")
+    pixels[:, :100] = 255
+    pixels[200:] = rng.integers(256, size=(200, 784)) * (rng.random((200, 784)) < 0.05)
+    levels, scales, errors = quantize_images(pixels, 160, rng)
+    off = levels - pixels * scales[:, None]
+    assert np.linalg.norm(levels.astype(float), axis=1).max() <= 160
+    np.testing.assert_allclose(errors, (off**2).sum(1), rtol=1e-4)
+    # The mean of 136,800 draws has a standard error under 0.0014.
+    assert abs(off[:200, 100:].mean()) < 0.005 < np.abs(off[:200, 100:]).min()
+    assert np.abs(off[200:]).max() <= 0.5
 
 
 def random_network(widths, count, density):
@@ -117,13 +133,16 @@ def test_a_network_of_any_shape_picks_the_allowed_top_class(widths, count, densi
 
 @pytest.mark.parametrize(("features", "outputs"), [(784, 400), (137, 101)])
 def test_the_error_of_independent_roundings_is_as_large_as_estimated(features, outputs):
-    stream = np.random.default_rng(0)
-    pixels = stream.integers(1, 256, size=(300, features)).astype("u1")
-    weight = stream.normal(size=(outputs, features)).astype("f")
-    out, error = hidden_outputs(pixels, weight)
-    exact = pixels / 255 @ weight.T
-    total = np.linalg.norm(out - exact.clip(min=0), axis=1) / np.sqrt((exact > 0).mean(1))
-    assert 0.8 < (total / error).mean() < 1.05  # Inputs are a little shorter than they may be.
+    """All images meet the same errors of the weights, so it takes many layers to average those."""
+    stream, ratios = np.random.default_rng(0), []
+    for _ in range(30):
+        pixels = stream.integers(1, 256, size=(10, features)).astype("u1")
+        weight = stream.normal(size=(outputs, features)).astype("f")
+        out, error = hidden_outputs(pixels, weight)
+        exact = pixels / 255 @ weight.T
+        total = np.linalg.norm(out - exact.clip(min=0), axis=1) / np.sqrt((exact > 0).mean(1))
+        ratios.append(total / error)
+    assert 0.8 < np.mean(ratios) < 1.05  # The estimate also allows for float32's own rounding.
 
 
 def test_what_would_reach_outside_the_arrays_is_refused():
@@ -131,10 +150,13 @@ def test_what_would_reach_outside_the_arrays_is_refused():
     network, picks = prepared(pixels, weights, biases)
     for row in (-1, 7):
         with pytest.raises(IndexError):
-            int8.Picks(picks.sets, [np.array([row])])
+            Picks(picks.sets, [np.array([row])])
     with pytest.raises(ValueError, match="do not fit"):
         network.logits(prepared(*random_network([6, 4, 3], 7, 1)[:3])[1])
     with pytest.raises(ValueError, match="not the logits"):
         network.verify(picks, *(part[1:] for part in network.logits(picks)))
+    network.regroup(picks)
+    with pytest.raises(ValueError, match="not quantized"):
+        network.logits(picks)
     with pytest.raises(ValueError, match="fit each other"):
         int8.Network(weights[::-1], biases[::-1])

@@ -8,7 +8,7 @@ from helpers import KERNELS_EXPECTED
 if not KERNELS_EXPECTED:
     pytest.skip("the kernels need an x86 CPU with AVX2", allow_module_level=True)
 
-from stability_gap.accel.kernels import library
+from stability_gap.accel.kernels import cpu, library
 
 SHOW_FALLBACK = """
 import stability_gap, json
@@ -37,6 +37,13 @@ def test_a_cpu_without_avx2_is_recognised(monkeypatch):
     assert library.has_avx2()
     monkeypatch.setenv("NUMBA_CPU_FEATURES", "+sse4.2,-avx2")
     assert not library.has_avx2()
+
+
+def test_numbas_variables_take_instructions_away_and_never_add_any(monkeypatch):
+    before = library.cache_files()
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", "+avx2,+fma,-avx512f,+imagined")
+    assert library.has_avx2() and not cpu.has("avx512f") and not cpu.has("imagined")
+    assert library.cache_files() != before
 
 
 def test_another_numba_has_another_cache(monkeypatch):

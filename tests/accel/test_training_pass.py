@@ -1,18 +1,21 @@
 """The sparse pass, the quick optimizer calls and the compiled images, against plain PyTorch."""
 
 import copy
+import threading
 
 import pytest
 import torch
 from helpers import KERNELS_EXPECTED, mnist
 
+from stability_gap.data import Examples
 from stability_gap.models import mlp
+from stability_gap.models.normalising import Normalise
 from stability_gap.scenarios import rotated
 
 if not KERNELS_EXPECTED:
     pytest.skip("the kernels need an x86 CPU with AVX2", allow_module_level=True)
 
-from stability_gap.accel import optimizers
+from stability_gap.accel import optimizers, sparse
 from stability_gap.accel.examples import with_compiled_take
 from stability_gap.accel.guard import Guard
 from stability_gap.accel.rmsprop import quick_step
@@ -20,16 +23,36 @@ from stability_gap.accel.sparse import SparsePerceptron
 
 
 @pytest.mark.parametrize("hidden", [[400, 400], [97, 20, 131, 80], []])
-def test_sparse_training_pass_has_autograds_gradients(hidden):
+@pytest.mark.parametrize("channels", [None, 1, 4])
+def test_sparse_training_pass_has_autograds_gradients(hidden, channels):
     torch.manual_seed(0)
-    model = mlp((1, 28, 28), 10, hidden)
+    model, shape = mlp((1, 28, 28), 10, hidden), (channels or 1, 784 // (channels or 1))
+    if channels:
+        pixels = torch.rand(50, *shape) * torch.arange(1, channels + 1)[:, None]
+        examples = Examples(pixels.flatten(1), torch.zeros(50), shape)
+        model = torch.nn.Sequential(Normalise(examples), model)
     exact, guard = copy.deepcopy(model).double(), Guard(model)
-    inputs, labels = torch.randn(37, 1, 28, 28).relu(), torch.randint(10, (37,))
+    inputs, labels = torch.randn(37, *shape).relu(), torch.randint(10, (37,))
     for logits in (SparsePerceptron(model, guard)(inputs), exact(inputs.double())):
         torch.nn.functional.cross_entropy(logits, labels).backward()
     for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
         assert (ours.grad - theirs.grad).norm() < 1e-5 * theirs.grad.norm()
     assert guard.active
+
+
+def test_threads_that_share_the_products_change_no_bit(monkeypatch):
+    def watched(*given):
+        threads.add(threading.get_ident())
+        real(*given)
+
+    threads, real, results = set(), sparse.sparse_product, []
+    monkeypatch.setattr(sparse, "sparse_product", watched)
+    model, inputs = mlp((784,), 10, [400, 400]), torch.randn(301, 784).relu()
+    for count in (1, 3):
+        logits = SparsePerceptron(model, Guard(model), count)(inputs)
+        results.append([logits, *torch.autograd.grad(logits.square().sum(), model.parameters())])
+        assert (len(threads) > 1) == (count > 1)
+    assert all(map(torch.equal, *results))
 
 
 def test_the_sparse_pass_refuses_second_derivatives():

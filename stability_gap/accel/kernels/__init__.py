@@ -1,1 +1,8 @@
-"""Compiled AVX2 kernels, and the Python that checks their arguments and owns their memory."""
+"""Compiled x86 kernels, and the Python that checks their arguments and owns their memory.
+
+To learn what a kernel computes, read specification.py. source/ says how.
+"""
+
+MAX_INPUTS = (
+    2048  # Of a layer. It is here since the modules need llvmlite, which not all CPUs have.
+)

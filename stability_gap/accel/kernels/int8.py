@@ -1,55 +1,40 @@
-"""A perceptron whose hidden layers run in 8 bits and skip zero inputs.
+"""A perceptron whose hidden layers run in 8 bits and skip groups of zero inputs.
 
-Each row of weights and each input is quantized at a scale of its own, which bounds its Euclidean
-length. Inputs are never negative, so by Cauchy-Schwarz no sum can overflow 16 bits if the positive
-and the negative weights each keep to that bound. An estimate of the rounding noise comes back with
-the logits. It holds for independent errors, so images with flat areas are dithered.
+Each row of weights and each input is quantized at a scale of its own. Where sums have only 16 bits,
+that also bounds its Euclidean length. Inputs are never negative, so by Cauchy-Schwarz no sum can
+overflow if the positive and the negative weights each keep to that bound. An estimate of the
+rounding noise comes back with the logits.
 
 Example:
     network = Network(weights, biases)
     picks = Picks([Images(pixels, labels, allowed)], [rows])
+    network.regroup(picks)
     if network.quantize():
         classes, recomputed = network.verify(picks, *network.logits(picks))
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from stability_gap.accel.kernels import library
-from stability_gap.accel.kernels.library import Array, address, aligned, call
-from stability_gap.accel.kernels.product import workspace
+from stability_gap.accel.kernels import MAX_INPUTS
+from stability_gap.accel.kernels.grouping import group_inputs
+from stability_gap.accel.kernels.images import Picks
+from stability_gap.accel.kernels.library import Array, aligned, call
+from stability_gap.accel.kernels.product import sparse_product, workspace
+from stability_gap.accel.kernels.records import INPUTS, LAYER, MATRIX, NETWORK, Records
 from stability_gap.accel.kernels.shapes import (
     CHUNK,
     CLASSES,
     CLOSE,
-    GROUPS,
-    LAYER_FLOATS,
-    MAX_INPUTS,
-    NARROW,
-    ROW_STEP,
-    VECTOR,
-    WIDE,
+    GROUP,
+    LANES,
+    WIDTH,
+    padded,
 )
 
-# Row m has the set bits of m as rows of a list, and as places among a first and a second 8 bytes.
-SET_BITS = aligned(256 * 64, np.uint8).reshape(256, 64)
-SET_BITS[:, :16] = (library.SET_BITS * ROW_STEP).astype(np.uint16).view(np.uint8)
-SET_BITS[:, 16:] = np.tile(library.SET_BITS, 6) + np.repeat([0, 8, 0], 16)
-
-
-def _padded(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
-def _panels(units: int) -> tuple[int, int]:
-    """How many wide panels hold a layer's units, and the units with their padding."""
-    wide = -(-units // (WIDE + NARROW))
-    return wide, max(wide * WIDE, _padded(units, NARROW))
-
-
-def _table(*rows: Sequence[int | Array]) -> Array:
-    return np.array([[x if isinstance(x, int) else address(x) for x in row] for row in rows], "i8")
+GROUPING_SAMPLE = 256  # Images that decide which units form a group.
 
 
 def _zeros(count: int, kind: type = np.float32) -> Array:
@@ -58,48 +43,38 @@ def _zeros(count: int, kind: type = np.float32) -> Array:
     return memory
 
 
-class Images:
-    """A set of images, quantized once for all evaluations.
-
-    Args:
-        pixels: Bytes [images, pixels].
-        labels: One per image. They only decide the order of the work.
-        allowed: For each class, whether it may be predicted.
-    """
-
-    def __init__(self, pixels: Array, labels: Array, allowed: Array) -> None:
-        pixels, labels = np.ascontiguousarray(pixels, "u1"), np.ascontiguousarray(labels, "i8")
-        (self.count, self.size), self.classes = pixels.shape, len(allowed)
-        if self.size > MAX_INPUTS or labels.shape != (self.count,):
-            raise ValueError("the images are too large, or not as many as the labels")
-        # At worst no pixel finds a partner. Pages that stay unused take no memory.
-        self._lists = np.empty(5 * (np.count_nonzero(pixels) + self.count + 1), np.uint8)
-        entries = np.empty((self.count, 3), np.int64)
-        steps, errors = np.empty((2, self.count), np.float32)
-        work = np.empty(257 + self.size, np.int32)
-        call("list_images", pixels, *pixels.shape, work, self._lists, entries, steps, errors)
-        barred = np.where(allowed, 0, -np.inf).astype(np.float32)
-        self._parts = pixels, labels, entries, steps, errors, barred
-        self.record = _table(self._parts)[0].tolist()
+def _layer(weight: Array, bias: Array, is_last: bool) -> dict[str, Any]:
+    units, inputs = weight.shape
+    places = padded(units, CLASSES if is_last else WIDTH)
+    given = {"inputs": inputs, "units": units, "places": places, "weight": weight, "bias": bias}
+    if is_last:
+        return given | {"panels": _zeros(places * padded(inputs, WIDTH)), "gains": _zeros(inputs)}
+    return given | {
+        "order": np.arange(places, dtype=np.int32),
+        "levels": _zeros(padded(inputs, GROUP) * places, np.int8),
+        "panels": _zeros(padded(inputs, GROUP) * places, np.int8),
+        "steps": _zeros(places),
+        "shifts": _zeros(places),
+        "gains": _zeros(inputs),
+    }
 
 
-class Picks:
-    """The images of one evaluation, end to end.
-
-    Args:
-        sets: The sets to pick from.
-        rows: For each set, the numbers of its picked images.
-    """
-
-    def __init__(self, sets: Sequence[Images], rows: Sequence[Array]) -> None:
-        self.sets, self.count = sets, sum(map(len, rows))
-        self.records = np.array([images.record for images in sets], np.int64)
-        self.pairs, self.parts, start = np.empty((self.count, 2), np.int64), [], 0
-        for number, (images, part) in enumerate(zip(sets, rows, strict=True)):
-            if part.astype(np.int64, copy=False).view(np.uint64).max() >= images.count:
-                raise IndexError("no such image")
-            self.parts.append(place := slice(start, start := start + len(part)))
-            self.pairs[place, 0], self.pairs[place, 1] = number, part
+def _work(widest: int, largest: int) -> dict[str, Any]:
+    """Allocate for layers of up to `widest` inputs or places, and `largest` quantized weights."""
+    return {
+        "transposed": aligned(largest, np.int8),
+        "inputs": np.zeros(CHUNK, INPUTS),
+        "lists": aligned(2 * CHUNK * (widest // GROUP + LANES), np.int32),
+        "variances": aligned(CHUNK),
+        "sums": aligned(CHUNK * widest, np.int32),
+        "outputs": aligned(widest),
+        "levels": aligned(widest + GROUP * LANES, np.uint8),
+        "close": np.empty(CLOSE, np.int64),
+        "activations": aligned(CLOSE * widest),
+        "next_activations": aligned(CLOSE * widest),
+        "matrices": np.empty(3, MATRIX),
+        "product_work": workspace(CLOSE, widest),
+    }
 
 
 class Network:
@@ -118,50 +93,39 @@ class Network:
             raise ValueError("expected contiguous float32 layers that fit each other")
         if max(widths[:-1]) > MAX_INPUTS:
             raise ValueError("the layers are too wide")
-        self._size, self._classes, self._hidden = widths[0], widths[-1], len(weights) - 1
-        self._floats, self._layers = np.zeros((len(weights), LAYER_FLOATS), np.float32), []
-        for number, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
-            (units, inputs), (wide, padded) = weight.shape, _panels(len(weight))
-            rows = _padded(inputs + 1, VECTOR)
-            size = rows * (wide * WIDE + (padded - wide * WIDE) // NARROW * VECTOR)
-            if number == self._hidden:
-                size = 2 * (padded := _padded(units, CLASSES)) * _panels(inputs)[1]
-            quantized = _zeros(size, np.int8), _zeros(padded, np.int16), _zeros(padded, np.int16)
-            given_and_quantized = weight, bias, *quantized, _zeros(inputs), self._floats[number]
-            self._layers.append((inputs, units, padded, rows, wide, *given_and_quantized))
-        widest = max(widths[0], padded, *(_panels(width)[1] for width in widths[1:-1]))
-        self._packing = aligned(VECTOR * widest, np.int8), aligned(widest)
-        self._screening = (
-            aligned(CHUNK * widest, np.int16),
-            np.empty(CHUNK * (3 * widest + 32), np.uint8),
-            np.zeros((CHUNK + 2, 3), np.int64),
-            *np.empty((2, CHUNK), np.float32),
-            aligned(widest + 16, np.int16),
-        )
-        self._verifying = (
-            *aligned(2 * CLOSE * widest).reshape(2, -1),
-            np.empty(9, np.int64),
-            *workspace(CLOSE, widest),
-            *np.empty((2, CLOSE), np.int64),
-        )
-        self._padded_classes, self._records = padded, _table(*self._layers)
-        self._screening_table = _table(self._screening)
-        self._verifying_table = _table(self._verifying)
+        self._size, self._classes = widths[0], widths[-1]
+        hidden = [_layer(*pair, False) for pair in zip(weights[:-1], biases[:-1], strict=True)]
+        self.layers = Records(LAYER, *hidden, _layer(weights[-1], biases[-1], True))
+        widest = max(widths[0], *(layer["places"] for layer in self.layers.rows))
+        work = _work(widest, max(layer["levels"].size for layer in hidden))
+        self._record = Records(NETWORK, {"layers": self.layers, "hidden": len(hidden), **work})
+        self._quantized = False
+
+    def regroup(self, picks: Picks) -> None:
+        """Group the units by how they respond to these images now. That changes only the speed."""
+        self._check(picks)
+        self._quantized = False
+        values = picks.pixels(picks.count // GROUPING_SAMPLE + 1) / np.float32(255)
+        for layer in self.layers.rows[:-2]:  # The last layer is dense, and needs no groups.
+            inputs, values = values, np.empty((len(values), layer["units"]), np.float32)
+            sparse_product(inputs, layer["weight"].T, values, layer["bias"])
+            order = group_inputs(values > 0)
+            layer["order"][: len(order)] = order
 
     def quantize(self) -> bool:
         """Quantize the weights as they are now. Return False if any is not finite or too large."""
-        call("pack_weights", self._records, self._hidden, *self._packing)
-        return bool(np.isfinite(self._floats).all())
+        call("quantize", self._record.array)
+        layers, self._quantized = self.layers.array, True
+        return bool(np.isfinite([layers["noise"], layers["mean_gain"]]).all())
 
     def logits(self, picks: Picks) -> tuple[Array, Array]:
         """Return approximate logits, padded, and the standard error of a difference of two."""
         self._check(picks)
-        logits = np.empty((picks.count, self._padded_classes), np.float32)
+        if not self._quantized:
+            raise ValueError("the weights are not quantized in their present groups")
+        logits = np.empty((picks.count, padded(self._classes, CLASSES)), np.float32)
         errors = np.empty(picks.count, np.float32)
-        order = np.empty(picks.count + GROUPS * len(picks.sets) + 1, np.int64)
-        images = picks.records, len(picks.sets), picks.pairs, picks.count
-        work = SET_BITS, self._screening_table, order
-        call("network", self._records, self._hidden, *images, *work, logits, errors)
+        call("approximate", self._record.array, picks.record.array, logits, errors)
         return logits, errors
 
     def verify(self, picks: Picks, logits: Array, errors: Array) -> tuple[Array, Array]:
@@ -173,12 +137,12 @@ class Network:
         """
         self._check(picks)
         logits, errors = np.ascontiguousarray(logits, "f"), np.ascontiguousarray(errors, "f")
-        if (logits.shape, errors.shape) != ((picks.count, self._padded_classes), (picks.count,)):
+        expected = (picks.count, padded(self._classes, CLASSES)), (picks.count,)
+        if (logits.shape, errors.shape) != expected:
             raise ValueError("these are not the logits of these images")
         classes, exact = np.empty(picks.count, np.int64), np.zeros(picks.count, bool)
-        given = self._records, self._hidden, picks.records, picks.pairs, picks.count
-        work = library.SET_BITS, self._verifying_table
-        call("verify", *given, *work, logits, errors, np.empty_like(errors), classes, exact)
+        given = self._record.array, picks.record.array, logits, errors
+        call("verify", *given, np.empty_like(errors), classes, exact)
         return classes, exact
 
     def _check(self, picks: Picks) -> None:

@@ -21,6 +21,8 @@ import llvmlite
 import numpy as np
 from llvmlite import binding
 
+from stability_gap.accel.kernels import cpu
+from stability_gap.accel.kernels.shapes import LANES, VNNI
 from stability_gap.utils.files import write_atomically
 
 Array = np.ndarray[Any, Any]
@@ -29,40 +31,26 @@ _HARMLESS = ("NUMBA_CACHE_DIR", "NUMBA_NUM_THREADS")  # To the code. joblib sets
 _alive: list[object] = []  # The engine owns the code that the functions point to.
 _SPARE = np.zeros(2, np.int64)
 _SPARE_AT = _SPARE.ctypes.data
-# Row m lists the set bits of m.
-SET_BITS = np.array(
-    [([bit for bit in range(8) if mask >> bit & 1] + [0] * 8)[:8] for mask in range(256)], np.int32
-)
-
-
-def _features() -> str:
-    """Return the CPU's features as Numba will see them."""
-    if "NUMBA_CPU_FEATURES" in os.environ:
-        return os.environ["NUMBA_CPU_FEATURES"]
-    if os.environ.get("NUMBA_CPU_NAME", "").lower() == "generic":
-        return ""
-    return binding.get_host_cpu_features().flatten()
 
 
 def has_avx2() -> bool:
-    both = _features(), binding.get_host_cpu_features().flatten()
-    return all({"+avx2", "+fma"} <= set(features.split(",")) for features in both)
+    return cpu.has("avx2", "fma")
 
 
 def target_machine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_triple(binding.get_process_triple())
-    return target.create_target_machine(binding.get_host_cpu_name(), _features(), 3, jit=True)
+    return target.create_target_machine(cpu.name(), cpu.features(), 3, jit=True)
 
 
 def cache_files() -> list[Path]:
     """Return where the code for these sources, compilers and CPU may lie, the best place first."""
     options = {k: v for k, v in os.environ.items() if k.startswith("NUMBA_") and k not in _HARMLESS}
     compilers = version("numba"), llvmlite.__version__, sorted(options.items())
-    machine = sys.platform, binding.get_host_cpu_name(), _features()
+    machine = sys.platform, cpu.name(), cpu.features(), LANES, VNNI
     digest = hashlib.sha256(repr((compilers, machine)).encode())
-    for path in (_HERE / "shapes.py", *sorted((_HERE / "source").glob("*.py"))):
+    for path in (_HERE / "shapes.py", _HERE / "records.py", *sorted(_HERE.glob("source/*.py"))):
         digest.update(path.read_bytes())
     folders = [_HERE / "__pycache__", Path(os.path.expanduser("~/.cache/stability-gap"))]
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):

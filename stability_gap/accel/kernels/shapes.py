@@ -1,48 +1,42 @@
 """The sizes that the kernels and their callers agree on. They suit a first-level cache of 32 kB."""
 
-# The float32 product.
-WIDTH = 80  # Columns of a panel, whose sums stay in the registers.
-FLOAT_DEPTH = 80  # Rows of a panel that fit into the cache.
+import math
 
-# The 8-bit network. A layer's units lie in wide panels, and the first of those may each take a
-# narrow one along, so that 400 units are three passes over an image's list.
-WIDE, NARROW = 128, 16
-VECTOR = 32  # Bytes. A narrow row takes a whole one, and uses the first half of each of its halves.
-ROW_STEP = 16  # Lists count rows in this unit, which an address can scale to either width.
+from stability_gap.accel.kernels import cpu
+
+LANES = 16 if cpu.has("avx512f", "avx512bw") else 8  # 32-bit words in a vector register.
+VNNI = LANES == 16 and cpu.has("avx512vnni")  # Whether products of bytes add up in 32 bits, or 16.
+
+# A product takes its right factor in panels, whose sums stay in the registers.
+WIDTH = 80  # Columns of a panel, each a word: a float, or the bytes for one group of inputs.
+ROW = 4 * WIDTH  # Bytes.
+DEPTH = 80  # Rows of a float32 panel that fit into the cache.
+
+# The 8-bit network.
+GROUP = 4  # Inputs that one instruction multiplies, and that are skipped if all are zero.
 CHUNK = 128  # Images whose sums and lists stay in the cache.
 CLASSES = 10  # Outputs of the last layer that are summed at a time.
 CLOSE = 384  # Images that are recomputed in float32 at a time.
-GROUPS = 16  # Images run in this many groups by label, since like ones need like rows.
-MAX_INPUTS = 2048
-# The largest Euclidean lengths of quantized inputs and weights. Their product fits into 16 bits.
-INPUT_LENGTH = 160
-WEIGHT_LENGTH = (2**15 - 1) // INPUT_LENGTH
+# The largest Euclidean lengths of quantized inputs and weights. Their product fits into a sum.
+INPUT_LENGTH = math.inf if VNNI else 160
+WEIGHT_LENGTH = math.inf if VNNI else (2**15 - 1) // INPUT_LENGTH
 
-# A layer's record, in longs. From WEIGHT on, they are addresses.
-(
-    INPUTS,
-    UNITS,
-    PADDED,  # The units with their padding.
-    ROWS,  # Of a panel: the inputs, and at least one row of zeros.
-    WIDE_PANELS,
-    WEIGHT,  # The model's own, in float32.
-    BIAS,
-    PANELS,  # The quantized weights. The last layer's have 16 bits, interleaved for `dot_products`.
-    FACTORS,  # Per unit, what one level of its weights is worth, as a 16-bit share of SCALE.
-    SHIFTS,  # Per unit, its bias as a 16-bit share of LARGEST_BIAS.
-    GAINS,  # Per input, the summed variance of all logits that a unit of variance in it causes.
-    FLOATS,  # See below.
-) = range(LAYER := 12)
-# A layer's floats. If a level of its inputs is worth 1, a level of its outputs is worth SCALE, and
-# rounding its weights and outputs gives the logits the variance NOISE: for the last layer, per
-# squared input length. INPUT_GAIN is the mean of a hidden layer's GAINS.
-SCALE, LARGEST_BIAS, NOISE, INPUT_GAIN = range(LAYER_FLOATS := 4)
-# A set of images, as addresses.
-(
-    PIXELS,
-    LABELS,
-    ENTRIES,  # Per image, where its list lies.
-    IMAGE_STEPS,  # Per image, what one level of its pixels is worth.
-    IMAGE_ERRORS,  # Per image, the sum of its pixels' squared rounding errors, in levels.
-    BARRED,  # Per class, 0 if it is allowed, and else minus infinity.
-) = range(SET := 6)
+# Margins and errors count in units of each image's estimated error. The threshold for a clear
+# margin is HEADROOM times the largest error that any recomputed image shows. To find that, FEWEST
+# and a SHARE of all are always recomputed. AUDITED of them are spread evenly, the rest the closest.
+# Finer levels leave few images near the threshold, so it can be higher and rest on fewer.
+HEADROOM, FEWEST, SHARE = (2.0, 48, 0.004) if VNNI else (1.3, 96, 0.016)
+AUDITED = 32
+# A float32 margin under this share of the logits' summed sizes may depend on the order of the sums.
+TIE = 4e-7
+# Float32 rounds too, so an estimated error is at least this share of the logits' summed sizes.
+SIZE_SHARE = 1e-4
+
+
+def padded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def room(length: float, count: int) -> float:
+    """Return how long `count` numbers may be, so that rounding each leaves them under `length`."""
+    return length - 0.01 - count**0.5 / 2

@@ -2,7 +2,8 @@
 
 from numba import njit
 
-from stability_gap.accel.kernels.source.simd import copy_8, transpose_8x8, words
+from stability_gap.accel.kernels.source.memory import words
+from stability_gap.accel.kernels.source.simd import copy_8, transpose_8x8
 
 helper = njit(forceinline=True, error_model="numpy", _nrt=False)
 summing = njit(forceinline=True, error_model="numpy", _nrt=False, fastmath={"reassoc", "contract"})

@@ -10,7 +10,7 @@ from numba import config, njit, types
 
 from stability_gap.accel.kernels.library import target_machine
 from stability_gap.accel.kernels.source import (
-    images,
+    grouping,
     int8,
     pixels,
     product,
@@ -24,9 +24,9 @@ KERNELS = (
     product.sparse_product,
     rmsprop.average_squares,
     rmsprop.descend,
-    quantization.pack_weights,
-    images.list_images,
-    int8.network,
+    quantization.quantize,
+    grouping.group_inputs,
+    int8.approximate,
     verification.verify,
 )
 _AT_HAND = ("llvm.", "memset", "memcpy", "sqrt")  # Built in, or part of every Python process.

@@ -5,9 +5,13 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from stability_gap.accel.kernels.shapes import LANES
+
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
-BYTES, SHORTS, WORDS = ir.VectorType(I8, 32), ir.VectorType(I16, 16), ir.VectorType(I32, 8)
-FLOATS = ir.VectorType(ir.FloatType(), 8)
+FLOAT, VOID = ir.FloatType(), ir.VoidType()
+VECTOR = 4 * LANES  # Bytes.
+BYTES, SHORTS = ir.VectorType(I8, VECTOR), ir.VectorType(I16, 2 * LANES)
+WORDS, FLOATS = ir.VectorType(I32, LANES), ir.VectorType(FLOAT, LANES)
 
 
 def at(builder: Any, address: Any, offset: int, kind: Any) -> Any:
@@ -34,7 +38,16 @@ def call(builder: Any, name: str, *arguments: Any, returns: Any = None) -> Any:
 
 
 def fma(builder: Any, first: Any, second: Any, total: Any) -> Any:
-    return call(builder, "llvm.fma.v8f32", first, second, total)
+    return call(builder, f"llvm.fma.v{LANES}f32", first, second, total)
+
+
+def keep_rolled(builder: Any, latch: Any) -> None:
+    """Forbid unrolling the loop that ends in the block `latch`."""
+    module = builder.module
+    option = module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = ir.MDValue(module, [], str(len(module.metadata)))
+    loop.operands = loop, option  # LLVM knows a loop's options by their referring to themselves.
+    latch.terminator.set_metadata("llvm.loop", loop)
 
 
 def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:

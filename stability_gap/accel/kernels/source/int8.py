@@ -1,175 +1,136 @@
-"""See kernels/int8.py.
+"""See kernels/int8.py."""
 
-An image's entry is three longs: where its list's rows and values lie, and its pairs of values.
-"""
+from typing import Any
 
 import numpy as np
 
 from stability_gap.accel.kernels.shapes import (
-    BIAS,
     CHUNK,
     CLASSES,
-    ENTRIES,
-    FACTORS,
-    FLOATS,
-    GROUPS,
-    IMAGE_ERRORS,
-    IMAGE_STEPS,
-    INPUT_GAIN,
+    GROUP,
     INPUT_LENGTH,
-    INPUTS,
-    LABELS,
-    LARGEST_BIAS,
-    LAYER,
-    NARROW,
-    NOISE,
-    PADDED,
-    PANELS,
-    ROWS,
-    SCALE,
-    SET,
-    SHIFTS,
-    UNITS,
-    VECTOR,
-    WIDE,
-    WIDE_PANELS,
+    LANES,
+    ROW,
+    SIZE_SHARE,
+    VNNI,
+    WIDTH,
 )
-from stability_gap.accel.kernels.source.blocks import helper
-from stability_gap.accel.kernels.source.quantization import room
-from stability_gap.accel.kernels.source.simd import floats, longs, octets, prefetch, shorts
-from stability_gap.accel.kernels.source.simd8 import (
-    activate,
-    add_more_pixels,
-    add_more_units,
-    add_pixels,
-    add_units,
-    dot_products,
-    list_units,
+from stability_gap.accel.kernels.source.blocks import clear, helper, summing
+from stability_gap.accel.kernels.source.memory import (
+    floats,
+    images_at,
+    inputs_at,
+    layer_at,
+    longs,
+    network_at,
+    octets,
+    picks_at,
+    prefetch,
+    words,
 )
+from stability_gap.accel.kernels.source.quantization import fill_panels, room
+from stability_gap.accel.kernels.source.simd import dot_products, list_words, sum_byte_rows
 
-# Float32 rounds too, so an error is at least this share of the summed sizes of its logits.
-SIZE_SHARE = np.float32(1e-4)
+SMALLEST = np.float32(1e-15)  # Outputs below this have no squares in float32.
 
 
 @helper
-def _multiply(layer: int, of_pixels: bool, count: int, entries: int, sums: int) -> None:
-    """sums[image, unit] from the lists."""
-    rows, outputs, weights = longs(layer)[ROWS], longs(layer)[PADDED], longs(layer)[PANELS]
-    panels = longs(layer)[WIDE_PANELS]
-    for number in range(panels):
-        first, extra = number * WIDE, panels * WIDE + number * NARROW
-        wide, narrow = weights + first * rows, weights + (panels * WIDE + number * VECTOR) * rows
+def _multiply(network: Any, layer: Any, count: int, from_afar: bool) -> None:
+    """sums[image, place] from the lists, a panel at a time."""
+    listed, places, groups = network.inputs, layer.places, (layer.inputs + GROUP - 1) // GROUP
+    for first in range(0, places, WIDTH):
+        panel, sums = layer.panels + first // WIDTH * groups * ROW, network.sums + 4 * first
         for n in range(count):
-            entry, out = entries + 24 * n, sums + 2 * n * outputs
-            if of_pixels and number == 0:
-                for line in range(0, 512, 64):
-                    prefetch(longs(entry + 48)[0] + line)
-            if of_pixels and extra < outputs:
-                add_more_pixels(entry, wide, out + 2 * first, narrow, out + 2 * extra)
-            elif of_pixels:
-                add_pixels(entry, wide, out + 2 * first, 0, 0)
-            elif extra < outputs:
-                add_more_units(entry, wide, out + 2 * first, narrow, out + 2 * extra)
-            else:
-                add_units(entry, wide, out + 2 * first, 0, 0)
+            if from_afar and first == 0:
+                coming = inputs_at(listed, min(n + 3, count - 1))
+                for line in range(0, 320, 64):
+                    prefetch(coming.offsets + line)
+                    prefetch(coming.values + line)
+            inputs = inputs_at(listed, n)
+            sum_byte_rows(sums + 4 * n * places, panel, inputs.offsets, inputs.values, inputs.count)
+
+
+@summing
+def _activate(layer: Any, sums: int, step: np.float32, out: int) -> tuple[np.float32, np.float32]:
+    """Write a layer's outputs. Returns the largest, and the sum of their squares."""
+    steps, shifts = floats(layer.steps), floats(layer.shifts)
+    largest, squares = np.int32(0), np.float32(0)
+    for j in range(layer.places):
+        value = np.float32(words(sums)[j]) * steps[j] * step + shifts[j]
+        value = floats(out)[j] = np.float32(0) if value < 0 else value
+        largest = max(largest, np.float32(value).view(np.int32))
+        squares += value * value
+    return np.int32(largest).view(np.float32), squares
 
 
 @helper
-def _list(row: int, count: int, squares: float, table: int, lists: int, entry: int) -> np.float32:
-    """Quantize a row of activations and list those that are left. Returns the new level's worth."""
-    scale = np.int64(min(2**15 * room(INPUT_LENGTH, count) / np.sqrt(squares), 2**15 - 1))
-    values = lists + 2 * count + 16
-    listed = list_units(row, count, scale, table, lists, values)
-    shorts(lists)[listed] = octets(values)[listed] = 0
-    longs(entry)[0], longs(entry)[1], longs(entry)[2] = lists, values, (listed + 1) // 2
-    return np.float32(2**15) / np.float32(scale)
+def _list(network: Any, layer: Any, n: int, largest: np.float32, squares: np.float32) -> None:
+    """Quantize a layer's outputs, and make them image n's inputs to the next."""
+    inputs, places = inputs_at(network.inputs, n), layer.places
+    step = max(largest, SMALLEST) / np.float32(255)
+    if not VNNI:
+        step = max(step, np.sqrt(squares) / np.float32(room(INPUT_LENGTH, layer.units)))
+    outputs, levels, scale = floats(network.outputs), octets(network.levels), np.float32(1) / step
+    for j in range(places):
+        levels[j] = np.int32(outputs[j] * scale + np.float32(0.5))
+    clear(network.levels + places, LANES)
+    size = 4 * (places // GROUP + LANES)
+    inputs.offsets = network.lists + 2 * n * size
+    inputs.values = inputs.offsets + size
+    groups = (layer.units + GROUP - 1) // GROUP
+    inputs.count = list_words(network.levels, groups, inputs.offsets, inputs.values)
+    # Unlike those of pixels, the errors of activations are not measured.
+    inputs.step, inputs.squares, inputs.error = step, squares, layer.units * step**2 / 12
 
 
 @helper
-def _classify(record: int, row: int, count: int, step: float, out: int) -> np.float32:
-    """The last layer. Returns the sum of the logits' sizes."""
-    last, size = longs(record), np.float32(0)
-    scale = step * floats(last[FLOATS])[SCALE]
-    for first in range(0, last[PADDED], CLASSES):
-        dot_products(row, last[PANELS] + 2 * first * count, count, scale, out + 4 * first)
-    for j in range(last[UNITS]):
-        floats(out)[j] += floats(last[BIAS])[j]
+def _classify(last: Any, outputs: int, count: int, out: int) -> np.float32:
+    """The last layer, in float32. Returns the sum of the logits' sizes."""
+    for first in range(0, last.places, CLASSES):
+        dot_products(outputs, last.panels + 4 * first * count, count, out + 4 * first)
+    size = np.float32(0)
+    for j in range(last.units):
+        floats(out)[j] += floats(last.bias)[j]
         size += abs(floats(out)[j])
     return size
 
 
 @helper
-def _group(sets: int, picks: int, n: int) -> int:
-    task, image = longs(picks)[2 * n], longs(picks)[2 * n + 1]
-    return GROUPS * task + longs(longs(sets)[SET * task + LABELS])[image] % GROUPS
-
-
-@helper
-def _sort(sets: int, set_count: int, picks: int, count: int, order: int) -> None:
-    """By set and label, which makes the whole about 5% faster. The counts go behind `order`."""
-    starts = longs(order + 8 * count)
-    for group in range(GROUPS * set_count + 1):
-        starts[group] = 0
-    for n in range(count):
-        starts[_group(sets, picks, n) + 1] += 1
-    for group in range(GROUPS * set_count):
-        starts[group + 1] += starts[group]
-    for n in range(count):
-        group = _group(sets, picks, n)
-        longs(order)[starts[group]] = n
-        starts[group] += 1
-
-
-def network(
-    layers: int,
-    hidden: int,
-    sets: int,
-    set_count: int,
-    picks: int,
-    count: int,
-    table: int,
-    work: int,
-    order: int,
-    logits: int,
-    errors: int,
-) -> None:
-    """Each pick is two longs: a set, and an image of it."""
-    sums, lists, entries = longs(work)[0], longs(work)[1], longs(work)[2]
-    steps, variances, row = floats(longs(work)[3]), floats(longs(work)[4]), longs(work)[5]
-    last = layers + 8 * LAYER * hidden
-    pixel_gain = floats(longs(layers)[FLOATS])[INPUT_GAIN]
-    _sort(sets, set_count, picks, count, order)
-    for top in range(0, count, CHUNK):
-        images, places = min(CHUNK, count - top), longs(order + 8 * top)
-        for n in range(images):
-            pick = longs(picks + 16 * places[n])
-            source, image = longs(sets + 8 * SET * pick[0]), pick[1]
-            steps[n] = floats(source[IMAGE_STEPS])[image]
-            squared_error = np.float64(steps[n]) ** 2 * floats(source[IMAGE_ERRORS])[image]
-            variances[n] = squared_error * pixel_gain
-            for i in range(3):
-                longs(entries)[3 * n + i] = longs(source[ENTRIES])[3 * image + i]
-        for number in range(hidden):
-            layer = longs(layers + 8 * LAYER * number)
-            outputs, numbers = layer[PADDED], floats(layer[FLOATS])
-            layer_noise = np.float64(numbers[NOISE])
-            if number > 0:  # Unlike those of pixels, the errors of activations are not known.
-                layer_noise += layer[INPUTS] / 12 * numbers[INPUT_GAIN]
-            _multiply(layers + 8 * LAYER * number, number == 0, images, entries, sums)
-            for n in range(images):
-                variances[n] += np.float64(steps[n]) ** 2 * layer_noise
-                step, start = steps[n] * numbers[SCALE], sums + 2 * n * outputs
-                bias = numbers[LARGEST_BIAS] / step
-                fits = bias < 2**14 - 1
-                levels = np.int64(bias + 0.5) if fits else 0
-                if not fits:  # Float32 takes this image.
+def _run_chunk(network: Any, picked: int, count: int, logits: int, errors: int) -> None:
+    """Take `network.inputs` through all layers. `picked` says which picks they are."""
+    variances, last = floats(network.variances), layer_at(network.layers, network.hidden)
+    clear(network.variances, count)
+    for number in range(network.hidden):
+        layer = layer_at(network.layers, number)
+        _multiply(network, layer, count, number == 0)
+        for n in range(count):
+            inputs, sums = inputs_at(network.inputs, n), network.sums + 4 * n * layer.places
+            variances[n] += inputs.squares * layer.noise + inputs.error * layer.mean_gain
+            largest, squares = _activate(layer, sums, inputs.step, network.outputs)
+            if number < network.hidden - 1:
+                if 0 < largest < SMALLEST:  # Float32 takes this image.
                     variances[n] = np.inf
-                squares = activate(start, outputs, layer[FACTORS], layer[SHIFTS], levels, row)
-                if number < hidden - 1:
-                    place, entry = lists + n * (3 * outputs + 32), entries + 24 * n
-                    steps[n] = step * _list(row, outputs, squares, table, place, entry)
-                    continue
-                out = logits + 4 * places[n] * longs(last)[PADDED]
-                size = _classify(last, row, outputs, step, out)
-                noise = np.float64(step) ** 2 * squares * floats(longs(last)[FLOATS])[NOISE]
-                floats(errors)[places[n]] = np.sqrt(variances[n] + noise) + SIZE_SHARE * size
+                _list(network, layer, n, largest, squares)
+            else:
+                pick = longs(picked)[n]
+                out = logits + 4 * pick * last.places
+                size = _classify(last, network.outputs, layer.places, out)
+                floats(errors)[pick] = np.sqrt(variances[n]) + np.float32(SIZE_SHARE) * size
+
+
+def approximate(record: int, picks_record: int, logits: int, errors: int) -> None:
+    network, picks = network_at(record, 0), picks_at(picks_record, 0)
+    starts, number = longs(picks.starts), 0
+    while starts[number] < picks.count:
+        images, stop = images_at(picks.sets, number), starts[number + 1]
+        fill_panels(layer_at(network.layers, 0), images.order)
+        for top in range(starts[number], stop, CHUNK):
+            picked, count = picks.sequence + 8 * top, min(CHUNK, stop - top)
+            for n in range(count):
+                given = inputs_at(images.inputs, longs(picks.rows)[longs(picked)[n]])
+                inputs = inputs_at(network.inputs, n)
+                inputs.offsets, inputs.values = given.offsets, given.values
+                inputs.count, inputs.step = given.count, given.step
+                inputs.squares, inputs.error = given.squares, given.error
+            _run_chunk(network, picked, count, logits, errors)
+        number += 1

@@ -1,6 +1,6 @@
 """See kernels/pixels.py."""
 
-from stability_gap.accel.kernels.source.simd import longs, octets, prefetch
+from stability_gap.accel.kernels.source.memory import longs, octets, prefetch
 
 
 def take_moved(

@@ -1,36 +1,56 @@
 """See kernels/product.py."""
 
+from typing import Any
+
 import numpy as np
 
-from stability_gap.accel.kernels.shapes import FLOAT_DEPTH as DEPTH
-from stability_gap.accel.kernels.shapes import WIDTH
+from stability_gap.accel.kernels.shapes import DEPTH, LANES, ROW, WIDTH
 from stability_gap.accel.kernels.source.blocks import clear, copy, helper
-from stability_gap.accel.kernels.source.simd import add_rows, floats, list_8, longs, prefetch
+from stability_gap.accel.kernels.source.memory import (
+    floats,
+    longs,
+    matrix_at,
+    prefetch,
+    product_work_at,
+)
+from stability_gap.accel.kernels.source.simd import add_float_rows, list_words
 
-ROW = 4 * WIDTH
+STRIP = 16  # Rows that are copied at a time, where they cannot be listed in place.
 
 
 @helper
-def _list_rows(
-    left: int, rows: int, inner: int, table: int, strip: int, starts: int, index: int, value: int
-) -> None:
-    """Block by block and row by row, what is not zero. `left` holds an address and two strides."""
-    start, down, across = longs(left)[0], longs(left)[1], longs(left)[2]
-    at = lists = longs(starts)[0] = 0
+def _list_rows(left: Any, rows: int, inner: int, work: Any) -> None:
+    """Block by block and row by row, what is not zero."""
+    strip, offsets, values, starts = work.panel, work.offsets, work.values, longs(work.starts)
+    listed = lists = starts[0] = 0
     for first in range(0, inner, DEPTH):
         depth = min(DEPTH, inner - first)
-        clear(strip, 16 * DEPTH)
-        for top in range(0, rows, 16):
-            height = min(16, rows - top)
-            source, step = start + top * down + first * across, down
-            if across != 4 or depth % 8:
-                copy(height, depth, source, down, across, strip, 4 * DEPTH, 4)
+        clear(strip, STRIP * DEPTH)
+        for top in range(0, rows, STRIP):
+            height = min(STRIP, rows - top)
+            source, step = left.start + top * left.down + first * left.across, left.down
+            if left.across != 4 or depth % LANES:
+                copy(height, depth, source, left.down, left.across, strip, 4 * DEPTH, 4)
                 source, step = strip, 4 * DEPTH
             for i in range(height):
-                for k in range(0, depth, 8):
-                    at += 4 * list_8(source + i * step + 4 * k, k, table, index + at, value + at)
+                end = 4 * listed
+                listed += list_words(source + i * step, depth, offsets + end, values + end)
                 lists += 1
-                longs(starts)[lists] = at
+                starts[lists] = listed
+
+
+@helper
+def _add_block(work: Any, block: int, rows: int, coming: int, stride: int) -> None:
+    """Multiply a block's lists by the panel. Meanwhile, fetch the lines of the `coming` one."""
+    starts, panel, sums = longs(work.starts + 8 * block * rows), work.panel, work.sums
+    offsets, values = work.offsets, work.values
+    for i in range(rows):
+        if i < DEPTH:
+            for line in range(0, ROW + 64, 64):
+                prefetch(coming + i * stride + line)
+        at, count = 4 * starts[i], starts[i + 1] - starts[i]
+        if count:
+            add_float_rows(sums + i * ROW, panel, offsets + at, values + at, count)
 
 
 @helper
@@ -43,53 +63,29 @@ def _activate(sums: int, rows: int, width: int, bias: int) -> None:
 
 
 def sparse_product(
-    matrices: int,
-    rows: int,
-    inner: int,
-    columns: int,
-    bias: int,
-    table: int,
-    panel: int,
-    sums: int,
-    lists: int,
+    matrices: int, rows: int, inner: int, columns: int, bias: int, memory: int
 ) -> None:
-    """`matrices` holds the address and the two strides of each of left, right and out.
-
-    A `bias` that is not 0 is added, and a ReLU follows.
-    """
-    blocks = (inner + DEPTH - 1) // DEPTH
-    index = lists + 8 * (rows * blocks + 1)
-    value = index + 4 * (rows * blocks * DEPTH + 8)
-    _list_rows(matrices, rows, inner, table, panel, lists, index, value)
-    right, out = longs(matrices + 24), longs(matrices + 48)
-    zeros = panel + DEPTH * ROW
-    clear(panel, (DEPTH + 1) * WIDTH)
+    """`matrices` are left, right and out. A `bias` that is not 0 is added, and a ReLU follows."""
+    right, out, work = matrix_at(matrices, 1), matrix_at(matrices, 2), product_work_at(memory, 0)
+    blocks, starts = (inner + DEPTH - 1) // DEPTH, longs(work.starts)
+    _list_rows(matrix_at(matrices, 0), rows, inner, work)
+    clear(work.panel, DEPTH * WIDTH)
     for first in range(0, columns, WIDTH):
         width = min(WIDTH, columns - first)
+        clear(work.sums, rows * WIDTH)
         for block in range(blocks):
-            starts = longs(lists + 8 * block * rows)
-            if block and starts[rows] == starts[0]:
+            if starts[block * rows] == starts[(block + 1) * rows]:
                 continue
-            source = right[0] + block * DEPTH * right[1] + first * right[2]
-            copy(
-                min(DEPTH, inner - block * DEPTH), width, source, right[1], right[2], panel, ROW, 4
-            )
-            coming = (
-                source + DEPTH * right[1]
-                if block < blocks - 1
-                else right[0] + (first + WIDTH) * right[2]
-            )
-            for i in range(rows):
-                if i < DEPTH:  # The next block's lines, whichever way they run.
-                    for line in range(0, 4 * DEPTH + 64, 64):
-                        prefetch(coming + i * max(right[1], right[2]) + line)
-                at, end = starts[i], starts[i + 1]
-                if end > at or not block:
-                    to = sums + i * ROW
-                    add_rows(to if block else zeros, to, panel, index + at, value + at, end - at)
+            source = right.start + block * DEPTH * right.down + first * right.across
+            depth = min(DEPTH, inner - block * DEPTH)
+            copy(depth, width, source, right.down, right.across, work.panel, ROW, 4)
+            coming = source + DEPTH * right.down
+            if block == blocks - 1:
+                coming = right.start + (first + WIDTH) * right.across
+            _add_block(work, block, rows, coming, max(right.down, right.across))
         if bias:
-            _activate(sums, rows, width, bias + 4 * first)
-        copy(rows, width, sums, ROW, 4, out[0] + first * out[2], out[1], out[2])
+            _activate(work.sums, rows, width, bias + 4 * first)
+        copy(rows, width, work.sums, ROW, 4, out.start + first * out.across, out.down, out.across)
 
 
 multiply = helper(sparse_product)  # For other kernels.

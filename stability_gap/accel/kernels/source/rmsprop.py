@@ -1,31 +1,28 @@
-"""See accel/rmsprop.py.
+"""See accel/rmsprop.py. Every operation rounds as in torch's own step."""
 
-Each tensor is four longs: its size, and the addresses of its weights, gradient and mean squares.
-`numbers` holds floats. Every operation rounds as in torch's own step.
-"""
-
-import numpy as np
-
-from stability_gap.accel.kernels.source.simd import floats, longs, multiply_add
+from stability_gap.accel.kernels.source.memory import floats, rmsprop_at, tensor_at
+from stability_gap.accel.kernels.source.simd import multiply_add
 
 
-def average_squares(tensors: int, count: int, numbers: int, out: int) -> None:
+def average_squares(tensors: int, count: int, settings: int, out: int) -> None:
     """`out` gets all mean squares, but none below a floor, since a square root of 0 is slow."""
-    keep, take, floor = floats(numbers)[0], floats(numbers)[1], floats(numbers)[2]
+    step = rmsprop_at(settings, 0)
+    keep, take, floor = step.keep, step.take, step.floor
     for number in range(count):
-        tensor = longs(tensors + 32 * number)
-        size, gradient, squares = tensor[0], floats(tensor[2]), floats(tensor[3])
-        for i in range(size):
+        tensor = tensor_at(tensors, number)
+        gradient, squares = floats(tensor.gradient), floats(tensor.squares)
+        for i in range(tensor.size):
             mean = squares[i] = multiply_add(take * gradient[i], gradient[i], squares[i] * keep)
             floats(out)[i] = floor if mean < floor else mean
-        out += 4 * size
+        out += 4 * tensor.size
 
 
-def descend(tensors: int, count: int, numbers: int, roots: int) -> None:
-    eps, rate = floats(numbers)[3], np.float32(-floats(numbers)[4])
+def descend(tensors: int, count: int, settings: int, roots: int) -> None:
+    step = rmsprop_at(settings, 0)
+    eps, rate = step.eps, -step.rate
     for number in range(count):
-        tensor = longs(tensors + 32 * number)
-        size, weights, gradient = tensor[0], floats(tensor[1]), floats(tensor[2])
-        for i in range(size):
+        tensor = tensor_at(tensors, number)
+        weights, gradient = floats(tensor.weights), floats(tensor.gradient)
+        for i in range(tensor.size):
             weights[i] += rate * gradient[i] / (floats(roots)[i] + eps)
-        roots += 4 * size
+        roots += 4 * tensor.size

@@ -1,29 +1,23 @@
 """Turn approximate logits into classes, recomputing the close images. See kernels/int8.py."""
 
+from typing import Any
+
 import numpy as np
 
-from stability_gap.accel.kernels.shapes import (
-    BARRED,
-    BIAS,
-    CLOSE,
-    INPUTS,
-    LAYER,
-    PADDED,
-    PIXELS,
-    SET,
-    UNITS,
-    WEIGHT,
-)
+from stability_gap.accel.kernels.shapes import AUDITED, CLOSE, FEWEST, HEADROOM, SHARE, TIE
 from stability_gap.accel.kernels.source.blocks import helper, summing
+from stability_gap.accel.kernels.source.memory import (
+    floats,
+    images_at,
+    layer_at,
+    longs,
+    matrix_at,
+    network_at,
+    octets,
+    picks_at,
+    prefetch,
+)
 from stability_gap.accel.kernels.source.product import multiply
-from stability_gap.accel.kernels.source.simd import floats, longs, octets, prefetch
-
-# Margins and errors count in units of each image's estimated error. The threshold for a clear
-# margin is HEADROOM times the largest error that any recomputed image shows. To find that, FEWEST
-# and a SHARE of all are always recomputed. AUDITED of them are spread evenly, the rest the closest.
-HEADROOM, FEWEST, SHARE, AUDITED = 1.3, 96, 0.016, 32
-# A float32 margin under this share of the logits' summed sizes may depend on the order of the sums.
-TIE = 4e-7
 
 
 @helper
@@ -71,53 +65,68 @@ def _dot(first: int, second: int, count: int) -> np.float32:
 
 
 @helper
-def _recompute(layers: int, hidden: int, images: int, count: int, table: int, work: int) -> int:
-    """The padded logits of the images at these addresses, in float32. Returns where they are."""
-    values, out, matrices = longs(work)[0], longs(work)[1], longs(longs(work)[2])
-    stride = size = longs(layers)[INPUTS]
+def _images_of(picks: Any, pick: int) -> Any:
+    number = 0
+    while longs(picks.starts)[number + 1] <= pick:
+        number += 1
+    return images_at(picks.sets, number)
+
+
+@helper
+def _pixels_of(picks: Any, pick: int, size: int) -> int:
+    return _images_of(picks, pick).pixels + longs(picks.rows)[pick] * size
+
+
+@helper
+def _describe(matrix: Any, start: int, down: int, across: int) -> None:
+    matrix.start, matrix.down, matrix.across = start, down, across
+
+
+@helper
+def _recompute(network: Any, picks: Any, count: int) -> int:
+    """The logits of the first `count` close picks, in float32. Returns where they are."""
+    values, out, close = network.activations, network.next_activations, longs(network.close)
+    size, matrices = layer_at(network.layers, 0).inputs, network.matrices
     for n in range(count):
+        coming = _pixels_of(picks, close[min(n + 2, count - 1)], size)
         for line in range(0, size + 64, 64):
-            prefetch(longs(images)[min(n + 2, count - 1)] + line)
-        pixels, row = octets(longs(images)[n]), floats(values + 4 * n * size)
+            prefetch(coming + line)
+        pixels, row = octets(_pixels_of(picks, close[n], size)), floats(values + 4 * n * size)
         for i in range(size):
             row[i] = np.float32(pixels[i]) * np.float32(1 / 255)
-    for number in range(hidden):
-        layer = longs(layers + 8 * LAYER * number)
-        inputs, units, padded = layer[INPUTS], layer[UNITS], layer[PADDED]
-        matrices[0], matrices[1], matrices[2] = values, 4 * stride, 4
-        matrices[3], matrices[4], matrices[5] = layer[WEIGHT], 4, 4 * inputs
-        matrices[6], matrices[7], matrices[8] = out, 4 * padded, 4
-        panel, sums, lists = longs(work)[3], longs(work)[4], longs(work)[5]
-        multiply(longs(work)[2], count, inputs, units, layer[BIAS], table, panel, sums, lists)
-        values, out, stride = out, values, padded
-    last = longs(layers + 8 * LAYER * hidden)
+    for number in range(network.hidden):
+        layer = layer_at(network.layers, number)
+        _describe(matrix_at(matrices, 0), values, 4 * layer.inputs, 4)
+        _describe(matrix_at(matrices, 1), layer.weight, 4, 4 * layer.inputs)
+        _describe(matrix_at(matrices, 2), out, 4 * layer.units, 4)
+        multiply(matrices, count, layer.inputs, layer.units, layer.bias, network.product_work)
+        values, out = out, values
+    last = layer_at(network.layers, network.hidden)
     for n in range(count):
-        for j in range(last[UNITS]):
-            total = _dot(values + 4 * n * stride, last[WEIGHT] + 4 * j * last[INPUTS], last[INPUTS])
-            floats(out)[n * last[PADDED] + j] = total + floats(last[BIAS])[j]
+        for j in range(last.units):
+            weights = last.weight + 4 * j * last.inputs
+            total = _dot(values + 4 * n * last.inputs, weights, last.inputs)
+            floats(out)[n * last.places + j] = total + floats(last.bias)[j]
     return out
 
 
+@helper
+def _size(logits: int, classes: int) -> np.float32:
+    size = np.float32(0)
+    for j in range(classes):
+        size += abs(floats(logits)[j])
+    return size
+
+
 def verify(
-    layers: int,
-    hidden: int,
-    sets: int,
-    picks: int,
-    count: int,
-    table: int,
-    work: int,
-    logits: int,
-    errors: int,
-    margins: int,
-    tops: int,
-    exact: int,
+    record: int, picks_record: int, logits: int, errors: int, margins: int, tops: int, exact: int
 ) -> None:
     """`exact` comes zeroed, and marks what 8 bits did not decide. What float32 cannot gets -1."""
-    last, close, images = longs(layers + 8 * LAYER * hidden), longs(longs(work)[6]), longs(work)[7]
-    classes, stride = last[UNITS], 4 * last[PADDED]
+    network, picks = network_at(record, 0), picks_at(picks_record, 0)
+    last, close, count = layer_at(network.layers, network.hidden), longs(network.close), picks.count
+    classes, stride = last.units, 4 * last.places
     for n in range(count):
-        barred = longs(sets)[SET * longs(picks)[2 * n] + BARRED]
-        longs(tops)[n], margin = _margin(logits + n * stride, classes, barred)
+        longs(tops)[n], margin = _margin(logits + n * stride, classes, _images_of(picks, n).barred)
         floats(margins)[n] = margin / floats(errors)[n]
     for n in range(0, count, (count + AUDITED - 1) // AUDITED):
         floats(margins)[n] = 0
@@ -126,24 +135,18 @@ def verify(
         found = 0
         for _ in range(count):  # Once around, from where the last search ended.
             if not (floats(margins)[n] > threshold or octets(exact)[n]):
-                pick = longs(picks + 16 * n)
-                pixels = longs(sets)[SET * pick[0] + PIXELS]
-                close[found], longs(images)[found] = n, pixels + pick[1] * longs(layers)[INPUTS]
+                close[found] = n
                 found += 1
             n = n + 1 if n + 1 < count else 0
             if found == CLOSE:
                 break
         if found == 0:
             return
-        rows = _recompute(layers, hidden, images, found, table, work)
+        recomputed = _recompute(network, picks, found)
         for k in range(found):
-            place, error, better = close[k], floats(errors)[close[k]], rows + k * stride
-            top, margin = _margin(
-                better, classes, longs(sets)[SET * longs(picks)[2 * place] + BARRED]
-            )
-            size = np.float32(0)
-            for j in range(classes):
-                size += abs(floats(better)[j])
-            longs(tops)[place], octets(exact)[place] = top if margin > TIE * size else -1, 1
-            shown = HEADROOM * _spread(better, logits + place * stride, classes) / error
-            threshold = max(threshold, shown) if shown < np.inf else np.inf
+            pick, better = close[k], recomputed + k * stride
+            top, margin = _margin(better, classes, _images_of(picks, pick).barred)
+            longs(tops)[pick] = top if margin > TIE * _size(better, classes) else -1
+            octets(exact)[pick] = 1
+            error = _spread(better, logits + pick * stride, classes) / floats(errors)[pick]
+            threshold = max(threshold, HEADROOM * error) if error < np.inf else np.inf
