@@ -122,7 +122,7 @@ def _link(code: bytes) -> dict[str, Any]:
 
 
 def address(array: Array) -> int:
-    return array.__array_interface__["data"][0]
+    return array.ctypes.data
 
 
 def call(name: str, *arguments: int | Array) -> None:
