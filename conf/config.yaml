@@ -8,6 +8,7 @@ defaults:
   - scenario: rotated_mnist
   - method: joint
   - data: mnist
+  - mitigation: []
   - probe: []
   - optimizer@branch.optimizer: null
   - device: cpu

@@ -17,6 +17,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the checkout's top-level conf/ inside the package.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 _GROUPS = ("optimizer", "model", "scenario", "method", "data")
+_LIST_GROUPS = ("mitigation", "probe")
 
 
 @cache
@@ -50,6 +51,15 @@ def _changes(wanted: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def _listed_options(config: Mapping[str, Any], group: str) -> dict[str, Any]:
+    """Return the defaults of our own options among those that a config has of this group."""
+    options: dict[str, Any] = {}
+    for name in config.get(group) or ():
+        if (path := CONF / group / f"{name}.yaml") in (CONF / group).iterdir():
+            options |= _yaml(path)
+    return options
+
+
 def overrides_for(config: Mapping[str, Any]) -> list[str]:
     """Return the overrides for a run of our own training, without those on where it was made."""
     entries = _yaml(CONF / "config.yaml")["defaults"]
@@ -64,16 +74,12 @@ def overrides_for(config: Mapping[str, Any]) -> list[str]:
         if best != chosen[group] or group == "optimizer":
             words.append(f"{group}={best}")
         words += options[best]
-    probes: dict[str, Any] = {}
-    for name in config.get("probe") or ():
-        if (path := CONF / "probe" / f"{name}.yaml") in (CONF / "probe").iterdir():
-            probes |= _yaml(path)
-    if probes:
-        words.append(f"probe={typed(list(probes))}")
+    lists = {group: _listed_options(config, group) for group in _LIST_GROUPS}
+    words += [f"{group}={typed(list(ours))}" for group, ours in lists.items() if ours]
     skipped = (*_GROUPS, "output_dir", "threads", "overwrite")
     wanted, given = (
         {"device": "cpu"} | {key: value for key, value in part.items() if key not in skipped}
-        for part in (config, defaults(Settings) | {"probe": probes})
+        for part in (config, defaults(Settings) | lists)
     )
     return words + _changes(wanted, given)
 

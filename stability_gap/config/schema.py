@@ -112,12 +112,14 @@ class Settings:
     scenario: ScenarioConfig = group(_scenario, schema=ScenarioConfig)
     method: TargetConfig = group(values.named_target, _JOINT)
     data: TargetConfig = group(values.named_target, _MNIST, DataLocation)
+    mitigation: dict[str, TargetConfig] = group(values.targets, {})
     probe: dict[str, TargetConfig] = group(values.targets, {})
 
     @property
     def runs_user_code(self) -> bool:
         """Whether a part that sees the model or the tasks comes from outside the package."""
-        parts = [self.model, self.scenario.tasks, self.method, *self.probe.values()]
+        parts = [self.model, self.scenario.tasks, self.method]
+        parts += [*self.mitigation.values(), *self.probe.values()]
         return bool(self.hooks) or not all(part.is_builtin for part in parts)
 
 

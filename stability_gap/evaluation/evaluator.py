@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from stability_gap.evaluation.reference import ReferenceEngine
 from stability_gap.evaluation.schedule import EvalSchedule
 from stability_gap.evaluation.weights import EvaluatedWeights
-from stability_gap.models.copying import eval_copy
 from stability_gap.utils.hardware import use_threads
 from stability_gap.utils.isolation import preserve_rng_state
 
@@ -53,12 +52,12 @@ class Evaluator:
             return
         if not self._weights.is_static():  # It may draw random numbers in eval mode too.
             with preserve_rng_state([self._device]):
-                self._count(eval_copy(self._weights.model), step)
+                self._count(self._weights.copy(), step)
             return
         while self._pending and self._pending[0].done():
             self._pending.popleft().result()
         spare = self._spare_copies.pop() if self._spare_copies else None
-        self._hand_over(eval_copy(self._weights.model, spare), step)
+        self._hand_over(self._weights.copy(spare), step)
 
     def counts(self) -> Tensor:
         """Return the right answers so far. Writing into them restores a checkpoint."""

@@ -20,6 +20,7 @@ class EvaluatedWeights:
         schedule_free: Whether an optimizer of the run is evaluated elsewhere than it trains.
         is_static: Says whether nothing but the values of the model's tensors can have changed,
             so that a copy can be brought up to date instead of made anew.
+        readout: Changes the weights of each copy that is measured, as a mitigation may.
     """
 
     def __init__(
@@ -28,7 +29,9 @@ class EvaluatedWeights:
         average: float | None = None,
         schedule_free: bool = False,
         is_static: Callable[[], bool] = lambda: True,
+        readout: Callable[[nn.Module], None] | None = None,
     ) -> None:
+        self._readout = readout
         self.trained, self.is_static, self._average = trained, is_static, average
         self._point = eval_copy(trained) if schedule_free else trained
         self.model = copy_model(trained) if average else self._point
@@ -52,6 +55,17 @@ class EvaluatedWeights:
                 mean.lerp_(new, share)
             else:
                 mean.copy_(new)
+
+    def copy(self, spare: nn.Module | None = None) -> nn.Module:
+        """Return a copy to measure. `spare` is an earlier one, if only the tensors have changed."""
+        copy = eval_copy(self.model, spare)
+        if self._readout:
+            self._readout(copy)
+        return copy
+
+    def final(self) -> nn.Module:
+        """Return the network that the curves end on."""
+        return self.copy() if self._readout else self.model
 
     def keep(self) -> None:
         """Keep `model` as it is now, whatever happens to the one in training."""

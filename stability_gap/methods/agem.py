@@ -44,8 +44,12 @@ class AGEM(ProjectingMethod):
             yield replace(batch, memories=tuple(old))
 
     def projected(self, gradient: Tensor, old: list[Tensor]) -> Tensor:
-        """Return g − (g · r / r · r) r where g · r < 0 for the memory's gradient r, and else g."""
         (reference,) = old
-        conflict, length = gradient @ reference, reference @ reference
-        share = torch.where((conflict < 0) & (length > 0), conflict / length, 0)
-        return gradient - share * reference
+        return project(gradient, reference)
+
+
+def project(gradient: Tensor, reference: Tensor) -> Tensor:
+    """Return g − (g · r / r · r) r where g · r < 0 for the old examples' gradient r, and else g."""
+    conflict, length = gradient @ reference, reference @ reference
+    share = torch.where((conflict < 0) & (length > 0), conflict / length, 0)
+    return gradient - share * reference

@@ -23,6 +23,7 @@ class Batch:
         outputs: If given, [examples, classes]: the classes that each example may be given.
         weights: Each example's share of the loss. The shares are equal if it is None.
         memories: Batches of old examples that a method compares this one with.
+        sizes: How many examples are from each task that `of` was given, in that order.
 
     Example:
         >>> batch = Batch.of(tasks[-1:], [rng.choice(len(tasks[-1]), 128)])
@@ -34,6 +35,7 @@ class Batch:
     outputs: Tensor | None = None
     weights: Tensor | None = None
     memories: tuple["Batch", ...] = ()
+    sizes: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, tasks: Sequence[Examples], rows: Sequence[Rows]) -> Self:
@@ -45,6 +47,7 @@ class Batch:
             as_inputs(torch.cat([task.take(picks) for task, picks in parts])),
             torch.cat([task.labels.index_select(0, picks) for task, picks in parts]),
             torch.cat(outputs) if outputs else None,
+            sizes=tuple(map(len, rows)),
         )
 
     def allowed(self, logits: Tensor) -> Tensor:
@@ -100,6 +103,8 @@ class Method:
     Attributes:
         first_order_only: Set it in a class that takes no second derivatives and leaves the model's
             layers alone, to train through the quicker sparse pass. It is not inherited.
+        rehearses: Set it in a class whose batches are `Batch.of` old tasks and, last, the newest.
+            Most mitigations need that.
 
     Example:
         class Penalised(Method):
@@ -109,6 +114,7 @@ class Method:
     """
 
     first_order_only = True
+    rehearses = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

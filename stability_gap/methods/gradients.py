@@ -10,8 +10,10 @@ def trained(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def flat_gradient(loss: Tensor, model: nn.Module) -> Tensor:
-    parts = torch.autograd.grad(loss, trained(model), materialize_grads=True)
+def flat_gradient(loss: Tensor, model: nn.Module, retain_graph: bool = False) -> Tensor:
+    parts = torch.autograd.grad(
+        loss, trained(model), retain_graph=retain_graph, materialize_grads=True
+    )
     return torch.cat([part.flatten() for part in parts])
 
 

@@ -14,6 +14,7 @@ class Joint(Method):
     """
 
     first_order_only = True
+    rehearses = True
 
     def pool(self, tasks: Sequence[Examples]) -> Sequence[Examples]:
         return tasks

@@ -28,6 +28,7 @@ class Replay(MemoryMethod):
     """
 
     first_order_only = True
+    rehearses = True
 
     def __init__(self, buffer: int, alpha: float, scale_first: bool = False) -> None:
         super().__init__()

@@ -41,7 +41,7 @@ class ProbeRunner:
                 self._seed,
                 self._bounds,
                 self._tasks,
-                evaluated=self._copy("evaluated", self._weights.model),
+                evaluated=self._copy_evaluated(),
                 before=self._copies["before"],
                 after=self._copy("after", self._weights.trained),
                 gradient_norm=self._updater.gradient_norm,
@@ -60,9 +60,15 @@ class ProbeRunner:
         return {name: p for name, p in self._probes.items() if p.due(step, self._bounds)}
 
     def _copy(self, role: str, model: nn.Module) -> nn.Module:
-        spare = self._copies.get(role) if self._weights.is_static() else None
-        self._copies[role] = eval_copy(model, spare)
+        self._copies[role] = eval_copy(model, self._spare(role))
         return self._copies[role]
+
+    def _copy_evaluated(self) -> nn.Module:
+        self._copies["evaluated"] = self._weights.copy(self._spare("evaluated"))
+        return self._copies["evaluated"]
+
+    def _spare(self, role: str) -> nn.Module | None:
+        return self._copies.get(role) if self._weights.is_static() else None
 
     def _keep(self, probe: str, series: str, place: float, value: float) -> None:
         if math.isfinite(value):

@@ -14,6 +14,7 @@ from stability_gap.evaluation.reference import ReferenceEngine
 from stability_gap.evaluation.schedule import EvalSchedule
 from stability_gap.evaluation.weights import EvaluatedWeights
 from stability_gap.methods.base import Method
+from stability_gap.mitigations.in_run import RunMitigations
 from stability_gap.models.perceptron import linear_layers
 from stability_gap.optimizers.factory import OptimizerCalls
 from stability_gap.optimizers.updater import Updater
@@ -44,6 +45,7 @@ class Experiment:
     schedule: EvalSchedule
     model: nn.Module
     method: Method
+    mitigations: RunMitigations | None
     updater: Updater
     evaluated: EvaluatedWeights
     engine: ReferenceEngine
@@ -100,6 +102,8 @@ def build(settings: Settings, copies: int = 1) -> Experiment:
         tasks, calls = acceleration.tasks, acceleration.optimizer_calls
     if quick_engine and settings.eval.engine == "auto":
         engine = quick_engine
+    mitigations = parts.make_mitigations(settings, model, method, tasks)
+    readout = mitigations.readout if mitigations and mitigations.chain.acts_at("readout") else None
 
     def is_static() -> bool:
         return not settings.runs_user_code or bool(acceleration and acceleration.serves())
@@ -117,8 +121,9 @@ def build(settings: Settings, copies: int = 1) -> Experiment:
         schedule=EvalSchedule(settings.eval, bounds, [len(task.test) for task in tasks]),
         model=model,
         method=method,
+        mitigations=mitigations,
         updater=updater,
-        evaluated=EvaluatedWeights(model, settings.eval.average, schedule_free, is_static),
+        evaluated=EvaluatedWeights(model, settings.eval.average, schedule_free, is_static, readout),
         engine=engine,
         probes=probes,
         hooks=hooks,

@@ -1,7 +1,7 @@
 """One run's updates: the method's batches and gradients, the optimizer's steps, and the hooks."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -46,6 +46,8 @@ class Learner:
                 model = self._experiment.training_model()
                 method.end_task(model, self._train_sets[: phase.task], rng)
             self._updater.switch(phase.update)
+        if self._experiment.mitigations:
+            self._experiment.mitigations.enter_task(phase.task + 1, method)
         for hook in self._experiment.hooks.values():
             hook.on_task_start(self._context(phase, phase.start))
         if settings.checkpoint_every and not settings.method.is_builtin:
@@ -60,8 +62,8 @@ class Learner:
         if batch is None:
             raise RuntimeError("the method's batches ran out; they must go on without end")
         self._last_batch = batch
-        backward = partial(experiment.method.backward, experiment.training_model(), batch)
-        loss = self._updater.update(backward, step - phase.start, phase.length)
+        done = step - phase.start
+        loss = self._updater.update(self._backward(batch, done), done, phase.length)
         for hook in experiment.hooks.values():
             hook.on_update(self._context(phase, step + 1, batch, loss))
         experiment.evaluated.follow(self._updater, step + 1, batch.inputs)
@@ -72,6 +74,12 @@ class Learner:
             self._experiment.evaluated.keep()  # No evaluation will see what the hooks change now.
         for hook in self._experiment.hooks.values():
             hook.on_task_end(self._context(phase, phase.stop))
+
+    def _backward(self, batch: Batch, done: int) -> Callable[[], Tensor]:
+        experiment = self._experiment
+        if experiment.mitigations:
+            return experiment.mitigations.backward(experiment.training_model(), batch, done)
+        return partial(experiment.method.backward, experiment.training_model(), batch)
 
     def _context(self, phase: Phase, step: int, *update: Any) -> HookContext:
         return HookContext(step, phase.task + 1, self._model, self._updater.optimizer, *update)
@@ -95,6 +103,8 @@ class Learner:
         }
         if self._settings.eval.average:
             state["average"] = experiment.evaluated.model.state_dict()
+        if experiment.mitigations:
+            state["mitigations"] = experiment.mitigations.chain.state_dict()
         return state
 
     def load_state_dict(self, state: dict[str, Any], phase: Phase, step: int) -> None:
@@ -113,6 +123,9 @@ class Learner:
         else:
             experiment.method.load_state_dict(state["method"])
         self._task_start = state.get("task_start")
+        if experiment.mitigations:
+            experiment.mitigations.enter_task(phase.task + 1, experiment.method)
+            experiment.mitigations.chain.load_state_dict(state["mitigations"])
         model.load_state_dict(state["model"])
         for module, attributes in zip(
             model.modules(), state.get("model_attributes", ()), strict=False

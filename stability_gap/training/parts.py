@@ -1,4 +1,4 @@
-"""Make a run's tasks, method, hooks and model, and refuse those that do not fit together."""
+"""Make a run's parts, and refuse those that do not fit together."""
 
 import pickle
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,8 @@ from stability_gap.data.examples import Task, as_inputs
 from stability_gap.data.loading import load
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Method
+from stability_gap.mitigations.chain import Chain
+from stability_gap.mitigations.in_run import RunMitigations
 from stability_gap.models.copying import copy_model
 from stability_gap.models.normalising import Normalise
 from stability_gap.training.hooks import Hook
@@ -53,6 +55,16 @@ def make_method(settings: Settings, tasks: Sequence[Task], phases: Sequence[Phas
                 f"scenario.growing), but has only {size} training images to draw from."
             )
     return method
+
+
+def make_mitigations(
+    settings: Settings, model: nn.Module, method: Method, tasks: Sequence[Task]
+) -> RunMitigations | None:
+    """Those of one `order` act in the order of their names: a run's identity knows no other."""
+    if not settings.mitigation:
+        return None
+    chain = Chain(instantiate(config) for _, config in sorted(settings.mitigation.items()))
+    return RunMitigations(chain, model, method, [task.train for task in tasks], settings.seed)
 
 
 def make_hooks(settings: Settings) -> dict[str, Hook]:

@@ -57,7 +57,7 @@ def collect_result(experiment: Experiment, losses: Tensor, correct: Tensor) -> T
         threads=experiment.threads,
         weights_sha256=hashlib.sha256(weights.numpy().data).hexdigest(),
     )
-    return TrainingResult(curves, record, experiment.evaluated.model)
+    return TrainingResult(curves, record, experiment.evaluated.final())
 
 
 def _starts_as_a_guess(experiment: Experiment, losses: Tensor) -> bool:

@@ -15,6 +15,7 @@ class Stream(IntEnum):
     METHOD = 4  # What a method draws at a switch, such as the examples that it keeps.
     PROBE = 5
     SCENARIO = 6
+    MITIGATION = 7
 
 
 def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:

@@ -33,6 +33,8 @@ def unsupported_reason(run: Experiment) -> str | None:
         return "only joint training and fine-tuning are stacked"
     if settings.probe or settings.hooks or settings.branch.task or settings.checkpoint_every:
         return "probes, hooks, branches and checkpoints need a run of their own"
+    if settings.mitigation:
+        return "mitigations need a run of their own"
     if settings.eval.average:
         return "averaged weights need a run of their own"
     if reason := customisation(run.model):

@@ -1,0 +1,2 @@
+balanced:
+  _target_: stability_gap.mitigations.Balanced

@@ -1,0 +1,3 @@
+curriculum:
+  _target_: stability_gap.mitigations.Curriculum
+  steps: 100

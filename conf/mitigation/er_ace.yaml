@@ -1,0 +1,2 @@
+er_ace:
+  _target_: stability_gap.mitigations.ERACE

@@ -1,0 +1,3 @@
+ncm:
+  _target_: stability_gap.mitigations.NearestClassMean
+  samples: 500

@@ -1,0 +1,5 @@
+projection:
+  _target_: stability_gap.mitigations.Projection
+  rule: agem
+  margin: 0.5
+  reweight: true

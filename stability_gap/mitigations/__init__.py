@@ -1,0 +1,28 @@
+"""Remedies for the gap, which stack on top of any method. docs/mitigations.md describes them."""
+
+from stability_gap.mitigations.balanced import Balanced
+from stability_gap.mitigations.base import Gradients, Mitigation, MitigationContext
+from stability_gap.mitigations.curriculum import AdaptiveCurriculum, Curriculum
+from stability_gap.mitigations.er_ace import ERACE
+from stability_gap.mitigations.lpr import LPR
+from stability_gap.mitigations.ncm import NearestClassMean
+from stability_gap.mitigations.neuronal_decay import NeuronalDecay
+from stability_gap.mitigations.ngm import NGM
+from stability_gap.mitigations.own_loop import Mitigator
+from stability_gap.mitigations.projection import Projection
+
+__all__ = [
+    "ERACE",
+    "LPR",
+    "NGM",
+    "AdaptiveCurriculum",
+    "Balanced",
+    "Curriculum",
+    "Gradients",
+    "Mitigation",
+    "MitigationContext",
+    "Mitigator",
+    "NearestClassMean",
+    "NeuronalDecay",
+    "Projection",
+]

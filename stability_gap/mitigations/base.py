@@ -1,0 +1,116 @@
+"""What a mitigation is given, and the stages of an update at which it can act."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from stability_gap.data.examples import Examples
+from stability_gap.methods.base import Batch, Method
+
+
+@dataclass(frozen=True)
+class MitigationContext:
+    """The update that is being made.
+
+    Attributes:
+        model: The model in training.
+        task: The task in training, counted from 1.
+        step: The number of its updates before this one.
+        old_inputs: Draws up to so many inputs from the old examples that the method has at hand.
+        is_first_pass: False when an optimizer with a closure asks for the gradient again.
+    """
+
+    model: nn.Module
+    task: int
+    step: int
+    old_inputs: Callable[[int], Tensor]
+    is_first_pass: bool = True
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """The method's gradient in two parts, each one vector over all trained parameters.
+
+    Attributes:
+        old: The gradient of the old examples' share of the loss.
+        new: That of the new examples' share.
+        new_weight: The factor of `new` in `total`. A curriculum lowers it.
+        old_tasks: Under `needs_each_old_task`, the gradient of each old task's mean loss.
+    """
+
+    old: Tensor
+    new: Tensor
+    new_weight: float = 1.0
+    old_tasks: tuple[Tensor, ...] = ()
+
+    @property
+    def total(self) -> Tensor:
+        return self.old.add(self.new, alpha=self.new_weight)
+
+
+class Mitigation:
+    """Subclass this, and override the stages that you need. They are listed in their order.
+
+    A checkpoint stores the attributes, so they should be tensors, numbers, and lists or dicts of
+    them.
+
+    Attributes:
+        order: Within a stage, mitigations act from the lowest order to the highest.
+        needs_old_examples: Whether the method has to rehearse, as `joint` and `replay` do.
+        needs_each_old_task: Whether `Gradients.old_tasks` is to be filled.
+
+    Example:
+        class Halved(Mitigation):
+            def combine(self, gradients, context):
+                return dataclasses.replace(gradients, new=gradients.new / 2)
+    """
+
+    order = 100
+    needs_old_examples = False
+    needs_each_old_task = False
+
+    def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
+        """Raise `InputError` before training if the run is unfit. `model` is a copy."""
+
+    def start_update(self, context: MitigationContext) -> None:
+        """Act once before each update. `context.step` is 0 at the start of a task."""
+
+    def batch(self, batch: Batch, context: MitigationContext) -> Batch:
+        """Return the batch that the update is to train on."""
+        return batch
+
+    def loss(self, compute: Callable[[], Tensor], context: MitigationContext) -> Tensor:
+        """Return the loss. `compute` runs the model on the batch, or on its old or new part."""
+        return compute()
+
+    def combines(self, context: MitigationContext) -> bool:
+        """Say whether this update needs `combine`, which costs a pass per part of the batch."""
+        return overrides(self, "combine")
+
+    def combine(self, gradients: Gradients, context: MitigationContext) -> Gradients:
+        """Change the gradient's parts. It is called only if the batch has old and new examples."""
+        return gradients
+
+    def transform(self, gradient: Tensor, context: MitigationContext) -> Tensor:
+        """Return the whole gradient, as one vector, that the optimizer is to get."""
+        return gradient
+
+    def readout(self, model: nn.Module, examples: Callable[[int], Batch]) -> None:
+        """Change the weights of a copy that is about to be evaluated, and nothing else.
+
+        `examples` gives up to so many training examples of each task so far, from those that the
+        method has at hand. They stay the same during a task.
+        """
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+def overrides(mitigation: Mitigation, *stages: str) -> bool:
+    """Say whether a mitigation acts at any of these stages."""
+    return any(getattr(type(mitigation), name) is not getattr(Mitigation, name) for name in stages)

@@ -1,0 +1,58 @@
+"""Neuronal decay: penalise the hidden activations, which leaves units free for later tasks.
+
+Zhankov, 2025, github.com/zkkv/neuronal-decay.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from stability_gap.data.examples import Examples
+from stability_gap.errors import InputError
+from stability_gap.methods.base import Method
+from stability_gap.mitigations.base import Mitigation, MitigationContext
+from stability_gap.utils.checks import check_float
+
+ACTIVATIONS = ("relu", "leaky_relu", "elu", "gelu", "silu", "tanh", "sigmoid")
+
+
+class NeuronalDecay(Mitigation):
+    """Add λ · Σ a² to the loss, summed over the batch and the outputs a of all activations.
+
+    Args:
+        strength: The factor λ. 0 changes nothing.
+
+    Example:
+        python -m stability_gap.train mitigation=neuronal_decay
+    """
+
+    def __init__(self, strength: float = 1e-5) -> None:
+        self.strength = check_float("mitigation.neuronal_decay.strength", strength, 0)
+
+    def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
+        with _SquaredActivations() as found:
+            model(torch.zeros(2, *tasks[0].shape, device=tasks[0].labels.device))
+        if not found.sums:
+            raise InputError(f"It finds none of the activations {', '.join(ACTIVATIONS)}.")
+
+    def loss(self, compute: Callable[[], Tensor], context: MitigationContext) -> Tensor:
+        with _SquaredActivations() as found:
+            loss = compute()
+        return loss + self.strength * sum(found.sums)
+
+
+class _SquaredActivations(TorchFunctionMode):
+    """Sum the squares of each activation's outputs, be it called as a layer or as a function."""
+
+    def __init__(self) -> None:
+        self.sums: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_activation = getattr(func, "__name__", "").removesuffix("_") in ACTIVATIONS
+        if is_activation and result.requires_grad:  # Not so in a teacher's pass.
+            self.sums.append(result.square().sum())
+        return result

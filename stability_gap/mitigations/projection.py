@@ -1,0 +1,51 @@
+"""Replay whose gradient is projected so that, to first order, it raises no old loss.
+
+Hess, Tuytelaars and van de Ven, Two Complementary Perspectives to Continual Learning: Ask Not Only
+What to Optimize, But Also How, 1st ContinualAI Unconference, PMLR 249, 2024.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from stability_gap.methods import agem, gem
+from stability_gap.methods.base import Batch
+from stability_gap.mitigations.base import Gradients, Mitigation, MitigationContext
+from stability_gap.utils.checks import check_bool, check_choice, check_float
+
+
+class Projection(Mitigation):
+    """Project the gradient of (1/t) · new + (1 − 1/t) · old during task t.
+
+    Args:
+        rule: "agem" has one constraint for all old examples of the batch, "gem" one per old task.
+        margin: Under "gem", the least share of each old task's gradient in a projection.
+        reweight: False keeps the method's own shares of old and new.
+
+    Example:
+        python -m stability_gap.train method=replay mitigation=projection
+    """
+
+    order = 40
+    needs_old_examples = True
+
+    def __init__(self, rule: str = "agem", margin: float = 0.5, reweight: bool = True) -> None:
+        self.rule = check_choice("mitigation.projection.rule", rule, "agem", "gem")
+        self.margin = check_float("mitigation.projection.margin", margin, 0)
+        self.reweight = check_bool("mitigation.projection.reweight", reweight)
+        self.needs_each_old_task = rule == "gem"
+
+    def batch(self, batch: Batch, context: MitigationContext) -> Batch:
+        old, new = sum(batch.sizes[:-1]), batch.sizes[-1]
+        if not (self.reweight and old and new):
+            return batch
+        shares = [(1 - 1 / context.task) / old] * old + [1 / context.task / new] * new
+        return replace(batch, weights=torch.tensor(shares, device=batch.labels.device))
+
+    def combine(self, gradients: Gradients, context: MitigationContext) -> Gradients:
+        total = gradients.total
+        if self.rule == "gem":
+            projected = gem.project(total, torch.stack(gradients.old_tasks), self.margin)
+        else:
+            projected = agem.project(total, gradients.old)
+        return replace(gradients, old=gradients.old + (projected - total))
