@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
-import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from stability_gap.errors import InputError
 from stability_gap.papers.leaderboard.rule import LEVELS
@@ -113,7 +111,7 @@ def load_plan(path: Path = DEFAULT) -> Plan:
     try:
         merged = OmegaConf.merge(OmegaConf.structured(Plan), OmegaConf.load(path))
         plan = cast(Plan, OmegaConf.to_object(merged))
-    except (OmegaConfBaseException, yaml.YAMLError) as error:
+    except Exception as error:  # Of the file, its YAML, or a key or type in it.
         raise InputError(f"{path} is no plan: {str(error).splitlines()[0]}") from None
     seeds = [plan.tuning_seed, *plan.result_seeds]
     if len(set(seeds)) < max(len(seeds), 3):
