@@ -2,11 +2,12 @@ import json
 import shutil
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, config
 
 from stability_gap.papers.leaderboard.__main__ import main
 from stability_gap.papers.leaderboard.page import PAGE, render
 from stability_gap.papers.leaderboard.plan import load_plan
+from stability_gap.papers.leaderboard.readout import has_other_readout
 from stability_gap.papers.leaderboard.standings import standings
 from stability_gap.papers.leaderboard.storage import Board
 from stability_gap.runs import store
@@ -132,3 +133,52 @@ def test_the_page_is_what_the_stored_runs_give(tmp_path):
     assert render(plan, boards) == (ROOT / "docs" / PAGE).read_text(encoding="utf-8")
     results = [result for board in boards.values() for result in board.results]
     assert {result.trials for result in results} == {plan.budget}
+
+
+MINE = """
+import time
+from stability_gap.mitigations import Mitigation
+
+class Busy(Mitigation):
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def start_update(self, context):
+        end = time.process_time() + self.seconds
+        while time.process_time() < end:
+            pass
+"""
+
+
+def test_a_users_entry_is_tuned_timed_and_ranked_with_ours(board, tmp_path, monkeypatch):
+    (tmp_path / "my_busy.py").write_text(MINE)
+    (tmp_path / "conf" / "mitigation").mkdir(parents=True)
+    option = "busy: {_target_: my_busy.Busy, seconds: 0}"
+    (tmp_path / "conf" / "mitigation" / "busy.yaml").write_text(option)
+    monkeypatch.syspath_prepend(tmp_path)
+    before = sorted((tmp_path / "runs").rglob("*"))
+    words = ["mitigation=[busy]", "mitigation.busy.seconds=0.003"]
+    done = board("add", "my_busy", *words, "--config-dir=conf", "--workers=1")
+    assert done.status == 0, done.err
+    assert sorted((tmp_path / "runs").rglob("*")) == before
+    rows = (tmp_path / "out" / PAGE).read_text().splitlines()
+    plain, mine = (row.split(" | ") for row in rows if row.startswith(("| 1 |", "| 2 |")))
+    assert (plain[1], mine[1], mine[-1]) == ("plain", r"my\_busy", "yours |")
+    assert mine[2:-2] == plain[2:-2]  # It only wastes time.
+    (cost,) = Board(None, tmp_path / "out" / "entries").costs().values()
+    assert (cost.ratio - 1) * cost.plain_ms == pytest.approx(3, rel=0.5)
+    assert float(mine[-2]) == round(cost.ratio, 2)
+    assert "my_busy" in done.out
+
+
+@pytest.mark.parametrize(
+    ("override", "other"),
+    [
+        ("mitigation=[ncm]", True),
+        ("eval.average=0.9", True),
+        ("optimizer=schedulefree", True),
+        ("mitigation=[ngm,curriculum]", False),
+    ],
+)
+def test_other_readouts_are_recognised(override, other):
+    assert has_other_readout(config(override)) is other

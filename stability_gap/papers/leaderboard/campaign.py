@@ -11,7 +11,9 @@ from stability_gap.config.identity import folder_name
 from stability_gap.config.overrides import typed
 from stability_gap.papers.leaderboard import rule
 from stability_gap.papers.leaderboard.admission import planned_trials
+from stability_gap.papers.leaderboard.cost import measure_costs
 from stability_gap.papers.leaderboard.plan import PLAIN, Entry, key_of
+from stability_gap.papers.leaderboard.readout import has_other_readout
 from stability_gap.papers.leaderboard.standings import tuning_bar
 from stability_gap.papers.leaderboard.storage import Board, Trial
 from stability_gap.runs.corrections import latest_correction
@@ -76,8 +78,6 @@ class Campaign:
 
     def _time(self, chosen: dict[Entry, Trial]) -> None:
         """Time trials of one scenario and optimizer, beside that optimizer alone."""
-        from stability_gap.papers.leaderboard.cost import measure_costs
-
         entry, trial = next(iter(chosen.items()))
         print(f"Timing {entry.optimizer} on {entry.scenario}", flush=True)
         protocol = self.board.plan.protocol(entry.scenario)
@@ -97,4 +97,4 @@ def _name(config: dict[str, Any]) -> str:
 def _trial(entry: Entry, planned: SweepEntry, run: Run) -> Trial:
     keys = set(map(key_of, entry.sweep))
     overrides = tuple(word for word in planned.overrides if key_of(word) in keys)
-    return Trial(_name(run.config), overrides, _has_other_readout(run.config), rule.scores_of(run))
+    return Trial(_name(run.config), overrides, has_other_readout(run.config), rule.scores_of(run))

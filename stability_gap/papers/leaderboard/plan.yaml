@@ -44,17 +44,18 @@ entries:
     sweep: mitigation=[balanced]
     rates: [0.0625, 0.125, 0.25, 0.5, 1, 2]
   lpr:
-    sweep: mitigation=[lpr] mitigation.lpr.strength=1,10
+    sweep: mitigation=[lpr] mitigation.lpr.strength=0.5,4
   projection:
     sweep: mitigation=[projection] mitigation.projection.rule=agem,gem
   neuronal_decay:
     sweep: mitigation=[neuronal_decay] mitigation.neuronal_decay.strength=1e-6,1e-5
   ngm:
     sweep: mitigation=[ngm] mitigation.ngm.rate=0.1,0.4
+    rates: [0.1, 0.3, 1]
   er_ace:
     sweep: mitigation=[er_ace] schedule.warmup=0,30
     scenarios: [split]
   ncm:
     sweep: mitigation=[ncm] schedule.warmup=0,30
   curriculum+lpr:
-    sweep: mitigation=[curriculum,lpr] mitigation.curriculum.steps=20 mitigation.lpr.strength=1,10
+    sweep: mitigation=[curriculum,lpr] mitigation.curriculum.steps=20 mitigation.lpr.strength=0.5,4
