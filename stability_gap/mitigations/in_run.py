@@ -120,9 +120,13 @@ class RunMitigations:
         return Batch.of(tasks, [*chosen, rows[-1][:0]]).inputs
 
     def _examples(self, count: int) -> Batch:
+        """Each task has its own stream, so that a switch draws no others than it must."""
         tasks, rows = self._at_hand()
-        rng = generator(self._seed, Stream.MITIGATION, self._task)
-        return Batch.of(tasks, [rng.choice(r, min(count, len(r)), replace=False) for r in rows])
+        chosen = []
+        for task, own in enumerate(rows, self._task - len(rows) + 1):
+            rng = generator(self._seed, Stream.MITIGATION, task)
+            chosen.append(rng.choice(own, min(count, len(own)), replace=False))
+        return Batch.of(tasks, chosen)
 
 
 def _check(chain: Chain, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
