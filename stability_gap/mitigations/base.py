@@ -60,6 +60,8 @@ class Mitigation:
         order: Within a stage, mitigations act from the lowest order to the highest.
         needs_old_examples: Whether the method has to rehearse, as `joint` and `replay` do.
         needs_each_old_task: Whether `Gradients.old_tasks` is to be filled.
+        loss_is_per_example: Whether `loss` adds at most a sum over the examples. The old and the
+            new examples can then take passes of their own, which is quicker.
 
     Example:
         class Halved(Mitigation):
@@ -70,6 +72,7 @@ class Mitigation:
     order = 100
     needs_old_examples = False
     needs_each_old_task = False
+    loss_is_per_example = False
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
         """Raise `InputError` before training if the run is unfit. `model` is a copy."""

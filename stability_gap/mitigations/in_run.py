@@ -15,7 +15,15 @@ from stability_gap.methods.gradients import flat_gradient, set_gradient
 from stability_gap.methods.memory import MemoryMethod
 from stability_gap.mitigations.base import MitigationContext, overrides
 from stability_gap.mitigations.chain import Chain, Part, current_gradient, name_of
-from stability_gap.models.copying import eval_copy
+from stability_gap.mitigations.splitting import (
+    cut_to,
+    focused_on,
+    rewinder,
+    rows_of_parts,
+    share_of,
+    treats_examples_apart,
+)
+from stability_gap.models.copying import deep_copy, eval_copy
 from stability_gap.utils.isolation import preserve_rng_state
 from stability_gap.utils.streams import Stream, generator
 
@@ -75,13 +83,10 @@ class RunMitigations:
     ) -> Tensor:
         chain, model = self.chain, self._model
         if self._method.rehearses and _has_both(batch) and chain.combines(context):
-            losses, parts = [], []
-            for share, examples in _split(batch, chain.needs_each_old_task):
-                losses.append(self._loss(network, examples, share, context))
-                parts.append(Part(share, flat_gradient(losses[-1], model)))
+            loss, parts = self._parts(network, batch, context)
             gradient = chain.combine(parts[:-1], parts[-1], context)
             set_gradient(model, chain.transform(gradient, context))
-            return torch.stack(losses).sum()
+            return loss
         if chain.acts_at("loss"):
             loss = self._loss(network, batch, 1.0, context)
             loss.backward()
@@ -90,6 +95,38 @@ class RunMitigations:
         if chain.acts_at("transform"):
             set_gradient(model, chain.transform(current_gradient(model), context))
         return loss
+
+    def _parts(
+        self, network: nn.Module, batch: Batch, context: MitigationContext
+    ) -> tuple[Tensor, list[Part]]:
+        """Return the loss, and the parts of its gradient, which add up to the plain one.
+
+        Batch norm, dropout or a penalty can tie the examples together. Each part then takes the
+        same pass over the whole batch, and gets its share of any penalty.
+        """
+        model, losses, parts = self._model, [], []
+        rewind = None if self._is_separable() else rewinder(model)
+        for rows in rows_of_parts(batch, self.chain.needs_each_old_task):
+            share = share_of(batch, rows)
+            if rows.start == rows.stop:
+                continue
+            if rewind:
+                rewind()
+                whole = self._loss(network, focused_on(batch, rows), 1.0, context)
+                losses.append(share / share_of(batch) * whole)
+            else:
+                losses.append(self._loss(network, cut_to(batch, rows), share, context))
+            parts.append(Part(share, flat_gradient(losses[-1], model)))
+        return torch.stack(losses).sum(), parts
+
+    def _is_separable(self) -> bool:
+        """Say whether the loss is known to be a sum of one term per example."""
+        on_loss = (m for m in self.chain.mitigations if overrides(m, "loss"))
+        return (
+            type(self._method).loss is Method.loss
+            and all(mitigation.loss_is_per_example for mitigation in on_loss)
+            and treats_examples_apart(self._model)
+        )
 
     def _loss(
         self, network: nn.Module, batch: Batch, share: float, context: MitigationContext
@@ -142,6 +179,9 @@ def _check(chain: Chain, model: nn.Module, method: Method, tasks: Sequence[Examp
             has_own_backward = type(method).backward is not Method.backward
             if has_own_backward and overrides(mitigation, "loss", "combine"):
                 raise InputError(f"It needs a loss, and {method_name} makes its own gradient.")
+            reweights = needs_old and overrides(mitigation, "batch", "combine")
+            if reweights and not _uses_weights(method, model, tasks[0]):
+                raise InputError(f"It needs {method_name}.loss to build on batch.loss(logits).")
             mitigation.check(eval_copy(model), method, tasks)
         except InputError as error:
             raise InputError(f"{name_of(mitigation)} does not fit this run. {error}") from None
@@ -151,17 +191,11 @@ def _has_both(batch: Batch) -> bool:
     return 0 < batch.sizes[-1] < len(batch.labels)
 
 
-def _split(batch: Batch, each_old_task: bool) -> list[tuple[float, Batch]]:
-    """Return the old examples and then the new ones, each with their share of the loss."""
-    sizes = batch.sizes if each_old_task else (sum(batch.sizes[:-1]), batch.sizes[-1])
-    parts, start = [], 0
-    for size in filter(None, sizes):
-        rows, start = slice(start, start + size), start + size
-        share, weights = size / len(batch.labels), None
-        if batch.weights is not None:
-            share = float(batch.weights[rows].sum())
-            weights = batch.weights[rows] / (share or 1)
-        outputs = None if batch.outputs is None else batch.outputs[rows]
-        inputs, labels = batch.inputs[rows], batch.labels[rows]
-        parts.append((share, Batch(inputs, labels, outputs, weights, sizes=(size,))))
-    return parts
+def _uses_weights(method: Method, model: nn.Module, task: Examples) -> bool:
+    """Say whether a method's loss follows `Batch.weights`, as `Batch.loss` does."""
+    if type(method).loss is Method.loss:
+        return True
+    weights = torch.full((2,), 0.5, device=task.labels.device, requires_grad=True)
+    batch = replace(Batch.of([task], [np.arange(2) % len(task)]), weights=weights)
+    loss = deep_copy(method, {}).loss(eval_copy(model), batch)
+    return torch.autograd.grad(loss, weights, allow_unused=True)[0] is not None

@@ -29,6 +29,8 @@ class NeuronalDecay(Mitigation):
         python -m stability_gap.train mitigation=neuronal_decay
     """
 
+    loss_is_per_example = True
+
     def __init__(self, strength: float = 1e-5) -> None:
         self.strength = check_float("mitigation.neuronal_decay.strength", strength, 0)
 

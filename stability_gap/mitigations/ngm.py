@@ -33,6 +33,7 @@ class NGM(Mitigation):
     """
 
     order = 10
+    loss_is_per_example = True
 
     def __init__(self, rate: float = 0.5, decay: float = 0.9) -> None:
         self.rate = check_float("mitigation.ngm.rate", rate, 0)
