@@ -35,7 +35,7 @@ class Gradients:
 
     Attributes:
         old: The gradient of the old examples' share of the loss.
-        new: That of the new examples' share.
+        new: That of the new examples' share. Either is 0 if the batch has no such examples.
         new_weight: The factor of `new` in `total`. A curriculum lowers it.
         old_tasks: Under `needs_each_old_task`, the gradient of each old task's mean loss.
     """
@@ -93,7 +93,7 @@ class Mitigation:
         return overrides(self, "combine")
 
     def combine(self, gradients: Gradients, context: MitigationContext) -> Gradients:
-        """Change the gradient's parts. It is called only if the batch has old and new examples."""
+        """Change the gradient's parts. It is called from the second task on."""
         return gradients
 
     def transform(self, gradient: Tensor, context: MitigationContext) -> Tensor:

@@ -57,7 +57,8 @@ class AdaptiveCurriculum(Mitigation):
             self.ratio = 0.0
 
     def combine(self, gradients: Gradients, context: MitigationContext) -> Gradients:
-        if context.is_first_pass:
-            ratio = float(gradients.old.norm() / (gradients.new.norm() + 1e-8))
+        length = gradients.new.norm()
+        if context.is_first_pass and length > 0:
+            ratio = float(gradients.old.norm() / (length + 1e-8))
             self.ratio = self.momentum * self.ratio + (1 - self.momentum) * ratio
         return replace(gradients, new_weight=max(min(self.ratio, 1.0), self.floor))

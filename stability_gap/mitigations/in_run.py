@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from stability_gap.data.examples import Examples, Rows
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Batch, Method, by_task
-from stability_gap.methods.gradients import flat_gradient, set_gradient
+from stability_gap.methods.gradients import flat_gradient, set_gradient, trained
 from stability_gap.methods.memory import MemoryMethod
 from stability_gap.mitigations.base import MitigationContext, overrides
 from stability_gap.mitigations.chain import Chain, Part, current_gradient, name_of
@@ -82,7 +82,7 @@ class RunMitigations:
         self, network: nn.Module, batch: Batch, context: MitigationContext
     ) -> Tensor:
         chain, model = self.chain, self._model
-        if self._method.rehearses and _has_both(batch) and chain.combines(context):
+        if self._method.rehearses and len(batch.sizes) > 1 and chain.combines(context):
             loss, parts = self._parts(network, batch, context)
             gradient = chain.combine(parts[:-1], parts[-1], context)
             set_gradient(model, chain.transform(gradient, context))
@@ -109,6 +109,8 @@ class RunMitigations:
         for rows in rows_of_parts(batch, self.chain.needs_each_old_task):
             share = share_of(batch, rows)
             if rows.start == rows.stop:
+                zeros = [torch.zeros_like(parameter).flatten() for parameter in trained(model)]
+                parts.append(Part(0.0, torch.cat(zeros)))
                 continue
             if rewind:
                 rewind()
@@ -185,10 +187,6 @@ def _check(chain: Chain, model: nn.Module, method: Method, tasks: Sequence[Examp
             mitigation.check(eval_copy(model), method, tasks)
         except InputError as error:
             raise InputError(f"{name_of(mitigation)} does not fit this run. {error}") from None
-
-
-def _has_both(batch: Batch) -> bool:
-    return 0 < batch.sizes[-1] < len(batch.labels)
 
 
 def _uses_weights(method: Method, model: nn.Module, task: Examples) -> bool:
