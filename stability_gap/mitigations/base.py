@@ -20,6 +20,7 @@ class MitigationContext:
         step: The number of its updates before this one.
         old_inputs: Draws up to so many inputs from the old examples that the method has at hand.
         is_first_pass: False when an optimizer with a closure asks for the gradient again.
+        batch: In the stage `loss`, the examples that `compute` runs the model on.
     """
 
     model: nn.Module
@@ -27,6 +28,7 @@ class MitigationContext:
     step: int
     old_inputs: Callable[[int], Tensor]
     is_first_pass: bool = True
+    batch: Batch | None = None
 
 
 @dataclass(frozen=True)

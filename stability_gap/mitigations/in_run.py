@@ -138,7 +138,7 @@ class RunMitigations:
 
         compute: Callable[[], Tensor] = own
         for mitigation in self.chain.mitigations:
-            compute = partial(mitigation.loss, compute, context)
+            compute = partial(mitigation.loss, compute, replace(context, batch=batch))
         return compute()
 
     def _at_hand(self) -> tuple[Sequence[Examples], list[Rows]]:

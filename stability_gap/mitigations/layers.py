@@ -1,18 +1,27 @@
 """Look at what goes into a model's layers."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, unfold
 
+from stability_gap.data.examples import Examples
 from stability_gap.errors import InputError
+from stability_gap.methods.base import Batch
 from stability_gap.utils.isolation import evaluating
 
 CHUNK = 128  # A convolution's patches take many times the memory of its input.
 Layer = nn.Linear | nn.Conv2d
+
+
+def some_inputs(tasks: Sequence[Examples]) -> Tensor:
+    """Return two training images, to try a model on."""
+    return Batch.of(tasks[:1], [np.arange(2) % len(tasks[0])]).inputs
 
 
 def weighted_layers(model: nn.Module) -> dict[str, Layer]:

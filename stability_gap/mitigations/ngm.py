@@ -4,8 +4,8 @@ Rodriguez-Garcia, Ghosh and Ramaswamy, Noradrenergic-inspired gain modulation at
 stability gap in joint training, arXiv 2507.14056, 2025.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +14,17 @@ from stability_gap.data.examples import Examples
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Batch, Finetune, Method
 from stability_gap.mitigations.base import Mitigation, MitigationContext
-from stability_gap.mitigations.layers import weighted_layers
+from stability_gap.mitigations.layers import head_and_features, some_inputs, weighted_layers
 from stability_gap.utils.checks import check_float
+from stability_gap.utils.isolation import evaluating
 
 
 class NGM(Mitigation):
     """Let each linear layer and convolution compute g · Wx + b, in training and in evaluation.
 
     Before each update, g ← d g + (1 − d) + η H, where H is the mean softmax entropy of the last
-    batch. It starts at 1.
+    batch. It starts at 1. Batch norm would cancel a gain, so in a model that has it, only the head
+    gets one, as in the authors' ResNet.
 
     Args:
         rate: The factor η. 0 changes nothing.
@@ -39,13 +41,28 @@ class NGM(Mitigation):
         self.rate = check_float("mitigation.ngm.rate", rate, 0)
         self.decay = check_float("mitigation.ngm.decay", decay, 0, 1)
         self.gain = 1.0
+        self.layers: list[str] = []  # The names of those that have the gain.
         self.entropies: list[Tensor] = []  # Of each example in the last batch.
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
         if not (method.rehearses or isinstance(method, Finetune)):
             raise InputError("It needs joint, replay or finetune. Others miss the gain.")
-        if not weighted_layers(model):
+        inputs, layers = some_inputs(tasks), weighted_layers(model)
+        if any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in model.modules()):
+            head, _ = head_and_features(model, inputs)
+            layers = {name: layer for name, layer in layers.items() if layer is head}
+        if not layers:
             raise InputError("The model has no linear layer or 2-d convolution.")
+        self.layers = list(layers)
+        with evaluating(model), self._amplifying(model, 2.0):
+            in_training = model(inputs)
+        with evaluating(model):
+            self._fold(model, 2.0)
+            if not torch.allclose(model(inputs), in_training, rtol=1e-3, atol=1e-5):
+                raise InputError(
+                    "It needs layers that are called, and that multiply by their own weights: "
+                    "not pruned, parametrised or attention layers."
+                )
 
     def start_update(self, context: MitigationContext) -> None:
         entropy = float(torch.cat(self.entropies).mean()) if self.entropies else 0.0
@@ -53,19 +70,26 @@ class NGM(Mitigation):
         self.entropies = []
 
     def loss(self, compute: Callable[[], Tensor], context: MitigationContext) -> Tensor:
-        with ExitStack() as hooks:
-            for layer in weighted_layers(context.model).values():
-                hooks.enter_context(layer.register_forward_pre_hook(self._amplify))
+        def note_entropy(model: nn.Module, inputs: object, logits: Tensor) -> None:
             if context.is_first_pass:
-                hooks.enter_context(context.model.register_forward_hook(self._note_entropy))
+                allowed = context.batch.allowed(logits) if context.batch else logits
+                self.entropies.append(torch.special.entr(allowed.detach().softmax(1)).sum(1))
+
+        model = context.model
+        with self._amplifying(model, self.gain), model.register_forward_hook(note_entropy):
             return compute()
 
     def readout(self, model: nn.Module, examples: Callable[[int], Batch]) -> None:
-        for weight in {layer.weight for layer in weighted_layers(model).values()}:
-            weight.mul_(self.gain)
+        self._fold(model, self.gain)
 
-    def _amplify(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-        return self.gain * inputs[0]
+    @contextmanager
+    def _amplifying(self, model: nn.Module, gain: float) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for layer in map(model.get_submodule, self.layers):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, x: gain * x[0]))
+            yield
 
-    def _note_entropy(self, model: nn.Module, inputs: tuple[Tensor, ...], logits: Tensor) -> None:
-        self.entropies.append(torch.special.entr(logits.detach().softmax(1)).sum(1))
+    def _fold(self, model: nn.Module, gain: float) -> None:
+        layers = weighted_layers(model)
+        for weight in {layers[name].weight for name in self.layers}:
+            weight.mul_(gain)
