@@ -14,6 +14,7 @@ from stability_gap.data.examples import Examples
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Batch, Method
 from stability_gap.mitigations.base import Mitigation, MitigationContext
+from stability_gap.mitigations.layers import some_inputs
 
 
 class ERACE(Mitigation):
@@ -32,8 +33,7 @@ class ERACE(Mitigation):
         classes = {tuple(task.labels.unique().tolist()) for task in tasks}
         if len(classes) == 1 or _has_own_heads(tasks):
             raise InputError("It needs new classes in one head, as in scenario=split_class.")
-        example = torch.zeros(2, *tasks[0].shape, device=tasks[0].labels.device)
-        self.outputs = model(example).shape[1]
+        self.outputs = model(some_inputs(tasks)).shape[1]
 
     def batch(self, batch: Batch, context: MitigationContext) -> Batch:
         if context.task == 1:

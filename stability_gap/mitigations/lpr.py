@@ -4,14 +4,17 @@ Yoo, Liu, Wood and Pleiss, Layerwise Proximal Replay: A Proximal Point Method fo
 Learning, ICML 2024.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from stability_gap.data.examples import Examples
+from stability_gap.methods.base import Method
 from stability_gap.methods.gradients import trained
 from stability_gap.mitigations.base import Gradients, Mitigation, MitigationContext
-from stability_gap.mitigations.layers import input_moments, trained_of
+from stability_gap.mitigations.layers import input_moments, some_inputs, trained_of
 from stability_gap.utils.checks import check_bool, check_float, check_int
 
 
@@ -26,7 +29,8 @@ class LPR(Mitigation):
         samples: The number n.
         every: The updates between two estimates of Z.
         only_new: Whether to leave the old examples' part of the gradient as it is.
-        fade: If given, ω falls linearly to 0 over so many updates of each task.
+        fade: If given, ω falls linearly to 0 over so many updates of each task. An estimate keeps
+            the ω of its own update until the next one.
 
     Example:
         python -m stability_gap.train mitigation=lpr mitigation.lpr.strength=4
@@ -49,6 +53,9 @@ class LPR(Mitigation):
         self.only_new = check_bool("mitigation.lpr.only_new", only_new)
         self.fade = None if fade is None else check_int("mitigation.lpr.fade", fade, 1)
         self.inverses: dict[str, Tensor] = {}  # By the names of the layers.
+
+    def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
+        input_moments(model, some_inputs(tasks))
 
     def start_update(self, context: MitigationContext) -> None:
         strength = self.strength * (1 - context.step / self.fade if self.fade else 1)

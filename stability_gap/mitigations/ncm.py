@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn.functional import normalize
 
 from stability_gap.data.examples import Examples
+from stability_gap.errors import InputError
 from stability_gap.methods.base import Batch, Method
 from stability_gap.mitigations.base import Mitigation
-from stability_gap.mitigations.layers import head_and_features
+from stability_gap.mitigations.layers import head_and_features, some_inputs
 from stability_gap.utils.checks import check_int
 
 
@@ -35,7 +36,10 @@ class NearestClassMean(Mitigation):
         self.samples = check_int("mitigation.ncm.samples", samples, 1)
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
-        head_and_features(model, torch.zeros(2, *tasks[0].shape, device=tasks[0].labels.device))
+        head, _ = head_and_features(model, some_inputs(tasks))
+        uses = sum(p is head.weight for _, p in model.named_parameters(remove_duplicate=False))
+        if uses != 1 or type(head).forward is not nn.Linear.forward:
+            raise InputError("It needs a plain linear head: not pruned, parametrised or shared.")
 
     def readout(self, model: nn.Module, examples: Callable[[int], Batch]) -> None:
         batch = examples(self.samples)

@@ -6,7 +6,6 @@ Zhankov, 2025, github.com/zkkv/neuronal-decay.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -14,6 +13,7 @@ from stability_gap.data.examples import Examples
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Method
 from stability_gap.mitigations.base import Mitigation, MitigationContext
+from stability_gap.mitigations.layers import some_inputs
 from stability_gap.utils.checks import check_float
 
 ACTIVATIONS = ("relu", "leaky_relu", "elu", "gelu", "silu", "tanh", "sigmoid")
@@ -36,7 +36,7 @@ class NeuronalDecay(Mitigation):
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
         with _SquaredActivations() as found:
-            model(torch.zeros(2, *tasks[0].shape, device=tasks[0].labels.device))
+            model(some_inputs(tasks))
         if not found.sums:
             raise InputError(f"It finds none of the activations {', '.join(ACTIVATIONS)}.")
 

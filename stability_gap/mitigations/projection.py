@@ -4,12 +4,17 @@ Hess, Tuytelaars and van de Ven, Two Complementary Perspectives to Continual Lea
 What to Optimize, But Also How, 1st ContinualAI Unconference, PMLR 249, 2024.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from torch import nn
 
+from stability_gap.data.examples import Examples
+from stability_gap.errors import InputError
 from stability_gap.methods import agem, gem
-from stability_gap.methods.base import Batch
+from stability_gap.methods.base import Batch, Method
+from stability_gap.methods.replay import Replay
 from stability_gap.mitigations.base import Gradients, Mitigation, MitigationContext
 from stability_gap.utils.checks import check_bool, check_choice, check_float
 
@@ -34,6 +39,12 @@ class Projection(Mitigation):
         self.margin = check_float("mitigation.projection.margin", margin, 0)
         self.reweight = check_bool("mitigation.projection.reweight", reweight)
         self.needs_each_old_task = rule == "gem"
+
+    def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
+        if isinstance(method, Replay) and method.alpha == 1 and not self.reweight:
+            raise InputError(
+                "Under method.alpha=1, old examples give no gradient. Use method=agem."
+            )
 
     def batch(self, batch: Batch, context: MitigationContext) -> Batch:
         old, new = sum(batch.sizes[:-1]), batch.sizes[-1]

@@ -110,6 +110,8 @@ def build(settings: Settings, copies: int = 1) -> Experiment:
 
     updater = Updater(model, phases[0].update, calls)
     last_updater = Updater(model, phases[-1].update, calls) if settings.branch.task else updater
+    if mitigations:
+        parts.check_mitigations(mitigations.chain, probes.values(), [updater, last_updater])
     schedule_free = updater.is_schedule_free or last_updater.is_schedule_free
     bounds = (0, *(phase.stop for phase in phases))
     return Experiment(

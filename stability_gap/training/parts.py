@@ -1,7 +1,7 @@
 """Make a run's parts, and refuse those that do not fit together."""
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -15,8 +15,12 @@ from stability_gap.errors import InputError
 from stability_gap.methods.base import Method
 from stability_gap.mitigations.chain import Chain
 from stability_gap.mitigations.in_run import RunMitigations
+from stability_gap.mitigations.ngm import NGM
 from stability_gap.models.copying import copy_model
 from stability_gap.models.normalising import Normalise
+from stability_gap.optimizers.updater import Updater
+from stability_gap.probes.angles import Angles
+from stability_gap.probes.base import Probe
 from stability_gap.training.hooks import Hook
 from stability_gap.training.phases import Phase
 from stability_gap.utils.isolation import evaluating, preserve_rng_state, seed_global_rngs
@@ -65,6 +69,16 @@ def make_mitigations(
         return None
     chain = Chain(instantiate(config) for _, config in sorted(settings.mitigation.items()))
     return RunMitigations(chain, model, method, [task.train for task in tasks], settings.seed)
+
+
+def check_mitigations(chain: Chain, probes: Iterable[Probe], updaters: Iterable[Updater]) -> None:
+    """Refuse the probes and optimizers that would take a mitigated run for a plain one."""
+    has_gain = any(isinstance(mitigation, NGM) for mitigation in chain.mitigations)
+    if has_gain and any(isinstance(probe, Angles) for probe in probes):
+        raise InputError("probe=angles would take its gradients without NGM's gain. Leave it out.")
+    has_lbfgs = any(isinstance(updater.optimizer, torch.optim.LBFGS) for updater in updaters)
+    if has_lbfgs and chain.acts_at("combine", "transform"):
+        raise InputError("LBFGS needs the loss's true gradient, so no mitigation may change it.")
 
 
 def make_hooks(settings: Settings) -> dict[str, Hook]:
