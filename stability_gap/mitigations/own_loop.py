@@ -10,6 +10,7 @@ from stability_gap.errors import InputError
 from stability_gap.methods.gradients import flat_gradient, set_gradient
 from stability_gap.mitigations.base import Mitigation, MitigationContext, overrides
 from stability_gap.mitigations.chain import Chain, Part, name_of
+from stability_gap.mitigations.projection import Projection
 from stability_gap.utils.streams import Stream, generator
 
 
@@ -30,9 +31,16 @@ class Mitigator:
     def __init__(self, model: nn.Module, mitigations: Iterable[Mitigation]) -> None:
         self._model, self._chain = model, Chain(mitigations)
         for mitigation in self._chain.mitigations:
-            acts_elsewhere = overrides(mitigation, "loss", "readout")
-            if acts_elsewhere or not overrides(mitigation, "combine", "transform"):
+            changes_batch = overrides(mitigation, "batch") and type(mitigation) is not Projection
+            if changes_batch or overrides(mitigation, "loss", "readout"):
                 raise InputError(f"{name_of(mitigation)} does not act on gradients alone.")
+            if isinstance(mitigation, Projection) and mitigation.reweight:
+                raise InputError(
+                    "In your own loop, the shares of the losses are yours. Pass "
+                    "Projection(reweight=False), and in task t, weights=[1 - 1 / t, 1 / t]."
+                )
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            raise InputError("A Mitigator's gradients would not be averaged over the processes.")
         self._task, self._step = 1, 0
         self._old: Tensor | None = None
 
@@ -78,14 +86,20 @@ class Mitigator:
         self._step += 1
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"task": self._task, "step": self._step, "old_inputs": self._old}
+        state: dict[str, Any] = {"task": self._task, "step": self._step, "old_inputs": self._old}
+        state["names"] = self._names()
         return {"format_version": 1, **state, "mitigations": self._chain.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("format_version") != 1:
             raise InputError("This is no state of a Mitigator, or one of a later release.")
+        if state["names"] != self._names():
+            raise InputError(f"This is the state of {state['names']}, not of {self._names()}.")
         self._chain.load_state_dict(state["mitigations"])
         self._task, self._step, self._old = state["task"], state["step"], state["old_inputs"]
+
+    def _names(self) -> list[str]:
+        return list(map(name_of, self._chain.mitigations))
 
     def _old_inputs(self, count: int) -> Tensor:
         if self._old is None or not len(self._old):
