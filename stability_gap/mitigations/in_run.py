@@ -51,10 +51,12 @@ class RunMitigations:
         """Go on in `task`, counted from 1, once the method has ended the one before."""
         self._task, self._method = task, method
 
-    def backward(self, network: nn.Module, batch: Batch, step: int) -> Callable[[], Tensor]:
+    def backward(
+        self, training_model: Callable[[], nn.Module], batch: Batch, step: int
+    ) -> Callable[[], Tensor]:
         """Begin the task's update after `step`, and return what fills the gradients for it.
 
-        `network` is the model as the method is to call it. The result returns the loss.
+        `training_model` gives the model as the method is to call it. The result returns the loss.
         """
         context = MitigationContext(self._model, self._task, step, partial(self._old_inputs, step))
         if self._method.rehearses and sum(batch.sizes) != len(batch.labels):
@@ -62,8 +64,8 @@ class RunMitigations:
         self.chain.start_update(context)
         for mitigation in self.chain.mitigations:
             batch = mitigation.batch(batch, context)
-        if self.chain.acts_at("loss"):
-            network = self._model  # The sparse pass would skip the layers' hooks.
+        # The sparse pass would skip the layers' hooks, also any that have just been added.
+        network = self._model if self.chain.acts_at("loss") else training_model()
 
         def one_pass() -> Tensor:
             nonlocal context
@@ -75,8 +77,9 @@ class RunMitigations:
 
     @torch.no_grad()
     def readout(self, copy: nn.Module) -> None:
-        for mitigation in self.chain.mitigations:
-            mitigation.readout(copy, self._examples)
+        with preserve_rng_state([self._tasks[0].labels.device]):
+            for mitigation in self.chain.mitigations:
+                mitigation.readout(copy, self._examples)
 
     def _fill_gradients(
         self, network: nn.Module, batch: Batch, context: MitigationContext

@@ -78,7 +78,7 @@ class Learner:
     def _backward(self, batch: Batch, done: int) -> Callable[[], Tensor]:
         experiment = self._experiment
         if experiment.mitigations:
-            return experiment.mitigations.backward(experiment.training_model(), batch, done)
+            return experiment.mitigations.backward(experiment.training_model, batch, done)
         return partial(experiment.method.backward, experiment.training_model(), batch)
 
     def _context(self, phase: Phase, step: int, *update: Any) -> HookContext:
@@ -116,7 +116,8 @@ class Learner:
         structure = describe_structure(model, self._updater.optimizer)
         if state.get("structure", structure) != structure:
             raise CannotResume("the run's own code had changed the model or the optimizer")
-        linked = ("method", "hooks", "task_start", "model_attributes", "optimizer_attributes")
+        linked: tuple[str, ...] = ("method", "hooks", "mitigations", "task_start")
+        linked += ("model_attributes", "optimizer_attributes")
         state = state | {k: relink(state[k], state["model"], model) for k in linked if k in state}
         if step < phase.stop:
             experiment.method, self._batches = self._replay_batches(state, phase, step)
