@@ -16,14 +16,22 @@ _SHORT = {f"{g}.name": g for g in ("optimizer", "method", "data", "branch.optimi
 
 
 def short_names(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Rename `optimizer.name` to `optimizer`, and so on, unless that name is taken."""
+    """Rename `optimizer.name` to `optimizer`, and so on, unless that name is taken.
+
+    A run's mitigations get one name too, such as `curriculum+lpr`.
+    """
     short = {key: name for key, name in _SHORT.items() if name not in settings}
-    return {short.get(key, key): value for key, value in settings.items()}
+    renamed = {short.get(key, key): value for key, value in settings.items()}
+    names = {key.split(".")[1] for key in settings if key.startswith("mitigation.")}
+    if names and "source" not in settings:
+        renamed["mitigation"] = "+".join(sorted(names))
+    return renamed
 
 
 def with_implied(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Add the settings that a run behaves as without stating them."""
-    return short_names(implied(settings)) | short_names(settings)
+    plain = {} if "source" in settings else {"mitigation": "none"}
+    return plain | short_names(implied(settings)) | short_names(settings)
 
 
 def setting_name(key: str, known: Mapping[str, Any]) -> str:
