@@ -1,9 +1,11 @@
 """Incremental joint training: every update draws from all tasks seen so far."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from stability_gap.data.examples import Examples
-from stability_gap.methods.base import Method
+from stability_gap.methods.base import Batch, Method, by_task
 
 
 class Joint(Method):
@@ -18,3 +20,21 @@ class Joint(Method):
 
     def pool(self, tasks: Sequence[Examples]) -> Sequence[Examples]:
         return tasks
+
+
+class JointIID(Joint):
+    """Draw each example from all tasks so far with replacement, instead of in epochs.
+
+    Example:
+        python -m stability_gap.train method=joint_iid
+    """
+
+    first_order_only = True
+
+    def batches(
+        self, tasks: Sequence[Examples], size: int, rng: np.random.Generator
+    ) -> Iterator[Batch]:
+        pool = self.pool(tasks)
+        sizes = list(map(len, pool))
+        while True:
+            yield Batch.of(pool, by_task(np.sort(rng.choice(sum(sizes), size)), sizes))

@@ -7,21 +7,16 @@ from stability_gap.data.examples import Examples, as_inputs
 
 
 class Normalise(nn.Module):
-    """By the mean and standard deviation of `examples`. Vectors count as one channel each."""
+    """By a given mean and standard deviation, or by those of some examples."""
 
     mean: Tensor
     spread: Tensor
 
-    def __init__(self, examples: Examples) -> None:
+    def __init__(self, by: Examples | tuple[Tensor, Tensor]) -> None:
         super().__init__()
-        channels, sums = examples.shape[0], torch.zeros(2, examples.shape[0], dtype=torch.float64)
-        for rows in torch.arange(len(examples), device=examples.labels.device).split(1024):
-            values = as_inputs(examples.take(rows)).view(len(rows), channels, -1).cpu().double()
-            sums += torch.stack([values.mean(2).sum(0), values.square().mean(2).sum(0)])
-        mean, square = sums.view(2, channels, *[1] * (len(examples.shape) - 1)) / len(examples)
-        spread = (square - mean**2).clamp(min=0).sqrt()
-        self.register_buffer("mean", mean.float())
-        self.register_buffer("spread", spread.where(spread > 1e-6, 1).float())
+        mean, spread = by if isinstance(by, tuple) else _mean_and_spread(by)
+        self.register_buffer("mean", mean)
+        self.register_buffer("spread", spread)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return (inputs - self.mean) / self.spread
@@ -33,6 +28,17 @@ class Normalise(nn.Module):
             for part in (self.mean, self.spread)
         )
         return mean, spread
+
+
+def _mean_and_spread(examples: Examples) -> tuple[Tensor, Tensor]:
+    """Measure each channel. Vectors count as one channel each."""
+    channels, sums = examples.shape[0], torch.zeros(2, examples.shape[0], dtype=torch.float64)
+    for rows in torch.arange(len(examples), device=examples.labels.device).split(1024):
+        values = as_inputs(examples.take(rows)).view(len(rows), channels, -1).cpu().double()
+        sums += torch.stack([values.mean(2).sum(0), values.square().mean(2).sum(0)])
+    mean, square = sums.view(2, channels, *[1] * (len(examples.shape) - 1)) / len(examples)
+    spread = (square - mean**2).clamp(min=0).sqrt()
+    return mean.float(), spread.where(spread > 1e-6, 1).float()
 
 
 def split_normalising(model: nn.Module) -> tuple[Normalise | None, nn.Module]:

@@ -11,12 +11,15 @@ from itertools import islice, product
 import numpy as np
 import pytest
 import torch
-from helpers import small_run
+from helpers import small, small_run
 from torch import nn
 
 from stability_gap.data import Examples
+from stability_gap.errors import InputError
 from stability_gap.methods import AGEM, EWC, GEM, Finetune, Joint, LwF, Replay
 from stability_gap.methods.gem import project
+from stability_gap.methods.joint import JointIID
+from stability_gap.training.stacking.rules import unsupported_reason
 
 
 def task(*points, label=0, copies=1):
@@ -61,6 +64,46 @@ def test_replay_weighs_new_against_old():
     assert gradient(Replay(9, 0.3), OLD, many, size=4) == [0.3 - 0.7, 0.3]
     assert gradient(Replay(9, 0.3), OLD) == [-1, 0]
     assert gradient(Replay(9, 0.3, scale_first=True), OLD) == [-0.3, 0]
+
+
+def test_replay_can_sum_its_losses():
+    many = task([2, 2], label=1, copies=4)
+    assert gradient(Replay(9, 0.5, summed=True), OLD, many, size=4) == [1 - 1, 1]
+    assert gradient(Replay(9, 0.5, summed=True), OLD) == [-1, 0]
+    for settings in ({"alpha": 0.3}, {"alpha": 0.5, "scale_first": True}):
+        with pytest.raises(InputError, match="weight of 1"):
+            Replay(9, summed=True, **settings)
+
+
+def numbered(*sizes):
+    """Tasks whose one input counts through all of their examples."""
+    parts = torch.arange(float(sum(sizes)))[:, None].split(sizes)
+    return [Examples(part, torch.zeros(len(part), dtype=torch.long), (1,)) for part in parts]
+
+
+def drawn(method, tasks, size):
+    batches = islice(method.batches(tasks, size, np.random.default_rng(0)), 500)
+    return torch.stack([batch.inputs[:, 0] for batch in batches]).long()
+
+
+def assert_drawn_with_replacement(rows):
+    """Four of four examples are all different in 4! / 4⁴ of the draws."""
+    assert (rows.flatten().bincount() / 2000).tolist() == pytest.approx([0.25] * 4, abs=0.03)
+    assert np.mean([len(row.unique()) == 4 for row in rows]) == pytest.approx(24 / 256, abs=0.04)
+
+
+def test_joint_training_can_draw_with_replacement():
+    assert_drawn_with_replacement(drawn(JointIID(), numbered(1, 3), 4))
+    assert unsupported_reason(small("method=joint_iid").prepare())  # A stack draws in epochs.
+
+
+def test_replay_can_draw_with_replacement():
+    tasks, method = numbered(2, 2, 4), Replay(4, 0.5, replacement=True)
+    assert drawn(method, tasks[:1], 2).unique().tolist() == [0, 1]
+    learn(method, None, tasks[:2])
+    rows = drawn(method, tasks, 4)
+    assert_drawn_with_replacement(rows[:, :4])
+    assert (rows[:, 4:] == torch.arange(4, 8)).all()
 
 
 def test_the_buffer_is_bounded_balanced_and_the_only_source_of_old_examples():
