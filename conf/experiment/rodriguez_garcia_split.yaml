@@ -1,0 +1,22 @@
+# @package _global_
+# Gain modulation and three optimizers on split MNIST, as Rodriguez-Garcia, Ghosh and Ramaswamy
+# run them at github.com/alejandrorg00/ngm-sgd_project. docs/papers.md has the results.
+defaults:
+  - override /scenario: split_class
+  - override /method: joint_iid
+output_dir: multirun_outputs/rodriguez_garcia_split
+model:
+  init_sd: [0.01, 0.01, 0.05]
+  zero_biases: true
+  standardise: [0.1307, 0.3081]
+optimizer:
+  lr: 0.01
+scenario:
+  steps_per_task: 200
+  growing: false
+eval:
+  samples: all
+grid:
+  - optimizer.momentum=0,0.9 seed=range(5)
+  - optimizer=adam optimizer.betas=[0.9,0.999] seed=range(5)
+  - optimizer.momentum=0 mitigation=[ngm] mitigation.ngm.rate=0.4 seed=range(5)

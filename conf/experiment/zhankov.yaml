@@ -1,0 +1,18 @@
+# @package _global_
+# Joint training with and without neuronal decay, as Zhankov runs it at
+# github.com/zkkv/neuronal-decay. docs/papers.md has the results, and lists how it differs.
+defaults:
+  - override /optimizer: adam
+output_dir: multirun_outputs/zhankov
+model:
+  hidden: [2048, 2048]
+optimizer:
+  betas: [0.9, 0.999]
+scenario:
+  angles: [0, 80, 160]
+  batch_size: 512
+eval:
+  schedule: near_switch
+grid:
+  - seed=range(3)
+  - mitigation=[neuronal_decay] mitigation.neuronal_decay.strength=1e-5 seed=range(3)
