@@ -59,6 +59,15 @@ def test_every_link_leads_somewhere():
 
 def test_every_option_and_public_name_is_in_the_manual():
     manual = "\n".join(DOCS.values())
-    groups = ("optimizer", "scenario", "method", "model", "data", "probe", "experiment")
+    groups = (
+        "optimizer",
+        "scenario",
+        "method",
+        "model",
+        "data",
+        "mitigation",
+        "probe",
+        "experiment",
+    )
     names = [*stability_gap.__all__, *(name for group in groups for name in options(group))]
     assert [name for name in names if not re.search(rf"([`=.]|`make ){name}\b", manual)] == []
