@@ -16,7 +16,8 @@ scenario:
   growing: false
 eval:
   samples: all
+  schedule: near_switch
 grid:
-  - optimizer.momentum=0,0.9 seed=range(5)
-  - optimizer=adam optimizer.betas=[0.9,0.999] seed=range(5)
-  - optimizer.momentum=0 mitigation=[ngm] mitigation.ngm.rate=0.4 seed=range(5)
+  - optimizer.momentum=0,0.9 seed=range(3)
+  - optimizer=adam optimizer.betas=[0.9,0.999] seed=range(3)
+  - optimizer.momentum=0 mitigation=[ngm] mitigation.ngm.rate=0.4 seed=range(3)

@@ -4,6 +4,7 @@
 defaults:
   - override /optimizer: adam
 output_dir: multirun_outputs/zhankov
+checkpoint_every: 100
 model:
   hidden: [2048, 2048]
 optimizer:
@@ -14,5 +15,5 @@ scenario:
 eval:
   schedule: near_switch
 grid:
-  - seed=range(3)
-  - mitigation=[neuronal_decay] mitigation.neuronal_decay.strength=1e-5 seed=range(3)
+  - seed=0
+  - mitigation=[neuronal_decay] mitigation.neuronal_decay.strength=1e-5 seed=0
