@@ -44,6 +44,11 @@ class Shrinking(Mitigation):
         return compute() + 0.1 * sum(parameter.square().sum() for parameter in self.held)
 
 
+class Surcharged(Mitigation):
+    def loss(self, compute, context):
+        return compute() + 1000 * (context.task > 1)
+
+
 class Gambling(Mitigation):
     def readout(self, model, examples):
         torch.rand(1)

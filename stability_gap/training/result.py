@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from stability_gap.methods.base import Method
 from stability_gap.methods.memory import ProjectingMethod
 from stability_gap.metrics.curves import Curves
+from stability_gap.mitigations.base import overrides
+from stability_gap.mitigations.ngm import NGM
 from stability_gap.runs.readings import Readings
 from stability_gap.runs.record import Record
 from stability_gap.training.build import Experiment
@@ -67,5 +69,8 @@ def _starts_as_a_guess(experiment: Experiment, losses: Tensor) -> bool:
         Method.backward,
         ProjectingMethod.backward,
     )
+    mitigations = experiment.mitigations.chain.mitigations if experiment.mitigations else []
+    if any(overrides(m, "loss") and type(m) is not NGM for m in mitigations):
+        return False
     choices = first.classes if first.train.outputs is None else int(first.train.outputs.sum())
     return plain and float(losses[0]) > math.log(choices) / 2

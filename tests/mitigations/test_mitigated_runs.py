@@ -189,6 +189,10 @@ def test_a_users_mitigation_changes_any_methods_gradient(method):
     assert_alike(halved, small_run(*given, "optimizer.lr=0.05"))
 
 
+def test_a_large_penalty_is_no_divergence():
+    assert small_run(*ROTATED, own("Surcharged")).record["diverged_at"] is None
+
+
 def test_a_readouts_random_numbers_do_not_reach_training():
     given = *ROTATED, "method._target_=remedies.Jittered"
     assert_alike(small_run(*given, own("Gambling")), small_run(*given))
