@@ -70,6 +70,19 @@ def test_its_state_goes_through_a_file():
         Mitigator(model, [Curriculum(), Balanced()]).load_state_dict(first.state_dict())
 
 
+def test_a_state_of_format_1_goes_on():
+    """The sample was saved after one update on these losses, with the old input (1, 0).
+
+    So r is 0.5 · 1/2, and becomes 0.375. LPR halves the first weight's gradient.
+    """
+    model = torch.nn.Linear(2, 1, bias=False)
+    mitigator = Mitigator(model, [AdaptiveCurriculum(momentum=0.5), LPR(strength=1)])
+    sample = ROOT / "tests" / "samples" / "mitigator_state_1.pt"
+    mitigator.load_state_dict(torch.load(sample, weights_only=True))
+    mitigator.backward([model.weight[0, 0], 2 * model.weight[0, 1]], [1, 1])
+    assert_close(model.weight.grad, torch.tensor([[0.5, 0.375 * 2]]))
+
+
 @pytest.mark.parametrize(
     "kind", [NGM, ERACE, NeuronalDecay, NearestClassMean, Unbatched, Projection]
 )

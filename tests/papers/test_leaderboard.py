@@ -21,8 +21,8 @@ shared: data._target_=targets.blobs accelerate=false model.hidden=[32]
 scenarios:
   tiny:
     title: Tiny
-    overrides: scenario.angles=[0,90] scenario.steps_per_task=20 scenario.batch_size=16
-    lr: {adam: 0.02}
+    overrides: scenario.angles=[0,90] scenario.steps_per_task=30 scenario.batch_size=16
+    lr: {adam: 0.05}
 rates: [0.001, 1]
 entries:
   plain: {sweep: ""}
@@ -48,12 +48,14 @@ def board(call, made, tmp_path):
 
 def configs(folder):
     runs = map(store.read_run, store.find_runs([folder]))
-    return [(r.config["optimizer"]["lr"], r.config["eval"]["split"], r.config["seed"]) for r in runs]
+    return [
+        (r.config["optimizer"]["lr"], r.config["eval"]["split"], r.config["seed"]) for r in runs
+    ]
 
 
 def test_tuning_is_kept_apart_from_results_and_slow_learning_loses(made):
-    assert sorted(configs(made / "first")) == [(2e-5, "validation", 7), (0.02, "validation", 7)]
-    assert configs(made / "runs") == [(0.02, "test", 0), (0.02, "test", 1)]
+    assert sorted(configs(made / "first")) == [(5e-5, "validation", 7), (0.05, "validation", 7)]
+    assert configs(made / "runs") == [(0.05, "test", 0), (0.05, "test", 1)]
     slow, quick = json.loads((made / "runs/tiny/plain/adam/trials.json").read_text())["trials"]
     assert slow["scores"]["values"]["depth"] < quick["scores"]["values"]["depth"]
 
@@ -65,7 +67,7 @@ def test_a_finished_plan_trains_nothing(board, made, tmp_path):
 
 
 def test_runs_of_another_plan_are_not_shown(board, tmp_path):
-    (tmp_path / "plan.yaml").write_text(PLAN.replace("steps_per_task=20", "steps_per_task=30"))
+    (tmp_path / "plan.yaml").write_text(PLAN.replace("steps_per_task=30", "steps_per_task=20"))
     assert "no complete scenario of this plan" in board("page").err
     assert "lacks this plan's plain entries" in board("add", "mine", "clip=1").err
 
@@ -82,7 +84,7 @@ def test_what_is_incomplete_is_named(board, tmp_path):
         (["mine", "clip=1,2"], "has 4 trials, counting its learning rates, and the budget is 2"),
         (["mine", "scenario.steps_per_task=99"], "mine sets scenario.steps_per_task"),
         (["mine", "seed=3"], "mine sets seed"),
-        (["mine", "mitigation=[longer]", "--config-dir=conf"], "sets scenario.steps_per_task"),
+        (["mine", "mitigation=[lenient]", "--config-dir=conf"], "sets eval.samples"),
         (["mine", "mitigation=[er_ace]"], "mine with adam on tiny"),
         (["mine", "optimizer=sgd,nag"], "cannot name"),
         (["mine", "optimizer.lr=1", "--rates=1"], "takes no rates"),
@@ -93,8 +95,8 @@ def test_what_is_incomplete_is_named(board, tmp_path):
 )
 def test_an_unfair_or_senseless_entry_is_refused(board, tmp_path, words, cause):
     (tmp_path / "conf" / "mitigation").mkdir(parents=True)
-    longer = "# @package _global_\nscenario: {steps_per_task: 99, more: 1}"
-    (tmp_path / "conf" / "mitigation" / "longer.yaml").write_text(longer)
+    lenient = "# @package _global_\neval: {samples: 9}"
+    (tmp_path / "conf" / "mitigation" / "lenient.yaml").write_text(lenient)
     done = board("add", *words)
     assert (done.status, cause in done.err) == (2, True), done.err
     assert not (tmp_path / "out").exists()
@@ -118,12 +120,24 @@ def test_a_bad_plan_is_refused(board, tmp_path, old, new, cause):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("{", "is damaged"), ('{"format_version": 1}', "is damaged"), ('{"format_version": 2}', "Upg")],
+    [
+        ("{", "is damaged"),
+        ('{"format_version": 1}', "is damaged"),
+        ('{"format_version": 2}', "Upg"),
+    ],
 )
 def test_an_unreadable_file_is_named(board, tmp_path, text, cause):
     (tmp_path / "runs" / "costs.json").write_text(text)
     done = board("page")
     assert (done.status, "costs.json" in done.err, cause in done.err) == (2, True, True)
+
+
+def test_a_leaderboard_of_format_1_opens(board, tmp_path):
+    shutil.rmtree(tmp_path / "runs")
+    shutil.copytree(ROOT / "tests" / "samples" / "leaderboard_1", tmp_path / "runs")
+    assert board("page").status == 0
+    (row,) = (r for r in (tmp_path / "out" / PAGE).read_text().splitlines() if r.startswith("| 1 |"))
+    assert row.startswith("| 1 | plain | adam | 5.00 [-58.53, 68.53] |") and row.endswith("| 0.91 |")
 
 
 def test_the_page_is_what_the_stored_runs_give(tmp_path):

@@ -35,7 +35,9 @@ def _parser() -> argparse.ArgumentParser:
     add = commands.add_parser("add", parents=[training], help="tune, train and rank your entry")
     add.add_argument("name")
     add.add_argument("overrides", nargs="+", help="as for a sweep; its values are the trials")
-    add.add_argument("--rates", type=float, nargs="+", default=[], help="multiples of the middle lr")
+    add.add_argument(
+        "--rates", type=float, nargs="+", default=[], help="multiples of the middle lr"
+    )
     return parser
 
 

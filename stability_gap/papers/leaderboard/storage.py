@@ -1,8 +1,8 @@
 """What a leaderboard keeps on disk.
 
-    SCENARIO/ENTRY/OPTIMIZER/trials.json   the scores of the tuning trials, without their curves
-    SCENARIO/ENTRY/OPTIMIZER/TRIAL/        the chosen trial's runs on the result's seeds
-    costs.json                             each chosen trial's cost per update
+SCENARIO/ENTRY/OPTIMIZER/trials.json   the scores of the tuning trials, without their curves
+SCENARIO/ENTRY/OPTIMIZER/TRIAL/        the chosen trial's runs on the result's seeds
+costs.json                             each chosen trial's cost per update
 """
 
 import hashlib
