@@ -1,0 +1,18 @@
+# @package _global_
+# The winner of the first round of closed_gap_search. It is cheaper than closed_gap, and just misses
+# its goals. docs/closed-gap.md has the results.
+defaults:
+  - override /optimizer: nag
+  - override /mitigation: [lpr]
+output_dir: multirun_outputs/closed_gap_nag
+optimizer:
+  lr: 0.15
+mitigation:
+  lpr:
+    strength: 10
+    only_new: true
+    fade: 200
+eval:
+  samples: all
+grid:
+  - seed=range(5)
