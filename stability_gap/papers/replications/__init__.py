@@ -1,0 +1,1 @@
+"""Three works on mitigations, repeated from experiment files and set beside their results."""

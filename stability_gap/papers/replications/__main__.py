@@ -1,0 +1,26 @@
+"""`python -m stability_gap.papers.replications`: set our runs beside three works' results."""
+
+import argparse
+from pathlib import Path
+
+from stability_gap.cli.terminal import command_line
+from stability_gap.papers.replications.page import render_page
+from stability_gap.utils.files import write_atomically
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m stability_gap.papers.replications", allow_abbrev=False
+    )
+    parser.add_argument("--runs", type=Path, default=Path("multirun_outputs"), help="stored runs")
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    options = parser.parse_args(argv)
+    with command_line():
+        text, path = render_page(options.runs), options.out / "papers.md"
+        options.out.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, text)
+        print(f"Wrote {path}.")
+
+
+if __name__ == "__main__":
+    main()
