@@ -5,11 +5,14 @@ SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 STUDIES := momentum moments ten_tasks ranking search smallest_gap
+PAPERS := reuss rodriguez_garcia_rotated rodriguez_garcia_split zhankov
+CLOSED := closed_gap closed_gap_nag closed_gap_search
 BENCHMARKS := speed start_up exactness conv_exactness scaling frozen intervals growth probe_costs \
-	verdicts gpu
+	training_cost verdicts gpu
 
 .PHONY: run test lint benchmark grid tables figures docs reproduce reproduce-quick noise \
-	split_mnist_replay $(STUDIES) studies language_model avalanche $(BENCHMARKS)
+	split_mnist_replay $(STUDIES) studies $(PAPERS) papers leaderboard $(CLOSED) \
+	language_model avalanche $(BENCHMARKS)
 
 run: $(VENV)/.installed
 	$(PY) -m stability_gap.train optimizer=rmsprop $(ARGS)
@@ -23,10 +26,16 @@ lint: $(VENV)/.dev
 	$(PY) -m mypy
 	$(VENV)/bin/lint-imports --no-logo
 
-benchmark grid split_mnist_replay $(STUDIES): $(VENV)/.installed
+benchmark grid split_mnist_replay $(CLOSED) $(STUDIES) $(PAPERS): $(VENV)/.installed
 	$(PY) -m stability_gap.train experiment=$@ $(ARGS)
 
 studies: $(STUDIES)
+
+papers: $(PAPERS)
+	$(PY) -m stability_gap.papers.replications
+
+leaderboard: $(VENV)/.installed
+	$(PY) -m stability_gap.papers.leaderboard run $(ARGS)
 
 noise: $(VENV)/.installed
 	$(PY) -m stability_gap.train experiment=whole_test_set $(ARGS)
@@ -38,6 +47,8 @@ tables figures reproduce reproduce-quick: $(VENV)/.installed
 docs: $(VENV)/.installed
 	$(PY) -m stability_gap.papers.thesis docs --out docs
 	$(PY) -m stability_gap.papers.studies --out docs
+	$(PY) -m stability_gap.papers.replications --out docs
+	$(PY) -m stability_gap.papers.leaderboard page --out docs
 
 language_model: $(VENV)/.transformers
 	$(PY) examples/language_model.py $(ARGS)

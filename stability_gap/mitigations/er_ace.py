@@ -20,6 +20,9 @@ from stability_gap.mitigations.layers import some_inputs
 class ERACE(Mitigation):
     """After the first task, limit the new examples' loss to the classes that occur among them.
 
+    Its authors' buffer also holds the newest task, and ours does not. So here the newest classes
+    never learn to win over the old ones until the next task.
+
     Example:
         python -m stability_gap.train scenario=split_class method=replay mitigation=er_ace
     """

@@ -136,8 +136,12 @@ def test_a_leaderboard_of_format_1_opens(board, tmp_path):
     shutil.rmtree(tmp_path / "runs")
     shutil.copytree(ROOT / "tests" / "samples" / "leaderboard_1", tmp_path / "runs")
     assert board("page").status == 0
-    (row,) = (r for r in (tmp_path / "out" / PAGE).read_text().splitlines() if r.startswith("| 1 |"))
-    assert row.startswith("| 1 | plain | adam | 5.00 [-58.53, 68.53] |") and row.endswith("| 0.91 |")
+    (row,) = (
+        r for r in (tmp_path / "out" / PAGE).read_text().splitlines() if r.startswith("| 1 |")
+    )
+    assert row.startswith("| 1 | plain | adam | 5.00 [-58.53, 68.53] |") and row.endswith(
+        "| 0.91 |"
+    )
 
 
 def test_the_page_is_what_the_stored_runs_give(tmp_path):

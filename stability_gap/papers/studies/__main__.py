@@ -1,4 +1,4 @@
-"""`python -m stability_gap.papers.studies`: write the pages on noise and on the studies."""
+"""`python -m stability_gap.papers.studies`: write the pages that rest on our own stored runs."""
 
 import argparse
 from pathlib import Path
@@ -23,7 +23,7 @@ def main(argv: list[str] | None = None) -> None:
             write_atomically(options.out / page, text)
             for name, figure in figures.items():
                 save(figure, options.out / "images" / f"{name}.png")
-        print(f"Wrote {' and '.join(PAGES)} and their images in {options.out}.")
+        print(f"Wrote {', '.join(PAGES)} and their images in {options.out}.")
 
 
 if __name__ == "__main__":

@@ -5,10 +5,12 @@ from string import Template
 
 from matplotlib.figure import Figure
 
-from stability_gap.papers.studies import causes, noise, reach, smallest
+from stability_gap.papers.studies import causes, closed, language, noise, reach, smallest
 from stability_gap.reporting.tables import to_markdown
 
 PAGES = {
+    "closed-gap.md": [closed.section],
+    "language-model.md": [language.section],
     "noise.md": [noise.section],
     "studies.md": [
         *(causes.momentum, causes.moments, reach.ten_tasks, reach.ranking),
