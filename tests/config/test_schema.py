@@ -28,7 +28,8 @@ def test_every_stored_run_keeps_its_name_and_its_config_is_accepted():
     for folder in store.find_runs([ROOT / "multirun_outputs"]):
         stored = store.read_run(folder).config
         assert folder_name(stored) == folder.name
-        assert parse_settings(stored).seed == stored["seed"]
+        if "source" not in stored:  # A recording has no settings of ours.
+            assert parse_settings(stored).seed == stored["seed"]
 
 
 @pytest.mark.parametrize(
