@@ -85,6 +85,7 @@ def test_what_is_incomplete_is_named(board, tmp_path):
         (["mine", "scenario.steps_per_task=99"], "mine sets scenario.steps_per_task"),
         (["mine", "seed=3"], "mine sets seed"),
         (["mine", "mitigation=[lenient]", "--config-dir=conf"], "sets eval.samples"),
+        (["mine", "mitigation=[more]", "--config-dir=conf"], "sets scenario.more"),
         (["mine", "mitigation=[er_ace]"], "mine with adam on tiny"),
         (["mine", "optimizer=sgd,nag"], "cannot name"),
         (["mine", "optimizer.lr=1", "--rates=1"], "takes no rates"),
@@ -97,6 +98,8 @@ def test_an_unfair_or_senseless_entry_is_refused(board, tmp_path, words, cause):
     (tmp_path / "conf" / "mitigation").mkdir(parents=True)
     lenient = "# @package _global_\neval: {samples: 9}"
     (tmp_path / "conf" / "mitigation" / "lenient.yaml").write_text(lenient)
+    more = "# @package _global_\nscenario: {more: 1}"
+    (tmp_path / "conf" / "mitigation" / "more.yaml").write_text(more)
     done = board("add", *words)
     assert (done.status, cause in done.err) == (2, True), done.err
     assert not (tmp_path / "out").exists()
@@ -136,12 +139,10 @@ def test_a_leaderboard_of_format_1_opens(board, tmp_path):
     shutil.rmtree(tmp_path / "runs")
     shutil.copytree(ROOT / "tests" / "samples" / "leaderboard_1", tmp_path / "runs")
     assert board("page").status == 0
-    (row,) = (
-        r for r in (tmp_path / "out" / PAGE).read_text().splitlines() if r.startswith("| 1 |")
-    )
-    assert row.startswith("| 1 | plain | adam | 5.00 [-58.53, 68.53] |") and row.endswith(
-        "| 0.91 |"
-    )
+    rows = (tmp_path / "out" / PAGE).read_text().splitlines()
+    (row,) = (row for row in rows if row.startswith("| 1 |"))
+    assert row.startswith("| 1 | plain | adam | 5.00 [-58.53, 68.53] |")
+    assert row.endswith("| 0.91 |")
 
 
 def test_the_page_is_what_the_stored_runs_give(tmp_path):

@@ -13,7 +13,6 @@ from stability_gap.metrics.curves import Curves
 from stability_gap.papers.studies.common import Measured, Section, Study
 from stability_gap.reporting.plots import FONT, OPTIMIZER_COLOURS, dress, new_figure
 from stability_gap.reporting.tables import Cell, Number, Table
-from stability_gap.runs.measuring import measure_run
 from stability_gap.runs.store import Run
 
 LEARNT = 90  # The accuracy at which a new task counts as learnt.
@@ -47,19 +46,24 @@ def steps_to_learn(curves: Curves) -> float:
     return fmean(needed)
 
 
-def _measures(run: Run) -> dict[str, float]:
-    own = {BEFORE: accuracy_before_switches(run.curves), STEPS: steps_to_learn(run.curves)}
-    return measure_run(run).overall | own
+def _measures(study: Study, group: Measured) -> list[dict[str, float]]:
+    """Return each run's metrics, with the two measures of this page."""
+    return [
+        item.value.overall
+        | {BEFORE: accuracy_before_switches(run.curves), STEPS: steps_to_learn(run.curves)}
+        for item, run in zip(group.runs, study.runs(group), strict=True)
+    ]
 
 
 def section(root: Path) -> Section:
-    runs = {}
+    columns = {}
     for name in (PRESET, CHEAPER):
         study = Study(root, name)
-        runs[name] = study.runs(study.one({}))
+        columns[name] = study, study.one({})
     plain = Study(root, "whole_test_set")
-    runs |= {label: plain.runs(plain.one({"optimizer": name})) for label, name in PLAIN.items()}
-    measured = {name: [_measures(run) for run in own] for name, own in runs.items()}
+    columns |= {label: (plain, plain.one({"optimizer": name})) for label, name in PLAIN.items()}
+    runs = {name: study.runs(group) for name, (study, group) in columns.items()}
+    measured = {name: _measures(study, group) for name, (study, group) in columns.items()}
     rows: list[list[Cell]] = []
     for measure, decimals in DECIMALS.items():
         found = (bootstrap_interval([run[measure] for run in own]) for own in measured.values())
@@ -74,7 +78,10 @@ def section(root: Path) -> Section:
 
 def _trials(search: Study) -> Table:
     rows: list[list[Cell]] = []
-    measured = [(group, _measures(*search.runs(group))) for group in search.groups]
+    measured = []
+    for group in search.groups:
+        (found,) = _measures(search, group)
+        measured.append((group, found))
     for group, found in sorted(measured, key=lambda trial: (_round(trial[0]), trial[1]["depth"])):
         cells = (Number(found[name], decimals=DECIMALS[name]) for name in GOALS)
         rows.append([_round(group), *_settings(group), *cells])

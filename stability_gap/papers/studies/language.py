@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.typing import ColorType
 from numpy.typing import ArrayLike
 
-from stability_gap.analysis.pooling import mean_and_se, paired
+from stability_gap.analysis.pooling import estimate, mean_and_se, paired
 from stability_gap.metrics.curves import Steps, Values
 from stability_gap.metrics.verdicts import judge
 from stability_gap.papers.studies.common import Measured, Section, Study
@@ -44,9 +44,9 @@ def section(root: Path) -> Section:
     return Section(parts, {"language_model": _figure(runs)})
 
 
-def _cell(values: ArrayLike, decimals: int = 3) -> Number:
+def _cell(values: ArrayLike) -> Number:
     found = mean_and_se(np.asarray(values).tolist())
-    return Number(found.mean, found.se, decimals)
+    return Number(found.mean, found.se, 3)
 
 
 def _curves(runs: Sequence[Run], task: int) -> tuple[Steps, Values]:
@@ -59,7 +59,8 @@ def _means(groups: Mapping[str, Measured], runs: Runs) -> Table:
     for mix, group in groups.items():
         row: list[Cell] = [mix]
         for metric, decimals in (("depth", 3), ("FORG", 3), ("area", 2)):
-            row.append(_cell([run.value.overall[metric] for run in group.runs], decimals))
+            found = estimate(group, metric)
+            row.append(Number(found.mean, found.se, decimals))
         for metric in ("depth", "FORG"):
             row.append("" if mix == CONTROL else _cell(paired(group, groups[CONTROL], metric)))
         rows.append([*row, _cell(_curves(runs[mix], GERMAN)[1][:, -1])])
