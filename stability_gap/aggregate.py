@@ -1,4 +1,4 @@
-"""`python -m stability_gap.aggregate DIR...`: mean ± standard error per configuration."""
+"""`stability-gap aggregate DIR...`: mean ± standard error per configuration."""
 
 import argparse
 import sys
@@ -9,11 +9,16 @@ from stability_gap.cli.terminal import command_line, warn
 from stability_gap.metrics.definitions import DIRECTION
 from stability_gap.reporting.formats import FORMATS, render
 
+EXAMPLES = """\
+stability-gap aggregate outputs
+stability-gap aggregate outputs --metrics ACC,depth --format latex
+stability-gap aggregate outputs --where optimizer=sgd --best
+"""
+
 
 def _parser() -> argparse.ArgumentParser:
-    parser = runs_parser(
-        "aggregate", "Recompute the metrics of stored runs and pool those that differ only in seed."
-    )
+    description = "Recompute the metrics of stored runs and pool those that differ only in seed."
+    parser = runs_parser("aggregate", description, EXAMPLES)
     add = parser.add_argument
     add("--format", choices=FORMATS, default="text")
     add("--noise-floor", action="store_true", help="show it in Markdown and LaTeX too")

@@ -1,4 +1,4 @@
-"""`python -m stability_gap.compare DIR...`: intervals, and paired differences that hold."""
+"""`stability-gap compare DIR...`: intervals, and paired differences that hold."""
 
 from stability_gap.analysis.comparisons import COMPARED, DESCRIBED, compare
 from stability_gap.analysis.summary import summarise_runs
@@ -7,9 +7,15 @@ from stability_gap.cli.terminal import command_line, warn
 from stability_gap.reporting.comparison_tables import render_comparison
 from stability_gap.reporting.formats import FORMATS
 
+EXAMPLES = """\
+stability-gap compare outputs
+stability-gap compare outputs --baseline optimizer=sgd --metrics ACC,depth
+"""
+
 
 def main(argv: list[str] | None = None) -> None:
-    parser = runs_parser("compare", "Compare configurations seed by seed.", comparing=True)
+    description = "Compare configurations seed by seed."
+    parser = runs_parser("compare", description, EXAMPLES, comparing=True)
     parser.add_argument("--format", choices=FORMATS, default="text")
     options = parser.parse_intermixed_args(argv)
     with command_line():

@@ -1,4 +1,4 @@
-"""`python -m stability_gap.measure FILE...`: metrics and a plot for curves logged elsewhere."""
+"""`stability-gap measure FILE...`: metrics and a plot for curves logged elsewhere."""
 
 import argparse
 import re
@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from stability_gap.cli.logged_runs import measure_logs
+from stability_gap.cli.parser import command_parser
 from stability_gap.cli.terminal import command_line
 from stability_gap.logs.arrays import ROWS
 from stability_gap.logs.assemble import FILES
@@ -14,6 +15,12 @@ from stability_gap.logs.divergence import NANS
 from stability_gap.logs.restarts import REPEATS
 from stability_gap.logs.values import UNITS
 from stability_gap.metrics.definitions import VARIANTS
+
+EXAMPLES = """\
+stability-gap measure my_log.csv --switches 500,1000
+stability-gap measure my_log.csv --switches 500,1000 --score loss --format json
+stability-gap measure my_log.csv --switches 500,1000 --store outputs --name mine
+"""
 
 
 def _count(text: str) -> int:
@@ -46,11 +53,8 @@ def _names(text: str) -> tuple[str, ...]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m stability_gap.measure",
-        description="Measure the stability gap in CSV, .xlsx, .npy, JSON or TensorBoard logs.",
-        allow_abbrev=False,
-    )
+    description = "Measure the stability gap in CSV, .xlsx, .npy, JSON or TensorBoard logs."
+    parser = command_parser("measure", description, EXAMPLES)
     parser.add_argument("paths", nargs="+", type=Path, metavar="FILE")
     add = parser.add_argument_group("reading").add_argument
     add("--switches", type=_switches, metavar="A,B", help="where task 2, 3, ... start, or 'none'")

@@ -1,4 +1,4 @@
-"""`python -m stability_gap.report DIR...`: a folder of runs as one offline HTML page."""
+"""`stability-gap report DIR...`: a folder of runs as one offline HTML page."""
 
 from pathlib import Path
 
@@ -8,9 +8,15 @@ from stability_gap.errors import InputError
 from stability_gap.reporting.page import build_page
 from stability_gap.utils.files import write_atomically
 
+EXAMPLES = """\
+stability-gap report outputs
+stability-gap report outputs --baseline optimizer=sgd --out optimizers.html
+"""
+
 
 def main(argv: list[str] | None = None) -> None:
-    parser = runs_parser("report", "Write one offline HTML page on stored runs.", comparing=True)
+    description = "Write one offline HTML page on stored runs."
+    parser = runs_parser("report", description, EXAMPLES, comparing=True)
     parser.add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE")
     parser.add_argument("--title", default="Stability gap report")
     options = parser.parse_intermixed_args(argv)

@@ -1,4 +1,4 @@
-"""`python -m stability_gap.train`: compose settings with Hydra, then make one run or a sweep."""
+"""`stability-gap train`: compose settings with Hydra, then make one run or a sweep."""
 
 import sys
 

@@ -26,7 +26,7 @@ def test_the_examples_of_extending_it(call, tmp_path, monkeypatch, command):
         path.write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
     done = call(
-        train.main, *shlex.split(command)[3:], "scenario.steps_per_task=20", "eval.every=20"
+        train.main, *shlex.split(command)[2:], "scenario.steps_per_task=20", "eval.every=20"
     )
     assert done.status == 0, done.err
     (folder,) = store.find_runs([tmp_path / "outputs"])

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from stability_gap.analysis.filters import Tasks, checked_tasks, parse_filter, parse_values
+from stability_gap.cli.parser import command_parser
 from stability_gap.errors import InputError
 from stability_gap.metrics.definitions import LEVELS, METRICS, VARIANTS, checked_metrics
 
 
-def runs_parser(command: str, description: str, comparing: bool = False) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog=f"python -m stability_gap.{command}", description=description, allow_abbrev=False
-    )
+def runs_parser(
+    command: str, description: str, examples: str, comparing: bool = False
+) -> argparse.ArgumentParser:
+    parser = command_parser(command, description, examples)
     add = parser.add_argument
     add("folders", nargs="+", type=Path, metavar="DIR", help="searched for runs at any depth")
     add("--variant", choices=VARIANTS, default="thesis", help="which definition of the metrics")

@@ -24,7 +24,7 @@ class AGEM(ProjectingMethod):
         samples: The size of that batch.
 
     Example:
-        python -m stability_gap.train method=agem method.per_task=256
+        stability-gap train method=agem method.per_task=256
     """
 
     first_order_only = True

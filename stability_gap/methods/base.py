@@ -164,7 +164,7 @@ class Finetune(Method):
     """Train on the newest task alone. Nothing protects the old ones.
 
     Example:
-        python -m stability_gap.train method=finetune
+        stability-gap train method=finetune
     """
 
     first_order_only = True

@@ -26,7 +26,7 @@ class EWC(Method):
         samples: The number of images that estimate the Fisher information F.
 
     Example:
-        python -m stability_gap.train method=ewc method.strength=100
+        stability-gap train method=ewc method.strength=100
     """
 
     first_order_only = True

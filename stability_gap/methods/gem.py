@@ -26,7 +26,7 @@ class GEM(ProjectingMethod):
         margin: The least share of each old gradient in a projection.
 
     Example:
-        python -m stability_gap.train method=gem method.per_task=256 method.margin=0.5
+        stability-gap train method=gem method.per_task=256 method.margin=0.5
     """
 
     first_order_only = True

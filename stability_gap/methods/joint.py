@@ -12,7 +12,7 @@ class Joint(Method):
     """Draw each batch from all tasks so far.
 
     Example:
-        python -m stability_gap.train method=joint
+        stability-gap train method=joint
     """
 
     first_order_only = True
@@ -26,7 +26,7 @@ class JointIID(Joint):
     """Draw each example from all tasks so far with replacement, instead of in epochs.
 
     Example:
-        python -m stability_gap.train method=joint_iid
+        stability-gap train method=joint_iid
     """
 
     first_order_only = True

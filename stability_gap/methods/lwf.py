@@ -27,7 +27,7 @@ class LwF(Method):
         temperature: The temperature T that softens both distributions.
 
     Example:
-        python -m stability_gap.train method=lwf method.temperature=2
+        stability-gap train method=lwf method.temperature=2
     """
 
     first_order_only = True

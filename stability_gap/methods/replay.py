@@ -27,7 +27,7 @@ class Replay(MemoryMethod):
         replacement: Whether to draw from the buffer with replacement.
 
     Example:
-        python -m stability_gap.train method=replay method.buffer=500
+        stability-gap train method=replay method.buffer=500
     """
 
     first_order_only = True

@@ -15,7 +15,7 @@ class Balanced(Mitigation):
     """Normalise both parts of the gradient, add them, and normalise the sum.
 
     Example:
-        python -m stability_gap.train mitigation=balanced
+        stability-gap train mitigation=balanced
     """
 
     order = 20

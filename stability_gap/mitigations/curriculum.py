@@ -17,7 +17,7 @@ class Curriculum(Mitigation):
         steps: The updates until the new task has its whole weight. 0 changes nothing.
 
     Example:
-        python -m stability_gap.train mitigation=curriculum mitigation.curriculum.steps=50
+        stability-gap train mitigation=curriculum mitigation.curriculum.steps=50
     """
 
     order = 10
@@ -41,7 +41,7 @@ class AdaptiveCurriculum(Mitigation):
         momentum: The decay of the average, which starts from 0 at each switch.
 
     Example:
-        python -m stability_gap.train mitigation=adaptive_curriculum
+        stability-gap train mitigation=adaptive_curriculum
     """
 
     order = 10

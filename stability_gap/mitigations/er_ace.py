@@ -24,7 +24,7 @@ class ERACE(Mitigation):
     never learn to win over the old ones until the next task.
 
     Example:
-        python -m stability_gap.train scenario=split_class method=replay mitigation=er_ace
+        stability-gap train scenario=split_class method=replay mitigation=er_ace
     """
 
     needs_old_examples = True

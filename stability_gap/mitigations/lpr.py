@@ -33,7 +33,7 @@ class LPR(Mitigation):
             the ω of its own update until the next one.
 
     Example:
-        python -m stability_gap.train mitigation=lpr mitigation.lpr.strength=4
+        stability-gap train mitigation=lpr mitigation.lpr.strength=4
     """
 
     order = 30

@@ -27,7 +27,7 @@ class NearestClassMean(Mitigation):
         samples: The training examples per task that give the means, at each evaluation.
 
     Example:
-        python -m stability_gap.train scenario=split_class method=replay mitigation=ncm
+        stability-gap train scenario=split_class method=replay mitigation=ncm
     """
 
     needs_old_examples = True

@@ -26,7 +26,7 @@ class NeuronalDecay(Mitigation):
         strength: The factor λ. 0 changes nothing.
 
     Example:
-        python -m stability_gap.train mitigation=neuronal_decay
+        stability-gap train mitigation=neuronal_decay
     """
 
     loss_is_per_example = True

@@ -31,7 +31,7 @@ class NGM(Mitigation):
         decay: The factor d.
 
     Example:
-        python -m stability_gap.train mitigation=ngm optimizer.lr=0.01 optimizer.momentum=0
+        stability-gap train mitigation=ngm optimizer.lr=0.01 optimizer.momentum=0
     """
 
     order = 10

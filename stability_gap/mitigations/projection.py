@@ -28,7 +28,7 @@ class Projection(Mitigation):
         reweight: False keeps the method's own shares of old and new.
 
     Example:
-        python -m stability_gap.train method=replay mitigation=projection
+        stability-gap train method=replay mitigation=projection
     """
 
     order = 40

@@ -32,7 +32,7 @@ def cnn(
         The network, which gives a score per class.
 
     Example:
-        python -m stability_gap.train model=cnn 'model.channels=[16,32]'
+        stability-gap train model=cnn 'model.channels=[16,32]'
     """
     given = check_numbers("model.channels", channels, "[16,32]")
     widths = [shape[0], *(check_int("Each of model.channels", width, 1, 2**20) for width in given)]
@@ -78,7 +78,7 @@ def resnet18(shape: Sequence[int], classes: int, width: int) -> nn.Sequential:
         The network, which gives a score per class.
 
     Example:
-        python -m stability_gap.train model=resnet18 model.width=20
+        stability-gap train model=resnet18 model.width=20
     """
     _check_image(shape, 9)
     base = check_int("model.width", width, 1, 2**20)

@@ -34,7 +34,7 @@ def mlp(
         The network, which gives a score per class.
 
     Example:
-        python -m stability_gap.train model=mlp 'model.hidden=[256,256]'
+        stability-gap train model=mlp 'model.hidden=[256,256]'
     """
     widths = [math.prod(shape), *hidden]
     layers = [part for a, b in pairwise(widths) for part in (nn.Linear(a, b), nn.ReLU())]

@@ -20,7 +20,7 @@ class Angles(Probe):
         samples: Images per task, or `all`.
 
     Example:
-        python -m stability_gap.train probe=angles
+        stability-gap train probe=angles
     """
 
     of_update = True

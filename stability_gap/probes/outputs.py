@@ -15,7 +15,7 @@ class Loss(Probe):
         samples: Images per task, or `all`.
 
     Example:
-        python -m stability_gap.train probe=loss probe.loss.every=5
+        stability-gap train probe=loss probe.loss.every=5
     """
 
     @torch.no_grad()
@@ -34,7 +34,7 @@ class Classes(Probe):
         samples: Images per task, or `all`.
 
     Example:
-        python -m stability_gap.train probe=classes
+        stability-gap train probe=classes
     """
 
     def measure(self, context: ProbeContext) -> Iterator[Reading]:

@@ -24,7 +24,7 @@ class Path(Probe):
         points: The number of readings along the line.
 
     Example:
-        python -m stability_gap.train probe=path
+        stability-gap train probe=path
     """
 
     def __init__(self, every: int, samples: int | str, points: int) -> None:

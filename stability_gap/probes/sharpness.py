@@ -23,7 +23,7 @@ class Sharpness(Probe):
         samples: Fixed training images in all, or `all`.
 
     Example:
-        python -m stability_gap.train probe=sharpness
+        stability-gap train probe=sharpness
     """
 
     def measure(self, context: ProbeContext) -> Iterator[Reading]:

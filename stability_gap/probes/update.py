@@ -18,7 +18,7 @@ class UpdateSize(Probe):
         every: Steps between readings.
 
     Example:
-        python -m stability_gap.train probe=update
+        stability-gap train probe=update
     """
 
     of_update = True

@@ -29,7 +29,7 @@ class Recorder:
     """Record a model's score on every task during your own training loop, and store the run.
 
     Training goes on exactly as it would without the recorder. Each evaluation goes to
-    `partial.csv` in the run's folder at once, where `python -m stability_gap.measure` reads it
+    `partial.csv` in the run's folder at once, where `stability-gap measure` reads it
     even if the process is killed.
 
     Args:

@@ -19,7 +19,7 @@ def permuted(data: Task, tasks: int, order_seed: int) -> list[Task]:
         A task per permutation.
 
     Example:
-        python -m stability_gap.train scenario=permuted scenario.tasks=10
+        stability-gap train scenario=permuted scenario.tasks=10
     """
     seed, size = check_int("scenario.order_seed", order_seed, 0), data.train.pixels.shape[1]
     places = torch.arange(size).view(data.train.shape[0] if len(data.train.shape) > 1 else 1, -1)

@@ -23,7 +23,7 @@ def rotated(data: Task, angles: Sequence[float]) -> list[Task]:
         A task per angle.
 
     Example:
-        python -m stability_gap.train 'scenario.angles=[0,90]'
+        stability-gap train 'scenario.angles=[0,90]'
     """
     if len(data.train.shape) != 3:
         raise InputError("These data are vectors, not images, so they cannot be rotated.")
@@ -42,7 +42,7 @@ def evenly_rotated(data: Task, tasks: int, last_angle: float) -> list[Task]:
         A task per angle.
 
     Example:
-        python -m stability_gap.train scenario=rotated scenario.tasks=10 scenario.last_angle=324
+        stability-gap train scenario=rotated scenario.tasks=10 scenario.last_angle=324
     """
     last = check_float("scenario.last_angle", last_angle, -1e6, 1e6)
     return rotated(data, [last * task / max(tasks - 1, 1) for task in range(tasks)])

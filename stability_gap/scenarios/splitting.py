@@ -25,7 +25,7 @@ def split(data: Task, tasks: int, incremental: str, order_seed: int | None) -> l
         A task per group.
 
     Example:
-        python -m stability_gap.train scenario=split_class scenario.tasks=5
+        stability-gap train scenario=split_class scenario.tasks=5
     """
     headed = check_choice("scenario.incremental", incremental, "class", "task") == "task"
     if tasks * (2 if headed else 1) > data.classes:

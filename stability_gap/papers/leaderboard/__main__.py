@@ -1,4 +1,4 @@
-"""`python -m stability_gap.papers.leaderboard`: run the plan, add an entry, or write the page."""
+"""`stability-gap leaderboard`: run the plan, add an entry, or write the page."""
 
 import argparse
 import shlex
@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     training.add_argument("--workers", type=int, help="runs at a time; by default one per core")
     training.add_argument("--config-dir", type=Path, help="a folder with your own config groups")
 
-    parser = argparse.ArgumentParser(prog="python -m stability_gap.papers.leaderboard")
+    parser = argparse.ArgumentParser(prog="stability-gap leaderboard")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("page", parents=[places], help="write the page from the stored runs")
     commands.add_parser("run", parents=[training], help="train what the plan lacks")

@@ -104,7 +104,7 @@ class Results:
         self, experiment: str, needed: Any, measure: Callable[[Run], Value]
     ) -> dict[Setting, Group[Value]]:
         folder = self.root / experiment
-        advice = f"python -m stability_gap.train experiment={experiment} output_dir={folder}"
+        advice = f"stability-gap train experiment={experiment} output_dir={folder}"
         if not folder.is_dir():
             raise InputError(f"{folder} does not exist. Make its runs with: {advice}")
         items, problems = collect([folder], measure)
@@ -119,7 +119,7 @@ class Results:
         if len(protocols) > 1 or len(found) < len(groups):
             raise InputError(
                 f"{folder} mixes runs of different experiments. "
-                "python -m stability_gap.aggregate shows how they differ."
+                "stability-gap aggregate shows how they differ."
             )
         for setting in needed:
             if setting not in found or len(found[setting].runs) < 2:
