@@ -16,14 +16,8 @@ from stability_gap.analysis.pooling import Group
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves, Steps, Values
 from stability_gap.metrics.scores import ACCURACY, Score
-from stability_gap.reporting.plots import (
-    FONT,
-    OPTIMIZER_COLOURS,
-    PALETTE,
-    TASK_COLOURS,
-    dress,
-    step_range,
-)
+from stability_gap.reporting.plots import FONT, TASK_COLOURS, dress, step_range
+from stability_gap.reporting.styles import OPTIMIZER_COLOURS, PALETTE, family
 
 MAX_ZOOMS = 4
 
@@ -50,7 +44,7 @@ def band(group: Group[Curves], task: int, label: str, colour: ColorType) -> Band
 
 def optimizer_colours(groups: Sequence[Group[Any]]) -> list[ColorType]:
     """Give each optimizer its colour, and several settings of one shades from light to dark."""
-    names = [str(group.setting("name") or group.setting("optimizer")) for group in groups]
+    names = [family(group) for group in groups]
     others = sorted(set(names) - OPTIMIZER_COLOURS.keys())
     taken = {OPTIMIZER_COLOURS.get(name) for name in names}
     spare = [colour for colour in (*PALETTE, *TASK_COLOURS) if colour not in taken]

@@ -17,9 +17,6 @@ from stability_gap.reporting.panels import ALONG, ProbePanel, probe_panels
 from stability_gap.runs.readings import Readings
 from stability_gap.utils.files import write_atomically
 
-# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
-PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
-OPTIMIZER_COLOURS = dict(zip(("sgd", "nag", "adagrad", "rmsprop", "adam"), PALETTE, strict=False))
 # Tasks take Paul Tol's muted colours, so that none looks like an optimizer.
 TASK_COLOURS = ("#332288", "#44AA99", "#999933", "#882255", "#88CCEE", "#CC6677", "#117733")
 PAGE_WIDTH = 7.0  # Inches: the text width of a two-column paper.

@@ -8,7 +8,8 @@ from matplotlib.ticker import ScalarFormatter
 from stability_gap.papers.leaderboard import rule
 from stability_gap.papers.leaderboard.standings import Standings
 from stability_gap.papers.leaderboard.tables import interval
-from stability_gap.reporting.plots import FONT, OPTIMIZER_COLOURS, PALETTE, dress, new_figure
+from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.styles import OPTIMIZER_COLOURS, PALETTE
 
 MARKERS = "os^vD<>PX*phdH"
 

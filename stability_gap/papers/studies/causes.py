@@ -6,7 +6,8 @@ import numpy as np
 from matplotlib.ticker import NullFormatter
 
 from stability_gap.papers.studies.common import Section, Study, cell, differences, marks, means
-from stability_gap.reporting.plots import FONT, PALETTE, dress, new_figure
+from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.styles import PALETTE
 from stability_gap.reporting.tables import Cell, Table
 
 STEPS, MOMENTA = (0.1, 0.3, 1.0), (0, 0.5, 0.9)

@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 from stability_gap.analysis.statistics import bootstrap_interval
 from stability_gap.metrics.curves import Curves
 from stability_gap.papers.studies.common import Measured, Section, Study
-from stability_gap.reporting.plots import FONT, OPTIMIZER_COLOURS, dress, new_figure
+from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.styles import OPTIMIZER_COLOURS
 from stability_gap.reporting.tables import Cell, Number, Table
 from stability_gap.runs.store import Run
 

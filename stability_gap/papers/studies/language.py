@@ -14,7 +14,8 @@ from stability_gap.analysis.pooling import estimate, mean_and_se, paired
 from stability_gap.metrics.curves import Steps, Values
 from stability_gap.metrics.verdicts import judge
 from stability_gap.papers.studies.common import Measured, Section, Study
-from stability_gap.reporting.plots import FONT, PALETTE, dress, new_figure
+from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.styles import PALETTE
 from stability_gap.reporting.tables import Cell, Number, Table
 from stability_gap.reporting.verdicts import describe
 from stability_gap.runs.store import Run

@@ -7,7 +7,8 @@ import numpy as np
 from stability_gap.papers.studies.common import Section, Study, cell, differences, marks, means
 from stability_gap.papers.studies.noise import five
 from stability_gap.papers.thesis.results import NAMES
-from stability_gap.reporting.plots import FONT, OPTIMIZER_COLOURS, PALETTE, dress, new_figure
+from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.styles import OPTIMIZER_COLOURS, PALETTE
 from stability_gap.reporting.tables import Cell, Table
 
 SHOWN = ("depth", "GD", "area", "TBP", "min-ACC", "ACC", "anytime-ACC")

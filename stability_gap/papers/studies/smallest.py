@@ -8,7 +8,8 @@ from stability_gap.analysis.pooling import estimate
 from stability_gap.analysis.statistics import bootstrap_interval
 from stability_gap.errors import InputError
 from stability_gap.papers.studies.common import Measured, Section, Study, differences, means
-from stability_gap.reporting.plots import FONT, OPTIMIZER_COLOURS, PALETTE, dress, new_figure
+from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.styles import OPTIMIZER_COLOURS, PALETTE
 from stability_gap.reporting.tables import Cell, Number, Table
 
 KEYS = ("switch", "schedule.warmup", "eval.average")

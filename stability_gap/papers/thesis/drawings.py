@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from stability_gap.metrics.windows import measure_window, smooth
-from stability_gap.reporting.plots import FONT, OPTIMIZER_COLOURS, PALETTE, dress, new_figure
+from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.styles import OPTIMIZER_COLOURS, PALETTE
 
 ANGLES = (0, 50, 100, 150)
 Point = tuple[float, float]

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure, SubFigure
 from stability_gap.papers.thesis import drawings
 from stability_gap.papers.thesis.results import ADAPTIVE, CHOSEN, Results, Setting, momenta
 from stability_gap.reporting.bands import band, draw_gaps, legend, optimizer_colours
-from stability_gap.reporting.plots import FONT, OPTIMIZER_COLOURS, dress, new_figure, task_colours
+from stability_gap.reporting.plots import FONT, dress, new_figure, task_colours
+from stability_gap.reporting.styles import OPTIMIZER_COLOURS
 
 
 def the_gap(results: Results) -> Figure:
