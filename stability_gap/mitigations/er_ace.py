@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stability_gap.data.examples import Examples
 from stability_gap.errors import InputError
@@ -20,8 +20,10 @@ from stability_gap.mitigations.layers import some_inputs
 class ERACE(Mitigation):
     """After the first task, limit the new examples' loss to the classes that occur among them.
 
-    Its authors' buffer also holds the newest task, and ours does not. So here the newest classes
-    never learn to win over the old ones until the next task.
+    Only replay then sets the new classes against the old ones. Its authors' buffer is a reservoir,
+    in which the newest task has its share p of all updates so far. Our buffers hold only tasks that
+    have ended, so the new examples stand in for that share: the replayed loss becomes
+    (1 − p) · old + p · new, both over all classes.
 
     Example:
         stability-gap train scenario=split_class method=replay mitigation=er_ace
@@ -31,6 +33,8 @@ class ERACE(Mitigation):
 
     def __init__(self) -> None:
         self.outputs = 0  # The model's number of them.
+        self.updates = 0
+        self.newest_share = 0.0
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
         classes = {tuple(task.labels.unique().tolist()) for task in tasks}
@@ -38,14 +42,40 @@ class ERACE(Mitigation):
             raise InputError("It needs new classes in one head, as in scenario=split_class.")
         self.outputs = model(some_inputs(tasks)).shape[1]
 
+    def start_update(self, context: MitigationContext) -> None:
+        self.newest_share = context.step / max(self.updates, 1)
+        self.updates += 1
+
     def batch(self, batch: Batch, context: MitigationContext) -> Batch:
-        if context.task == 1:
+        """Return the old examples, the new ones as replayed, and the new ones with their mask."""
+        size, new = len(batch.labels), batch.sizes[-1]
+        if context.task == 1 or not new:
             return batch
-        old = sum(batch.sizes[:-1])
-        allowed = batch.labels.new_ones((len(batch.labels), self.outputs), dtype=torch.bool)
-        allowed[old:] = False
-        allowed[old:, batch.labels[old:].unique()] = True
-        return replace(batch, outputs=allowed if batch.outputs is None else allowed & batch.outputs)
+        old = size - new
+
+        def with_new_twice(rows: Tensor) -> Tensor:
+            return torch.cat([rows, rows[old:]])
+
+        weights = batch.weights
+        if weights is None:
+            weights = torch.full((size,), 1 / size, device=batch.labels.device)
+        weights = with_new_twice(weights)
+        weights[old:size] = self.newest_share * weights[:old].sum() / new
+        weights[:old] *= 1 - self.newest_share
+
+        allowed = batch.labels.new_zeros((size + new, self.outputs), dtype=torch.bool)
+        allowed[:size] = True
+        allowed[size:, batch.labels[old:].unique()] = True
+        if batch.outputs is not None:
+            allowed &= with_new_twice(batch.outputs)
+        return replace(
+            batch,
+            inputs=with_new_twice(batch.inputs),
+            labels=with_new_twice(batch.labels),
+            outputs=allowed,
+            weights=weights,
+            sizes=(*batch.sizes[:-1], 2 * new),
+        )
 
 
 def _has_own_heads(tasks: Sequence[Examples]) -> bool:

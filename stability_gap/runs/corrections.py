@@ -10,7 +10,7 @@ from typing import Any
 from stability_gap.config.identity import flatten
 from stability_gap.runs.store import Run
 
-REVISION = 1
+REVISION = 2
 OUTDATED_SUFFIX = ".outdated"  # Of the folder that an outdated run is moved to.
 MODEL_CHECKED = ".model_checked"  # In the folder of a run whose doubt has been settled.
 
@@ -18,6 +18,7 @@ MODEL_CHECKED = ".model_checked"  # In the folder of a run whose doubt has been 
 _CORRECTED = {
     "Muon": (1, "Muon trained the head, and no convolution"),
     "GEM": (1, "GEM's projection lacked its authors' ridge"),
+    "ERACE": (2, "ER-ACE did not replay the newest task, and so never learnt it"),
 }
 _UNCHECKED_MODEL = (
     "the tuned path took its model unchecked, and trained another network if that has shared, "

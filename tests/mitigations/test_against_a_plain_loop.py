@@ -132,7 +132,12 @@ def ngm(u):
 
 def ace(u):
     hidden = u.is_new[:, None] & ~torch.isin(torch.arange(10), u.batch.labels[u.is_new])
-    return u.of(u.shares, u.logits - 1e9 * hidden) if u.task > 1 else u.new
+    if u.task == 1:
+        return u.new
+    in_reservoir = u.step / ((u.task - 1) * STEPS + u.step)
+    replayed = (1 - in_reservoir) * u.mean(~u.is_new) + in_reservoir * u.mean(u.is_new)
+    incoming = u.of(u.shares * u.is_new, u.logits - 1e9 * hidden)
+    return incoming + u.shares[~u.is_new].sum() * replayed
 
 
 def loop(overrides, rule):
@@ -166,6 +171,7 @@ NGM = "mitigation=ngm mitigation.ngm.rate=0.1"
         (JOINT, NGM, ngm),
         (("scenario.incremental=task",), NGM, ngm),
         (REPLAY, "mitigation=er_ace", ace),
+        (JOINT, "mitigation=er_ace", ace),
     ],
 )
 def test_a_run_follows_its_formula(base, chosen, rule):

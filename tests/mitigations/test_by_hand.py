@@ -36,8 +36,8 @@ def examples(*labels, inputs=2):
     return Examples(torch.ones(len(labels), inputs), tensor(labels), (inputs,))
 
 
-def context(model, task=2):
-    return MitigationContext(model, task, 0, old_inputs=None)
+def context(model, task=2, step=0):
+    return MitigationContext(model, task, step, old_inputs=None)
 
 
 class Plane:
@@ -146,10 +146,23 @@ def test_ngm_raises_the_weights_gain_by_the_last_entropy():
 def test_er_ace_hides_other_classes_from_new_examples_alone():
     ace = ERACE()
     ace.check(nn.Linear(2, 5), Joint(), [examples(0, 1), examples(2, 3, 4)])
-    batch = Batch(torch.zeros(4, 2), tensor([0, 2, 3, 3]), sizes=(1, 3))
-    first, later = (ace.batch(batch, context(None, t)).loss(torch.zeros(4, 5)) for t in (1, 2))
-    assert first == pytest.approx(math.log(5))
-    assert later == pytest.approx((math.log(5) + 3 * math.log(2)) / 4)
+    batch = Batch(torch.zeros(4, 5), tensor([0, 2, 3, 3]), sizes=(1, 3))
+    first, later = (ace.batch(batch, context(None, task)) for task in (1, 2))
+    assert first.loss(first.inputs) == pytest.approx(math.log(5))
+    assert later.loss(later.inputs) == pytest.approx((math.log(5) + 3 * math.log(2)) / 4)
+
+
+def test_er_ace_replays_the_newest_task_by_its_share_of_the_updates():
+    ace = ERACE()
+    ace.check(nn.Linear(2, 3), Joint(), [examples(0), examples(1, 2)])
+    for task, step in [(1, 0), (1, 1), (1, 2), (2, 0), (2, 1)]:
+        ace.start_update(context(None, task, step))
+    # One of the four earlier updates was of task 2. The inputs are taken as the logits.
+    logits = tensor([[2.0, 1, 1], [4, 3, 1], [4, 1, 3]]).log()
+    batch = Batch(logits, tensor([0, 1, 2]), weights=tensor([0.5, 0.25, 0.25]), sizes=(1, 2))
+    batch = ace.batch(batch, context(None, 2, 1))
+    replayed = -3 / 4 * math.log(2 / 4) - 1 / 4 * math.log(3 / 8)
+    assert batch.loss(batch.inputs) == pytest.approx((replayed - math.log(3 / 4)) / 2)
 
 
 def test_the_class_means_are_normalised_twice_and_an_unseen_class_never_wins():

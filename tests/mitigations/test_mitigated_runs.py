@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import experiment, killed_at, options, small, small_run, trained
+from helpers import config, experiment, killed_at, options, small, small_run, trained
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
@@ -9,6 +9,7 @@ from stability_gap import InputError, train
 from stability_gap.config.composer import compose
 from stability_gap.config.overrides import overrides_for
 from stability_gap.runs import store
+from stability_gap.training.run import Job
 
 ROTATED = ("scenario.angles=[0,50,100]", "model.hidden=[80]")
 SPLIT = ("scenario=split_class", "scenario.steps_per_task=3", "method=replay", "model.hidden=[80]")
@@ -251,3 +252,15 @@ def test_what_makes_no_sense_is_refused_before_training(overrides, cause):
 def test_batches_that_do_not_tell_old_from_new_are_refused():
     with pytest.raises(InputError, match=r"Batch\.of"):
         small_run("mitigation=curriculum", "method._target_=remedies.Unsized")
+
+
+def test_er_ace_learns_the_newest_task_and_spares_the_old_one():
+    chosen = ("scenario=split_class", "scenario.steps_per_task=40", "scenario.batch_size=32")
+    chosen += ("method=replay", "optimizer=adam", "model.hidden=[96]", "eval.samples=200")
+    plain, ace = (
+        trained(Job(config(*chosen, *more)).prepare()).curves
+        for more in ([], ["mitigation=er_ace"])
+    )
+    assert ace.values[-1, -1] > 40  # Without its share of replay, it stays at 0.
+    second_task = (ace.steps > 40) & (ace.steps <= 80)
+    assert ace.values[second_task, 0].min() > plain.values[second_task, 0].min()
