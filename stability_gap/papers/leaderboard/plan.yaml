@@ -1,4 +1,4 @@
-# All that the leaderboard runs. Texts are overrides, as for stability_gap.train.
+# All that the leaderboard runs. Texts are overrides, as for `stability-gap train`.
 # After an edit, `make leaderboard` trains what has changed.
 
 # The most tuning trials that an entry gets, for each scenario and optimizer.
