@@ -1,6 +1,6 @@
 """Count the predictions of a convolutional model's whole run on which the two engines differ.
 
-Takes the overrides of `stability_gap.train`, and exits with 1 if over one in 100,000 differs.
+Takes the overrides of `stability-gap train`, and exits with 1 if over one in 100,000 differs.
 """
 
 import sys

@@ -1,6 +1,6 @@
 """Time both engines on the last evaluation of a run, at the weights that the run starts from.
 
-Takes the overrides of `stability_gap.train`. Prints the seconds of the reference engine and ours.
+Takes the overrides of `stability-gap train`. Prints the seconds of the reference engine and ours.
 """
 
 import statistics

@@ -1,6 +1,6 @@
 """The CPU time of training with an optimizer and mitigations, as a multiple of plain SGD's.
 
-Takes the overrides of `stability_gap.train`. Those of other keys hold for both sides.
+Takes the overrides of `stability-gap train`. Those of other keys hold for both sides.
 """
 
 import sys

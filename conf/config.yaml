@@ -28,4 +28,19 @@ hydra:
     chdir: false
   help:
     app_name: stability-gap
-    header: Train on a sequence of tasks and report the stability gap.
+    header: |
+      usage: stability-gap train [--multirun] [--details] [KEY=VALUE ...]
+
+      Train on a sequence of tasks and report the stability gap.
+    footer: |
+      options:
+        -m, --multirun  make a run for each combination of KEY=A,B
+        --details       print all metrics of a single run, and each window's
+        --cfg job       print the settings, and train nothing
+        --version       print the version
+        --hydra-help    list Hydra's other flags
+
+      examples:
+        stability-gap train optimizer=rmsprop
+        stability-gap train scenario=split_class method=replay mitigation=curriculum
+        stability-gap train --multirun optimizer=sgd,adam seed=0,1,2

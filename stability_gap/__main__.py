@@ -1,6 +1,7 @@
 """`stability-gap COMMAND ...`: hand the arguments to that command's `main`."""
 
 import argparse
+import os
 import sys
 from importlib import import_module
 
@@ -27,7 +28,9 @@ stability-gap train --help
 def _parser() -> argparse.ArgumentParser:
     description = "Measure, explain and close the stability gap in continual learning."
     parser = command_parser("", description, EXAMPLES)
-    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
+    commands = parser.add_subparsers(
+        title="commands", dest="command", metavar="COMMAND", required=True
+    )
     for name, (_, job) in COMMANDS.items():
         commands.add_parser(name, help=job)
     return parser
@@ -39,7 +42,10 @@ def main(argv: list[str] | None = None) -> None:
     if not arguments:
         parser.print_help()
         return
-    module, _ = COMMANDS[parser.parse_args(arguments[:1]).command]
+    command = parser.parse_args(arguments[:1]).command
+    if command in ("train", "leaderboard") and not sys.flags.safe_path:
+        sys.path.insert(0, os.getcwd())  # As `python -m` does, for a `_target_` of the user's.
+    module, _ = COMMANDS[command]
     import_module(f"stability_gap.{module}").main(arguments[1:])
 
 

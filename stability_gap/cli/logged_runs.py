@@ -1,4 +1,4 @@
-"""What `stability_gap.measure` does: read logs, print their metrics, store and plot them."""
+"""What `stability-gap measure` does: read logs, print their metrics, store and plot them."""
 
 import argparse
 import json
@@ -18,6 +18,7 @@ from stability_gap.metrics.definitions import added_last
 from stability_gap.metrics.noise import Sampling, measure_curves
 from stability_gap.metrics.scores import ACCURACY, SCORES, Score
 from stability_gap.reporting import tables
+from stability_gap.reporting.brief import summarise_briefly
 from stability_gap.reporting.summary import cautions, summarise
 from stability_gap.runs.store import without_nan
 
@@ -41,7 +42,7 @@ def measure_logs(options: argparse.Namespace, command: str) -> None:
         if sampling is not None and runs[0].curves.score != ACCURACY:
             raise InputError("--samples is for accuracies, whose noise follows from their values.")
         if options.format == "text":
-            _print_text(runs, sampling)
+            _print_text(runs, sampling, options.details)
         else:
             _print_records(runs, sampling, options.format, options.variant)
             choices.notes.extend(line for run in runs for line in _describe(run))
@@ -115,13 +116,17 @@ def _per_task(run: LoggedRun, sampling: Sampling | None) -> list[Sampling] | Non
     return None if sampling is None else [sampling] * run.curves.tasks
 
 
-def _print_text(runs: Sequence[LoggedRun], sampling: Sampling | None) -> None:
+def _print_text(runs: Sequence[LoggedRun], sampling: Sampling | None, details: bool) -> None:
+    summary = summarise if details else summarise_briefly
     for run in runs:
         tasks, how = _describe(run)
         print(printable(f"{run.title}: {tasks}"), printable(how), sep="\n")
         if run.diverged_at is not None:
             print(_divergence(run))
-        print(f"\n{summarise(run.curves, _per_task(run, sampling))}\n")
+        text = summary(run.curves, _per_task(run, sampling))
+        print(f"\n{text}\n")
+    if not details:
+        print("--details prints all metrics, and those of each switch.")
 
 
 def _print_records(

@@ -6,6 +6,7 @@ import textwrap
 from stability_gap import __version__
 
 PROGRAM = "stability-gap"
+VERSION = f"{PROGRAM} {__version__}"
 
 
 def command_parser(command: str, description: str, examples: str) -> argparse.ArgumentParser:
@@ -17,5 +18,5 @@ def command_parser(command: str, description: str, examples: str) -> argparse.Ar
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    parser.add_argument("--version", action="version", version=VERSION)
     return parser

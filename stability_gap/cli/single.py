@@ -1,33 +1,43 @@
-"""One run in the terminal: a progress bar, then its metrics, its files and a plot."""
+"""One run in the terminal: a progress bar, then its verdict, its files and a plot."""
 
+import textwrap
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from stability_gap.cli.plotter import plot, plotter
+from stability_gap.reporting.brief import WIDTH, summarise_briefly
 from stability_gap.reporting.summary import summarise
 from stability_gap.runs import store
 from stability_gap.runs.measuring import sampling_of
 from stability_gap.runs.writer import check_writable
 from stability_gap.training.progress import run_with_progress
 from stability_gap.training.run import Job
+from stability_gap.utils.files import write_atomically
 
 if TYPE_CHECKING:
     from stability_gap.training.build import Experiment
 
+_FILES = {
+    store.PLOT: "the plot",
+    store.SUMMARY: "all metrics, as --details prints them",
+    store.CURVES: "every evaluation",
+    store.RECORD: "settings and metrics",
+    store.PROBES: "probes",
+    store.WEIGHTS: "the model",
+}
 
-def run_single(config: Mapping[str, Any]) -> None:
+
+def run_single(config: Mapping[str, Any], details: bool) -> None:
     job = Job(config)
     if run := job.finished():
-        print(
-            "This run has finished before, so nothing was trained: here is the stored result.\n"
-            "To train it again, add overwrite=true."
-        )
+        print("This run has finished before, so nothing was trained. overwrite=true redoes it.")
         if "revision" not in run.record and job.settings.runs_user_code:
             print(
-                "Do so if your code changes the model's hooks or attributes during the run: the "
+                "Redo it if your code changes the model's hooks or attributes during the run: the "
                 "release that made it evaluated a copy without those changes."
             )
-        _show(run, plot)
+        _show(run, plot, details)
         return
     with plotter() as draw:
         experiment = job.prepare()
@@ -37,7 +47,7 @@ def run_single(config: Mapping[str, Any]) -> None:
         run = run_with_progress(job, experiment)
         if experiment.fallback != fallback:
             print(f"It went on in plain PyTorch, as {experiment.fallback}.")
-        _show(run, draw)
+        _show(run, draw, details)
 
 
 def _announce(job: Job, experiment: "Experiment") -> None:
@@ -58,18 +68,18 @@ def _announce(job: Job, experiment: "Experiment") -> None:
     )
 
 
-def _show(run: store.Run, draw: Callable[[store.Run], None]) -> None:
-    sampling = sampling_of(run.record, run.curves.tasks)
-    print(f"\n{summarise(run.curves, sampling, run.record['diverged_at'])}\n")
+def _show(run: store.Run, draw: Callable[[store.Run], None], details: bool) -> None:
+    measured = run.curves, sampling_of(run.record, run.curves.tasks), run.record["diverged_at"]
+    full = summarise(*measured)
     if run.record.get("resumed_at"):
-        print(f"It resumed from its checkpoint at step {run.record['resumed_at']}.\n")
+        print(f"It resumed from its checkpoint at step {run.record['resumed_at']}.")
+    print(f"\n{full if details else summarise_briefly(*measured)}\n")
     if run.diverged:
-        print(f"DIVERGED at step {run.record['diverged_at']}. Try a lower optimizer.lr.\n")
-    print(f"The run is in {run.folder}\n  {store.CURVES}  accuracy by step and task")
-    print(f"  {store.RECORD}    settings, metrics and versions")
-    if run.probes:
-        print(f"  {store.PROBES}  the probes' readings")
-    if (run.folder / store.WEIGHTS).exists():
-        print(f"  {store.WEIGHTS}  the model's state dict")
+        print("Try a lower optimizer.lr.")
+    print(f"The run is in {run.folder}", flush=True)
+    if not (run.folder / store.SUMMARY).exists():
+        with suppress(OSError):  # A stored run may be read-only, and --details says the same.
+            write_atomically(run.folder / store.SUMMARY, f"{full}\n")
     draw(run)
-    print(f"  {store.PLOT}  the plot")
+    files = [f"{name} ({what})" for name, what in _FILES.items() if (run.folder / name).exists()]
+    print(textwrap.indent(textwrap.fill(", ".join(files), WIDTH - 2), "  "))

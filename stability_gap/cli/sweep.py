@@ -38,6 +38,7 @@ def run_sweep(composer: Composer) -> bool:
             print(f"diverged: {' '.join(entry.overrides)}")
     if roots := sorted({str(run.folder.parent) for run in finished.values()}):
         print(f"For a table: stability-gap aggregate {shlex.join(roots)}")
+        print(f"For the curves: stability-gap report {shlex.join(roots)}")
     for trace in dict.fromkeys(failure.traceback or "" for failure in failures.values()):
         warn(trace.splitlines())
     warn(f"failed: {' '.join(entry.overrides)}: {why.message}" for entry, why in failures.items())

@@ -7,6 +7,7 @@ and its basic sweeper stops at the first failure and knows nothing of finished r
 import math
 import re
 import shlex
+import sys
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -56,10 +57,15 @@ def argument_parser() -> ArgumentParser:
     return get_args_parser()
 
 
-def answer_hydra_flags() -> None:
-    """Let Hydra answer `--help`, `--cfg`, `--info` or `--shell-completion` from `sys.argv`."""
+def answer_hydra_flags(arguments: Sequence[str]) -> None:
+    """Let Hydra answer `--help`, `--cfg`, `--info` or `--shell-completion`."""
     _register_schema()
-    hydra.main(str(CONF), "config", version_base="1.3")(_to_dict)()
+    # Hydra reads sys.argv, and its shell completion needs a program without subcommands.
+    original, sys.argv = sys.argv, ["stability-gap-train", *arguments]
+    try:
+        hydra.main(str(CONF), "config", version_base="1.3")(_to_dict)()
+    finally:
+        sys.argv = original
 
 
 def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> dict[str, Any]:
@@ -72,7 +78,7 @@ def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> d
     try:
         composer = Composer(overrides, config_dir=config_dir)
         if composer.is_sweep:
-            raise InputError("These settings are a sweep. Start it with stability_gap.train.")
+            raise InputError("These settings are a sweep. Start it with `stability-gap train`.")
         return composer.single()
     finally:
         store.repo, versions.version_base = repo, version

@@ -21,6 +21,7 @@ from stability_gap.recording.saved import State
 from stability_gap.recording.scoring import UnknownClass
 from stability_gap.recording.settings import RecorderSettings
 from stability_gap.recording.testset import Collate, TestSet, Transform
+from stability_gap.reporting.brief import summarise_briefly
 from stability_gap.reporting.summary import summarise
 from stability_gap.runs.store import UnreadableRun, read_run
 from stability_gap.utils.isolation import preserve_rng_state, seed_global_rngs
@@ -96,8 +97,11 @@ class BaseCallback:
         """The run's folder. Its name holds the seed, so it is final once the training has begun."""
         return self._settings.folder
 
-    def summary(self) -> str:
+    def summary(self, brief: bool = False) -> str:
         """Measure what has been recorded so far.
+
+        Args:
+            brief: Whether to give only the verdict and the main metrics, as `train` prints them.
 
         Returns:
             The verdict and a table of the metrics, as text.
@@ -106,9 +110,10 @@ class BaseCallback:
             print(callback.summary())
         """
         if self._recorder:
-            return self._recorder.summary()
+            return self._recorder.summary(brief)
         run = read_run(self.folder)
-        return summarise(run.curves, [FIXED] * run.curves.tasks, run.record["diverged_at"])
+        write = summarise_briefly if brief else summarise
+        return write(run.curves, [FIXED] * run.curves.tasks, run.record["diverged_at"])
 
     def close(self) -> None:
         """Store the run. The end of the last task does this, so call it only to stop before.

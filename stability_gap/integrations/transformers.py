@@ -32,10 +32,10 @@ class GapCallback(BaseCallback, TrainerCallback):
     _heads_may_grow = False
     _trainer_state: TrainerState | None = None  # The trainer makes a new one for each training.
 
-    def summary(self) -> str:
+    def summary(self, brief: bool = False) -> str:
         """Return the verdict and the metrics as text, or "" in a process that does not record."""
         is_other_process = self._trainer_state and not self._trainer_state.is_world_process_zero
-        return "" if is_other_process else super().summary()
+        return "" if is_other_process else super().summary(brief)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any

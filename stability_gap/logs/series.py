@@ -115,7 +115,7 @@ class Log:
 
 @dataclass(frozen=True)
 class Choices:
-    """The flags of `stability_gap.measure`, and the `notes` on what was decided without them."""
+    """The flags of `stability-gap measure`, and the `notes` on what was decided without them."""
 
     switches: tuple[int, ...] | None = None
     columns: tuple[str, ...] = ()

@@ -17,6 +17,7 @@ from stability_gap.recording.calling import Forward
 from stability_gap.recording.saved import State, check_state, why_unlike
 from stability_gap.recording.settings import RecorderSettings
 from stability_gap.recording.timeline import Timeline
+from stability_gap.reporting.brief import summarise_briefly
 from stability_gap.reporting.summary import summarise
 from stability_gap.runs.record import Record
 from stability_gap.runs.writer import Busy, RunWriter
@@ -221,8 +222,11 @@ class Recorder:
             with lock:
                 self._note_failure(error)
 
-    def summary(self) -> str:
+    def summary(self, brief: bool = False) -> str:
         """Measure what has been recorded so far. It may be called during or after training.
+
+        Args:
+            brief: Whether to give only the verdict and the main metrics, as `train` prints them.
 
         Returns:
             The verdict and a table of the metrics, as text.
@@ -231,7 +235,8 @@ class Recorder:
             print(recorder.summary())
         """
         curves = self.timeline.curves()
-        return summarise(curves, [FIXED] * curves.tasks, self.timeline.diverged_at)
+        write = summarise_briefly if brief else summarise
+        return write(curves, [FIXED] * curves.tasks, self.timeline.diverged_at)
 
     def state_dict(self) -> State:
         """Return the recording so far, to save with your checkpoint.

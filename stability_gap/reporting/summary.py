@@ -1,6 +1,5 @@
-"""The metrics of one run as text."""
+"""All metrics of one run as text. `brief` has the few that a first look needs."""
 
-import math
 import textwrap
 from collections.abc import Mapping, Sequence
 
@@ -15,43 +14,14 @@ from stability_gap.metrics.definitions import (
     SWING_METRICS,
     VARIANTS,
     Metrics,
-    decimals,
     heading,
 )
 from stability_gap.metrics.noise import FLOORED, Sampling, measure_curves
-from stability_gap.metrics.scores import Score
 from stability_gap.metrics.verdicts import EARLY
+from stability_gap.reporting.meanings import direction_words, format_value, meaning_with_unit
 from stability_gap.reporting.tables import UNDEFINED, align
 from stability_gap.reporting.verdicts import describe
 
-# Each metric's meaning, in the words below, and the kind of its unit.
-_MEANING = {
-    "ACC": ("final {score}", "level"),
-    "FORG": ("forgetting", "change"),
-    "min-ACC": ("{lowest} {score} on old tasks", "level"),
-    "TBP": ("time {below} the earlier {score}", "time"),
-    "GD": ("gap depth", "change"),
-    "DS": ("{decrease_slope}", "slope"),
-    "RS": ("recovery slope", "slope"),
-    "WC-ACC": ("worst-case {score}", "level"),
-    "WF-10": ("largest {drop} within 10 evaluations", None),
-    "WF-100": ("largest {drop} within 100 evaluations", None),
-    "WP-10": ("largest {rise} within 10 evaluations", None),
-    "WP-100": ("largest {rise} within 100 evaluations", None),
-    "depth": ("{drop} to the {lowest} value", "change"),
-    "rel-depth": ("depth as a share of the earlier {score}", None),
-    "area": ("the {dip} without lasting forgetting", "area"),
-    "anytime-ACC": ("mean {score} over all steps", "level"),
-}
-# What each word becomes where higher is better, and where lower is.
-_WORDS = {
-    "lowest": ("lowest", "highest"),
-    "below": ("below", "above"),
-    "drop": ("drop", "rise"),
-    "rise": ("rise", "drop"),
-    "dip": ("dip", "spike"),
-    "decrease_slope": ("decrease slope", "slope into the gap (negative is worse)"),
-}
 _PER_WINDOW = (*GAP_METRICS, "depth", "rel-depth", "area")
 _WIDTH = 100  # Of a verdict's lines.
 
@@ -82,16 +52,17 @@ def cautions(
         found.append("The run ends near chance, so a small gap says nothing.")
     if plunges := [plunge for m in measured for plunge in m.missed_plunges.items()]:
         (old, new), gap = max(plunges, key=lambda plunge: plunge[1].depth - plunge[1].GD)
-        depth = f"{_number(gap.depth, 'depth', measured[0])} {curves.score.difference_unit}"
+        depth = f"{format_value(gap.depth, 'depth', measured[0])} {curves.score.difference_unit}"
+        drop = direction_words(curves.score)["drop"]
         found.append(
-            f"GD misses a plunge: task {old} {_words(curves.score)['drop']}s by {depth.rstrip()} "
-            f"during task {new}, where GD is {_number(gap.GD, 'GD', measured[0])}. "
+            f"GD misses a plunge: task {old} {drop}s by {depth.rstrip()} "
+            f"during task {new}, where GD is {format_value(gap.GD, 'GD', measured[0])}. "
             "GD is placed by a smoothed curve; depth is not."
         )
     if any(0 < m.counts["windows"] == m.counts["never_recovered"] for m in measured):
         found.append(
             "No window recovers, so TBP is at its ceiling. The area is the "
-            f"{_words(curves.score)['dip']} alone, and FORG what stays lost."
+            f"{direction_words(curves.score)['dip']} alone, and FORG what stays lost."
         )
     return found
 
@@ -117,35 +88,10 @@ def _dense_steps(curves: Curves, old: int, new: int) -> int:
     return int((times == np.arange(1, len(times) + 1)).sum())
 
 
-def _words(score: Score) -> dict[str, str]:
-    return {key: up if score.higher_is_better else down for key, (up, down) in _WORDS.items()}
-
-
-def _meaning(metric: str, score: Score) -> str:
-    template, kind = _MEANING[metric]
-    change = score.difference_unit
-    unit = {
-        None: "",
-        "time": "steps",
-        "level": score.unit,
-        "change": change,
-        "slope": f"{change} per step".lstrip(),
-        "area": "point-steps" if change == "points" else f"{change or score.name} × steps",
-    }[kind]
-    meaning = template.format(score=score.name, **_words(score))
-    return f"{meaning}, {unit}" if unit else meaning
-
-
-def _number(value: float, metric: str, metrics: Metrics) -> str:
-    if math.isnan(value):
-        return UNDEFINED
-    return f"{value:z.{decimals(metric, metrics.score, metrics.magnitude)}f}"
-
-
 def _row(name: str, metrics: Mapping[str, Metrics]) -> list[str]:
     score = metrics["thesis"].score
-    values = (_number(m.overall[name], name, m) for m in metrics.values())
-    return [heading(name, score), *values, _meaning(name, score)]
+    values = (format_value(m.overall[name], name, m) for m in metrics.values())
+    return [heading(name, score), *values, meaning_with_unit(name, score)]
 
 
 def _overview(metrics: Mapping[str, Metrics]) -> str:
@@ -153,7 +99,7 @@ def _overview(metrics: Mapping[str, Metrics]) -> str:
     for name in (*MAIN_METRICS, "WC-ACC"):
         rows.append(_row(name, metrics))
         if name in FLOORED and metrics["thesis"].floor["GD_floor"] > 0:
-            floors = (_number(m.floor[f"{name}_floor"], name, m) for m in metrics.values())
+            floors = (format_value(m.floor[f"{name}_floor"], name, m) for m in metrics.values())
             rows.append(["  noise floor", *floors, "what a frozen model would show"])
     never = ["{never_recovered} of {windows}".format(**m.counts) for m in metrics.values()]
     rows.append(["never recovered", *never, "windows; their TBP is only a lower bound"])
@@ -164,7 +110,7 @@ def _windows(variant: str, metrics: Metrics) -> str:
     rows = [[f"window ({variant})", *_PER_WINDOW, "recovered"]]
     for (old, new), gap in metrics.windows.items():
         recovered = {True: "yes", False: "never", None: UNDEFINED}[gap.recovered]
-        values = (_number(gap.metric(name), name, metrics) for name in _PER_WINDOW)
+        values = (format_value(gap.metric(name), name, metrics) for name in _PER_WINDOW)
         rows.append([f"task {old} during task {new}", *values, recovered])
     return align(rows, left=(0, len(_PER_WINDOW) + 1))
 

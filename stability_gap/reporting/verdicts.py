@@ -15,12 +15,13 @@ from stability_gap.metrics.verdicts import FALLS, Verdict, judge
 from stability_gap.metrics.windows import SPAN
 
 MOST_WINDOWS = 10  # Those of five tasks. Beyond that, each switch is told by its worst window.
-_HEADLINES = {
+KIND_WORDS = {
     "no gap": "no gap",
     "recovered": "a gap that closed",
     "partly recovered": "a gap that closed in part",
     "forgetting": "lasting forgetting, with no clear recovery",
     "too few": "too few evaluations to tell",
+    "broken": "no verdict",
 }
 
 
@@ -62,7 +63,7 @@ def verdict_records(
 ) -> list[dict[str, Any]]:
     """Return a dict per window, with its facts and its `text`."""
     return [
-        asdict(verdict) | {"text": _text(verdict, curves)}
+        asdict(verdict) | {"text": verdict_text(verdict, curves)}
         for verdict in judge(curves, variant, diverged_at)
     ]
 
@@ -71,11 +72,11 @@ def describe(curves: Curves, diverged_at: int | None = None) -> list[str]:
     """Return the verdict on each window or, if there are very many, on each switch's worst."""
     judged = judge(curves, diverged_at=diverged_at)
     if len(judged) <= MOST_WINDOWS:
-        return [_text(verdict, curves) for verdict in judged]
+        return [verdict_text(verdict, curves) for verdict in judged]
     texts = []
     for during in sorted({verdict.during for verdict in judged}):
         group = [verdict for verdict in judged if verdict.during == during]
-        text = _text(max(group, key=_severity), curves)
+        text = verdict_text(max(group, key=severity), curves)
         if len(group) > 1:
             fallen = sum(verdict.kind in FALLS for verdict in group)
             text += f" It is the worst of {len(group)} old tasks ({fallen} beyond jitter)."
@@ -83,18 +84,19 @@ def describe(curves: Curves, diverged_at: int | None = None) -> list[str]:
     return texts
 
 
-def _severity(verdict: Verdict) -> tuple[bool, bool, bool, float]:
+def severity(verdict: Verdict) -> tuple[bool, bool, bool, float]:
     kind = verdict.kind
     return kind == "broken", kind in FALLS, kind == "too few", verdict.depth
 
 
-def _text(verdict: Verdict, curves: Curves) -> str:
+def verdict_text(verdict: Verdict, curves: Curves) -> str:
     return f"Task {verdict.task} during task {verdict.during}: {_finding(verdict, curves)}"
 
 
 def _finding(verdict: Verdict, curves: Curves) -> str:
     if verdict.kind == "broken":
-        return "no verdict. Training diverged or the values break off before that task ends."
+        why = "Training diverged or the values break off before that task ends."
+        return f"{KIND_WORDS['broken']}. {why}"
 
     score, digits = curves.score, decimals("depth", curves.score, curves.magnitude)
 
@@ -116,4 +118,4 @@ def _finding(verdict: Verdict, curves: Curves) -> str:
         change += f" and ends {amount(verdict.lasting)} {lower} than before the switch"
     if verdict.spacing is not None and verdict.spacing > SPAN:
         change += f". Evaluations {verdict.spacing} steps apart can miss a brief gap"
-    return f"{_HEADLINES[verdict.kind]}. {change}."
+    return f"{KIND_WORDS[verdict.kind]}. {change}."

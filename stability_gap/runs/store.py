@@ -19,7 +19,8 @@ from stability_gap.runs.curves import from_csv
 
 FORMAT_VERSION = 2  # The newest that this release reads.
 RECORD, CURVES, UNFINISHED, LOCK = "run.json", "curves.csv", "unfinished.json", ".lock"
-PROBES, CHECKPOINT, WEIGHTS, PLOT = "probes.csv", "checkpoint.pt", "weights.pt", "curves.png"
+PROBES, CHECKPOINT, WEIGHTS = "probes.csv", "checkpoint.pt", "weights.pt"
+PLOT, SUMMARY = "curves.png", "summary.txt"  # For people. Nothing reads them.
 
 
 class UnreadableRun(InputError):

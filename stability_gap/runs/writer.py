@@ -121,7 +121,8 @@ class RunWriter:
             }
             if self.has_run():
                 self._set_aside("replaced")
-            for name in (*_RESULT_FILES, store.PLOT):  # What a kill between two renames has left.
+            # What a kill between two renames has left.
+            for name in (*_RESULT_FILES, store.PLOT, store.SUMMARY):
                 (self.folder / name).unlink(missing_ok=True)
             for name, temporary in ready.items():
                 temporary.replace(self.folder / name)

@@ -91,7 +91,7 @@ def run(
     The caller's random states, torch settings and Hydra application are left as they were.
 
     Args:
-        *overrides: Settings as on the command line of `stability_gap.train`, one per argument.
+        *overrides: Settings as on the command line of `stability-gap train`, one per argument.
         config_dir: A folder with config groups of your own, as for `--config-dir`.
         progress: Whether to show a progress bar.
 

@@ -23,17 +23,35 @@ def test_a_run_reports_and_stores_its_results(call, tmp_path):
     run = only_run(tmp_path / "outputs")
     assert result.status == 0
     assert "left]" in result.err
-    for word in (*METRICS, "never recovered", "task 1 during task 2", run.folder.name):
-        assert word in result.out
+    assert "Verdict: " in result.out and run.folder.name in result.out
     assert f"{run.record['metrics']['thesis']['ACC']:.2f}" in result.out
-    assert sorted(os.listdir(run.folder)) == ["curves.csv", "curves.png", "run.json"]
+    assert sorted(os.listdir(run.folder)) == ["curves.csv", "curves.png", "run.json", "summary.txt"]
     assert run.record["switches"] == [6]
     assert run.record["versions"]["torch"] == torch.__version__
     assert run.config["optimizer"]["alpha"] == 0.9
 
-    again = call(train.main, "optimizer=rmsprop", *TINY, "threads=1")
+    again = call(train.main, "optimizer=rmsprop", *TINY, "threads=1", "--details")
     assert "nothing was trained" in again.out
     assert only_run(tmp_path / "outputs").record == run.record
+    for word in (*METRICS, "never recovered", "task 1 during task 2"):
+        assert word in again.out
+    assert (run.folder / "summary.txt").read_text(encoding="utf-8") in again.out
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "",
+        "optimizer.lr=1e9",
+        "scenario.angles=[0,20,40,60,80,100,120,140,160,180] scenario.steps_per_task=30 "
+        "scenario.batch_size=4 scenario.growing=false eval.every=2 optimizer.lr=0.3 probe=loss "
+        "save_weights=true",
+    ],
+)
+def test_a_run_fits_a_screen_of_80_by_24(call, overrides):
+    lines = call(train.main, *TINY, *overrides.split()).out.splitlines()
+    assert len(lines) + 1 <= 24  # With the progress bar.
+    assert all(len(line) <= 80 for line in lines if not line.startswith("The run is in"))
 
 
 @pytest.mark.parametrize(

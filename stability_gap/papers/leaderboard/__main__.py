@@ -4,6 +4,7 @@ import argparse
 import shlex
 from pathlib import Path
 
+from stability_gap.cli.parser import command_parser
 from stability_gap.cli.terminal import command_line
 from stability_gap.errors import InputError
 from stability_gap.papers.leaderboard import tables
@@ -15,6 +16,11 @@ from stability_gap.papers.leaderboard.standings import standings, tuning_bar
 from stability_gap.papers.leaderboard.storage import Board
 from stability_gap.reporting.tables import to_text
 from stability_gap.utils.checks import check_choice
+
+EXAMPLES = """\
+stability-gap leaderboard page
+stability-gap leaderboard add slow mitigation=curriculum mitigation.curriculum.steps=80,120
+"""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -28,7 +34,8 @@ def _parser() -> argparse.ArgumentParser:
     training.add_argument("--workers", type=int, help="runs at a time; by default one per core")
     training.add_argument("--config-dir", type=Path, help="a folder with your own config groups")
 
-    parser = argparse.ArgumentParser(prog="stability-gap leaderboard")
+    description = "Rank remedies for the gap under one tuning budget."
+    parser = command_parser("leaderboard", description, EXAMPLES)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("page", parents=[places], help="write the page from the stored runs")
     commands.add_parser("run", parents=[training], help="train what the plan lacks")
