@@ -49,6 +49,9 @@ docs: $(VENV)/.installed
 	$(PY) -m stability_gap.papers.studies --out docs
 	$(PY) -m stability_gap.papers.replications --out docs
 	$(PY) -m stability_gap.papers.leaderboard page --out docs
+	$(PY) -m stability_gap.plot multirun_outputs/benchmark --kind switch --format png \
+		--out docs/images --where optimizer=sgd,rmsprop,adam --best \
+		--name SGD optimizer=sgd --name RMSprop optimizer=rmsprop --name Adam optimizer=adam
 
 language_model: $(VENV)/.transformers
 	$(PY) examples/language_model.py $(ARGS)

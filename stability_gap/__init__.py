@@ -20,6 +20,13 @@ if TYPE_CHECKING:
     from stability_gap.metrics.arrays import gap_metrics, noise_floor, window_metrics
     from stability_gap.metrics.scores import Score
     from stability_gap.recording.recorder import Recorder
+    from stability_gap.reporting.for_papers import (
+        format_table,
+        plot_bands,
+        plot_heatmap,
+        plot_switch,
+        plot_tradeoff,
+    )
     from stability_gap.reporting.overview import plot_curves
     from stability_gap.reporting.verdicts import verdicts
     from stability_gap.training.api import RunResult, run
@@ -36,13 +43,18 @@ __all__ = [
     "Score",
     "bootstrap_interval",
     "compare_runs",
+    "format_table",
     "gap_metrics",
     "load_curves",
     "load_probes",
     "load_runs",
     "load_summary",
     "noise_floor",
+    "plot_bands",
     "plot_curves",
+    "plot_heatmap",
+    "plot_switch",
+    "plot_tradeoff",
     "run",
     "verdicts",
     "window_metrics",
@@ -57,13 +69,18 @@ _MODULES = {
     "Score": "metrics.scores",
     "bootstrap_interval": "analysis.statistics",
     "compare_runs": "analysis.frames",
+    "format_table": "reporting.for_papers",
     "gap_metrics": "metrics.arrays",
     "load_curves": "analysis.frames",
     "load_probes": "analysis.frames",
     "load_runs": "analysis.frames",
     "load_summary": "analysis.frames",
     "noise_floor": "metrics.arrays",
+    "plot_bands": "reporting.for_papers",
     "plot_curves": "reporting.overview",
+    "plot_heatmap": "reporting.for_papers",
+    "plot_switch": "reporting.for_papers",
+    "plot_tradeoff": "reporting.for_papers",
     "run": "training.api",
     "verdicts": "reporting.verdicts",
     "window_metrics": "metrics.arrays",

@@ -4,27 +4,27 @@ import argparse
 import sys
 
 from stability_gap.analysis.summary import summarise_runs
-from stability_gap.cli.flags import filters, metric_key, metric_names, runs_parser, task_numbers
+from stability_gap.cli import flags
 from stability_gap.cli.terminal import command_line, warn
-from stability_gap.metrics.definitions import DIRECTION
+from stability_gap.reporting.chosen_table import render_chosen
 from stability_gap.reporting.formats import FORMATS, render
 
 EXAMPLES = """\
 stability-gap aggregate outputs
 stability-gap aggregate outputs --metrics ACC,depth --format latex
 stability-gap aggregate outputs --where optimizer=sgd --best
+stability-gap aggregate outputs --columns configuration,ACC=Accuracy --name SGD optimizer=sgd
 """
 
 
 def _parser() -> argparse.ArgumentParser:
     description = "Recompute the metrics of stored runs and pool those that differ only in seed."
-    parser = runs_parser("aggregate", description, EXAMPLES)
+    parser = flags.runs_parser("aggregate", description, EXAMPLES)
     add = parser.add_argument
+    flags.add_layout_flags(parser)
     add("--format", choices=FORMATS, default="text")
     add("--noise-floor", action="store_true", help="show it in Markdown and LaTeX too")
-    add("--best", action="store_true", help="keep the best setting of each optimizer")
-    text = "the metric that --best ranks by (default: ACC, the final value)"
-    add("--by", type=metric_key, choices=DIRECTION, help=text)
+    flags.add_best_flags(parser)
     add("--include-diverged", action="store_true", help="average diverged runs in")
     add("--strict", action="store_true", help="exit with 1 on any problem other than a note")
     return parser
@@ -33,14 +33,19 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> None:
     options = _parser().parse_intermixed_args(argv)
     with command_line():
-        metrics, where = metric_names(options.metrics), filters(options.where)
-        best, tasks = options.by or ("ACC" if options.best else None), task_numbers(options.task)
+        metrics, where = flags.metric_names(options.metrics), flags.filters(options.where)
+        best, tasks = flags.best_metric(options), flags.task_numbers(options.task)
+        columns, names = flags.chosen_columns(options), flags.chosen_names(options)
         summary = summarise_runs(
             options.folders, options.variant, where, best, options.include_diverged, tasks
         )
         floors = options.noise_floor or options.format == "text"
-        print(render(summary, options.format, options.variant, metrics, floors), end="")
-        warn(summary.problems)
+        if columns or names:
+            text, notes = render_chosen(summary, options.format, columns, names, metrics, floors)
+        else:
+            text, notes = render(summary, options.format, options.variant, metrics, floors), []
+        print(text, end="")
+        warn(summary.problems + notes)
         if options.strict and any(problem.kind != "note" for problem in summary.problems):
             sys.exit(1)
 

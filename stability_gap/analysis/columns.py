@@ -4,6 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 from stability_gap.analysis.collect import Problem, note
 from stability_gap.analysis.filters import SETTING_PREFIX
+from stability_gap.metrics.definitions import LEVELS
+
+
+def metric_key(name: str) -> str:
+    """Accept a metric under its heading in a loss's table too, such as `final` for ACC."""
+    return {shown: key for key, shown in LEVELS.items()}.get(name, name)
 
 
 def setting_columns(keys: Sequence[str], ours: Collection[str]) -> dict[str, str]:

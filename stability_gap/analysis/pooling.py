@@ -129,10 +129,10 @@ def by_score(groups: Iterable[Group[Value]]) -> dict[Score, list[Group[Value]]]:
     return parts
 
 
-def _order(value: Any) -> tuple[Any, ...]:
+def value_order(value: Any) -> tuple[Any, ...]:
     """Make a sort key for any mix of types: numbers by size, lists by their items."""
     if isinstance(value, tuple):
-        return (2, tuple(map(_order, value)))
+        return (2, tuple(map(value_order, value)))
     return (1, value) if isinstance(value, int | float) else (3, value) if value else (0,)
 
 
@@ -143,7 +143,7 @@ def _key_order(key: str) -> tuple[bool, bool, bool, str]:
 def pool(items: Iterable[Item[Value]], include_diverged: bool = False) -> list[Group[Value]]:
     """Group the runs that agree in their settings and conditions, by score and settings."""
     namesakes: dict[str, dict[str, list[Item[Value]]]] = {}
-    for item in sorted(items, key=lambda item: (item.conditions[OUTDATED], _order(item.seed))):
+    for item in sorted(items, key=lambda item: (item.conditions[OUTDATED], value_order(item.seed))):
         pools = namesakes.setdefault(json.dumps(item.settings), {})
         pools.setdefault(json.dumps(item.conditions), []).append(item)
     groups = []
@@ -157,7 +157,7 @@ def pool(items: Iterable[Item[Value]], include_diverged: bool = False) -> list[G
             diverged = sum(run.diverged for run in runs)
             groups.append(Group(runs[0].settings, own, runs[0].score, apart, counted, diverged))
     keys = sorted({key for group in groups for key in group.settings}, key=_key_order)
-    groups.sort(key=lambda group: [_order(group.setting(key)) for key in keys])
+    groups.sort(key=lambda group: [value_order(group.setting(key)) for key in keys])
     return sorted(groups, key=lambda group: score_order(group.score))
 
 
@@ -189,3 +189,8 @@ def differing(groups: Sequence[Group[Any]]) -> list[str]:
         if rows([*shown, key]) > rows(shown):
             shown.append(key)
     return sorted(shown, key=_key_order)
+
+
+def varying(groups: Sequence[Group[Any]], keys: Iterable[str]) -> list[str]:
+    """Return those of `keys` in which `groups` differ, also by lacking one."""
+    return [key for key in keys if len({show(group.setting(key)) for group in groups}) > 1]

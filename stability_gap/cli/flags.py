@@ -1,14 +1,16 @@
 """The flags that the commands on stored runs share."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from stability_gap.analysis.columns import metric_key
 from stability_gap.analysis.filters import Tasks, checked_tasks, parse_filter, parse_values
 from stability_gap.cli.parser import command_parser
 from stability_gap.errors import InputError
-from stability_gap.metrics.definitions import LEVELS, METRICS, VARIANTS, checked_metrics
+from stability_gap.metrics.definitions import DIRECTION, METRICS, VARIANTS, checked_metrics
 
 
 def runs_parser(
@@ -27,9 +29,50 @@ def runs_parser(
     return parser
 
 
-def metric_key(name: str) -> str:
-    """Accept a metric under its heading in a loss's table too, such as `final` for ACC."""
-    return {shown: key for key, shown in LEVELS.items()}.get(name, name)
+def add_best_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--best", action="store_true", help="keep each optimizer's best setting")
+    text = "the metric that --best ranks by (default: ACC, the final value)"
+    parser.add_argument("--by", type=metric_key, choices=DIRECTION, help=text)
+
+
+def best_metric(options: argparse.Namespace) -> str | None:
+    return options.by or ("ACC" if options.best else None)
+
+
+def add_layout_flags(parser: argparse.ArgumentParser) -> None:
+    text = "the table's columns in order: settings, metrics, n and more, each with any heading"
+    parser.add_argument("--columns", metavar="A,B=HEADING", help=text)
+    parser.add_argument(
+        "--name",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "SETTINGS"),
+        help="name the configuration with these settings, such as 'optimizer=sgd method=replay'",
+    )
+
+
+def chosen_columns(options: argparse.Namespace) -> dict[str, str | None] | None:
+    """Read `a,b=Heading`. A comma within brackets belongs to its heading."""
+    if options.columns is None:
+        return None
+    if options.metrics:
+        raise InputError("--columns lists the metrics too. Leave out --metrics.")
+    parts = [part.partition("=") for part in re.split(r",(?![^(\[]*[)\]])", options.columns)]
+    columns = {key.strip(): heading.strip() if equals else None for key, equals, heading in parts}
+    if len(columns) < len(parts):
+        raise InputError("--columns names a column twice.")
+    return columns
+
+
+def chosen_names(options: argparse.Namespace) -> dict[str, dict[str, list[Any]]]:
+    """Read each name's settings, which spaces separate as in the labels that we print."""
+    names = {
+        name: filters(re.split(r"\s+(?=[^\s=]+=)", text.strip())) for name, text in options.name
+    }
+    if len(names) < len(options.name):
+        raise InputError("--name gives a name twice. List its values once, as in key=a,b.")
+    return names
 
 
 def metric_names(text: str | None) -> list[str] | None:

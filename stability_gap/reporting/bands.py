@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure, SubFigure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from matplotlib.typing import ColorType
 
@@ -17,9 +19,17 @@ from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves, Steps, Values
 from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.reporting.plots import FONT, TASK_COLOURS, dress, step_range
-from stability_gap.reporting.styles import OPTIMIZER_COLOURS, PALETTE, family
+from stability_gap.reporting.styles import (
+    DASHES,
+    MARKERS,
+    OPTIMIZER_COLOURS,
+    PALETTE,
+    LineStyle,
+    family,
+)
 
 MAX_ZOOMS = 4
+_MOST_MARKERS = 30
 
 
 @dataclass(frozen=True)
@@ -29,17 +39,43 @@ class Band:
     end: int  # The step at which the task's training ended. From there on it is an old task.
     steps: Steps
     mean: Values
-    se: Values
+    se: Values  # Zero for a single run and among copies, which have none.
+    dash: str = "solid"  # A key of `DASHES`.
+    marker: str = "circle"  # A key of `MARKERS`.
 
 
-def band(group: Group[Curves], task: int, label: str, colour: ColorType) -> Band:
-    """Compute the mean curve and error band of one task, counted from 0."""
-    steps, values = zip(*(run.value.task(task) for run in group.runs), strict=True)
-    if any(not np.array_equal(steps[0], other) for other in steps):
+def band(
+    group: Group[Curves],
+    task: int,
+    label: str,
+    colour: ColorType,
+    offsets: Sequence[float] | None = None,
+) -> Band:
+    """Compute the mean curve and error band of one task, counted from 0.
+
+    It has the steps at which all runs were evaluated. `offsets` are subtracted, one from each run.
+    """
+    curves = [run.value.task(task) for run in group.runs]
+    steps = reduce(np.intersect1d, (own for own, _ in curves))
+    if len(steps) < min(2, len(curves[0][0])):
         raise InputError(f"The runs of {label} were evaluated at different steps.")
-    table = np.stack(values)
-    se = table.std(0, ddof=1) / np.sqrt(len(table)) if len(table) > 1 else np.zeros(len(steps[0]))
-    return Band(label, colour, group.runs[0].value.bounds[task + 1], steps[0], table.mean(0), se)
+    table = np.stack([values[np.isin(own, steps)] for own, values in curves])
+    if offsets is not None:
+        table -= np.array(offsets)[:, None]
+    has_error = len(table) > 1 and not group.copies
+    se = table.std(0, ddof=1) / np.sqrt(len(table)) if has_error else np.zeros(len(steps))
+    return Band(label, colour, group.runs[0].value.bounds[task + 1], steps, table.mean(0), se)
+
+
+def styled_band(
+    group: Group[Curves],
+    task: int,
+    label: str,
+    style: LineStyle,
+    offsets: Sequence[float] | None = None,
+) -> Band:
+    line = band(group, task, label, style.colour, offsets)
+    return replace(line, dash=style.dash, marker=style.marker)
 
 
 def optimizer_colours(groups: Sequence[Group[Any]]) -> list[ColorType]:
@@ -60,15 +96,29 @@ def optimizer_colours(groups: Sequence[Group[Any]]) -> list[ColorType]:
     return colours
 
 
-def _draw(axes: Axes, bands: Sequence[Band], first: float, last: float, width: float) -> None:
+def draw_bands(
+    axes: Axes, bands: Sequence[Band], first: float, last: float, width: float
+) -> list[Line2D]:
+    """Draw the steps from `first` to `last`. Where evaluations are few, markers show them."""
+    drawn = []
     for line in bands:
         # Sparse evaluations may miss the edges, up to which the line still runs.
         steps = np.union1d(line.steps, [math.ceil(first), math.floor(last)])
         steps = steps[(steps >= max(first, line.steps[0])) & (steps <= min(last, line.steps[-1]))]
         mean, se = (np.interp(steps, line.steps, values) for values in (line.mean, line.se))
         axes.fill_between(steps, mean - se, mean + se, color=line.colour, alpha=0.28, linewidth=0)
-        axes.plot(steps, mean, color=line.colour, linewidth=width, label=line.label)
+        look: dict[str, Any] = {"color": line.colour, "linestyle": DASHES[line.dash]}
+        evaluated = np.isin(steps, line.steps)
+        if evaluated.sum() <= _MOST_MARKERS and (np.diff(steps) > 1).any():
+            look |= {"marker": MARKERS[line.marker], "markevery": evaluated, "markersize": 2.5}
+        drawn += axes.plot(steps, mean, linewidth=width, label=line.label, **look)
     axes.set_xlim(first, last)
+    return drawn
+
+
+def zoom_length(length: int) -> float:
+    """Return how many steps to show after the start of a task that trains for `length`."""
+    return min(length, max(20, length / 5))
 
 
 def draw_gaps(
@@ -94,17 +144,17 @@ def draw_gaps(
         grid = figure.add_gridspec(2, len(zoomed), height_ratios=[1.25, 1])
         main = figure.add_subplot(grid[0, :])
         zooms = [figure.add_subplot(grid[1, i]) for i in range(len(zoomed))]
-    _draw(main, bands, *step_range(bounds), 0.6)
+    draw_bands(main, bands, *step_range(bounds), 0.6)
     dress(main, switches, "Updates", y_label)
     if limits or score == ACCURACY:
         main.set_ylim(*(limits or _accuracy_limits(bands, zoomed)))
     elif zoomed:
-        main.set_ylim(*_limits_from(bands, zoomed[0]))
+        main.set_ylim(*limits_from(bands, zoomed[0]))
     main.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5]))
     for axes, switch in zip(zooms, zoomed, strict=True):
         length = min(bound for bound in bounds if bound > switch) - switch
-        first, last = switch - max(2, length / 25), switch + min(length, max(20, length / 5))
-        _draw(axes, [line for line in bands if line.end <= switch], first, last, 0.9)
+        first, last = switch - max(2, length / 25), switch + zoom_length(length)
+        draw_bands(axes, [line for line in bands if line.end <= switch], first, last, 0.9)
         dress(axes, [switch], "Updates", y_label if axes is zooms[0] and not beside else "")
         axes.xaxis.set_major_locator(MaxNLocator(2 if beside else 3, integer=True, steps=[1, 2, 5]))
         axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5]))
@@ -123,8 +173,8 @@ def _accuracy_limits(bands: Sequence[Band], switches: Sequence[int]) -> tuple[fl
     return max(0, old.min() - 3), min(100, max(line.mean.max() for line in bands) + 1)
 
 
-def _limits_from(bands: Sequence[Band], switch: int) -> tuple[float, float]:
-    """Fit a score without bounds from `switch` on, as its first values would flatten the gaps."""
+def limits_from(bands: Sequence[Band], switch: int) -> tuple[float, float]:
+    """Fit the score from `switch` on, as its first values would flatten the gaps."""
     shown = []
     for line in bands:
         since = max(int(np.searchsorted(line.steps, switch)) - 1, 0)

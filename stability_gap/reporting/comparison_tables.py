@@ -17,7 +17,8 @@ from stability_gap.analysis.pooling import count
 from stability_gap.analysis.statistics import Interval
 from stability_gap.analysis.summary import Summary
 from stability_gap.metrics.definitions import DECIMALS, heading
-from stability_gap.reporting.formats import FOR_READING, caption, decimals_of, to_json
+from stability_gap.reporting.formats import FOR_READING, caption, to_json
+from stability_gap.reporting.table_columns import decimals_of
 from stability_gap.reporting.tables import UNDEFINED, Cell, Number, Table, to_csv
 
 

@@ -1,16 +1,20 @@
 """The mean curves of stored runs as one figure, for Python."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from matplotlib.figure import Figure, SubFigure
 
-from stability_gap.analysis.collect import collect, note
+from stability_gap.analysis.collect import collect
 from stability_gap.analysis.filters import Where
 from stability_gap.analysis.frames import Folders, as_filter, as_paths, warn_about
-from stability_gap.analysis.pooling import Group, by_score, differing, pool
+from stability_gap.analysis.pooling import Group, by_score, pool
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
 from stability_gap.reporting import bands, plots
+from stability_gap.reporting.figures.curves import having_task, shared_bounds, unshared_steps
+from stability_gap.reporting.names import name_groups
+from stability_gap.reporting.styles import line_styles
 
 
 def plot_curves(folders: Folders, *, task: int = 1, where: Where | None = None) -> Figure:
@@ -36,39 +40,30 @@ def plot_curves(folders: Folders, *, task: int = 1, where: Where | None = None) 
     groups = [group for group in pool(items) if group.runs]
     if not groups:
         raise InputError("These runs have all diverged. Choose others with `where`.")
-    tasks = max(len(group.setting("bounds")) - 1 for group in groups)
-    if not 1 <= task <= tasks:
-        raise InputError(f"task must lie between 1 and {tasks}, not {task}.")
-    having = [group for group in groups if task in group.conditions["tasks_measured"]]
-    if not having:
-        raise InputError(f"Task {task} was never evaluated in these runs.")
-    if left_out := len(groups) - len(having):
-        warn_about([note(f"{left_out} configurations are left out, with no curve of task {task}")])
+    having, notes = having_task(groups, task)
     parts = list(by_score(having).values())
     lines = [_mean_curves(part, task) for part in parts]
+    for group, line in zip(chain(*parts), chain(*lines), strict=True):
+        notes += unshared_steps(group, task, line)
+    warn_about(notes)
     heights = [3.8 + 0.17 * -(-len(own) // _legend_columns(own)) for own in lines]
     figure = plots.new_figure(sum(heights))
     areas: Sequence[Figure | SubFigure] = [figure]
     if len(parts) > 1:
         areas = list(figure.subfigures(len(parts), squeeze=False, height_ratios=heights).flat)
-    for area, (first, *_), own in zip(areas, parts, lines, strict=True):
-        label = plots.wrapped(f"Task {task} {first.score.label}")
-        main = bands.draw_gaps(area, own, first.setting("bounds"), label, score=first.score)
+    for area, part, own in zip(areas, parts, lines, strict=True):
+        label = plots.wrapped(f"Task {task} {part[0].score.label}")
+        main = bands.draw_gaps(area, own, shared_bounds(part), label, score=part[0].score)
         bands.legend(area, main, _legend_columns(own))
     return figure
 
 
 def _mean_curves(groups: Sequence[Group[Curves]], task: int) -> list[bands.Band]:
     """Return the labelled curves of configurations that share one pair of axes."""
-    if len({group.setting("bounds") for group in groups}) > 1:
-        raise InputError("These runs switch tasks at different steps. Choose others with `where`.")
-    keys = differing(groups)
-    labels = [f"{group.label(keys)} (n={len(group.runs)})" for group in groups]
-    labels = [label.replace("optimizer.", "").removeprefix("optimizer=") for label in labels]
-    colours = bands.optimizer_colours(groups)
+    names = name_groups(groups)
     return [
-        bands.band(group, task - 1, label, colour)
-        for group, label, colour in zip(groups, labels, colours, strict=True)
+        bands.styled_band(group, task - 1, f"{names[group]} (n={len(group.runs)})", style)
+        for group, style in zip(groups, line_styles(groups), strict=True)
     ]
 
 

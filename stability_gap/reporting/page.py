@@ -26,7 +26,8 @@ from stability_gap.reporting.comparison_tables import (
     differences_table,
     intervals_table,
 )
-from stability_gap.reporting.formats import caption, decimals_of, summary_table
+from stability_gap.reporting.formats import caption, summary_table
+from stability_gap.reporting.table_columns import decimals_of
 from stability_gap.reporting.tables import Cell, Number, Table
 from stability_gap.runs.measuring import measure_run
 from stability_gap.runs.store import Run, without_nan

@@ -4,6 +4,7 @@ import io
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -20,7 +21,9 @@ from stability_gap.utils.files import write_atomically
 # Tasks take Paul Tol's muted colours, so that none looks like an optimizer.
 TASK_COLOURS = ("#332288", "#44AA99", "#999933", "#882255", "#88CCEE", "#CC6677", "#117733")
 PAGE_WIDTH = 7.0  # Inches: the text width of a two-column paper.
+COLUMN_WIDTH = 3.3  # Inches: one of its columns.
 FONT = 8
+AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # For a user's words.
 _LABEL_WIDTH = 25  # Characters that fit along the side of a panel.
 
 
@@ -36,11 +39,11 @@ def task_colours(tasks: int) -> Sequence[ColorType]:
 
 
 def dress(axes: Axes, switches: Sequence[int] = (), x: str = "", y: str = "") -> None:
-    """Mark the switches and label the axes. `y` can hold a user's words, and stays text."""
+    """Mark the switches and label the axes. The labels can hold a user's words, and stay text."""
     for switch in dict.fromkeys(switches):
         axes.axvline(switch, color="0.35", linestyle=(0, (4, 3)), linewidth=0.7, zorder=1)
-    axes.set_xlabel(x, fontsize=FONT)
-    axes.set_ylabel(y, fontsize=FONT, parse_math=False)
+    axes.set_xlabel(x, fontsize=FONT, **AS_TEXT)
+    axes.set_ylabel(y, fontsize=FONT, **AS_TEXT)
     axes.tick_params(labelsize=FONT - 1, length=2.5)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="0.92", linewidth=0.6)
@@ -84,7 +87,7 @@ def plot_run(curves: Curves, title: str = "", probes: Readings | None = None) ->
         axes.sharex(panels[0])
     timed[-1].set_xlabel("Updates (dashed: task switch)", fontsize=FONT)
     panels[0].set_xlim(step_range(curves.bounds))
-    panels[0].set_title(title, fontsize=FONT + 1, parse_math=False)
+    panels[0].set_title(title, fontsize=FONT + 1, **AS_TEXT)
     columns = 1 + (curves.tasks - 1) // 20
     lines = panels[0].get_legend_handles_labels()
     figure.legend(*lines, loc="outside right upper", fontsize=FONT, frameon=False, ncols=columns)
@@ -107,9 +110,9 @@ def _draw_probe(axes: Axes, panel: ProbePanel, switches: Sequence[int]) -> None:
 
 
 def save(figure: Figure, path: Path) -> None:
-    """Save a figure. PDFs get TrueType fonts, for publishers, and no date, so that they repeat."""
+    """Save a figure. PDFs get TrueType fonts, for publishers. No file has a date, so all repeat."""
     content, kind = io.BytesIO(), path.suffix[1:].lower()
-    with matplotlib.rc_context({"pdf.fonttype": 42}):
-        metadata = {"CreationDate": None} if kind == "pdf" else None
-        figure.savefig(content, format=kind, dpi=200, metadata=metadata)
+    undated: dict[str, dict[str, Any]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
+    with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "stability-gap"}):
+        figure.savefig(content, format=kind, dpi=200, metadata=undated.get(kind))
     write_atomically(path, content.getvalue())

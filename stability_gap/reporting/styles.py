@@ -27,6 +27,7 @@ MARKERS = {
     "triangle-right": ">",
 }
 DISTINCT_LINES = len(PALETTE) * len(DASHES)  # With more, only markers tell some lines apart.
+DISTINCT_POINTS = len(PALETTE) * len(MARKERS)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import stability_gap
 NAMES = [
     *("gap_metrics", "window_metrics", "noise_floor", "bootstrap_interval", "plot_curves"),
     *("load_summary", "load_runs", "load_curves", "load_probes", "compare_runs"),
+    *("plot_bands", "plot_switch", "plot_tradeoff", "plot_heatmap", "format_table"),
 ]
 
 

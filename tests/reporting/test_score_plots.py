@@ -49,7 +49,7 @@ def test_a_task_that_was_never_evaluated(tmp_path):
     scored_run(tmp_path, "whole", switches=(0,))
     with pytest.warns(match="no curve of task 2"):
         (legend,) = plot_curves(tmp_path, task=2).legends
-    assert [text.get_text() for text in legend.get_texts()] == ["name=whole (n=1)"]
+    assert [text.get_text() for text in legend.get_texts()] == ["whole (n=1)"]
 
 
 def test_a_name_is_no_mathtext_and_values_are_not_clipped(tmp_path):

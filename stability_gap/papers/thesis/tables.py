@@ -14,7 +14,7 @@ from stability_gap.papers.thesis.results import (
     Setting,
     momenta,
 )
-from stability_gap.reporting.formats import metric_column, never_recovered
+from stability_gap.reporting.table_columns import metric_column, never_recovered
 from stability_gap.reporting.tables import Cell, Number, Table
 
 GENERAL = ("ACC", "FORG", "min-ACC")

@@ -1,0 +1,166 @@
+"""`stability-gap plot DIR...`: figures and a LaTeX table for a paper."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from stability_gap.analysis.collect import Problem, note
+from stability_gap.analysis.columns import metric_key
+from stability_gap.cli import flags
+from stability_gap.cli.terminal import command_line, warn
+from stability_gap.errors import InputError, suggest
+from stability_gap.metrics.definitions import METRICS
+from stability_gap.reporting.chosen_table import render_chosen, short_columns
+from stability_gap.reporting.figures.curves import draw_curves, draw_switch
+from stability_gap.reporting.figures.frame import Drawing, framed
+from stability_gap.reporting.figures.heatmap import draw_heatmap
+from stability_gap.reporting.figures.selection import CannotDraw, Selection, select
+from stability_gap.reporting.figures.tradeoff import draw_tradeoff
+from stability_gap.reporting.plots import COLUMN_WIDTH, PAGE_WIDTH, save
+from stability_gap.utils.files import write_atomically
+
+EXAMPLES = """\
+stability-gap plot outputs
+stability-gap plot outputs --kind switch --steps 50 --name SGD optimizer=sgd --out paper
+stability-gap plot outputs --kind heatmap --x optimizer.lr --y optimizer.momentum --metric ACC
+stability-gap plot outputs --best --width page --columns configuration,ACC=Accuracy,depth
+"""
+KINDS = ("curves", "switch", "tradeoff", "heatmap", "table")
+FILE_FORMATS = ("pdf", "svg", "png")
+_WIDTHS = {"column": COLUMN_WIDTH, "page": PAGE_WIDTH}
+_LEAST_INCHES, _MOST_INCHES = 1.5, 20
+
+
+def _parser() -> argparse.ArgumentParser:
+    description = "Write figures and a LaTeX table of stored runs, sized for a paper."
+    parser = flags.runs_parser("plot", description, EXAMPLES)
+    flags.add_best_flags(parser)
+    flags.add_layout_flags(parser)
+
+    add = parser.add_argument_group("files").add_argument
+    add("--out", type=Path, default=Path("figures"), metavar="DIR", help="default: figures")
+    text = f"some of {', '.join(KINDS)} (default: all that the runs allow)"
+    add("--kind", type=_some_of(KINDS), action="extend", metavar="A,B", help=text)
+    text = f"some of {', '.join(FILE_FORMATS)} (default: pdf,svg)"
+    add("--format", type=_some_of(FILE_FORMATS), default="pdf,svg", metavar="A,B", help=text)
+    text = f"or column ({COLUMN_WIDTH}, the default), or page ({PAGE_WIDTH:g})"
+    add("--width", type=_inches, default="column", metavar="INCHES", help=text)
+    add("--height", type=_inches, metavar="INCHES", help="without the legend")
+
+    add = parser.add_argument_group("switch").add_argument
+    add("--new-task", type=int, metavar="N", help="align at its start (default: the next task)")
+    add("--steps", type=int, metavar="N", help="the updates to show after the switch")
+    add("--absolute", action="store_true", help="draw the score, and not its change")
+
+    add = parser.add_argument_group("tradeoff and heatmap").add_argument
+    text = "on the vertical axis, and in the cells (default: depth)"
+    add("--metric", type=metric_key, choices=METRICS, metavar="METRIC", help=text)
+    text = "on the horizontal axis (default: ACC)"
+    add("--against", type=metric_key, choices=METRICS, default="ACC", metavar="METRIC", help=text)
+    add("--x", type=_listed, default=(), metavar="KEY", help="the settings of the columns")
+    add("--y", type=_listed, default=(), metavar="KEY", help="the settings of the rows")
+    return parser
+
+
+def _listed(text: str) -> tuple[str, ...]:
+    return tuple(word.strip() for word in text.split(","))
+
+
+def _some_of(choices: Sequence[str]) -> Callable[[str], tuple[str, ...]]:
+    def read(text: str) -> tuple[str, ...]:
+        for word in _listed(text):
+            if word not in choices:
+                raise argparse.ArgumentTypeError(f"'{word}' is unknown. {suggest(word, choices)}")
+        return _listed(text)
+
+    return read
+
+
+def _inches(text: str) -> float:
+    if text in _WIDTHS:
+        return _WIDTHS[text]
+    if not (text.replace(".", "", 1).isdecimal() and _LEAST_INCHES <= float(text) <= _MOST_INCHES):
+        raise argparse.ArgumentTypeError(
+            f"'{text}' is no number of inches from {_LEAST_INCHES} to {_MOST_INCHES}"
+        )
+    return float(text)
+
+
+def _planned(options: argparse.Namespace, runs: Selection) -> dict[str, Callable[[Axes], Drawing]]:
+    """Return how to draw each wanted figure, by the name of its files. `--task` is in that name."""
+    kinds, plan = options.kind or KINDS, dict[str, Callable[[Axes], Drawing]]()
+    for task in runs.summary.tasks or [1]:
+        suffix = f"_task{task}" if runs.summary.tasks else ""
+        if "curves" in kinds:
+            plan[f"curves{suffix}"] = partial(draw_curves, selection=runs, task=task)
+        if "switch" in kinds:
+            plan[f"switch{suffix}"] = partial(
+                draw_switch,
+                selection=runs,
+                task=task,
+                new_task=options.new_task,
+                steps=options.steps,
+                relative=not options.absolute,
+            )
+    if "tradeoff" in kinds:
+        plan["tradeoff"] = partial(
+            draw_tradeoff, selection=runs, metric=options.metric or "depth", against=options.against
+        )
+    if "heatmap" in kinds:
+        plan["heatmap"] = partial(
+            draw_heatmap, selection=runs, metric=options.metric, x=options.x, y=options.y
+        )
+    return plan
+
+
+def _figures(
+    options: argparse.Namespace, runs: Selection
+) -> tuple[dict[str, Figure], list[Problem]]:
+    """Draw the figures. One that the runs do not allow is skipped, unless `--kind` asks for it."""
+    figures, notes = {}, list[Problem]()
+    for name, draw in _planned(options, runs).items():
+        try:
+            axes, own_notes = framed(draw, width=options.width, height=options.height)
+        except CannotDraw as reason:
+            if options.kind:
+                raise InputError(f"Cannot draw {name}. {reason}") from reason
+            notes.append(note(f"{name} is not drawn. {reason}"))
+            old = (options.out / f"{name}.{form}" for form in FILE_FORMATS)
+            notes += [note(f"{path} is left from earlier") for path in old if path.exists()]
+        else:
+            figures[name] = axes.figure.figure
+            notes += own_notes
+    return figures, notes
+
+
+def main(argv: list[str] | None = None) -> None:
+    options = _parser().parse_intermixed_args(argv)
+    with command_line():
+        columns, names = flags.chosen_columns(options), flags.chosen_names(options)
+        metrics, tasks = flags.metric_names(options.metrics), flags.task_numbers(options.task)
+        where, best = flags.filters(options.where), flags.best_metric(options)
+        runs = select(options.folders, options.variant, where, best, tasks, names)
+        figures, notes = _figures(options, runs)
+        table = None
+        if "table" in (options.kind or KINDS):
+            shown = columns or short_columns(runs.summary, metrics)
+            table, table_notes = render_chosen(runs.summary, "latex", shown, names)
+            notes += table_notes
+
+        options.out.mkdir(parents=True, exist_ok=True)
+        for name, figure in figures.items():
+            for path in (options.out / f"{name}.{form}" for form in options.format):
+                save(figure, path)
+                print(path)
+        if table:
+            write_atomically(options.out / "table.tex", table)
+            print(options.out / "table.tex")
+        warn(dict.fromkeys(runs.summary.problems + notes))
+
+
+if __name__ == "__main__":
+    main()

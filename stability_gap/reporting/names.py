@@ -1,0 +1,85 @@
+"""What a configuration is called in a legend or a table's row: by the user, or else in short."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stability_gap.analysis.conditions import OUTDATED
+from stability_gap.analysis.filters import Where, matches, setting_name
+from stability_gap.analysis.pooling import Group, differing, varying
+from stability_gap.analysis.ranking import aspect_of
+from stability_gap.analysis.scores import score_settings
+from stability_gap.config.identity import show
+from stability_gap.errors import InputError, suggest
+
+Names = Mapping[str, Where]  # Each name, and the settings of the configurations that get it.
+_BY_VALUE = ("name", "optimizer", "method", "mitigation", "data")  # Their values need no key.
+
+
+def name_groups(groups: Sequence[Group[Any]], names: Names | None = None) -> dict[Group[Any], str]:
+    """Name each configuration. Those that `names` picks come first, in its order.
+
+    A name that fits several is followed by what tells them apart.
+    """
+    named: dict[Group[Any], str] = {}
+    for name, where in (names or {}).items():
+        picked = [g for g in groups if g not in named and matches(_known(g), where)]
+        if not picked:
+            raise InputError(_why_unused(name, where, groups))
+        for group, rest in short_names(picked, varying(picked, differing(picked))).items():
+            named[group] = f"{name} {rest}".rstrip()
+    defaults = short_names(groups, differing(groups))
+    return named | {g: defaults[g] or "unnamed" for g in groups if g not in named}
+
+
+def short_names(groups: Sequence[Group[Any]], keys: Sequence[str]) -> dict[Group[Any], str]:
+    """Name configurations by the parts that they use and by what is measured, among `keys`.
+
+    Other settings, such as a learning rate, appear only where two would have one name without.
+    """
+    main = [key for key in keys if "." not in key or aspect_of(key)]
+    namesakes: dict[str, list[Group[Any]]] = {}
+    for group in groups:
+        namesakes.setdefault(spell(group, main), []).append(group)
+    names = {}
+    for alike in namesakes.values():
+        details = [key for key in varying(alike, keys) if key not in main]
+        for group in alike:
+            apart = [f"{key}={show(group.conditions[key])}" for key in group.apart]
+            outdated = [f"{OUTDATED}=true"] if group.outdated else []
+            words = [spell(group, [*main, *details]), *apart, *outdated]
+            names[group] = " ".join(filter(None, words))
+    return names
+
+
+def spell(group: Group[Any], keys: Sequence[str]) -> str:
+    """Spell some settings of a configuration in short, as in "sgd curriculum lr=0.1"."""
+    words = []
+    for key in keys:
+        value = group.setting(key)
+        if value is not None and (key, value) != ("mitigation", "none"):
+            words.append(show(value) if key in _BY_VALUE else f"{_short_key(key)}={show(value)}")
+    return " ".join(words)
+
+
+def _short_key(key: str) -> str:
+    return key.replace("optimizer.", "").removeprefix("mitigation.")
+
+
+def _known(group: Group[Any]) -> dict[str, Any]:
+    """Return all that a name can pick a configuration by, which is what a filter can."""
+    return (
+        {"score": group.score.name} | score_settings(group.score) | group.conditions | group.known
+    )
+
+
+def _why_unused(name: str, where: Where, groups: Sequence[Group[Any]]) -> str:
+    known = {key: None for group in groups for key in _known(group)}
+    for key in where:
+        if setting_name(key, known) not in known:
+            return f"No run has the setting '{key}' of the name '{name}'. {suggest(key, known)}"
+    if any(matches(_known(group), where) for group in groups):
+        return f"Earlier names have taken all that '{name}' fits. Put the narrower name first."
+    keys = [setting_name(key, known) for key in where]
+    values = {key: sorted({show(_known(group).get(key)) for group in groups}) for key in keys}
+    found = "; ".join(f"{key} = {', '.join(own)}" for key, own in values.items())
+    return f"The name '{name}' fits no configuration. They have {found}."
