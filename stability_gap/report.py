@@ -5,7 +5,7 @@ from pathlib import Path
 from stability_gap.cli.flags import filters, metric_names, runs_parser, task_numbers
 from stability_gap.cli.terminal import command_line, warn
 from stability_gap.errors import InputError
-from stability_gap.reporting.page import build_page
+from stability_gap.reporting.page.build import build_page
 from stability_gap.utils.files import write_atomically
 
 EXAMPLES = """\

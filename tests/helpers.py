@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -113,6 +114,18 @@ def fake_run(root, final=90.0, *, overrides=(), seed=0, diverged_at=None, name=N
     with RunWriter(folder, settings) as writer:
         writer.finish(curves, {"diverged_at": diverged_at, "revision": REVISION})
     return folder
+
+
+def system_program(name):
+    """Return a program's path. Without it the test is skipped, unless SYSTEM_TESTS is set."""
+    if not (path := shutil.which(name)):
+        assert not os.environ.get("SYSTEM_TESTS"), f"{name} is not on PATH"
+        pytest.skip(f"needs {name} on PATH")
+    return path
+
+
+def pdf_text(path, mode="-layout"):
+    return subprocess.check_output([system_program("pdftotext"), mode, path, "-"], text=True)
 
 
 def start_training(folder, *arguments):

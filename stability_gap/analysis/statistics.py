@@ -50,9 +50,14 @@ def bootstrap_interval(values: ArrayLike, confidence: float = 0.95) -> Interval:
     mean = float(sample.mean()) if n else math.nan
     if n < 2:
         return Interval(mean, math.nan, math.nan, n)
-    error, factor = float(stats.sem(sample)), float(stats.t.ppf((1 + confidence) / 2, n - 1))
+    error, factor = _standard_error(sample), float(stats.t.ppf((1 + confidence) / 2, n - 1))
     factor = max(factor, float(np.quantile(_resampled_t(sample), confidence)))
     return Interval(mean, mean - factor * error, mean + factor * error, n)
+
+
+def _standard_error(sample: NDArray[np.float64]) -> float:
+    # SciPy's `sem` and `ttest_1samp` take half a millisecond a call, and a report makes thousands.
+    return float(sample.std(ddof=1)) / math.sqrt(len(sample))
 
 
 def _resampled_t(sample: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -83,8 +88,8 @@ def p_value(differences: ArrayLike, tie: float = 1e-9) -> float:
         return math.nan
     if np.ptp(sample) <= tie:  # Without spread there is no t, but the sign test holds.
         return 1.0 if abs(sample[0]) <= tie else 2 * 0.5 ** len(sample)
-    test = stats.ttest_1samp(sample, 0)
-    return max(float(test.pvalue), float(np.mean(_resampled_t(sample) >= abs(test.statistic))))
+    t = abs(sample.mean()) / _standard_error(sample)
+    return max(float(2 * stats.t.sf(t, len(sample) - 1)), float(np.mean(_resampled_t(sample) >= t)))
 
 
 def holm(p_values: ArrayLike) -> NDArray[np.float64]:

@@ -1,11 +1,9 @@
-"""Tables with chosen columns. Without pdfLaTeX its test is skipped, unless SYSTEM_TESTS is set."""
+"""Tables with chosen columns and names, and what LaTeX makes of them."""
 
-import os
-import shutil
 import subprocess
 
 import pytest
-from helpers import fake_run
+from helpers import fake_run, pdf_text, system_program
 from scored_runs import HOSTILE, scored_run, two_rivals
 
 from stability_gap import InputError, RunWarning, aggregate, compare, format_table, plot
@@ -77,9 +75,6 @@ def test_names_must_map_to_settings(runs):
 
 
 def test_tables_and_figures_compile_and_a_users_words_stay_text(call, tmp_path):
-    if not (shutil.which("pdflatex") and shutil.which("pdftotext")):
-        assert not os.environ.get("SYSTEM_TESTS"), "pdflatex or pdftotext is not on PATH"
-        pytest.skip("needs pdflatex and pdftotext")
     two_rivals(tmp_path / "runs", HOSTILE)
     scored_run(tmp_path / "runs", "[single]", score=HOSTILE)
     name = r"\input{secret} 50% & #1"
@@ -97,10 +92,10 @@ def test_tables_and_figures_compile_and_a_users_words_stay_text(call, tmp_path):
         \includegraphics{figures/switch} \includegraphics{figures/tradeoff}
         \end{document}"""
     )
-    command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "paper"]
+    command = [system_program("pdflatex"), "-interaction=nonstopmode", "-halt-on-error", "paper"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stdout
-    text = subprocess.check_output(["pdftotext", "-layout", "paper.pdf", "-"], text=True)
+    text = pdf_text("paper.pdf")
     (row,) = [line for line in text.splitlines() if "3.010" in line and "secret" in line]
     assert " ".join(row.split()) == f"{name} 3.0100 ± 0.0058 0.5100 ± 0.0058"
     assert "Updates since task 2 began" in text and "[single]" in text and "$d$" in text

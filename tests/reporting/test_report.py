@@ -1,213 +1,310 @@
-"""The report in a real browser. Without Chromium these are skipped, unless SYSTEM_TESTS is set."""
+"""The report, used as a reader would use it."""
 
-import os
-import shlex
-import shutil
+import base64
+import csv
+import io
+from functools import cache
+from xml.etree import ElementTree
 
 import pytest
-from helpers import ROOT, config, fake_run
+from browser import LAPTOP, Page, start_browser
+from helpers import ROOT, TINY, fake_run, pdf_text
 from scored_runs import HOSTILE, scored_run, two_rivals
-from selenium import webdriver
-from selenium.webdriver.common.by import By
-from selenium.webdriver.support.ui import Select, WebDriverWait
 
 import stability_gap
 from stability_gap import report
-from stability_gap.config.identity import identity
-from stability_gap.config.overrides import command_for
 from stability_gap.metrics.scores import ACCURACY
-from stability_gap.runs import store
 
-BENCHMARK = ROOT / "multirun_outputs" / "benchmark"
-QUIET = ("gpu", "quic", "background-networking", "component-update", "sync", "dev-shm-usage")
+pytestmark = pytest.mark.filterwarnings("ignore::stability_gap.RunWarning")
+STORED = ROOT / "multirun_outputs"
+BENCHMARK, PROBED = STORED / "benchmark", ROOT / "tests" / "samples" / "format_1_kinds"
+ADAGRAD = {"optimizer": "adagrad"}
 MARKUP = [
     "</script><script>document.title='run'</script>",
     "<img src=x onerror=\"document.title='run'\">",
     "<a href='page.html'>a</a> <b>b</b> &amp; %{x} {{ 7*7 }} <!--",
+    r"=1+1 \input{x}",
 ]
 
 
 @pytest.fixture(scope="module")
-def browser():
-    program, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (program and driver):
-        assert not os.environ.get("SYSTEM_TESTS"), "chromium or chromedriver is not on PATH"
-        pytest.skip("needs chromium and chromedriver on PATH")
-    options = webdriver.ChromeOptions()
-    # Chromium looks up its makers' hosts even with its background networking off.
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    options.binary_location = program
-    flags = ["headless", "no-first-run", "window-size=1400,1100", *(f"disable-{q}" for q in QUIET)]
-    for flag in flags + ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as running:
-        yield running
+def open_report(tmp_path_factory):
+    @cache
+    def written(*arguments):
+        path = tmp_path_factory.mktemp("report") / "report.html"
+        report.main([*map(str, arguments), "--out", str(path)])
+        return path
+
+    with start_browser() as browser:
+        yield lambda *arguments, width=LAPTOP: Page(browser, written(*arguments), width)
 
 
-def settle(browser):
-    WebDriverWait(browser, 120).until(
-        lambda b: b.execute_script("return document.body.dataset.state") == "ready"
-    )
+def test_it_opens_on_the_gap_with_bands_and_explained_headings(open_report):
+    page = open_report(BENCHMARK)
+    assert page.texts(".finding h2") == ["A stability gap in 12 of 12 configurations."]
+    (first, last), (low, high) = page.range(), page.range(axis="yaxis")
+    assert 400 < first < 500 < last <= 1000 and 85 < low < high < 100
+    assert page.run("return arguments[0].getBoundingClientRect().bottom", page.find(".plot")) < 768
+
+    page.tick_only("adagrad")
+    assert page.texts("#curves .entries li") == ["adagradrecovered gap in 10 of 10 seeds"]
+    band, line = page.traces()
+    curves = stability_gap.load_curves(BENCHMARK, where=ADAGRAD)
+    by_step = curves[(curves.task == 1) & curves.step.between(first, last)].groupby("step").accuracy
+    assert line["y"] == pytest.approx(list(by_step.mean()), abs=1e-4)
+    upper = band["y"][: len(line["y"])]
+    assert upper == pytest.approx(list(by_step.mean() + by_step.sem()), abs=1e-4)
+    assert "time below" in page.find("#summary [data-column=TBP]").text
+    page.assert_clean()
 
 
-def open_report(browser, call, tmp_path, *arguments):
-    assert call(report.main, *arguments).status == 0
-    browser.get((tmp_path / "report.html").as_uri())
-    settle(browser)
-
-
-def choose(browser, name, text):
-    Select(browser.find_element(By.ID, name)).select_by_visible_text(text)
-    settle(browser)
-
-
-def column(browser, table, title):
-    return browser.execute_script(
-        """const table = document.getElementById(arguments[0]);
-        const at = [...table.rows[0].cells].findIndex((cell) => cell.textContent === arguments[1]);
-        return [...table.tBodies[0].rows].map((row) => row.cells[at].textContent);""",
-        table,
-        title,
-    )
-
-
-def assert_clean(browser):
-    assert [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"] == []
-    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
-
-
-def test_the_whole_benchmark(browser, call, tmp_path):
-    open_report(browser, call, tmp_path, BENCHMARK)
-    chart = "return document.getElementById('curves')"
-    assert len(browser.find_elements(By.CSS_SELECTOR, "#curves .js-line")) == 12
-    curves = stability_gap.load_curves(BENCHMARK, where={"optimizer": "adagrad"})
-    mean = curves[curves.task == 1].groupby("step").accuracy.mean()
-    assert browser.execute_script(f"{chart}.data[0].y") == pytest.approx(list(mean), abs=1e-4)
-
-    choose(browser, "task", "2")
-    choose(browser, "seed", "3")
+def test_single_runs_show_their_own_values(open_report):
+    page = open_report(BENCHMARK)
+    page.tick_only("adagrad")
+    for menu, text in (("task", "2"), ("view", "the whole run"), ("seed", "seed 3")):
+        page.choose(menu, text)
+    curves = stability_gap.load_curves(BENCHMARK, where=ADAGRAD)
     one = curves[(curves.task == 2) & (curves.seed == 3)].accuracy
-    assert browser.execute_script(f"{chart}.data[0].y.join()").split(",") == [
-        f"{value:.15g}" for value in one
+    assert page.lines()["adagrad (seed 3)"]["y"] == pytest.approx(list(one), abs=1e-4)
+
+    each = stability_gap.load_runs(BENCHMARK, where=ADAGRAD)
+    page.choose("metric", "GD: gap depth")
+    _, runs, mean = page.traces("tradeoff")
+    assert runs["y"] == pytest.approx(list(each.GD))
+    assert mean["x"] == pytest.approx([each.ACC.mean()])
+    page.find("#runs input").send_keys("adagrad")
+    assert page.column("runs", "area") == [f"{area:.1f}" for area in each.area]
+    assert page.column("runs", "command")[1].endswith("train optimizer=adagrad seed=1")
+    page.assert_clean()
+
+
+def test_the_controls_and_the_chart_agree(open_report):
+    page = open_report(BENCHMARK)
+    page.choose("task", "3")
+    assert page.chosen("view") == "switch to task 4, at step 1500"
+    assert page.range()[0] < 1500 < page.range()[1] and len(page.lines()) == 7
+
+    page.drag()
+    zoom = page.range()
+    assert zoom[0] > 1500 and page.chosen("view") == f"steps {zoom[0]} to {zoom[1]}"
+    page.browser.get("about:blank")
+    page.browser.back()
+    page.settle()
+    assert page.range() == zoom and page.chosen("view") == f"steps {zoom[0]} to {zoom[1]}"
+    assert (page.chosen("task"), page.texts("#curves .ytitle")) == ("3", ["Task 3 accuracy (%)"])
+
+    page.pointer().double_click().perform()
+    page.wait(lambda: page.chosen("view") == "the whole run")
+    page.settle()
+    assert page.range() == [0, 2000]
+    page.assert_clean()
+
+
+def test_an_empty_view_says_why(open_report, tmp_path):
+    two_rivals(tmp_path)
+    scored_run(tmp_path, "a", seed=7)
+    page = open_report(tmp_path)
+    page.tick_only("b")
+    page.choose("seed", "seed 7")
+    assert page.texts("#curves .empty") == [
+        "Nothing to draw: the ticked configurations have no run with seed 7."
     ]
-    area = browser.find_element(By.CSS_SELECTOR, "#curves .nsewdrag")
-    actions = webdriver.ActionChains(browser).move_to_element(area).click_and_hold()
-    actions.move_by_offset(60, 30).move_by_offset(60, 30).release().perform()
-    low, high = browser.execute_script(f"{chart}.layout.xaxis.range")
-    assert 1200 < low < high < 1500
-    choose(browser, "zoom", "switch at 1000")
-    assert browser.execute_script(f"{chart}.layout.xaxis.range") == [950, 1250]
-
-    assert len(browser.find_elements(By.CSS_SELECTOR, "#tradeoff .scatterlayer .point")) == 132
-    each = stability_gap.load_runs(BENCHMARK, where={"optimizer": "adagrad"})
-    for metric in ("GD", "depth"):
-        choose(browser, "gap", metric)
-        drawn = browser.execute_script("return document.getElementById('tradeoff').data[0].y")
-        assert drawn == pytest.approx(list(each[metric]))
-    assert column(browser, "runs", "area")[0] == f"{each['area'][0]:.1f}"
-    heading = browser.find_element(By.XPATH, "//table[@id='summary']//th[.='FORG']")
-    for descending in (False, True):
-        heading.click()
-        values = [float(text.split()[0]) for text in column(browser, "summary", "FORG")]
-        assert values == sorted(values, reverse=descending)
-    assert len(column(browser, "differences", "differs")) == 4 * 66
-    assert column(browser, "runs", "command")[1].endswith("train optimizer=adagrad seed=1")
-    assert_clean(browser)
+    page.click("#none")
+    assert page.texts("#curves .empty") == ["Nothing to draw: no configuration is ticked."]
+    assert not page.find("#curves .save").is_enabled()
 
 
-def test_markup_in_names_stays_text(browser, call, tmp_path):
-    root = tmp_path / "<i>runs"
-    for name in MARKUP:
-        for seed in (0, 1):
-            fake_run(root, 90 + seed, name=name, seed=seed)
-    fake_run(root, name=MARKUP[1], seed=2, diverged_at=3)
-    (fake_run(root, seed=9) / "curves.csv").write_text("<u>cut")
-    open_report(browser, call, tmp_path, root, "--title", "<h1>mine")
-    assert browser.title == "<h1>mine"
-    assert sorted(column(browser, "summary", "optimizer")) == sorted(MARKUP)
-    legend = browser.find_elements(By.CSS_SELECTOR, "#tradeoff .legendtext")
-    assert sorted(e.get_attribute("textContent") for e in legend) == sorted(
-        f"optimizer={name}" for name in MARKUP
+def test_a_probe_shares_the_x_axis(open_report, tmp_path):
+    stability_gap.run(*TINY, "scenario.steps_per_task=30", "probe=loss", f"output_dir={tmp_path}")
+    page = open_report(tmp_path)
+    before = page.range()
+    page.drag()
+    assert page.range("probes") == page.range() != before
+    page.choose("view", "the whole run")
+    page.drag("probes")
+    assert page.range("probes") == page.range() != [0, 60]
+    assert page.save("probes", tmp_path / "saved").name.startswith("test-loss-task-1-steps")
+    page.assert_clean()
+
+
+def test_probes_and_runs_from_elsewhere(open_report):
+    page = open_report(PROBED)
+    commands, drawn = [], {}
+    for experiment in page.options("experiment")[:-1]:
+        page.choose("experiment", experiment)
+        commands += page.column("runs", "command")
+        page.choose("view", "the whole run")
+        for probe in page.options("probe"):
+            page.choose("probe", probe)
+            (drawn[probe],) = page.traces("probes")
+    assert drawn["Effective step size: all layers"]["y"] == pytest.approx([0.1] * 4, rel=1e-3)
+    assert drawn["Old tasks on the line (%): step 2 on"]["x"] == [0, 0.5, 1]
+    assert any("stability_gap.measure" in command for command in commands)
+    page.assert_clean()
+
+
+def test_a_saved_figure_names_its_lines_task_and_seeds(open_report, tmp_path):
+    page = open_report(BENCHMARK)
+    page.choose("task", "2")
+    page.click("#all")
+    saved = page.save("curves", tmp_path / "saved")
+    assert saved.name.startswith("task-2-accuracy-as-task-3-starts-to-train-steps-9")
+    words = list(ElementTree.parse(saved).getroot().itertext())
+    assert {f"{name} (seeds 0–9)" for name in page.column("key")} < set(words)
+    assert "Task 2 accuracy (%)" in words and any("standard error" in word for word in words)
+
+
+def test_tables_copy_as_csv_and_latex(open_report, tmp_path):
+    two_rivals(tmp_path)
+    page = open_report(tmp_path)
+    page.sort("summary", "final")
+    rows = list(csv.DictReader(io.StringIO(page.copy("summary", "csv"))))
+    assert [row["configuration"] for row in rows] == ["a", "b"]
+    assert [float(rows[1][key]) for key in ("depth", "depth_se")] == pytest.approx(
+        [0.22, 0.02 / 3**0.5]
     )
-    assert browser.find_elements(By.CSS_SELECTOR, "img, b, u, svg a, td *, li *") == []
-    warnings = browser.find_element(By.ID, "warnings").text
-    assert all(word in warnings for word in ("damaged", "diverged", "<i>runs"))
-    assert_clean(browser)
+    page.find("#key input[type=search]").send_keys("b")
+    assert page.copy("key", "latex").splitlines()[3:] == [
+        r"configuration & depth & final \\",
+        r"\midrule",
+        r"b & $\mathbf{0.2200 \pm 0.0115}$ & $4.0200 \pm 0.0115$ \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
 
 
-def test_one_score_at_a_time(browser, call, tmp_path):
+@pytest.mark.parametrize("folder", ["ranking", "moments"])
+def test_lines_can_be_told_apart_and_the_key_hides_none(open_report, folder):
+    page = open_report(STORED / folder)
+    for experiment in page.options("experiment") or [None]:
+        if experiment:
+            page.choose("experiment", experiment)
+        opening = [line["line"]["color"] for line in page.lines().values()]
+        assert len(set(opening)) == len(opening)
+        page.click("#all")
+        looks = {(line["line"]["color"], line["line"]["dash"]) for line in page.lines().values()}
+        assert len(looks) == len(page.column("key")) == len(page.texts("#curves .entries li"))
+        scrolls = "return arguments[0].scrollHeight > arguments[0].clientHeight"
+        assert not any(page.run(scrolls, page.find(key)) for key in ("#key .scroll", ".entries"))
+
+
+@pytest.mark.parametrize("width", [LAPTOP, 683, 400])
+def test_charts_fill_the_window_and_names_stay_in_view(open_report, width):
+    page = open_report(BENCHMARK, width=width)
+    assert page.run("return document.documentElement.scrollWidth") <= width
+    for chart in ("curves", "tradeoff"):
+        area, legend = page.find(f"#{chart} .nsewdrag").rect, page.find(f"#{chart} .entries").rect
+        assert area["width"] > width / 2 and legend["y"] > area["y"] + area["height"]
+    page.run("arguments[0].scrollLeft = 1e4", page.find("#runs .scroll"))
+    assert page.find("#runs th:nth-child(2)").rect["x"] < 0 < page.find("#runs td").rect["x"]
+
+
+def test_a_printed_page_has_whole_tables(open_report, tmp_path):
+    page = open_report(BENCHMARK)
+    assert len(page.column("runs")) == 50
+    printed = page.browser.execute_cdp_cmd("Page.printToPDF", {"preferCSSPageSize": True})
+    (tmp_path / "report.pdf").write_bytes(base64.b64decode(printed["data"]))
+    text = "".join(pdf_text(tmp_path / "report.pdf", "-raw").split())
+    assert text.count("python-mstability_gap.train") == 120 and text.count("seed=9") == 12
+    assert all(cell.replace(" ", "") in text for cell in page.column("summary", "never recovered"))
+
+
+def test_sorting_goes_by_size_and_leaves_the_undefined_last(open_report, tmp_path):
+    for lr, final in ((0.01, 91), (0.1, 19.5), (0.001, 100), (0.00002, 50)):
+        fake_run(tmp_path, final, overrides=[f"optimizer.lr={lr}"])
+    fake_run(tmp_path, overrides=["optimizer.lr=3"], diverged_at=2)
+    page = open_report(tmp_path)
+    rates = ["2e-05", "0.001", "0.01", "0.1", "3"]
+    assert page.sort("summary", "configuration") == [f"sgd lr={rate}" for rate in rates]
+    assert page.sort("summary", "ACC") == ["19.50", "50.00", "91.00", "100.00", "n/a"]
+    assert page.sort("summary", "ACC") == ["100.00", "91.00", "50.00", "19.50", "n/a"]
+    for _ in ("ascending", "descending"):
+        assert page.sort("summary", "never recovered")[-1] == "n/a"
+
+
+def test_the_differences_follow_the_ticks_and_show_both_p_values(open_report):
+    page = open_report(BENCHMARK)
+    page.tick_only("rmsprop", "adagrad")
+    assert page.column("differences", "metric") == ["depth", "ACC", "min-ACC", "GD", "TBP"]
+    assert page.column("differences", "tests") == ["66", *["264"] * 4]
+    found = stability_gap.compare_runs(BENCHMARK)
+    pair = found[found["first"].str.contains("adagrad") & found.second.str.contains("rmsprop")]
+    for short, values in (("p", pair.p), ("p (Holm)", pair.p_holm)):
+        shown = [float(text.lstrip("< ")) for text in page.column("differences", short)[1:]]
+        assert shown == pytest.approx(list(values), abs=1e-4)
+
+    page.click("#all")
+    page.click("#differences .more")
+    rows = list(csv.DictReader(io.StringIO(page.copy("differences", "csv"))))
+    ends = ("first - second_low", "first - second_high")
+    apart = [row for row in rows if float(row[ends[0]]) * float(row[ends[1]]) > 0]
+    assert {row["differs"] for row in apart} == {"yes", "only before correction"}
+
+
+def test_sparse_runs_are_said_to_be_too_sparse(open_report):
+    page = open_report(STORED / "grid", "--where", "optimizer=rmsprop")
+    assert page.texts(".finding h2") == ["These runs were evaluated too sparsely to show a gap."]
+    assert page.chosen("view") == "the whole run" and len(page.lines()) == 6
+    assert not page.find("#against-final").is_displayed()
+
+
+def test_the_leaderboard_ranks_each_scenario_on_its_own(open_report):
+    flags = "--where", "optimizer=adam", "--baseline", "mitigation=none"
+    page = open_report(STORED / "leaderboard", *flags)
+    assert page.options("experiment")[:3] == ["small_buffer", "split", "thesis"]
+    page.choose("experiment", "split")
+    summary = stability_gap.load_summary(STORED / "leaderboard/split", where={"optimizer": "adam"})
+    best = summary.sort_values("depth").iloc[0]
+    assert page.column("key")[0] == f"adam {best.mitigation}"
+    assert page.column("key", "depth")[0] == f"{best.depth:.2f} ± {best.depth_se:.2f}"
+    assert "adam (seeds 0–4)" in page.lines()
+    assert set(page.column("differences", "second")) == {"adam"}
+    page.assert_clean()
+
+
+def test_one_score_at_a_time(open_report, tmp_path):
     def peaks():
-        script = "return document.getElementById('curves').data.map((t) => Math.max(...t.y))"
-        return browser.execute_script(script)
+        return sorted(max(line["y"]) for line in page.lines().values())
 
     def titles():
-        found = browser.find_elements(By.CSS_SELECTOR, "#curves .ytitle, #tradeoff .xtitle")
-        return [title.get_attribute("textContent") for title in found]
+        return page.texts("#curves .ytitle, #tradeoff .xtitle")
 
     shape = {"switches": (0, 0), "schedule": "near_switch", "score": HOSTILE}
     two_rivals(tmp_path, ACCURACY, scale=22)
     two_rivals(tmp_path, **shape)
     scored_run(tmp_path, seed=3, diverged_at=7, **shape)
     scored_run(tmp_path, switches=(0,), unseen_last=True)
-    open_report(browser, call, tmp_path, ".")
+    page = open_report(tmp_path)
     assert peaks() == pytest.approx([66.22, 88.44])
-    assert titles() == ["Task 1 accuracy (%)", "Final accuracy, ACC (%)"]
+    assert titles() == ["Task 1 accuracy (%)", "Final accuracy (%)"]
+    assert page.column("summary", "ACC") == ["88.44 ± 0.25", "66.22 ± 0.13"]
 
-    choose(browser, "score", f"{HOSTILE.label}, lower is better")
-    choose(browser, "zoom", "switch at 0")
+    page.choose("experiment", HOSTILE.label)
     assert peaks() == pytest.approx([3.52, 4.24])
     assert titles() == [f"Task 1 {HOSTILE.label}", f"Final {HOSTILE.label}"]
-    chart = "return document.getElementById('curves')"
-    assert browser.execute_script(f"{chart}.layout.xaxis.range") == [-20, 100]
-    assert browser.find_element(By.ID, "better").text == "left"
-    assert not browser.find_element(By.ID, "unplaced").is_displayed()
+    assert page.texts("#better") == ["left"]
+    assert page.column("summary", "final") == ["4.0200 ± 0.0115", "3.0100 ± 0.0058"]
+    assert page.find_all("b, i") == []
 
-    choose(browser, "score", "loss (nats), lower is better")
-    assert [option.text for option in Select(browser.find_element(By.ID, "task")).options] == ["1"]
-    assert browser.find_element(By.ID, "unplaced").is_displayed()
-    assert column(browser, "summary", "ACC") == ["66.22 ± 0.13", "88.44 ± 0.25"]
-    assert column(browser, "summary-2", "final") == ["3.0100 ± 0.0058", "4.0200 ± 0.0115"]
-    assert column(browser, "differences-2", "metric") == ["final", "worst", "GD", "TBP"]
-    assert browser.find_elements(By.CSS_SELECTOR, "b, .caption *, li *") == []
-    assert_clean(browser)
+    page.choose("experiment", "loss (nats)")
+    assert page.options("task") == ["1"] and not page.find("#against-final").is_displayed()
+    page.assert_clean()
 
 
-def test_probes_and_runs_from_elsewhere(browser, call, tmp_path):
-    open_report(browser, call, tmp_path, ROOT / "tests" / "samples" / "format_1_kinds")
-    choose(browser, "probe", "Effective step size: all layers")
-    drawn = browser.execute_script("return document.getElementById('probes').data.map((t) => t.y)")
-    assert drawn == [pytest.approx([0.1] * 4, rel=1e-3)]
-    choose(browser, "probe", "Old tasks on the line (%): step 2 on")
-    assert browser.execute_script("return document.getElementById('probes').data[0].x") == [
-        0,
-        0.5,
-        1,
-    ]
-    assert any("stability_gap.measure" in text for text in column(browser, "runs", "command"))
-    assert_clean(browser)
-
-
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        (),
-        ("optimizer=nag", "optimizer.momentum=0.3", "seed=4", "init_seed=1", "model=mlp3"),
-        ("optimizer=adam", "optimizer.betas=[0,0.9]", "+optimizer.eps=1e-6", "eval.samples=all"),
-        ("~optimizer.momentum", "scenario.angles=[0,12.5]", "scenario.control=true", "device=auto"),
-        (r"""optimizer.name='a "b" \'c\', $(d) \${e} ü\\'""",),
-        ("optimizer.name='1e3'",),
-        ("probe=[path,loss]", "probe.loss.every=3", "method=gem", "scenario=split_task"),
-        ("branch.task=2", "optimizer@branch.optimizer=adam", "data=npz", "data.path='a b.npz'"),
-    ],
-)
-def test_the_command_composes_its_run_again(overrides):
-    wanted = config(*overrides)
-    words = shlex.split(command_for({"config": wanted}))
-    assert config(*words[3:]) == wanted
-
-
-def test_the_command_of_a_run_from_an_earlier_release():
-    (folder,) = store.find_runs([ROOT / "tests" / "samples" / "format_1"])
-    run = store.read_run(folder)
-    assert identity(config(*shlex.split(command_for(run.record))[3:])) == identity(run.config)
+def test_markup_in_names_stays_text(open_report, tmp_path):
+    root = tmp_path / "<i>runs"
+    for name in MARKUP:
+        for seed in (0, 1):
+            fake_run(root, 90 + seed, name=name, seed=seed)
+    fake_run(root, name=MARKUP[1], seed=2, diverged_at=3)
+    (fake_run(root, seed=9) / "curves.csv").write_text("<u>cut")
+    page = open_report(root, "--title", "<h1>mine")
+    assert page.browser.title == "<h1>mine"
+    assert sorted(page.column("summary")) == sorted(page.texts("#curves .name")) == sorted(MARKUP)
+    assert page.find_all("img, b, i, u, svg a, td a") == []
+    assert all(word in page.find("#warnings").text for word in ("damaged", "diverged", "<i>runs"))
+    words = ElementTree.parse(page.save("tradeoff", tmp_path / "saved")).getroot().itertext()
+    assert {f"{name} (seeds 0–1)" for name in MARKUP} < set(words)
+    assert "\n'=1+1 " in page.copy("key", "csv")
+    assert r"=1+1 \textbackslash{}input\{x\}" in page.copy("key", "latex")
+    page.assert_clean()

@@ -1,0 +1,1 @@
+"""The HTML report. `build.py` fills the page, and `assets/` holds what runs in the browser."""

@@ -1,0 +1,161 @@
+"""What the page's scripts need to draw one experiment."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from dataclasses import asdict
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from stability_gap.analysis.collect import Item
+from stability_gap.analysis.comparisons import interval
+from stability_gap.analysis.filters import Where
+from stability_gap.config.identity import show
+from stability_gap.errors import printable
+from stability_gap.reporting.page.details import Details
+from stability_gap.reporting.page.differences import is_baseline
+from stability_gap.reporting.page.experiments import Configuration, Experiment
+from stability_gap.reporting.page.findings import KINDS, tally
+from stability_gap.reporting.page.headings import spelt_out
+from stability_gap.reporting.panels import ALONG
+from stability_gap.reporting.styles import PALETTE, LineStyle, line_styles
+
+SCATTERED = ("depth", "GD", "area")  # The metrics that can be drawn against the final value.
+_MOST_OPENING = len(PALETTE)  # Configurations that are drawn when the page opens.
+_LEAST_STEPS = 100  # That a view of a gap shows after the switch, if the task lasts as long.
+
+
+def chart_data(experiment: Experiment, baseline: Where) -> dict[str, Any]:
+    score, configurations = experiment.score, experiment.configurations
+    runs = [run for configuration in configurations for run in configuration.runs]
+    opening = _opening(experiment, baseline)
+    styles = _styles(experiment, opening)
+    can_scatter = not experiment.is_overlay and experiment.defined(["ACC"])
+    scattered = experiment.defined(SCATTERED) if can_scatter else []
+    probes = {name: probe for run in runs for name, probe in run.value.probes.items()}
+    return {
+        "title": experiment.title,
+        "score": {"name": score.name, "label": score.label, "sign": score.sign},
+        "tasks": sorted({task for run in runs for task in run.value.curves}),
+        "seeds": _seeds(runs),
+        "gaps": _gaps(runs),
+        "probes": [
+            {"name": name, "axis": None if probe.over_steps else ALONG}
+            for name, probe in probes.items()
+        ],
+        "scattered": [{"metric": m, **asdict(spelt_out(m, score))} for m in scattered],
+        "opening": opening,
+        "baselines": [i for i, g in enumerate(experiment.groups) if is_baseline(g, baseline)],
+        "configurations": [
+            _configuration(configuration, styles[index], scattered, experiment)
+            for index, configuration in enumerate(configurations)
+        ],
+    }
+
+
+def _opening(experiment: Experiment, baseline: Where) -> list[int]:
+    """Choose configurations from all over the ranking, and the one that they are judged against.
+
+    Collapsed ones are left out, as an axis that reaches down to chance flattens every gap.
+    """
+    groups = dict(enumerate(experiment.groups))
+    candidates = [i for i, group in groups.items() if not group.collapsed] or list(groups)
+    baselines = [i for i, group in groups.items() if is_baseline(group, baseline)]
+    unmitigated = [i for i in candidates if groups[i].setting("mitigation") == "none"]
+    reference = (baselines or unmitigated)[:1]
+    others = [i for i in candidates if i not in reference]
+    room = min(_MOST_OPENING - len(reference), len(others))
+    spread = [others[round(place)] for place in np.linspace(0, len(others) - 1, room)]
+    return sorted([*reference, *spread])
+
+
+def _styles(experiment: Experiment, opening: list[int]) -> list[LineStyle]:
+    """Give each opening configuration a colour of its own, and the others the styles left."""
+    groups = experiment.groups
+    own = dict(zip(opening, line_styles([groups[index] for index in opening]), strict=True))
+    spare = cycle(style for style in line_styles(groups) if style not in own.values())
+    return [own[index] if index in own else next(spare) for index in range(len(groups))]
+
+
+def _seeds(runs: list[Item[Details]]) -> list[str]:
+    seeds = {run.seed for run in runs}
+    numbers = sorted(seed for seed in seeds if isinstance(seed, int))
+    return [*map(show, numbers), *sorted(map(show, seeds.difference(numbers)))]
+
+
+def _gaps(runs: list[Item[Details]]) -> list[dict[str, Any]]:
+    """Return a view of each measured window, long enough to show the usual recovery twice over."""
+    lengths, recoveries = defaultdict(list), defaultdict(list)
+    for run in runs:
+        bounds = run.settings["bounds"]
+        for (task, during), gap in run.value.metrics.windows.items():
+            if not math.isnan(gap.TBP):
+                switch = bounds[during - 1]
+                lengths[task, switch, during].append(bounds[during] - switch)
+                recoveries[task, switch, during].append(gap.TBP)
+    gaps = []
+    for window in sorted(lengths):
+        task, switch, during = window
+        wanted = max(_LEAST_STEPS, 2 * statistics.median(recoveries[window]))
+        shown = min(wanted, max(lengths[window]))
+        gaps.append(
+            {
+                "id": _window_id(task, during, switch),
+                "task": task,
+                "during": during,
+                "switch": switch,
+                "range": [switch - math.ceil(shown / 10), switch + math.ceil(shown)],
+            }
+        )
+    return gaps
+
+
+def _window_id(task: int, during: int, switch: int) -> str:
+    return f"gap-{task}-{during}-{switch}"
+
+
+def _verdicts(run: Item[Details]) -> dict[str, dict[str, Any]]:
+    return {_window_id(v["task"], v["during"], v["switch"]): v for v in run.value.verdicts}
+
+
+def _configuration(
+    configuration: Configuration, style: LineStyle, scattered: list[str], experiment: Experiment
+) -> dict[str, Any]:
+    group = configuration.group
+    metrics = ["ACC", *scattered]
+    kinds: dict[str, Counter[str]] = defaultdict(Counter)
+    for run in configuration.counted_runs:
+        for window, verdict in _verdicts(run).items():
+            kinds[window][verdict["kind"]] += 1
+    return {
+        "name": configuration.name,
+        "settings": printable(group.label(experiment.summary.keys)),
+        "style": asdict(style),
+        "bounds": group.settings["bounds"],
+        "hasCopies": bool(group.copies),
+        "faults": group.faults,
+        "intervals": {metric: interval(group, metric)._asdict() for metric in metrics},
+        "verdicts": {window: _over_seeds(counts) for window, counts in kinds.items()},
+        "runs": [_run(run, metrics) for run in configuration.runs],
+    }
+
+
+def _over_seeds(kinds: Counter[str]) -> str:
+    if kinds.total() == 1:
+        (kind,) = kinds
+        return KINDS[kind]
+    return f"{tally(kinds)} of {kinds.total()} seeds"
+
+
+def _run(run: Item[Details], metrics: list[str]) -> dict[str, Any]:
+    details = run.value
+    return {
+        "seed": show(run.seed),
+        "diverged": run.diverged,
+        "metrics": {metric: details.metrics.overall[metric] for metric in metrics},
+        "verdicts": {window: verdict["text"] for window, verdict in _verdicts(run).items()},
+        "curves": details.curves,
+        "probes": {name: probe.line for name, probe in details.probes.items()},
+    }

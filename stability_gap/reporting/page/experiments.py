@@ -1,0 +1,125 @@
+"""Split the runs into experiments: sets of configurations that may be ranked against each other."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from stability_gap.analysis.collect import Item
+from stability_gap.analysis.filters import Tasks
+from stability_gap.analysis.pooling import Group, estimate, pool
+from stability_gap.analysis.ranking import like_groups
+from stability_gap.analysis.summary import Summary, summarise_items
+from stability_gap.errors import printable
+from stability_gap.metrics.definitions import Metrics
+from stability_gap.metrics.scores import Score
+from stability_gap.reporting.names import name_groups
+from stability_gap.reporting.page import titles
+from stability_gap.reporting.page.details import Details
+from stability_gap.reporting.table_columns import is_defined
+
+OVERLAY = "All experiments, overlaid"
+
+
+@dataclass(frozen=True, eq=False)
+class Configuration:
+    name: str
+    group: Group[Metrics]  # Without the diverged runs.
+    runs: list[Item[Details]]  # With them.
+
+    @property
+    def counted_runs(self) -> list[Item[Details]]:
+        return [run for run in self.runs if not run.diverged]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """What the page shows at one time. All its runs have one score."""
+
+    title: str
+    summary: Summary
+    configurations: list[Configuration]  # From the least depth to the greatest.
+    settings: str = ""  # Those that tell it from the other experiments.
+    is_overlay: bool = False  # It draws unlike experiments together, and ranks nothing.
+
+    @property
+    def score(self) -> Score:
+        return self.summary.scores[0]
+
+    @property
+    def groups(self) -> list[Group[Metrics]]:
+        return [configuration.group for configuration in self.configurations]
+
+    def defined(self, metrics: Sequence[str]) -> list[str]:
+        """Return those of `metrics` that any run has a value of."""
+        return [name for name in metrics if is_defined(self.groups, name)]
+
+
+def summarise(runs: Sequence[Item[Details]], tasks: Tasks) -> Summary:
+    return summarise_items([run.with_value(run.value.metrics) for run in runs], [], tasks=tasks)
+
+
+def split_experiments(runs: Sequence[Item[Details]], whole: Summary) -> list[Experiment]:
+    """Return each score's experiments and, where it has several, their overlay."""
+    experiments = []
+    for score, part in whole.parts.items():
+        own = _of_one_score([run for run in runs if run.score == score], part)
+        if len(whole.scores) > 1:
+            own = [replace(e, title=f"{score.label}: {e.title}".removesuffix(": ")) for e in own]
+        experiments += own
+    return experiments
+
+
+def _of_one_score(runs: Sequence[Item[Details]], summary: Summary) -> list[Experiment]:
+    sets = like_groups(pool(runs, include_diverged=True))
+    if len(sets) == 1:
+        return [_experiment("", runs, summary.tasks)]
+    run_sets = [[run for group in groups for run in group.runs] for groups in sets]
+    folders = [[run.folder for run in own] for own in run_sets]
+    own_titles = titles.by_folder(folders) or titles.by_settings(sets, summary)
+    experiments = []
+    for title, groups, own in zip(own_titles, sets, run_sets, strict=True):
+        shared = titles.shared_settings(groups, summary)
+        settings = " ".join(f"{key}={value}" for key, value in shared.items())
+        experiments.append(_experiment(title, own, summary.tasks, settings))
+    experiments.sort(key=lambda experiment: experiment.title)
+    return [*experiments, _overlay(experiments, summary, runs)]
+
+
+def _experiment(
+    title: str, runs: Sequence[Item[Details]], tasks: Tasks, settings: str = ""
+) -> Experiment:
+    summary = summarise(runs, tasks)
+    pools = pool(runs, include_diverged=True)
+    names = name_groups(summary.groups)
+    configurations = [
+        Configuration(printable(names[group]), group, pooled.runs)
+        for group, pooled in zip(summary.groups, pools, strict=True)
+    ]
+    configurations.sort(key=lambda configuration: _place(configuration.group))
+    return Experiment(printable(title), summary, configurations, printable(settings))
+
+
+def _place(group: Group[Metrics]) -> tuple[bool, float, float]:
+    """Make a sort key: sound runs first, by depth or else by the final value."""
+    depth = estimate(group, "depth").mean
+    final = -group.score.sign * estimate(group, "ACC").mean
+    depth, final = (math.inf if math.isnan(value) else value for value in (depth, final))
+    return bool(group.faults), depth, final
+
+
+def _overlay(
+    experiments: Sequence[Experiment], summary: Summary, runs: Sequence[Item[Details]]
+) -> Experiment:
+    """Put the configurations of `experiments` one after another, as the groups of `summary`."""
+    pools = pool(runs, include_diverged=True)
+    group_of = {
+        run.folder: group
+        for group, pooled in zip(summary.groups, pools, strict=True)
+        for run in pooled.runs
+    }
+    configurations = [
+        Configuration(f"{c.name} ({experiment.title})", group_of[c.runs[0].folder], c.runs)
+        for experiment in experiments
+        for c in experiment.configurations
+    ]
+    return Experiment(OVERLAY, summary, configurations, is_overlay=True)
