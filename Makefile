@@ -10,7 +10,7 @@ CLOSED := closed_gap closed_gap_nag closed_gap_search
 BENCHMARKS := speed start_up exactness conv_exactness scaling frozen intervals growth probe_costs \
 	training_cost verdicts gpu report_speed
 
-.PHONY: run test lint benchmark grid tables figures docs reproduce reproduce-quick noise \
+.PHONY: run test lint benchmark grid tables figures docs site reproduce reproduce-quick noise \
 	split_mnist_replay $(STUDIES) studies $(PAPERS) papers leaderboard $(CLOSED) \
 	language_model avalanche $(BENCHMARKS)
 
@@ -52,6 +52,12 @@ docs: $(VENV)/.installed
 	$(PY) -m stability_gap.plot multirun_outputs/benchmark --kind switch --format png \
 		--out docs/images --where optimizer=sgd,rmsprop,adam --best \
 		--name SGD optimizer=sgd --name RMSprop optimizer=rmsprop --name Adam optimizer=adam
+
+# Each build starts afresh, since Sphinx repeats no warning about a page that it has cached.
+site: $(VENV)/.dev
+	rm -rf build/site
+	$(PY) -m sphinx --quiet --fail-on-warning --conf-dir docs/site . build/site $(ARGS)
+	@echo 'Open build/site/index.html in a browser.'
 
 language_model: $(VENV)/.transformers
 	$(PY) examples/language_model.py $(ARGS)
