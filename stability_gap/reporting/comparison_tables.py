@@ -19,7 +19,7 @@ from stability_gap.analysis.summary import Summary
 from stability_gap.metrics.definitions import DECIMALS, heading
 from stability_gap.reporting.formats import FOR_READING, caption, to_json
 from stability_gap.reporting.table_columns import decimals_of
-from stability_gap.reporting.tables import UNDEFINED, Cell, Number, Table, to_csv
+from stability_gap.reporting.tables import Cell, Number, Table, to_csv
 
 
 def with_interval(value: Interval, metric: str, decimals: int | None = None) -> Number:
@@ -49,6 +49,20 @@ def intervals_table(summary: Summary, metrics: Sequence[str]) -> Table:
     return table.with_remarks("flags", [", ".join(group.flags) for group in summary.groups])
 
 
+def conclusion(difference: Difference) -> str:
+    """Say whether the two sides differ, in words that do not contradict the interval."""
+    _, low, high, _ = difference.interval
+    if math.isnan(difference.p):
+        return "not tested"
+    if difference.p_holm < LEVEL:
+        return "yes"
+    if difference.p < LEVEL:
+        return "only before correction"
+    if difference.p < 1 and (low > 0 or high < 0):  # As when all seeds differ by the same amount.
+        return "too few seeds to tell"
+    return "not shown"
+
+
 def differences_table(summary: Summary, differences: Sequence[Difference]) -> Table:
     """Return a row for each of the `differences` that has the one score of `summary`."""
     (score,) = summary.scores
@@ -62,7 +76,7 @@ def differences_table(summary: Summary, differences: Sequence[Difference]) -> Ta
             Number(d.interval.n, decimals=0),
             with_interval(d.interval, d.metric, digits[d.metric]),
             Number(d.p_holm, decimals=4, least=1e-4),
-            UNDEFINED if math.isnan(d.p_holm) else "yes" if d.p_holm < LEVEL else "no",
+            conclusion(d),
         ]
         for d in differences
     ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from stability_gap.analysis import comparisons
 from stability_gap.analysis.collect import Problem, note
-from stability_gap.analysis.comparisons import COMPARED, LEVEL, Difference
+from stability_gap.analysis.comparisons import COMPARED, Difference
 from stability_gap.analysis.filters import Where, matches
 from stability_gap.analysis.pooling import Group
 from stability_gap.analysis.summary import Summary
@@ -69,17 +69,3 @@ def _why_untested(experiment: Experiment, baseline: Where) -> str:
 
 def number_of_tests(family: Sequence[Difference]) -> int:
     return sum(not math.isnan(difference.p) for difference in family)
-
-
-def conclusion(difference: Difference) -> str:
-    """Say whether the two sides differ, in words that do not contradict the interval."""
-    _, low, high, _ = difference.interval
-    if math.isnan(difference.p):
-        return "not tested"
-    if difference.p_holm < LEVEL:
-        return "yes"
-    if difference.p < LEVEL:
-        return "only before correction"
-    if difference.p < 1 and (low > 0 or high < 0):  # As when all seeds differ by the same amount.
-        return "too few seeds to tell"
-    return "not shown"

@@ -10,11 +10,11 @@ from stability_gap.analysis.conditions import OUTDATED
 from stability_gap.analysis.summary import Summary
 from stability_gap.config.identity import show
 from stability_gap.metrics.definitions import MAIN_METRICS, heading
-from stability_gap.reporting.comparison_tables import intervals_table, with_interval
+from stability_gap.reporting.comparison_tables import conclusion, intervals_table, with_interval
 from stability_gap.reporting.formats import summary_table
 from stability_gap.reporting.page.cells import table_data
 from stability_gap.reporting.page.details import Details
-from stability_gap.reporting.page.differences import Tests, conclusion, number_of_tests
+from stability_gap.reporting.page.differences import Tests, number_of_tests
 from stability_gap.reporting.page.experiments import Experiment
 from stability_gap.reporting.page.findings import KINDS, count_kinds
 from stability_gap.reporting.page.headings import headings_of
