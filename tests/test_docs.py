@@ -2,17 +2,20 @@ import re
 import shlex
 
 import pytest
+import yaml
 from helpers import ROOT, options
 
 import stability_gap
+import stability_gap.mitigations
 from stability_gap import train
 from stability_gap.config.composer import Composer
 from stability_gap.config.identity import folder_name
+from stability_gap.metrics.definitions import METRICS
 from stability_gap.papers.studies.pages import PAGES, render
 from stability_gap.runs import store
 
 DOCS = {
-    p: p.read_text(encoding="utf-8") for p in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    p: p.read_text(encoding="utf-8") for p in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
 }
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", DOCS[ROOT / "docs" / "extending.md"], re.DOTALL)
 STORED = ROOT / "multirun_outputs"
@@ -71,3 +74,16 @@ def test_every_option_and_public_name_is_in_the_manual():
     )
     names = [*stability_gap.__all__, *(name for group in groups for name in options(group))]
     assert [name for name in names if not re.search(rf"([`=.]|`make ){name}\b", manual)] == []
+
+
+def test_the_api_pages_have_every_public_name_and_the_glossary_every_metric():
+    api = "".join(text for page, text in DOCS.items() if page.parent.name == "api")
+    for module in (stability_gap, stability_gap.mitigations):
+        assert [name for name in module.__all__ if f" {module.__name__}.{name}\n" not in api] == []
+    terms = re.findall(r"^\| (.+?) \|", DOCS[ROOT / "docs" / "glossary.md"], re.MULTILINE)
+    assert set(METRICS) <= {term.strip("`") for cell in terms for term in cell.split(", ")}
+
+
+def test_the_citation_names_this_version():
+    citation = yaml.safe_load((ROOT / "CITATION.cff").read_text(encoding="utf-8"))
+    assert citation["version"] == stability_gap.__version__

@@ -51,7 +51,7 @@ class Examples:
         return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
     def take(self, rows: Tensor) -> Tensor:
-        """Return the images [rows, *shape]."""
+        """Return the images `[rows, *shape]`."""
         if self.source is None:
             pixels = self.pixels.index_select(0, rows)
         else:

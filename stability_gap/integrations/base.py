@@ -41,8 +41,8 @@ class BaseCallback:
             the training, and the others lie in the past.
         seed: Labels the run. By default it is the trainer's seed, or 0.
         log: Where to pass each evaluation on, under keys such as `gap/loss/english`.
-        output_dir, name, settings, every, samples, batch_size, forward, overwrite, score,
-            schedule: As for `Recorder`.
+
+    The other arguments are those of `Recorder`.
 
     Raises:
         InputError: If an argument is invalid.

@@ -18,7 +18,7 @@ class Batch:
     """The examples of one update.
 
     Attributes:
-        inputs: float32 [examples, *shape].
+        inputs: float32 `[examples, *shape]`.
         labels: A class number per example.
         outputs: If given, [examples, classes]: the classes that each example may be given.
         weights: Each example's share of the loss. The shares are equal if it is None.
