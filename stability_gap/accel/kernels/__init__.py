@@ -3,6 +3,5 @@
 To learn what a kernel computes, read specification.py. source/ says how.
 """
 
-MAX_INPUTS = (
-    2048  # Of a layer. It is here since the modules need llvmlite, which not all CPUs have.
-)
+# Of a layer. It is here since the modules need llvmlite, which not all CPUs have.
+MAX_INPUTS = 2048
