@@ -65,8 +65,6 @@ def read_stated(path: Path, choices: Choices) -> Stated:
         return Stated(score)
     if not _increase(switches or ()):
         switches = None
-    if score == ACCURACY and 0 not in (switches or ()):  # Such runs end where any log does.
-        return Stated(score, switches)
     return Stated(score, switches, end, diverged_at)
 
 

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from logs.truth import EXPECTED, FLAG, frame, save
+from logs.truth import EXPECTED, FLAG, SWITCHES, TRUTH, frame, save
 
 import stability_gap
 from stability_gap import measure
@@ -79,3 +79,20 @@ def test_a_stored_task_matrix_keeps_its_metrics(notes):
     notes(save("after_task,task_1,task_2\n0,90,10\n1,60,80\n"), "--store", "runs")
     run = stability_gap.load_runs("runs").iloc[0]
     assert (run["ACC"], run["FORG"], run["windows"]) == (70, 30, 0)
+
+
+def own_curves(steps, **keys):
+    """The curves.csv of a finished run of accuracies."""
+    save(json.dumps({"switches": [12, 24], "steps": steps} | keys), "run/run.json")
+    return save(frame(seen_only=True)[: steps + 1], "run/curves.csv")
+
+
+def test_our_own_run_ends_where_it_says_though_one_more_step_would_even_its_tasks(measured):
+    expected = stability_gap.gap_metrics(TRUTH[:36], SWITCHES)
+    assert measured(own_curves(35))["ACC"] == pytest.approx(expected["ACC"])
+
+
+def test_our_own_diverged_run_of_accuracies_stays_diverged(call):
+    done = call(measure.main, own_curves(36, diverged_at=20), "--no-plot", "--store", "runs")
+    assert "DIVERGED at step 20" in done.out
+    assert stored_record()[1]["diverged_at"] == 20
