@@ -143,7 +143,7 @@ def spread_tasks(curves: Curves, choices: Choices) -> tuple[Curves, int]:
     Such a step is a whole task. Taken as one update, it would count as a measured window, and the
     `thesis` variant would end each task before its training.
     """
-    if curves.tasks == 1 or curves.bounds[-1] != curves.tasks - curves.past_tasks:
+    if not curves.has_one_step_per_task:
         return curves, 1
     scale = TASK_MATRIX_SCALE
     choices.notes.append(

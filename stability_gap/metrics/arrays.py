@@ -55,6 +55,15 @@ def checked_curves(
     return curves
 
 
+def _checked_metrics(curves: Curves, variant: str) -> Metrics:
+    if variant == "thesis" and curves.has_one_step_per_task:
+        raise InputError(
+            "Each task lasts one step, so the thesis's metrics, which are read a step before the "
+            'end, would come a whole task early. For a row per task, pass variant="equations".'
+        )
+    return compute_metrics(curves, variant)
+
+
 def gap_metrics(
     accuracy: ArrayLike,
     switches: Sequence[int],
@@ -89,12 +98,7 @@ def gap_metrics(
         20.0
     """
     curves = checked_curves(accuracy, switches, steps, unit, score)
-    if variant == "thesis" and curves.switches and curves.bounds[-1] == curves.tasks:
-        raise InputError(
-            "Each task lasts one step, so the thesis's ACC, which is read a step before the end, "
-            'would come a whole task early. For a row per task, pass variant="equations".'
-        )
-    return compute_metrics(curves, variant).record
+    return _checked_metrics(curves, variant).record
 
 
 def window_metrics(
@@ -127,9 +131,8 @@ def window_metrics(
         >>> window["task"], window["during"], window["area"]
         (1, 2, 30.0)
     """
-    return window_records(
-        compute_metrics(checked_curves(accuracy, switches, steps, unit, score), variant)
-    )
+    curves = checked_curves(accuracy, switches, steps, unit, score)
+    return window_records(_checked_metrics(curves, variant))
 
 
 def window_records(metrics: Metrics) -> list[dict[str, Any]]:

@@ -53,6 +53,11 @@ class Curves:
         return (0, *self.switches, int(self.steps[-1]))
 
     @property
+    def has_one_step_per_task(self) -> bool:
+        """Whether there are several tasks, and each that trains lasts one step."""
+        return self.tasks > 1 and self.bounds[-1] == self.tasks - self.past_tasks
+
+    @property
     def magnitude(self) -> float:
         """The size of a typical value, which sets the tolerance of ties and the decimals shown."""
         sizes = np.abs(self.values)

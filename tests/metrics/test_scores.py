@@ -111,3 +111,15 @@ def test_a_late_rise_after_a_switch_at_step_0_never_passes_for_jitter(rise):
     (verdict,) = verdicts(noise + rise[:, None], [0], score="loss")
     assert verdict["kind"] == "too few"
     assert "rose by 1.00" in verdict["text"]
+
+
+@pytest.mark.parametrize("function", [gap_metrics, window_metrics])
+@pytest.mark.parametrize(("rows", "switch"), [([10, 12], 0), ([9, 10, 12], 1)])
+def test_a_row_per_task_needs_the_equations_variant(function, rows, switch):
+    with pytest.raises(InputError, match="a whole task early"):
+        function(LOSSES[rows], [switch], score="loss")
+    assert gap_metrics(LOSSES[rows], [switch], score="loss", variant="equations")["FORG"] == 0.5
+
+
+def test_two_steps_after_a_switch_at_step_0_are_no_row_per_task():
+    assert gap_metrics(LOSSES[10:13], [0], score="loss")["depth"] == pytest.approx(0.2)
