@@ -111,9 +111,7 @@ class GapCallback(BaseCallback, Callback):
             self._end()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (
-            self.folder.name in self._loaded and not self._has_begun
-        ):  # It was resumed from its very end.
+        if self.folder.name in self._loaded and not self._has_begun:  # Resumed from its very end.
             self._has_begun = True
             self._begin_fit(trainer, trainer.global_step)
             self.on_train_end(trainer, pl_module)

@@ -18,9 +18,9 @@ from stability_gap.logs.series import (
     Log,
     Points,
     Series,
-    Steps,
     check_size,
 )
+from stability_gap.metrics.curves import Steps
 from stability_gap.metrics.scores import ACCURACY, LOSS
 
 ROWS = ("steps", "tasks")

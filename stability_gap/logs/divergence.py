@@ -3,7 +3,8 @@
 import numpy as np
 
 from stability_gap.errors import InputError
-from stability_gap.logs.series import Choices, Points, Steps, Tasks
+from stability_gap.logs.series import Choices, Points, Tasks
+from stability_gap.metrics.curves import Steps
 from stability_gap.metrics.scores import ACCURACY
 
 NANS = ("diverged", "missing")

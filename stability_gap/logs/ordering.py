@@ -40,7 +40,7 @@ def check_order(names: list[str], curves: Curves, decided: bool, choices: Choice
         margin = _CLEARLY * (1 if curves.score == ACCURACY else curves.magnitude / 100)
     if benefit[first, second] > margin:
         doubt = f"by when they are learned, '{names[second]}' comes before '{names[first]}'"
-        # Logs of a loss from step 0 have always been read in their order, so they get the note.
+        # Without a task of the past, a loss keeps the file's order and only gets the note.
         if not decided and (curves.score != LOSS or curves.past_tasks):
             raise InputError(
                 f"the order of its columns is not that of the tasks: {doubt}. List the tasks in "

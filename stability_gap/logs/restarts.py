@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from stability_gap.errors import InputError
-from stability_gap.logs.series import Choices, Points, Steps, Tasks, all_steps
+from stability_gap.logs.series import Choices, Points, Tasks, all_steps
+from stability_gap.metrics.curves import Steps
 
 REPEATS = ("last", "first")
 

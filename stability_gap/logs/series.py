@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stability_gap.errors import InputError
+from stability_gap.metrics.curves import Steps
 from stability_gap.metrics.scores import ACCURACY, Score
 
 MAX_BYTES = 100_000_000  # Per file, unpacked. A default run's log has 0.1 MB.
@@ -20,8 +21,6 @@ MAX_TASKS = 1000
 MAX_NAME = 1000  # Characters.
 MAX_NAMES = 2_000_000  # Characters in all of a log's names together.
 MAX_STEP = 2**53  # From here on, a float skips whole numbers.
-
-Steps = NDArray[np.int64]
 
 
 class Layout(StrEnum):

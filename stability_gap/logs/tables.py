@@ -24,11 +24,11 @@ from stability_gap.logs.series import (
     MAX_STEP,
     Choices,
     Points,
-    Steps,
     check_names,
     check_size,
 )
 from stability_gap.logs.step_columns import names_steps, step_column
+from stability_gap.metrics.curves import Steps
 
 _HEADER_WITHIN = 100  # Rows.
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from stability_gap.errors import InputError
-from stability_gap.logs.series import MAX_CELLS, Choices, Steps, Tasks, all_steps, check_size
-from stability_gap.metrics.curves import Curves
+from stability_gap.logs.series import MAX_CELLS, Choices, Tasks, all_steps, check_size
+from stability_gap.metrics.curves import Curves, Steps
 
 TASK_MATRIX_SCALE = 10  # Any length from 2 on leaves a task's inside without an evaluation.
 

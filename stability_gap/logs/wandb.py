@@ -3,9 +3,10 @@
 import numpy as np
 
 from stability_gap.errors import InputError
-from stability_gap.logs.series import Choices, Log, Series, Steps, Tasks, all_steps
+from stability_gap.logs.series import Choices, Log, Series, Tasks, all_steps
 from stability_gap.logs.step_columns import WANDB_STEP
 from stability_gap.logs.words import words
+from stability_gap.metrics.curves import Steps
 
 
 def check_step(log: Log, tasks: Tasks, choices: Choices) -> None:

@@ -181,9 +181,7 @@ def _apply(function: Any, batches: Iterator[tuple[Tensor, Tensor]]) -> Any:
 
 
 def _is_per_row(function: Any, outputs: Tensor, labels: Tensor) -> bool:
-    if (
-        outputs.ndim == 2 and len(outputs) == outputs.shape[1]
-    ):  # A value per class would look the same.
+    if outputs.ndim == 2 and len(outputs) == outputs.shape[1]:  # A value per class looks the same.
         outputs, labels = torch.cat([outputs, outputs]), torch.cat([labels, labels])
     return torch.as_tensor(function(outputs.clone(), labels.clone())).shape[:1] == (len(labels),)
 
