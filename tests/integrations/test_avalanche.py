@@ -8,13 +8,13 @@ import dill
 import numpy as np
 import pytest
 import torch
+from integrations.stored import assert_same_curves, curves_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from stability_gap import InputError, RunWarning
-from stability_gap.runs import store
 
 # Importing Avalanche writes its settings into the home folder.
 with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, HOME=home):
@@ -116,10 +116,6 @@ def loss_gap(tests=BENCHMARK.test_stream, **options):
     return GapCallback(tests, score="loss", **options)
 
 
-def curves_of(gap):
-    return store.read_run(gap.folder).curves
-
-
 @torch.no_grad()
 def loss(model, experience):
     x, y, task_labels = torch.utils.data.default_collate(list(experience.dataset.eval()))
@@ -140,12 +136,6 @@ def assert_curves(gap, pairs, switches, steps=None, benchmark=BENCHMARK):
                 model = pairs[step][0] if step == start else pairs[step - 1][1]
                 expected[row, task] = loss(model, benchmark.test_stream[task])
     np.testing.assert_allclose(curves.values, expected, rtol=1e-5)
-
-
-def assert_same_curves(gap, other):
-    ours, theirs = curves_of(gap), curves_of(other)
-    assert (ours.switches, list(ours.steps)) == (theirs.switches, list(theirs.steps))
-    np.testing.assert_array_equal(ours.values, theirs.values)
 
 
 def assert_same_weights(model, other):

@@ -9,6 +9,7 @@ import pytest
 import pytorch_lightning
 import torch
 from integrations.lightning_parts import Classifier, Copies, FileDDP
+from integrations.stored import assert_same_curves, curves_of
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, Timer
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
@@ -71,10 +72,6 @@ def loss_gap(switches=None, tests=TESTS, **options):
     return GapCallback(tests, switches, score="loss", **options)
 
 
-def curves_of(gap):
-    return store.read_run(gap.folder).curves
-
-
 @torch.no_grad()
 def loss(net, x, y):
     return functional.cross_entropy(net.eval()(x).float(), y).item()
@@ -89,12 +86,6 @@ def assert_curves(gap, nets, switch, steps=None, score=loss):
         for step in steps
     ]
     np.testing.assert_allclose(curves.values, expected, rtol=1e-5)
-
-
-def assert_same_curves(gap, other):
-    ours, theirs = curves_of(gap), curves_of(other)
-    assert (ours.switches, list(ours.steps)) == (theirs.switches, list(theirs.steps))
-    np.testing.assert_array_equal(ours.values, theirs.values)
 
 
 def assert_same_weights(net, other):

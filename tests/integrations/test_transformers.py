@@ -15,6 +15,7 @@ import pytest
 import torch
 import transformers as hf
 from helpers import ROOT
+from integrations.stored import curves_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -76,10 +77,6 @@ def make_trainer(folder, *callbacks, model=None, collator=None, **arguments):
 
 def gap(folder, tests=TESTS, **options):
     return GapCallback(tests, **{"output_dir": folder / "runs", "score": "loss", **options})
-
-
-def curves_of(callback):
-    return store.read_run(callback.folder).curves
 
 
 def weights(trainer):
