@@ -226,7 +226,7 @@ def test_outdated_runs_open_apart_from_current_ones(call, tmp_path):
     labels = stability_gap.plot_curves(tmp_path).axes[0].get_legend_handles_labels()[1]
     assert labels == ["muon (n=2)", "muon outdated=true (n=2)"]
     assert call(report.main, ".").status == 0
-    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<td>outdated</td>") == 4
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("Train it again") == 2
 
 
 def test_a_doubted_run_gets_a_note(call, tmp_path):

@@ -3,6 +3,7 @@
 import base64
 import csv
 import io
+import json
 from functools import cache
 from xml.etree import ElementTree
 
@@ -14,6 +15,7 @@ from scored_runs import HOSTILE, scored_run, two_rivals
 import stability_gap
 from stability_gap import report
 from stability_gap.metrics.scores import ACCURACY
+from stability_gap.runs.store import RECORD
 
 pytestmark = pytest.mark.filterwarnings("ignore::stability_gap.RunWarning")
 STORED = ROOT / "multirun_outputs"
@@ -239,6 +241,15 @@ def test_the_differences_follow_the_ticks_and_show_both_p_values(open_report):
     ends = ("first - second_low", "first - second_high")
     apart = [row for row in rows if float(row[ends[0]]) * float(row[ends[1]]) > 0]
     assert {row["differs"] for row in apart} == {"yes", "only before correction"}
+
+
+def test_outdated_runs_are_flagged(open_report, tmp_path):
+    for seed in (0, 1):
+        path = fake_run(tmp_path, 90 + seed, seed=seed, overrides=["optimizer=muon"]) / RECORD
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"revision": 0}))
+    page = open_report(tmp_path)
+    assert page.column("key", "flags") == ["outdated"]
+    assert page.column("runs", "state") == ["outdated"] * 2
 
 
 def test_sparse_runs_are_said_to_be_too_sparse(open_report):
