@@ -169,8 +169,8 @@ def _accuracy_limits(bands: Sequence[Band], switches: Sequence[int]) -> tuple[fl
     """Cut off the first rise, which would flatten the gaps."""
     if not switches:
         return 0, 100
-    old = np.concatenate([line.mean[line.steps >= switches[0] - 1] for line in bands])
-    return max(0, old.min() - 3), min(100, max(line.mean.max() for line in bands) + 1)
+    low = min(line.mean[line.steps >= min(switches[0] - 1, line.steps[-1])].min() for line in bands)
+    return max(0, low - 3), min(100, max(line.mean.max() for line in bands) + 1)
 
 
 def limits_from(bands: Sequence[Band], switch: int) -> tuple[float, float]:

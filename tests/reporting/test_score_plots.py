@@ -1,14 +1,17 @@
-"""Figures of a score that is no accuracy."""
+"""The figures of one run and of `plot_curves`, for any score and for curves with holes."""
 
 import io
 
+import numpy as np
 import pytest
+from helpers import curves_of
 from scored_runs import HOSTILE, scored_run, two_rivals
 
 from stability_gap import InputError, plot_curves
 from stability_gap.metrics.scores import ACCURACY, PERPLEXITY
 from stability_gap.reporting.plots import plot_run
 from stability_gap.runs import store
+from stability_gap.runs.writer import RunWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore::stability_gap.RunWarning")
 
@@ -50,6 +53,13 @@ def test_a_task_that_was_never_evaluated(tmp_path):
     with pytest.warns(match="no curve of task 2"):
         (legend,) = plot_curves(tmp_path, task=2).legends
     assert [text.get_text() for text in legend.get_texts()] == ["whole (n=1)"]
+
+
+def test_a_task_that_is_no_longer_evaluated_at_the_switch(tmp_path):
+    curves = curves_of([80] * 15 + [np.nan] * 26, [70] * 21, switches=[20])
+    with RunWriter(tmp_path / "run", {"source": "log", "name": "a", "seed": 0}) as writer:
+        writer.finish(curves, {})
+    assert plot_curves(tmp_path).axes[0].get_ylim() == (77, 81)
 
 
 def test_a_name_is_no_mathtext_and_values_are_not_clipped(tmp_path):
