@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from string import Template
 
 from stability_gap.papers.leaderboard import tables
 from stability_gap.papers.leaderboard.figure import draw
 from stability_gap.papers.leaderboard.plan import Plan
 from stability_gap.papers.leaderboard.standings import Standings
+from stability_gap.papers.templates import Parts, fill
 from stability_gap.reporting.plots import save
 from stability_gap.reporting.tables import to_markdown
 from stability_gap.utils.files import write_atomically
@@ -17,19 +17,18 @@ PAGE = "leaderboard.md"
 
 def render(plan: Plan, boards: Mapping[str, Standings]) -> str:
     costs = [r.cost for standings in boards.values() for r in standings.results if r.cost]
-    parts = {
+    parts: Parts = {
         "rankings": "\n\n".join(_section(plan, *item) for item in boards.items()),
-        "scenarios": to_markdown(tables.scenarios(plan)).rstrip(),
-        "entries": to_markdown(tables.entries(plan)).rstrip(),
-        "budget": plan.budget,
+        "scenarios": tables.scenarios(plan),
+        "entries": tables.entries(plan),
+        "budget": str(plan.budget),
         "shared": plan.shared,
-        "tuning_seed": plan.tuning_seed,
+        "tuning_seed": str(plan.tuning_seed),
         "result_seeds": ", ".join(map(str, plan.result_seeds)),
         "margins": ", ".join(f"{points:g} for {level}" for level, points in plan.margins.items()),
         "cpus": " and ".join(sorted({cost.cpu for cost in costs})) or "no CPU yet",
     }
-    template = Path(__file__).with_name("page.md").read_text(encoding="utf-8")
-    return Template(template).substitute(parts)
+    return fill(Path(__file__).with_name("page.md"), parts)
 
 
 def _section(plan: Plan, scenario: str, standings: Standings) -> str:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from string import Template
 
 from stability_gap.papers.replications.comparisons import REPLICATIONS, Comparison, compare
+from stability_gap.papers.templates import fill
 from stability_gap.papers.thesis.agreement import LIMIT
-from stability_gap.reporting.tables import Cell, Number, Table, to_markdown
+from stability_gap.reporting.tables import Cell, Number, Table
 
 
 def _values(comparisons: Sequence[Comparison]) -> Table:
@@ -36,5 +36,4 @@ def _agreement(found: Mapping[str, Sequence[Comparison]]) -> Table:
 def render_page(root: Path) -> str:
     found = {name: compare(root, name) for name in REPLICATIONS}
     tables = {name: _values(own) for name, own in found.items()} | {"agreement": _agreement(found)}
-    template = Template((Path(__file__).parent / "page.md").read_text(encoding="utf-8"))
-    return template.substitute({name: to_markdown(t).rstrip() for name, t in tables.items()})
+    return fill(Path(__file__).with_name("page.md"), tables)

@@ -16,6 +16,7 @@ from stability_gap.analysis.pooling import Group, paired, pool
 from stability_gap.analysis.statistics import bootstrap_interval, holm, p_value
 from stability_gap.errors import InputError
 from stability_gap.metrics.definitions import Metrics
+from stability_gap.papers.templates import Parts
 from stability_gap.reporting.comparison_tables import with_interval
 from stability_gap.reporting.tables import Cell, Number, Table
 from stability_gap.runs.measuring import measure_run
@@ -29,7 +30,7 @@ Pair = tuple[Measured, Measured]
 class Section:
     """What a study puts into its page's template, by name."""
 
-    parts: Mapping[str, Table | str]
+    parts: Parts
     figures: Mapping[str, Figure]
 
 

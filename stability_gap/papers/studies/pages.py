@@ -1,12 +1,11 @@
 """Each page's prose is in the template of its name, beside this file."""
 
 from pathlib import Path
-from string import Template
 
 from matplotlib.figure import Figure
 
 from stability_gap.papers.studies import causes, closed, language, noise, reach, smallest
-from stability_gap.reporting.tables import to_markdown
+from stability_gap.papers.templates import fill
 
 PAGES = {
     "closed-gap.md": [closed.section],
@@ -21,11 +20,6 @@ PAGES = {
 
 def render(page: str, root: Path) -> tuple[str, dict[str, Figure]]:
     sections = [make(root) for make in PAGES[page]]
-    parts = {
-        name: part if isinstance(part, str) else to_markdown(part).rstrip()
-        for section in sections
-        for name, part in section.parts.items()
-    }
-    template = Template((Path(__file__).parent / page).read_text(encoding="utf-8"))
+    parts = {name: part for section in sections for name, part in section.parts.items()}
     figures = {name: figure for section in sections for name, figure in section.figures.items()}
-    return template.substitute(parts), figures
+    return fill(Path(__file__).with_name(page), parts), figures

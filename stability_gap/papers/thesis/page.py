@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from string import Template
 
 from stability_gap.analysis.pooling import Estimate, estimate, mean_and_se, paired
 from stability_gap.metrics.definitions import DECIMALS, THESIS_METRICS
+from stability_gap.papers.templates import Parts, fill
 from stability_gap.papers.thesis.agreement import (
     LIMIT,
     Comparison,
@@ -27,7 +27,7 @@ def _in_full(setting: Setting) -> str:
     return ", ".join(part for part in (setting.name, setting.detail, f"lr {setting.lr:g}") if part)
 
 
-def _cells(comparisons: Sequence[Comparison]) -> str:
+def _cells(comparisons: Sequence[Comparison]) -> Table:
     rows: list[list[Cell]] = [
         [
             _in_full(c.setting),
@@ -40,7 +40,7 @@ def _cells(comparisons: Sequence[Comparison]) -> str:
         for c in comparisons
     ]
     header = ["Configuration", "Metric", "Ours", "Published", "z, plain", "z, allowed"]
-    return to_markdown(Table(header, rows))
+    return Table(header, rows)
 
 
 def agreement(results: Results) -> Table:
@@ -101,7 +101,7 @@ def render_page(results: Results) -> str:
     six, seven = compare(results.benchmark, TABLE6), compare(results.grid, TABLE7)
     outliers = [cell for cell in six + seven if abs(cell.allowed) > LIMIT]
     five, twelve = list(CHOSEN.values()), list(TABLE6)
-    tables = {
+    parts: Parts = {
         "agreement": agreement(results),
         "initialisation": _initialisation(results),
         "selection": table1(results),
@@ -109,13 +109,10 @@ def render_page(results: Results) -> str:
         "three_layers_changes": _changes(results.three_layers, results.benchmark, five),
         "equations": metrics_table(results.equations, [twelve]),
         "equations_changes": _changes(results.equations, results.benchmark, five),
-    }
-    parts = {name: to_markdown(table) for name, table in tables.items()} | {
         "outliers": _cells(outliers) if outliers else "There are none.",
         "hypotheses": _hypotheses(results.benchmark),
         "equations_verdicts": _verdicts(results.equations),
         "table6": _cells(six),
         "table7": _cells(seven),
     }
-    template = Template((Path(__file__).parent / "page.md").read_text(encoding="utf-8"))
-    return template.substitute({name: text.rstrip() for name, text in parts.items()})
+    return fill(Path(__file__).with_name("page.md"), parts)
