@@ -12,6 +12,7 @@ import numpy as np
 
 from stability_gap.analysis.collect import collect
 from stability_gap.analysis.pooling import mean_and_se, pool
+from stability_gap.config.overrides import typed
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import THESIS_METRICS, compute_metrics
@@ -99,6 +100,6 @@ def reproduce(out: Path, stored: Path, plan: dict[str, list[str]]) -> bool:
 
 
 def _train(overrides: Sequence[str], folder: Path) -> bool:
-    quoted = folder.as_posix().replace("${", r"\${").replace("'", r"\'")
-    command = [sys.executable, "-m", "stability_gap.train", *overrides, f"output_dir='{quoted}'"]
+    where = f"output_dir={typed(str(folder))}"
+    command = [sys.executable, "-m", "stability_gap.train", *overrides, where]
     return subprocess.run(command, check=False).returncode == 0
