@@ -13,12 +13,11 @@ from stability_gap.analysis.comparisons import (
     interval,
     recovery,
 )
-from stability_gap.analysis.pooling import count
 from stability_gap.analysis.statistics import Interval
 from stability_gap.analysis.summary import Summary
 from stability_gap.metrics.definitions import DECIMALS, heading
 from stability_gap.reporting.formats import FOR_READING, caption, to_json
-from stability_gap.reporting.table_columns import decimals_of
+from stability_gap.reporting.table_columns import decimals_of, never_recovered
 from stability_gap.reporting.tables import Cell, Number, Table, to_csv
 
 
@@ -41,7 +40,7 @@ def intervals_table(summary: Summary, metrics: Sequence[str]) -> Table:
                 Number(len(group.runs), decimals=0),
                 *(with_interval(interval(group, m), m, digits[m]) for m in metrics),
                 "not reached" if math.isinf(median) else Number(median, decimals=0),
-                f"{count(group, 'never_recovered')} of {count(group, 'windows')}",
+                never_recovered(group),
             ]
         )
     headings = [heading(metric, score) for metric in metrics]

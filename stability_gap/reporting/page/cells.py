@@ -12,7 +12,7 @@ from stability_gap.reporting.tables import UNDEFINED, Cell, Number, Table, to_cs
 
 _NUMBER = re.compile(r"((?:(?<!\w)-)?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
 _SHARE = re.compile(r"(\d+) of ([1-9]\d*)")
-_WITHOUT_VALUE = {"", UNDEFINED, "0 of 0"}
+_WITHOUT_VALUE = {"", UNDEFINED}
 
 
 def table_data(
