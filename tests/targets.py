@@ -158,6 +158,15 @@ def with_activation(shape, classes, hidden, activation):
     return mlp(shape, classes, []).append(activation)
 
 
+def shuffled(data, angles):
+    """Each task after the first has a permutation from the global generator."""
+    return [data, *(data.moved(torch.randperm(81)) for _ in angles[1:])]
+
+
+def blobs_in(root):
+    return blobs(size=len(root))
+
+
 def broken_scenario(data, angles):
     return [][0]
 

@@ -131,3 +131,11 @@ def test_a_finished_stack_frees_its_graphs_without_the_garbage_collector(monkeyp
         assert [graph() for graph in graphs] == [None] * 4
     finally:
         gc.enable()
+
+
+def test_seeds_with_tasks_of_their_own_are_not_stacked(call):
+    sweep = "-m", *SMALL, *BASE, "scenario._target_=targets.shuffled", "hydra/launcher=basic"
+    done = call(train.main, *sweep, "stack=2", "seed=0,1")
+    assert "2 new" in done.out and "the seeds' tasks differ" in done.out
+    done = call(train.main, *sweep, "stack=2", "seed=0,1", "scenario.angles=[0]")
+    assert "2 new" in done.out and "one by one" not in done.out

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -64,6 +65,10 @@ def _changes_itself(run: Experiment) -> bool:
 
 def disagreement(runs: Sequence[Experiment]) -> str | None:
     """Say if a seed's outputs in the stack are not its own, as with a random mask in a buffer."""
+    # A stack has the first seed's tasks, and a user's scenario may draw them by the seed.
+    own_scenario = not runs[0].settings.scenario.tasks.is_builtin
+    if own_scenario and not all(_same_tasks(runs[0], run) for run in runs[1:]):
+        return "the seeds' tasks differ"
     with hardware.torch_settings(runs[0].threads), torch.no_grad():
         images = _images(runs[0])
         stacked = Stack([run.model for run in runs])(torch.stack([images] * len(runs)), False)
@@ -71,6 +76,15 @@ def disagreement(runs: Sequence[Experiment]) -> str | None:
     if (stacked - alone).norm() > 1e-4 * alone.norm():
         return "the seeds' models differ in more than their parameters"
     return None
+
+
+def _same_tasks(first: Experiment, second: Experiment) -> bool:
+    def data(run: Experiment) -> list[Tensor | None]:
+        parts = (part for task in run.tasks for part in (task.train, task.test))
+        return [t for part in parts for t in (part.pixels, part.labels, part.source, part.outputs)]
+
+    pairs = zip_longest(data(first), data(second))
+    return all(a is b if a is None or b is None else torch.equal(a, b) for a, b in pairs)
 
 
 def _images(run: Experiment) -> Tensor:
