@@ -39,7 +39,8 @@ class Sweep:
     def _add(self, entry: SweepEntry) -> None:
         job = Job(entry.config, invocation=self._invocation)
         if twin := self._by_folder.get(job.folder):  # Two spellings of one run make it once.
-            if twin.settings.data != job.settings.data and twin.digests != job.digests:
+            data = job.settings.data  # A user's own dataset has no digest.
+            if twin.settings.data != data and (twin.digests != job.digests or not data.is_builtin):
                 raise InputError("Another run of this name has other data. Set data.name for each.")
             return
         if not job.finished():

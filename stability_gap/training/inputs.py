@@ -58,8 +58,11 @@ def check_same_inputs(run: Run, settings: Settings, digests: Record, root: objec
     """Raise `InputError` if the stored run was made from other files. `root` is `data.root`."""
     advice = "or set overwrite=true to replace that run."
     stored = run.record.get("data_sha256")
-    if stored is None and "path" not in settings.data.arguments:  # Only its root can tell.
-        same_data = "data_sha256" not in digests or run.config["data"].get("root") == root
+    same_root = run.config.get("data", {}).get("root") == root
+    if not settings.data.is_builtin:  # A user's function has no digest, so only its root can tell.
+        same_data = same_root
+    elif stored is None and "path" not in settings.data.arguments:
+        same_data = same_root or "data_sha256" not in digests
     else:
         same_data = digests.get("data_sha256", stored) == stored
     if not same_data:

@@ -98,3 +98,12 @@ def test_unverified_data_are_told_apart_by_their_content(call, tmp_path):
     fake_run(tmp_path / "older", overrides=(*given, "data.root=a"))  # It has no digest.
     assert call(train.main, *given, "data.root=a", "output_dir=older").status == 0
     assert call(train.main, *given, "data.root=other", "output_dir=older").status == 2
+
+
+def test_a_users_dataset_from_another_root_is_not_served(call):
+    given = *TWO, "data._target_=targets.blobs_in"
+    assert call(train.main, *given, "+data.root=small").status == 0
+    assert "nothing was trained" in call(train.main, *given, "+data.root=small").out
+    assert "another data.name" in call(train.main, *given, "+data.root=larger").err
+    both = "-m", "hydra/launcher=basic", "seed=1", "+data.root=small,larger"
+    assert "data.root=larger: Another run of this name" in call(train.main, *given, *both).err
