@@ -26,6 +26,7 @@ class CheckpointPaths:
     checkpoint: Path
     trunk: Path | None  # The part that all branches of a run share.
     data_hash: str  # Digests of the user's dataset and initial weights, and the code's revision.
+    trunk_hash: str  # The same, without the corrections of a branch's own optimizer.
     invocation: str | None  # Under `overwrite`, only this command's own checkpoints count.
 
 

@@ -151,11 +151,14 @@ class Job:
             shared = {"task": task, "conditions": conditions(experiment)}
             name = folder_name({**self.config, "branch": shared})
             trunk = self.folder.with_name(TRUNKS) / f"{name}.pt"
-        data_hash = "".join(map(str, self.digests.values()))
-        if revision := corrections.latest_correction(self.config)[0]:
-            data_hash += f" revision {revision}"
+        hashes = self._stamp(self.config), self._stamp({**self.config, "branch": None})
         invocation = self._invocation if self.settings.overwrite else None
-        return CheckpointPaths(self.folder / store.CHECKPOINT, trunk, data_hash, invocation)
+        return CheckpointPaths(self.folder / store.CHECKPOINT, trunk, *hashes, invocation)
+
+    def _stamp(self, config: Mapping[str, Any]) -> str:
+        digests = "".join(map(str, self.digests.values()))
+        revision = corrections.latest_correction(config)[0]
+        return f"{digests} revision {revision}" if revision else digests
 
 
 def _import_torch(settings: Settings) -> None:

@@ -62,7 +62,7 @@ class _SingleRun:
         if paths and self._restore(paths.checkpoint, paths.data_hash):
             resumed_at = self._trainer.step
         if paths and paths.trunk and self._settings.branch.task:
-            self._reach_branch(self._settings.branch.task - 1, paths.trunk, paths.data_hash)
+            self._reach_branch(self._settings.branch.task - 1, paths.trunk, paths.trunk_hash)
         self._fit()
         result = collect_result(self._experiment, self._trainer.losses, self._evaluator.counts())
         result.record["resumed_at"] = resumed_at

@@ -48,6 +48,12 @@ def test_an_unchanged_branch_is_the_unbroken_run_and_reuses_the_trunk(tmp_path, 
     np.testing.assert_array_equal(other.curves.values[:9], unbroken.curves.values[:9])
 
 
+def test_a_branch_to_a_corrected_optimizer_shares_the_trunk(tmp_path, updates):
+    for name in ("sgd", "muon"):
+        stored(tmp_path, "branch.task=2", f"optimizer@branch.optimizer={name}")
+    assert updates.count(1) == 1
+
+
 def test_overwrite_trains_the_trunk_again(tmp_path, updates):
     stored(tmp_path, "branch.task=2")
     stored(tmp_path, "branch.task=2", "overwrite=true")
