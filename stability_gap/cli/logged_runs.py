@@ -8,6 +8,7 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
+from stability_gap.analysis.scores import with_direction
 from stability_gap.cli.terminal import warn
 from stability_gap.errors import InputError, printable, suggest
 from stability_gap.logs.assemble import LoggedRun, read_runs
@@ -22,7 +23,7 @@ from stability_gap.reporting.brief import summarise_briefly
 from stability_gap.reporting.summary import cautions, summarise
 from stability_gap.runs.store import without_nan
 
-# The keys that a loss's record has always had, and that keep their places in it.
+# These keys come first in the record of another score, since scripts may read a CSV by position.
 _FIRST_KEYS = (
     *("run", "FORG", "TBP", "GD", "windows", "never_recovered", "variant", "switches", "depth"),
     *("area", "layout", "columns", "step_column", "unit", "offset", "step_scale"),
@@ -82,22 +83,18 @@ def _score(options: argparse.Namespace) -> Score | None:
         return Score(name, higher_is_better=higher, unit=unit or "")
     if higher not in (None, known.higher_is_better):
         raise InputError(
-            f"Of the {known.name}, {_better(known)}. Leave out the direction, or give your score "
-            "another name."
+            f"--score {name} is known: {with_direction(known)}. Leave out the direction, or give "
+            "your score another name."
         )
     if known == ACCURACY and unit not in (None, ACCURACY.unit):
         raise InputError("Accuracies are measured in %. Say what the log has with --unit.")
     return known if unit is None else replace(known, unit=unit)
 
 
-def _better(score: Score) -> str:
-    return f"{'higher' if score.higher_is_better else 'lower'} is better"
-
-
 def _describe(run: LoggedRun) -> tuple[str, str]:
     """Say which columns were taken, and how they were read."""
     reading, score = run.reading, run.curves.score
-    what = f"unit {reading.unit}" if score == ACCURACY else f"score {score.label}, {_better(score)}"
+    what = f"unit {reading.unit}" if score == ACCURACY else f"score {with_direction(score)}"
     steps = f"'{reading.step_column}'" if reading.step_column else "none (rows are counted)"
     return (
         f"the tasks are {', '.join(reading.columns)}",
