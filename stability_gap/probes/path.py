@@ -15,8 +15,8 @@ from stability_gap.utils.isolation import copied, evaluating, tensors
 class Path(Probe):
     """Measure the old tasks' mean accuracy along the line from a switch to their recovery.
 
-    The probe watches that accuracy on its own images. The recovery is its first look, after the
-    lowest one, with the accuracy at the switch. If there is none, the line ends with the task.
+    The probe watches that accuracy on its own images. The recovery is its first look, from the
+    lowest one on, with the accuracy at the switch. If there is none, the line ends with the task.
 
     Args:
         every: Steps between readings.

@@ -64,7 +64,7 @@ def _changes_itself(run: Experiment) -> bool:
 
 
 def disagreement(runs: Sequence[Experiment]) -> str | None:
-    """Say if a seed's outputs in the stack are not its own, as with a random mask in a buffer."""
+    """Say if the seeds differ in what a stack shares, such as a random mask in a buffer."""
     # A stack has the first seed's tasks, and a user's scenario may draw them by the seed.
     own_scenario = not runs[0].settings.scenario.tasks.is_builtin
     if own_scenario and not all(_same_tasks(runs[0], run) for run in runs[1:]):
