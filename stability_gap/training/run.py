@@ -149,6 +149,8 @@ class Job:
         trunk = None
         if task := self.settings.branch.task:  # Branches share it if all else agrees.
             shared = {"task": task, "conditions": conditions(experiment)}
+            if not self.settings.data.is_builtin:  # No digest tells a user's datasets apart.
+                shared["root"] = self.settings.data.arguments.get("root")
             name = folder_name({**self.config, "branch": shared})
             trunk = self.folder.with_name(TRUNKS) / f"{name}.pt"
         hashes = self._stamp(self.config), self._stamp({**self.config, "branch": None})

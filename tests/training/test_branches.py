@@ -54,6 +54,13 @@ def test_a_branch_to_a_corrected_optimizer_shares_the_trunk(tmp_path, updates):
     assert updates.count(1) == 1
 
 
+def test_a_users_datasets_from_two_roots_share_no_trunk(tmp_path, updates):
+    given = "branch.task=2", "data._target_=targets.blobs_in"
+    for root, clip in (("first", 1), ("other", 2)):
+        stored(tmp_path, *given, f"+data.root={root}", f"branch.clip={clip}")
+    assert updates.count(1) == 2
+
+
 def test_overwrite_trains_the_trunk_again(tmp_path, updates):
     stored(tmp_path, "branch.task=2")
     stored(tmp_path, "branch.task=2", "overwrite=true")
