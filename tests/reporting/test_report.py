@@ -252,6 +252,14 @@ def test_outdated_runs_are_flagged(open_report, tmp_path):
     assert page.column("runs", "state") == ["outdated"] * 2
 
 
+def test_a_diverged_configuration_does_not_count_as_one_without_a_gap(open_report, tmp_path):
+    two_rivals(tmp_path)
+    scored_run(tmp_path, "c", diverged_at=150)
+    page = open_report(tmp_path)
+    assert page.texts(".finding h2") == ["A stability gap in 2 of 2 configurations."]
+    assert "leaves out 1 of the 3 configurations" in page.find(".finding p").text
+
+
 def test_sparse_runs_are_said_to_be_too_sparse(open_report):
     page = open_report(STORED / "grid", "--where", "optimizer=rmsprop")
     assert page.texts(".finding h2") == ["These runs were evaluated too sparsely to show a gap."]

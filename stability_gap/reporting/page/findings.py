@@ -62,8 +62,14 @@ def finding_of(experiment: Experiment) -> Finding:
             "gap, evaluate at every step around a switch, as with eval.every=1 or "
             "eval.schedule=near_switch.",
         )
+    judged = [kinds for kinds in counts if kinds]
     sentences = [_falls(experiment, total), _depths(experiment)]
-    return Finding(_headline(counts, total), " ".join(sentences).strip())
+    if without := len(counts) - len(judged):
+        sentences.append(
+            f"This leaves out {without} of the {len(counts)} configurations, "
+            "in which every run diverged or no old task was measured."
+        )
+    return Finding(_headline(judged, total), " ".join(filter(None, sentences)))
 
 
 def _count(kinds: Counter[str], among: Iterable[str]) -> int:
