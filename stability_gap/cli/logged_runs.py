@@ -104,8 +104,8 @@ def _describe(run: LoggedRun) -> tuple[str, str]:
 
 def _divergence(run: LoggedRun) -> str:
     return (
-        f"DIVERGED at step {run.diverged_at}: these numbers leave out what was not finite, so "
-        "they understate the damage."
+        f"DIVERGED at step {run.diverged_at}: these numbers leave out any value that was not "
+        "finite, and so can understate the damage."
     )
 
 
@@ -118,9 +118,9 @@ def _print_text(runs: Sequence[LoggedRun], sampling: Sampling | None, details: b
     for run in runs:
         tasks, how = _describe(run)
         print(printable(f"{run.title}: {tasks}"), printable(how), sep="\n")
-        if run.diverged_at is not None:
+        if run.diverged_at is not None and details:  # The brief summary opens with it.
             print(_divergence(run))
-        text = summary(run.curves, _per_task(run, sampling))
+        text = summary(run.curves, _per_task(run, sampling), run.diverged_at)
         print(f"\n{text}\n")
     if not details:
         print("--details prints all metrics, and those of each switch.")

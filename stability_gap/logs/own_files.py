@@ -63,6 +63,11 @@ def read_stated(path: Path, choices: Choices) -> Stated:
         raise InputError(f"its {source.name} has a newer format. Upgrade stability-gap to read it.")
     if source.name != own:  # Another attempt wrote it, with the same settings.
         return Stated(score)
+    if is_partial(path) and sum(map(is_partial, path.parent.iterdir())) > 1:
+        choices.notes.append(
+            f"{source} describes only the latest of several attempts, so it may be wrong on "
+            f"whether that of {path.name} diverged"
+        )
     if not _increase(switches or ()):
         switches = None
     return Stated(score, switches, end, diverged_at)

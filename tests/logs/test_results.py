@@ -94,5 +94,13 @@ def test_our_own_run_ends_where_it_says_though_one_more_step_would_even_its_task
 
 def test_our_own_diverged_run_of_accuracies_stays_diverged(call):
     done = call(measure.main, own_curves(36, diverged_at=20), "--no-plot", "--store", "runs")
-    assert "DIVERGED at step 20" in done.out
+    assert "DIVERGED at step 20" in done.out and "Verdict" not in done.out
     assert stored_record()[1]["diverged_at"] == 20
+
+
+def test_among_several_attempts_a_divergence_is_said_to_be_uncertain(call):
+    save(json.dumps({"switches": [12, 24], "diverged_at": 5}), "run/unfinished.json")
+    path = save(frame(seen_only=True), "run/partial.csv")
+    assert "several attempts" not in call(measure.main, path, "--no-plot").err
+    save(frame(seen_only=True)[:6], "run/partial.1.csv")
+    assert "only the latest of several attempts" in call(measure.main, path, "--no-plot").err
