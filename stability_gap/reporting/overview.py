@@ -13,6 +13,7 @@ from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
 from stability_gap.reporting import bands, plots
 from stability_gap.reporting.figures.curves import having_task, shared_bounds, unshared_steps
+from stability_gap.reporting.legends import legend_above
 from stability_gap.reporting.names import name_groups
 from stability_gap.reporting.styles import line_styles
 
@@ -54,7 +55,7 @@ def plot_curves(folders: Folders, *, task: int = 1, where: Where | None = None) 
     for area, part, own in zip(areas, parts, lines, strict=True):
         label = plots.wrapped(f"Task {task} {part[0].score.label}")
         main = bands.draw_gaps(area, own, shared_bounds(part), label, score=part[0].score)
-        bands.legend(area, main, _legend_columns(own))
+        legend_above(area, main.lines[: len(own)])
     return figure
 
 

@@ -14,6 +14,7 @@ from stability_gap import (
     RunWarning,
     plot,
     plot_bands,
+    plot_curves,
     plot_heatmap,
     plot_switch,
     plot_tradeoff,
@@ -220,6 +221,8 @@ def test_a_users_words_are_drawn_as_text(call, tmp_path):
         for seed in (0, 1):
             scored_run(tmp_path, name, seed, score=HOSTILE, settings={"$a^": seed})
     assert legend(plot_switch(tmp_path, where={"$a^": 0})) == [r"$\x{$", "_hidden"]
+    overview = plot_curves(tmp_path, where={"$a^": 0}).axes[0]
+    assert legend(overview) == [r"$\x{$ (n=1)", "_hidden (n=1)"]
     done = call(plot.main, tmp_path, "--format", "svg")
     assert done.status == 0 and len(done.out.split()) == 5
 
