@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
@@ -18,14 +17,11 @@ from stability_gap.analysis.pooling import Group
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves, Steps, Values
 from stability_gap.metrics.scores import ACCURACY, Score
-from stability_gap.reporting.plots import FONT, TASK_COLOURS, dress, step_range
+from stability_gap.reporting.plots import dress, step_range
 from stability_gap.reporting.styles import (
     DASHES,
     MARKERS,
-    OPTIMIZER_COLOURS,
-    PALETTE,
     LineStyle,
-    family,
 )
 
 MAX_ZOOMS = 4
@@ -76,24 +72,6 @@ def styled_band(
 ) -> Band:
     line = band(group, task, label, style.colour, offsets)
     return replace(line, dash=style.dash, marker=style.marker)
-
-
-def optimizer_colours(groups: Sequence[Group[Any]]) -> list[ColorType]:
-    """Give each optimizer its colour, and several settings of one shades from light to dark."""
-    names = [family(group) for group in groups]
-    others = sorted(set(names) - OPTIMIZER_COLOURS.keys())
-    taken = {OPTIMIZER_COLOURS.get(name) for name in names}
-    spare = [colour for colour in (*PALETTE, *TASK_COLOURS) if colour not in taken]
-    colours: list[ColorType] = []
-    for i, name in enumerate(names):
-        base = OPTIMIZER_COLOURS.get(name) or spare[others.index(name) % len(spare)]
-        place, total = names[:i].count(name), names.count(name)
-        shade = float(np.linspace(0.52, -0.75, total)[place]) if total > 1 else 0
-        red, green, blue = (
-            c + (1 - c) * shade if shade > 0 else c * (1 + shade) for c in to_rgb(base)
-        )
-        colours.append((red, green, blue))
-    return colours
 
 
 def draw_bands(
@@ -182,13 +160,3 @@ def limits_from(bands: Sequence[Band], switch: int) -> tuple[float, float]:
     low, high = min(map(np.min, shown)), max(map(np.max, shown))
     margin = (high - low) / 10 or abs(high) / 100 or 1
     return low - margin, high + margin
-
-
-def legend(figure: Figure | SubFigure, axes: Axes, columns: int) -> None:
-    handles, labels = axes.get_legend_handles_labels()
-    box = figure.legend(
-        handles, labels, loc="outside upper right", ncols=columns, fontsize=FONT, frameon=False
-    )
-    for line, text in zip(box.get_lines(), box.get_texts(), strict=True):
-        line.set_linewidth(2)
-        text.set_parse_math(False)

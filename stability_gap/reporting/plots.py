@@ -110,7 +110,7 @@ def _draw_probe(axes: Axes, panel: ProbePanel, switches: Sequence[int]) -> None:
 
 
 def save(figure: Figure, path: Path) -> None:
-    """Save a figure. PDFs get TrueType fonts, for publishers. No file has a date, so all repeat."""
+    """Save a figure. PDFs get TrueType fonts, for publishers. No file holds the date of saving."""
     content, kind = io.BytesIO(), path.suffix[1:].lower()
     undated: dict[str, dict[str, Any]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
     with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "stability-gap"}):

@@ -4,13 +4,16 @@ from collections.abc import Iterator, Sequence
 from string import ascii_lowercase
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure, SubFigure
+from matplotlib.typing import ColorType
 
 from stability_gap.papers.thesis import drawings
 from stability_gap.papers.thesis.results import ADAPTIVE, CHOSEN, Results, Setting, momenta
-from stability_gap.reporting.bands import band, draw_gaps, legend, optimizer_colours
+from stability_gap.reporting.bands import band, draw_gaps
 from stability_gap.reporting.plots import FONT, dress, new_figure, task_colours
-from stability_gap.reporting.styles import OPTIMIZER_COLOURS
+from stability_gap.reporting.styles import OPTIMIZER_COLOURS, family
 
 
 def the_gap(results: Results) -> Figure:
@@ -34,7 +37,7 @@ def the_gap(results: Results) -> Figure:
     axes.text(step + 0.075 * bounds[-1], value, "stability gap", size=FONT + 1, va="center")
     dress(axes, bounds[1:-1], "Updates (dashed: a new task joins)", "Task 1 accuracy (%)")
     axes.set(xlim=(0, bounds[-1]), ylim=(value - 2, min(100, line.mean.max() + 1)))
-    legend(figure, axes, 2)
+    _legend(figure, axes, 2)
     return figure
 
 
@@ -44,10 +47,10 @@ def on_first_task(
     groups = [results.curves[setting] for setting in settings]
     one_optimizer = len({setting.optimizer for setting in settings}) == 1
     labels = [setting.detail if one_optimizer else setting.name for setting in settings]
-    looks = zip(groups, labels, optimizer_colours(groups), strict=True)
+    looks = zip(groups, labels, _colours([family(group) for group in groups]), strict=True)
     bands = [band(group, 0, label, colour) for group, label, colour in looks]
     main = draw_gaps(figure, bands, groups[0].setting("bounds"), "Task 1 accuracy (%)")
-    legend(figure, main, len(bands))
+    _legend(figure, main, len(bands))
 
 
 def by_momentum(results: Results) -> Figure:
@@ -93,7 +96,7 @@ def on_all_tasks(results: Results, settings: Sequence[Setting]) -> Figure:
         main.set_title(f"({letter}) {setting.label}", loc="left", size=FONT + 1, fontweight="bold")
         for number, zoom in enumerate(part.axes[1:], 2):
             zoom.set_title(f"Task {number} joins", size=FONT)
-    legend(figure, main, len(bands))
+    _legend(figure, main, len(bands))
     return figure
 
 
@@ -107,3 +110,26 @@ def all_figures(results: Results) -> Iterator[Figure]:
     yield on_all_tasks(results, ADAPTIVE)
     yield on_all_tasks(results, momenta("sgd"))
     yield on_all_tasks(results, momenta("nag"))
+
+
+def _colours(names: Sequence[str]) -> list[ColorType]:
+    """Give each optimizer its colour, and several settings of one shades from light to dark."""
+    colours: list[ColorType] = []
+    for i, name in enumerate(names):
+        place, total = names[:i].count(name), names.count(name)
+        shade = float(np.linspace(0.52, -0.75, total)[place]) if total > 1 else 0
+        red, green, blue = (
+            c + (1 - c) * shade if shade > 0 else c * (1 + shade)
+            for c in to_rgb(OPTIMIZER_COLOURS[name])
+        )
+        colours.append((red, green, blue))
+    return colours
+
+
+def _legend(figure: Figure | SubFigure, axes: Axes, columns: int) -> None:
+    handles, labels = axes.get_legend_handles_labels()
+    box = figure.legend(
+        handles, labels, loc="outside upper right", ncols=columns, fontsize=FONT, frameon=False
+    )
+    for line in box.get_lines():
+        line.set_linewidth(2)
