@@ -71,6 +71,10 @@ class Item(Generic[Value]):
     value: Value
     copy: bool = False  # A run that it is pooled with has the same curves.
 
+    @property
+    def flags(self) -> dict[str, bool]:
+        return {"diverged": self.diverged, "collapsed": self.collapsed, "copy": self.copy}
+
     def with_value(self, value: Any) -> "Item[Any]":
         return replace(self, value=value)
 

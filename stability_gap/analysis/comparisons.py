@@ -102,8 +102,8 @@ def difference_records(summary: Summary, differences: Sequence[Difference]) -> l
     return [d.record() | score_columns(d.score, summary.scores) for d in differences]
 
 
-def _matching(groups: Sequence[Group[Metrics]], baseline: Where) -> list[Group[Metrics]]:
-    return [group for group in groups if matches(group.conditions | group.settings, baseline)]
+def is_baseline(group: Group[Metrics], baseline: Where) -> bool:
+    return bool(baseline) and matches(group.conditions | group.settings, baseline)
 
 
 def choose_pairs(
@@ -111,7 +111,7 @@ def choose_pairs(
 ) -> list[tuple[Group[Metrics], Group[Metrics]]]:
     groups = summary.groups
     if baseline:
-        chosen = _matching(groups, baseline)
+        chosen = [group for group in groups if is_baseline(group, baseline)]
         chosen = [group for group in chosen if not group.outdated] or chosen
         if len(chosen) != 1:
             labels = "; ".join(group.label(summary.keys) for group in chosen or groups)
@@ -142,7 +142,7 @@ def compare(
 def _refuse_across_scores(summary: Summary, baseline: Where | None) -> None:
     """Raise `InputError` if what was asked for takes a difference between unlike scores."""
     for score, part in summary.parts.items():
-        if baseline and not _matching(part.groups, baseline):
+        if baseline and not any(is_baseline(group, baseline) for group in part.groups):
             raise InputError(
                 "Unlike scores cannot be compared, and the baseline names no configuration with "
                 f"the score {score.label}. Keep one score with --where {SCORE_NAME}=NAME."

@@ -248,8 +248,7 @@ def _frame(
         for run in group.runs:
             own = columns_of(run)
             length = len(next(iter(own.values())))
-            flags = {"diverged": run.diverged, "collapsed": run.collapsed, "copy": run.copy}
-            constant = shared | {"seed": run.seed} | flags
+            constant = shared | {"seed": run.seed} | run.flags
             for column, values in table.items():
                 values.extend(own[column] if column in own else [constant[column]] * length)
     dtype = None if table["seed"] else object  # Pandas would make empty columns floats.

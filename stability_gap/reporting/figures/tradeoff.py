@@ -23,6 +23,7 @@ from stability_gap.reporting.styles import (
     family,
     line_styles,
 )
+from stability_gap.reporting.table_columns import is_defined
 
 _MARKER_SIZE = 5.5
 _BARS: dict[str, Any] = {"linewidth": 0.6, "alpha": 0.6}  # Faint, so that the markers stand out.
@@ -37,7 +38,7 @@ def draw_tradeoff(
     candidates = selection.drawable(DISTINCT_POINTS)
     groups = [g for g in candidates if estimate(g, metric).n and estimate(g, against).n]
     for name in (metric, against):
-        if not any(estimate(group, name).n for group in candidates):
+        if not is_defined(candidates, name):
             raise CannotDraw(f"{heading(name, score)} is undefined for all of these runs.")
     both = f"{heading(metric, score)} and {heading(against, score)}"
     if not groups:

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from stability_gap.analysis.collect import Item
-from stability_gap.analysis.comparisons import interval
+from stability_gap.analysis.comparisons import interval, is_baseline
 from stability_gap.analysis.filters import Where
 from stability_gap.config.identity import show
 from stability_gap.errors import printable
 from stability_gap.reporting.page.details import Details
-from stability_gap.reporting.page.differences import is_baseline
 from stability_gap.reporting.page.experiments import Configuration, Experiment
 from stability_gap.reporting.page.findings import KINDS, tally
 from stability_gap.reporting.page.headings import spelt_out
@@ -30,7 +29,8 @@ _LEAST_STEPS = 100  # That a view of a gap shows after the switch, if the task l
 def chart_data(experiment: Experiment, baseline: Where) -> dict[str, Any]:
     score, configurations = experiment.score, experiment.configurations
     runs = [run for configuration in configurations for run in configuration.runs]
-    opening = _opening(experiment, baseline)
+    baselines = [i for i, group in enumerate(experiment.groups) if is_baseline(group, baseline)]
+    opening = _opening(experiment, baselines)
     styles = _styles(experiment, opening)
     can_scatter = not experiment.is_overlay and experiment.defined(["ACC"])
     scattered = experiment.defined(SCATTERED) if can_scatter else []
@@ -47,7 +47,7 @@ def chart_data(experiment: Experiment, baseline: Where) -> dict[str, Any]:
         ],
         "scattered": [{"metric": m, **asdict(spelt_out(m, score))} for m in scattered],
         "opening": opening,
-        "baselines": [i for i, g in enumerate(experiment.groups) if is_baseline(g, baseline)],
+        "baselines": baselines,
         "configurations": [
             _configuration(configuration, styles[index], scattered, experiment)
             for index, configuration in enumerate(configurations)
@@ -55,14 +55,13 @@ def chart_data(experiment: Experiment, baseline: Where) -> dict[str, Any]:
     }
 
 
-def _opening(experiment: Experiment, baseline: Where) -> list[int]:
+def _opening(experiment: Experiment, baselines: list[int]) -> list[int]:
     """Choose configurations from all over the ranking, and the one that they are judged against.
 
     Collapsed ones are left out, as an axis that reaches down to chance flattens every gap.
     """
     groups = dict(enumerate(experiment.groups))
     candidates = [i for i, group in groups.items() if not group.collapsed] or list(groups)
-    baselines = [i for i, group in groups.items() if is_baseline(group, baseline)]
     unmitigated = [i for i in candidates if groups[i].setting("mitigation") == "none"]
     reference = (baselines or unmitigated)[:1]
     others = [i for i in candidates if i not in reference]

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 
 from stability_gap.analysis import comparisons
 from stability_gap.analysis.collect import Problem, note
-from stability_gap.analysis.comparisons import COMPARED, Difference
-from stability_gap.analysis.filters import Where, matches
-from stability_gap.analysis.pooling import Group
+from stability_gap.analysis.comparisons import COMPARED, Difference, is_baseline
+from stability_gap.analysis.filters import Where
 from stability_gap.analysis.summary import Summary
 from stability_gap.errors import InputError
-from stability_gap.metrics.definitions import Metrics
 from stability_gap.reporting.page.experiments import Experiment
 
 # Holm's method corrects within a family. Depth has its own, so that the p-values of the others
@@ -24,10 +22,6 @@ class Tests:
     families: list[list[Difference]]
     notes: list[Problem]
     why_none: str = ""
-
-
-def is_baseline(group: Group[Metrics], baseline: Where) -> bool:
-    return bool(baseline) and matches(group.conditions | group.settings, baseline)
 
 
 def check_baseline(whole: Summary, baseline: Where) -> None:

@@ -139,6 +139,5 @@ def _runs(experiment: Experiment) -> Table:
 
 
 def _state(run: Item[Details]) -> str:
-    flags = {"diverged": run.diverged, "collapsed": run.collapsed, "copy": run.copy}
-    flags[OUTDATED] = run.conditions[OUTDATED]
+    flags = run.flags | {OUTDATED: run.conditions[OUTDATED]}
     return ", ".join(flag for flag, is_set in flags.items() if is_set)
