@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--test-size", type=_count, metavar="N", help="images that they are drawn from")
     add = parser.add_argument_group("output").add_argument
     add("--format", choices=("text", "json", "csv"), default="text")
-    add("--variant", choices=VARIANTS, default="thesis", help="for JSON and CSV")
+    add("--variant", choices=VARIANTS, default="equations", help="for JSON and CSV")
     add("--details", action="store_true", help="text with all metrics, windows and variants")
     add("--plot", type=Path, metavar="FILE", help=".png, .pdf or .svg (default: NAME.gap.png)")
     add("--no-plot", action="store_true")

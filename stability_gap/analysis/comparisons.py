@@ -23,10 +23,11 @@ from stability_gap.analysis.statistics import (
 )
 from stability_gap.analysis.summary import Summary
 from stability_gap.errors import InputError
-from stability_gap.metrics.definitions import ADDED_METRICS, Metrics, added_last
+from stability_gap.metrics.definitions import Metrics
 from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.metrics.windows import TIE
 
+ADDED_METRICS = ("depth", "rel-depth", "area", "anytime-ACC")
 COMPARED = ("ACC", "min-ACC", "GD", "TBP")  # By default. Each further one weakens Holm's tests.
 DESCRIBED = (*COMPARED, *ADDED_METRICS)  # Those that get intervals by default.
 LEVEL = 0.05
@@ -92,7 +93,7 @@ def configuration_records(summary: Summary, metrics: Sequence[str]) -> list[dict
         median = recovery(group)
         row["median_recovery"] = median if math.isfinite(median) else None
         row |= {what: count(group, what) for what in ("windows", "never_recovered")}
-        row = added_last(row) | {"flags": group.flags}
+        row = row | {"flags": group.flags}
         rows.append(row | score_columns(group.score, summary.scores))
     return rows
 

@@ -23,7 +23,7 @@ from stability_gap.analysis.scores import score_columns
 from stability_gap.analysis.summary import summarise_runs
 from stability_gap.errors import RunWarning
 from stability_gap.metrics.curves import Curves
-from stability_gap.metrics.definitions import Metrics, added_last, checked_metrics
+from stability_gap.metrics.definitions import Metrics, checked_metrics
 from stability_gap.metrics.scores import ACCURACY
 from stability_gap.runs.measuring import measure_run
 from stability_gap.runs.readings import Readings
@@ -54,7 +54,7 @@ def warn_about(problems: Sequence[Problem]) -> None:
 def load_summary(
     folders: Folders,
     *,
-    variant: str = "thesis",
+    variant: str = "equations",
     where: Where | None = None,
     best: str | None = None,
     include_diverged: bool = False,
@@ -64,7 +64,7 @@ def load_summary(
 
     Args:
         folders: One folder or several, which are searched at any depth.
-        variant: "thesis" or "equations", which docs/metrics.md defines.
+        variant: "equations" or "thesis", which docs/metrics.md defines.
         where: Maps settings to a wanted value or a list of them, such as
             `{"optimizer": ["sgd", "nag"], "optimizer.lr": 0.1}`. A tuple is one value:
             `{"model.hidden": (400, 400)}`.
@@ -92,7 +92,7 @@ def compare_runs(
     *,
     metrics: Sequence[str] = ("ACC", "min-ACC", "GD", "TBP"),
     baseline: Where | None = None,
-    variant: str = "thesis",
+    variant: str = "equations",
     where: Where | None = None,
     task: TaskChoice = None,
 ) -> pd.DataFrame:
@@ -103,7 +103,7 @@ def compare_runs(
         metrics: The metrics to test. Holm's correction covers all rows of a score together.
         baseline: Settings that name one configuration, with which all others are compared. By
             default every pair is. Among several scores, they must name one of each.
-        variant: "thesis" or "equations".
+        variant: "equations" or "thesis".
         where: Keeps only the runs with these settings, as in `load_summary`.
         task: Measure only this task or these, counted from 1.
 
@@ -130,7 +130,7 @@ def compare_runs(
 def load_runs(
     folders: Folders,
     *,
-    variant: str = "thesis",
+    variant: str = "equations",
     where: Where | None = None,
     task: TaskChoice = None,
 ) -> pd.DataFrame:
@@ -138,7 +138,7 @@ def load_runs(
 
     Args:
         folders: One folder or several, which are searched at any depth.
-        variant: "thesis" or "equations".
+        variant: "equations" or "thesis".
         where: Keeps only the runs with these settings, as in `load_summary`.
         task: Measure only this task or these, counted from 1.
 
@@ -208,7 +208,7 @@ def load_probes(folders: Folders, *, where: Where | None = None) -> pd.DataFrame
 def _metric_columns(run: Item[Metrics]) -> dict[str, Any]:
     metrics = run.value
     facts = {"diverged": run.diverged, "folder": str(run.folder)}
-    row = added_last(metrics.overall | metrics.counts | facts | metrics.floor)
+    row = metrics.overall | metrics.counts | facts | metrics.floor
     return {key: [value] for key, value in row.items()}
 
 

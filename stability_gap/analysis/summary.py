@@ -28,7 +28,6 @@ from stability_gap.metrics.definitions import (
     METRICS,
     SPARSE_BIAS,
     Metrics,
-    added_last,
     decimals,
     heading,
 )
@@ -109,7 +108,7 @@ class Summary:
             numbers |= {f"{m}_floor": noise_floor(group, m) for m in FLOORED if m in metrics}
             rows.append(
                 {column: group.setting(key) for key, column in columns.items()}
-                | added_last(numbers)
+                | numbers
                 | {"collapsed": group.collapsed, "copies": group.copies, OUTDATED: group.outdated}
                 | {key: group.conditions[key] for key in conditions}
                 | score_columns(group.score, self.scores)
@@ -119,7 +118,7 @@ class Summary:
 
 def summarise_runs(
     roots: Iterable[Path],
-    variant: str = "thesis",
+    variant: str = "equations",
     where: Where | None = None,
     best: str | None = None,
     include_diverged: bool = False,

@@ -19,7 +19,7 @@ def runs_parser(
     parser = command_parser(command, description, examples)
     add = parser.add_argument
     add("folders", nargs="+", type=Path, metavar="DIR", help="searched for runs at any depth")
-    add("--variant", choices=VARIANTS, default="thesis", help="which definition of the metrics")
+    add("--variant", choices=VARIANTS, default="equations", help="which definition of the metrics")
     add("--where", action="append", default=[], metavar="KEY=A,B", help="keep only these runs")
     add("--task", metavar="A,B", help="measure only these tasks, counted from 1")
     add("--metrics", metavar="A,B", help=f"'all', or some of {', '.join(METRICS)}")

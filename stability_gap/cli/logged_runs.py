@@ -15,7 +15,6 @@ from stability_gap.logs.assemble import LoggedRun, read_runs
 from stability_gap.logs.keeping import keep
 from stability_gap.logs.series import Choices
 from stability_gap.metrics.arrays import checked_sampling, window_records
-from stability_gap.metrics.definitions import added_last
 from stability_gap.metrics.noise import Sampling, measure_curves
 from stability_gap.metrics.scores import ACCURACY, SCORES, Score
 from stability_gap.reporting import tables
@@ -141,7 +140,7 @@ def _print_records(
         record |= {"variant": variant, "switches": switches}
         if form == "json":
             record["by_window"] = window_records(metrics)
-        record = added_last(record) | asdict(run.reading)
+        record = record | asdict(run.reading)
         records.append(record if run.curves.score == ACCURACY else _with_score(record, run))
     if form == "json":
         print(json.dumps(without_nan(records if len(records) > 1 else records[0]), indent=1))

@@ -69,7 +69,7 @@ def gap_metrics(
     switches: Sequence[int],
     *,
     steps: ArrayLike | None = None,
-    variant: str = "thesis",
+    variant: str = "equations",
     unit: str | None = None,
     score: str | Score = "accuracy",
 ) -> dict[str, float]:
@@ -81,7 +81,7 @@ def gap_metrics(
         switches: The steps at which the second and each later task start. Tasks may differ in
             length. A switch at 0 puts the task before it in the past, as for a pretrained model.
         steps: The step of each row. By default 0, 1, 2, ...
-        variant: "thesis" or "equations", which docs/metrics.md defines.
+        variant: "equations" or "thesis", which docs/metrics.md defines.
         unit: "percent" vouches for the values. By default, curves that look like a loss or like
             fractions raise `InputError`.
         score: "accuracy", "loss", "perplexity" or a `Score`.
@@ -106,7 +106,7 @@ def window_metrics(
     switches: Sequence[int],
     *,
     steps: ArrayLike | None = None,
-    variant: str = "thesis",
+    variant: str = "equations",
     unit: str | None = None,
     score: str | Score = "accuracy",
 ) -> list[dict[str, Any]]:
@@ -116,7 +116,7 @@ def window_metrics(
         accuracy: The curves, of shape [evaluations, tasks], as for `gap_metrics`.
         switches: The steps at which the second and each later task start.
         steps: The step of each row. By default 0, 1, 2, ...
-        variant: "thesis" or "equations".
+        variant: "equations" or "thesis".
         unit: "percent" vouches for values that look like a loss or like fractions.
         score: "accuracy", "loss", "perplexity" or a `Score`.
 
@@ -160,7 +160,7 @@ def noise_floor(
     samples: int,
     test_size: int | None = None,
     steps: ArrayLike | None = None,
-    variant: str = "thesis",
+    variant: str = "equations",
     unit: str | None = None,
     score: str | Score = "accuracy",
 ) -> dict[str, float]:
@@ -172,7 +172,7 @@ def noise_floor(
         samples: How many images each evaluation draws afresh.
         test_size: How many images they are drawn from. None draws with replacement.
         steps: The step of each row. By default 0, 1, 2, ...
-        variant: "thesis" or "equations".
+        variant: "equations" or "thesis".
         unit: "percent" vouches for values that look like a loss or like fractions.
         score: Only an accuracy has a floor that follows from its curves. Others are refused.
 

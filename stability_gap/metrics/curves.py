@@ -17,15 +17,21 @@ class Curves:
 
     `switches` are the steps at which the second and each later task start. The run ends at
     `steps[-1]`. A switch at step 0 says that the task before it lies in the past, as a pretrained
-    model's does.
+    model's does. `names` are what the user calls the tasks, with None for a task without a name.
     """
 
     steps: Steps
     values: Values
     switches: tuple[int, ...]
     score: Score = ACCURACY
+    names: tuple[str | None, ...] = ()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "names", tuple(self.names) or (None,) * self.tasks)
+        if len(self.names) != self.tasks:
+            raise ValueError(f"expected {self.tasks} names of tasks, not {len(self.names)}")
+        if not all(name is None or isinstance(name, str) for name in self.names):
+            raise ValueError("the name of a task is not text")
         if not len(self.steps) or self.values.shape != (len(self.steps), self.tasks):
             raise ValueError(f"expected one row per step and {self.tasks} tasks")
         if self.steps[0] < 0 or (np.diff(self.steps) <= 0).any():
@@ -63,6 +69,10 @@ class Curves:
         sizes = np.abs(self.values)
         sizes = sizes[sizes > 0]
         return float(np.median(sizes)) if len(sizes) else 1.0
+
+    def label(self, index: int) -> str:
+        """Return what outputs call a task: its name, or else its number, as in "Task 1"."""
+        return self.names[index] or f"Task {index + 1}"
 
     def task(self, index: int) -> tuple[Steps, Values]:
         """Return the steps at which a task was evaluated, from its start on, and its values."""

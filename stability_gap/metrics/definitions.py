@@ -4,7 +4,6 @@ import difflib
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -18,9 +17,9 @@ VARIANTS = tuple(FIRST_TIME)
 GAP_METRICS = ("TBP", "GD", "DS", "RS")
 THESIS_METRICS = ("ACC", "FORG", "min-ACC", *GAP_METRICS)
 SWING_METRICS = ("WF-10", "WF-100", "WP-10", "WP-100")
-ADDED_METRICS = ("depth", "rel-depth", "area", "anytime-ACC")  # Beyond the thesis and De Lange.
-METRICS = (*THESIS_METRICS, "WC-ACC", *SWING_METRICS, *ADDED_METRICS)
-MAIN_METRICS = (*THESIS_METRICS, *ADDED_METRICS)  # What tables show by default.
+# What tables show by default. The first is the headline.
+MAIN_METRICS = ("depth", "rel-depth", "area", *THESIS_METRICS, "anytime-ACC")
+METRICS = (*MAIN_METRICS, "WC-ACC", *SWING_METRICS)
 # These are values of the score itself, with what people call them where that is no accuracy.
 # All others are changes, which have one direction whatever the score.
 LEVELS = {"ACC": "final", "min-ACC": "worst", "WC-ACC": "worst-case", "anytime-ACC": "anytime"}
@@ -34,7 +33,6 @@ SPARSE_BIAS = (
     "depth, GD and the worst value can miss the bottom of a gap, TBP sees a recovery late, RS and "
     "area are interpolated, and WF and WP span more steps"
 )
-_SUFFIXES = ("", "_se", "_low", "_high", "_floor")  # Of the keys that belong to a metric.
 # GD misses a plunge if it is short of `depth` by so many points (of other scores, so many
 # percent of a typical value), and by this share of `depth`.
 _MISSED_POINTS, _MISSED_SHARE = 2, 1 / 3
@@ -58,7 +56,7 @@ class Metrics:
     @property
     def record(self) -> dict[str, float]:
         """The metrics, the counts and the floors, in the order that programs get them in."""
-        return added_last(self.overall | self.counts | self.floor)
+        return self.overall | self.counts | self.floor
 
     @property
     def missed_plunges(self) -> dict[tuple[int, int], Gap]:
@@ -104,14 +102,8 @@ def check_variant(variant: str) -> None:
         raise InputError(f"There is no metric variant '{variant}'. {suggest(variant, VARIANTS)}")
 
 
-def added_last(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Move the keys of `ADDED_METRICS` to the end, so that all others keep their places."""
-    added = {name + suffix for name in ADDED_METRICS for suffix in _SUFFIXES}
-    return dict(sorted(record.items(), key=lambda item: item[0] in added))
-
-
 def compute_metrics(
-    curves: Curves, variant: str = "thesis", tasks: Collection[int] | None = None
+    curves: Curves, variant: str = "equations", tasks: Collection[int] | None = None
 ) -> Metrics:
     """Compute every metric of one run, averaged over all tasks or over `tasks`, counted from 1.
 
@@ -164,6 +156,7 @@ def compute_metrics(
     overall["anytime-ACC"] = _anytime_accuracy(chosen, bounds, variant)
     overall |= {name: curves.score.sign * overall[name] for name in LEVELS}
     resolution = max(int(np.diff(steps).max(initial=1)) for steps, _ in chosen.values())
+    overall = {name: overall[name] for name in METRICS}
     return Metrics(overall, windows, resolution, score=curves.score, magnitude=magnitude)
 
 

@@ -40,7 +40,7 @@ class Verdict:
     spacing: int | None = None  # The most steps between evaluations soon after the switch.
 
 
-def judge(curves: Curves, variant: str = "thesis", diverged_at: int | None = None) -> list[Verdict]:
+def judge(curves: Curves, variant: str = "equations", diverged_at: int | None = None) -> list[Verdict]:
     """Return a verdict for each window, in the order of `Metrics.windows`."""
     verdicts = []
     for (old, new), gap in compute_metrics(curves, variant).windows.items():

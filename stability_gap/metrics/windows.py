@@ -17,7 +17,7 @@ from stability_gap.metrics.sums import has_stopped, last_tenth, mean_over_steps,
 TIE = 1e-9  # Accuracies often tie exactly; their means then differ only by rounding.
 SPAN = 5  # Steps under the smoothing, and in the baseline.
 # The thesis's script evaluates before each update, so its phases start and end one step earlier.
-FIRST_TIME = {"thesis": 0, "equations": 1}
+FIRST_TIME = {"equations": 1, "thesis": 0}
 
 
 @dataclass(frozen=True)

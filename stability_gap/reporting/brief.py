@@ -22,7 +22,7 @@ def summarise_briefly(
     curves: Curves, sampling: Sequence[Sampling] | None = None, diverged_at: int | None = None
 ) -> str:
     """Return the verdict, the main metrics in the thesis's variant, and what could mislead."""
-    metrics = measure_curves(curves, sampling, "thesis")
+    metrics = measure_curves(curves, sampling, "equations")
     if diverged_at is None:
         verdict = _verdict(curves)
     else:

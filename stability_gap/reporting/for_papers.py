@@ -69,7 +69,7 @@ def plot_switch(
     new_task: int | None = None,
     steps: int | None = None,
     relative: bool = True,
-    variant: str = "thesis",
+    variant: str = "equations",
     where: Where | None = None,
     names: Names | None = None,
     best: str | None = None,
@@ -87,7 +87,7 @@ def plot_switch(
             at least 20.
         relative: Whether to draw each run's change from its baseline, the level before the switch
             that `depth` is measured from. If not, the score itself is drawn.
-        variant: "thesis" or "equations", which docs/metrics.md defines. It sets the baseline.
+        variant: "equations" or "thesis", which docs/metrics.md defines. It sets the baseline.
         where: Keeps only the runs with these settings, as in `load_summary`.
         names: Names for the legend, as in `plot_bands`.
         best: A metric. Only the setting of each optimizer that does best on it is kept.
@@ -115,7 +115,7 @@ def plot_tradeoff(
     metric: str = "depth",
     against: str = "ACC",
     task: TaskChoice = None,
-    variant: str = "thesis",
+    variant: str = "equations",
     where: Where | None = None,
     names: Names | None = None,
     best: str | None = None,
@@ -130,7 +130,7 @@ def plot_tradeoff(
         metric: The metric of the vertical axis.
         against: The metric of the horizontal axis.
         task: Measure only this task or these, counted from 1.
-        variant: "thesis" or "equations".
+        variant: "equations" or "thesis".
         where: Keeps only the runs with these settings, as in `load_summary`.
         names: Names for the legend, as in `plot_bands`.
         best: A metric. Only the setting of each optimizer that does best on it is kept.
@@ -157,7 +157,7 @@ def plot_heatmap(
     x: str | Sequence[str] = (),
     y: str | Sequence[str] = (),
     task: TaskChoice = None,
-    variant: str = "thesis",
+    variant: str = "equations",
     where: Where | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -172,7 +172,7 @@ def plot_heatmap(
         x: The setting of the columns, such as "optimizer.lr", or a list of settings.
         y: The same for the rows. An axis that is left open is chosen to give the fullest grid.
         task: Measure only this task or these, counted from 1.
-        variant: "thesis" or "equations".
+        variant: "equations" or "thesis".
         where: Keeps only the runs with these settings, as in `load_summary`.
         ax: The Matplotlib axes to draw on. By default, those of a new figure one column wide.
 
@@ -198,7 +198,7 @@ def format_table(
     columns: Sequence[str] | Mapping[str, str] | None = None,
     names: Names | None = None,
     task: TaskChoice = None,
-    variant: str = "thesis",
+    variant: str = "equations",
     where: Where | None = None,
     best: str | None = None,
 ) -> str:
@@ -216,7 +216,7 @@ def format_table(
             names and the results that `stability-gap aggregate` shows.
         names: Names for the rows, as in `plot_bands`. They set the order too.
         task: Measure only this task or these, counted from 1.
-        variant: "thesis" or "equations".
+        variant: "equations" or "thesis".
         where: Keeps only the runs with these settings, as in `load_summary`.
         best: A metric. Only the setting of each optimizer that does best on it is kept.
 
@@ -250,7 +250,7 @@ def _select(
     where: Where | None,
     names: Names | None = None,
     best: str | None = None,
-    variant: str = "thesis",
+    variant: str = "equations",
     task: TaskChoice = None,
 ) -> Selection:
     tasks = checked_tasks(task)

@@ -32,7 +32,7 @@ def verdicts(
     steps: ArrayLike | None = None,
     score: str | Score = "accuracy",
     unit: str | None = None,
-    variant: str = "thesis",
+    variant: str = "equations",
 ) -> list[dict[str, Any]]:
     """Say whether each old task has a gap beyond jitter during each later one, and how it ends.
 
@@ -42,7 +42,7 @@ def verdicts(
         steps: The step of each row. By default 0, 1, 2, ...
         score: "accuracy", "loss", "perplexity" or a `Score`.
         unit: "percent" vouches for accuracies that look like a loss or like fractions.
-        variant: "thesis" or "equations".
+        variant: "equations" or "thesis".
 
     Returns:
         A dict per window: `task`, `during`, `switch`, `kind`, `depth`, `threshold`,
@@ -59,7 +59,7 @@ def verdicts(
 
 
 def verdict_records(
-    curves: Curves, variant: str = "thesis", diverged_at: int | None = None
+    curves: Curves, variant: str = "equations", diverged_at: int | None = None
 ) -> list[dict[str, Any]]:
     """Return a dict per window, with its facts and its `text`."""
     return [

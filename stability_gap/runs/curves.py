@@ -25,7 +25,12 @@ def to_csv(curves: Curves) -> str:
     return "\n".join([_header(curves.tasks), *rows, ""])
 
 
-def from_csv(text: str, switches: tuple[int, ...], score: Score = ACCURACY) -> Curves:
+def from_csv(
+    text: str,
+    switches: tuple[int, ...],
+    score: Score = ACCURACY,
+    names: tuple[str | None, ...] = (),
+) -> Curves:
     """Read curves, or raise ValueError unless `text` is a whole file of `to_csv`."""
     header, _, body = text.partition("\n")
     if header != _header(len(switches) + 1):
@@ -37,4 +42,4 @@ def from_csv(text: str, switches: tuple[int, ...], score: Score = ACCURACY) -> C
     steps = table[:, 0]
     if not (np.abs(steps) < 2**53).all() or (steps != steps.round()).any():
         raise ValueError("a step is not a whole number")
-    return Curves(steps.astype(np.int64), table[:, 1:], switches, score)
+    return Curves(steps.astype(np.int64), table[:, 1:], switches, score, names)

@@ -15,6 +15,7 @@ class Record(TypedDict, total=False):
     stacked: int
     resumed_at: int | None
     weights_sha256: str
+    code_sha256: str
     data_sha256: str
     init_weights_sha256: str
     revision: int

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from stability_gap.config.secrets import without_secrets
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
-from stability_gap.metrics.scores import ACCURACY, score_of
+from stability_gap.metrics.scores import score_of
 from stability_gap.runs import readings
 from stability_gap.runs.curves import from_csv
+from stability_gap.runs.migrations import migrated
 
-FORMAT_VERSION = 2  # The newest that this release reads.
+FORMAT_VERSION = 3
 RECORD, CURVES, UNFINISHED, LOCK = "run.json", "curves.csv", "unfinished.json", ".lock"
 PROBES, CHECKPOINT, WEIGHTS = "probes.csv", "checkpoint.pt", "weights.pt"
 PLOT, SUMMARY = "curves.png", "summary.txt"  # For people. Nothing reads them.
@@ -47,14 +49,6 @@ class Run:
         return self.record["diverged_at"] is not None
 
 
-def format_version(config: Mapping[str, Any], switches: Sequence[int] = ()) -> int:
-    """Return the oldest format that holds a run.
-
-    Earlier releases thus open all that they can, and refuse a loss instead of misreading it.
-    """
-    return 1 if score_of(config) == ACCURACY and 0 not in switches else 2
-
-
 def without_nan(value: Any) -> Any:
     """Replace undefined numbers by None, since JSON has no NaN."""
     if isinstance(value, Mapping):
@@ -77,13 +71,16 @@ def _read_record(folder: Path) -> dict[str, Any]:
             raise ValueError(f"'{key}' is missing or of the wrong type")
     if any(type(step) is not int for step in record["switches"]):
         raise ValueError("a switch is not a whole number")
+    record = migrated(record)
+    if not isinstance(record.get("task_names"), list):
+        raise ValueError("'task_names' is missing or of the wrong type")
     return record
 
 
 def _why_unfinished(folder: Path) -> str:
     with suppress(OSError, ValueError, KeyError, TypeError):
         if error := json.loads((folder / UNFINISHED).read_text(encoding="utf-8"))["error"]:
-            return f"it failed: {error}"
+            return f"it failed: {without_secrets(error)}"
     return f"it has no {RECORD}; it is still running, or was stopped"
 
 
@@ -95,7 +92,7 @@ def read_run(folder: Path) -> Run:
         score = score_of(record["config"])
         name = CURVES
         text = (folder / CURVES).read_text(encoding="utf-8-sig")
-        curves = from_csv(text, tuple(record["switches"]), score)
+        curves = from_csv(text, tuple(record["switches"]), score, tuple(record["task_names"]))
         if curves.steps[-1] != record["steps"]:
             raise ValueError(f"it ends at step {curves.steps[-1]}, not {record['steps']}")
         if (found := np.isfinite(curves.values).sum()) != record["evaluations"]:

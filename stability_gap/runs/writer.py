@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from filelock import FileLock, Timeout
 
+from stability_gap.config.secrets import without_secrets
 from stability_gap.errors import InputError, describe
 from stability_gap.metrics.arrays import window_records
 from stability_gap.metrics.curves import Curves
@@ -99,6 +100,7 @@ class RunWriter:
         files: dict[str, str | bytes] = {store.CURVES: to_csv(curves)}
         content: dict[str, Any] = {
             "switches": curves.switches,
+            "task_names": curves.names,
             "steps": int(curves.steps[-1]),
             "evaluations": int(np.isfinite(curves.values).sum()),
         }
@@ -174,6 +176,6 @@ def _metrics(curves: Curves, record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _to_json(content: Mapping[str, Any]) -> str:
-    version = store.format_version(content["config"], content.get("switches", ()))
-    versioned = {"format_version": version, **store.without_nan(content)}
+    plain = without_secrets(store.without_nan(content))
+    versioned = {"format_version": store.FORMAT_VERSION, **plain}
     return json.dumps(versioned, indent=1, allow_nan=False) + "\n"

@@ -68,7 +68,7 @@ class Selection:
 
 def select(
     roots: Iterable[Path],
-    variant: str = "thesis",
+    variant: str = "equations",
     where: Where | None = None,
     best: str | None = None,
     tasks: Tasks = None,
