@@ -20,8 +20,8 @@ from stability_gap.reporting.figures.frame import Drawing, framed
 from stability_gap.reporting.figures.heatmap import draw_heatmap
 from stability_gap.reporting.figures.selection import CannotDraw, Selection, select
 from stability_gap.reporting.figures.tradeoff import draw_tradeoff
-from stability_gap.reporting.plots import COLUMN_WIDTH, PAGE_WIDTH, save
-from stability_gap.utils.files import write_atomically
+from stability_gap.reporting.plots import COLUMN_WIDTH, PAGE_WIDTH, rendered
+from stability_gap.utils.files import write_outputs
 
 EXAMPLES = """\
 stability-gap plot outputs
@@ -145,20 +145,19 @@ def main(argv: list[str] | None = None) -> None:
         where, best = flags.filters(options.where), flags.best_metric(options)
         runs = select(options.folders, options.variant, where, best, tasks, names)
         figures, notes = _figures(options, runs)
-        table = None
+        files: dict[Path, str | bytes] = {
+            options.out / f"{name}.{form}": rendered(figure, form)
+            for name, figure in figures.items()
+            for form in options.format
+        }
         if "table" in (options.kind or KINDS):
             shown = columns or short_columns(runs.summary, metrics)
             table, table_notes = render_chosen(runs.summary, "latex", shown, names)
+            files[options.out / "table.tex"] = table
             notes += table_notes
-
-        options.out.mkdir(parents=True, exist_ok=True)
-        for name, figure in figures.items():
-            for path in (options.out / f"{name}.{form}" for form in options.format):
-                save(figure, path)
-                print(path)
-        if table:
-            write_atomically(options.out / "table.tex", table)
-            print(options.out / "table.tex")
+        write_outputs(files)
+        for path in files:
+            print(path)
         warn(dict.fromkeys(runs.summary.problems + notes))
 
 

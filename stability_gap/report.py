@@ -6,7 +6,7 @@ from stability_gap.cli.flags import filters, metric_names, runs_parser, task_num
 from stability_gap.cli.terminal import command_line, warn
 from stability_gap.errors import InputError
 from stability_gap.reporting.page.build import build_page
-from stability_gap.utils.files import write_atomically
+from stability_gap.utils.files import check_outputs, write_outputs
 
 EXAMPLES = """\
 stability-gap report outputs
@@ -23,6 +23,7 @@ def main(argv: list[str] | None = None) -> None:
     with command_line():
         if options.out.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"--out must name an .html file, unlike {options.out}.")
+        check_outputs([options.out])
         page, problems = build_page(
             options.folders,
             options.title,
@@ -32,8 +33,7 @@ def main(argv: list[str] | None = None) -> None:
             filters(options.baseline),
             task_numbers(options.task),
         )
-        options.out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(options.out, page.encode(errors="backslashreplace"))
+        write_outputs({options.out: page.encode(errors="backslashreplace")})
         print(f"The report is in {options.out}")
         warn(problems)
 

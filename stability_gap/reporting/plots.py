@@ -16,7 +16,7 @@ from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.scores import ACCURACY
 from stability_gap.reporting.panels import ALONG, ProbePanel, probe_panels
 from stability_gap.runs.readings import Readings
-from stability_gap.utils.files import write_atomically
+from stability_gap.utils.files import write_outputs
 
 # Tasks take Paul Tol's muted colours, so that none looks like an optimizer.
 TASK_COLOURS = ("#332288", "#44AA99", "#999933", "#882255", "#88CCEE", "#CC6677", "#117733")
@@ -109,10 +109,15 @@ def _draw_probe(axes: Axes, panel: ProbePanel, switches: Sequence[int]) -> None:
         axes.legend(fontsize=FONT - 2, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
 
-def save(figure: Figure, path: Path) -> None:
-    """Save a figure. PDFs get TrueType fonts, for publishers. No file holds the date of saving."""
-    content, kind = io.BytesIO(), path.suffix[1:].lower()
+def rendered(figure: Figure, kind: str) -> bytes:
+    """Return a figure as "pdf", "svg" or "png". None holds a date, and PDFs have TrueType fonts."""
+    content = io.BytesIO()
     undated: dict[str, dict[str, Any]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
     with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "stability-gap"}):
         figure.savefig(content, format=kind, dpi=200, metadata=undated.get(kind))
-    write_atomically(path, content.getvalue())
+    return content.getvalue()
+
+
+def save(figure: Figure, path: Path) -> None:
+    """Write one figure, unless that would replace a file which is not ours."""
+    write_outputs({path: rendered(figure, path.suffix[1:].lower())})
