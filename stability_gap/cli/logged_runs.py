@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,7 @@ from stability_gap.reporting import tables
 from stability_gap.reporting.brief import summarise_briefly
 from stability_gap.reporting.summary import cautions, summarise
 from stability_gap.runs.store import without_nan
-
-# These keys come first in the record of another score, since scripts may read a CSV by position.
-_FIRST_KEYS = (
-    *("run", "FORG", "TBP", "GD", "windows", "never_recovered", "variant", "switches", "depth"),
-    *("area", "layout", "columns", "step_column", "unit", "offset", "step_scale"),
-)
+from stability_gap.utils.files import check_outputs, write_outputs
 
 
 def measure_logs(options: argparse.Namespace, command: str) -> None:
@@ -41,6 +36,8 @@ def measure_logs(options: argparse.Namespace, command: str) -> None:
         runs = read_runs(options.paths, choices)
         if sampling is not None and runs[0].curves.score != ACCURACY:
             raise InputError("--samples is for accuracies, whose noise follows from their values.")
+        plots = {} if options.no_plot else _plot_paths(runs, options.plot)
+        check_outputs(plots)
         if options.format == "text":
             _print_text(runs, sampling, options.details)
         else:
@@ -50,8 +47,8 @@ def measure_logs(options: argparse.Namespace, command: str) -> None:
         warn(f"note: {note}" for note in dict.fromkeys(choices.notes))
     if options.store:
         warn(keep(runs, options.store, options.name, options.seed, sampling, command))
-    if not options.no_plot:
-        _plot(runs, options.plot)
+    if plots:
+        _plot(plots)
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -135,35 +132,42 @@ def _print_records(
         if run.diverged_at is not None:
             warn([f"{run.title}: {_divergence(run)}"])
         record: dict[str, Any] = {"run": run.title} if len(runs) > 1 else {}
-        record |= metrics.overall | metrics.counts | metrics.floor
-        switches = tuple(switch // run.reading.step_scale for switch in run.curves.switches)
-        record |= {"variant": variant, "switches": switches}
+        record |= metrics.record
+        record["variant"] = variant
+        record["switches"] = tuple(step // run.reading.step_scale for step in run.curves.switches)
+        record["task_names"] = run.curves.names
         if form == "json":
             record["by_window"] = window_records(metrics)
-        record = record | asdict(run.reading)
-        records.append(record if run.curves.score == ACCURACY else _with_score(record, run))
+        record |= asdict(run.reading)
+        record["score"] = run.curves.score.name
+        record["higher_is_better"] = run.curves.score.higher_is_better
+        record["score_unit"] = run.curves.score.unit
+        record["diverged_at"] = run.diverged_at
+        records.append(record)
     if form == "json":
         print(json.dumps(without_nan(records if len(records) > 1 else records[0]), indent=1))
     else:
         print(tables.to_csv(records), end="")
 
 
-def _with_score(record: dict[str, Any], run: LoggedRun) -> dict[str, Any]:
-    """Return the record of a score other than accuracy."""
-    score = run.curves.score
-    first = {key: record[key] for key in _FIRST_KEYS if key in record}
-    about = {"score": score.name, "higher_is_better": score.higher_is_better}
-    return first | record | about | {"score_unit": score.unit, "diverged_at": run.diverged_at}
-
-
-def _plot(runs: Sequence[LoggedRun], wanted: Path | None) -> None:
-    from stability_gap.reporting.plots import plot_run, save  # Matplotlib is slow to import.
-
+def _plot_paths(runs: Sequence[LoggedRun], wanted: Path | None) -> dict[Path, LoggedRun]:
+    """Return the runs by the file of their plot. Several runs' files are numbered."""
+    plots = {}
     for number, run in enumerate(runs, 1):
         stem = re.sub(r"[^\w.-]+", "_", run.label)[:60].strip(".-") or "log"
         path = wanted or Path(f"{stem}.gap.png")
         if len(runs) > 1:
             path = path.with_name(f"{number}_{path.name}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save(plot_run(run.curves, printable(run.label)[:90]), path)
-        warn([f"The plot is in {path}"])
+        plots[path] = run
+    return plots
+
+
+def _plot(plots: Mapping[Path, LoggedRun]) -> None:
+    from stability_gap.reporting.plots import plot_run, rendered  # Matplotlib is slow to import.
+
+    images = {}
+    for path, run in plots.items():
+        figure = plot_run(run.curves, printable(run.label)[:90])
+        images[path] = rendered(figure, path.suffix[1:].lower())
+    write_outputs(images)
+    warn(f"The plot is in {path}" for path in plots)

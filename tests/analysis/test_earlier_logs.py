@@ -23,6 +23,6 @@ def test_a_log_of_an_earlier_release_gets_a_note_until_it_is_stored_again(call, 
 def test_a_row_per_task_is_not_read_a_task_early():
     matrix = [[98, 10], [90, 96]]
     with pytest.raises(stability_gap.InputError, match="a whole task early"):
-        stability_gap.gap_metrics(matrix, [1], steps=[1, 2])
-    found = stability_gap.gap_metrics(matrix, [1], steps=[1, 2], variant="equations")
+        stability_gap.gap_metrics(matrix, [1], steps=[1, 2], variant="thesis")
+    found = stability_gap.gap_metrics(matrix, [1], steps=[1, 2])
     assert (found["ACC"], found["FORG"]) == (93, 8)

@@ -50,8 +50,8 @@ def test_uneven_evaluation_by_hand(tmp_path, measured):
     rows = "0,10,\n90,90,\n99,92,\n100,92,20\n103,80,30\n110,86,50\n150,93,70\n199,94,80\n200,95,81"
     result = measured(save(tmp_path, f"step,task_1,task_2\n{rows}\n"), "--switches", 100)
     # Baseline 92; the minimum of 80 comes after 3 steps, and 93 after 50, in the fourth row.
-    assert [result[key] for key in ("GD", "TBP", "DS", "min-ACC")] == [12, 50, -3, 80]
-    assert (result["ACC"], result["FORG"]) == (87, -2)
+    assert [result[key] for key in ("GD", "TBP", "DS", "min-ACC")] == [12, 50, -4, 80]
+    assert (result["ACC"], result["FORG"]) == (88, -3)
 
 
 def test_a_log_without_the_last_steps_of_a_phase(tmp_path, measured):
@@ -85,7 +85,6 @@ SAVED = {
     "named tasks": CLEAN.replace("task_1,task_2,task_3", "mnist,svhn,usps"),
     "totals": CLEAN + "mean,93,94,95\n",
     "written twice": CLEAN + CLEAN,
-    "before each update": WIDE[:-1].to_csv(index=False),
     "long": LONG.to_csv(index=False),
     "long, shuffled": LONG.sample(frac=1, random_state=0).to_csv(sep=";", decimal=","),
     "long, numbered": LONG.assign(task=LONG.task.str[-1].astype(int) - 1, loss=2).to_csv(),
@@ -103,6 +102,12 @@ def test_files_as_people_save_them(tmp_path, measured, form):
     name = save(tmp_path, SAVED[form])
     assert same(measured(name, *SWITCHES))
     assert measured(name)["switches"] == [40, 80]
+
+
+def test_a_log_that_evaluates_before_each_update_lacks_only_the_last_step(tmp_path, measured):
+    result = measured(save(tmp_path, WIDE[:-1].to_csv(index=False)), "--variant", "thesis")
+    expected = stability_gap.gap_metrics(ARRAY, [40, 80], variant="thesis")  # It ignores step 120.
+    assert [result[key] for key in KEYS] == pytest.approx([expected[key] for key in KEYS])
 
 
 @pytest.mark.parametrize("separator", [",", ".", " ", "'"])

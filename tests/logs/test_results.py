@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from logs.truth import EXPECTED, FLAG, SWITCHES, TRUTH, frame, save
+from logs.truth import EXPECTED, FLAG, LOSSES, SWITCHES, TRUTH, frame, save
 
 import stability_gap
 from stability_gap import measure
@@ -51,6 +51,36 @@ def test_every_result_says_how_its_log_was_read(call, measured, lagging):
     (row,) = csv.DictReader(table.splitlines())
     assert (row["step_column"], row["unit"], row["offset"]) == ("step", "fraction", "1")
     assert NAMES[2] in row["columns"]
+
+
+def test_all_scores_have_one_record_that_begins_with_depth(measured):
+    accuracy = measured(save(frame()), *FLAG)
+    losses = frame().assign(**{f"task_{task + 1}": LOSSES[:, task] for task in range(3)})
+    loss = measured(save(losses), *FLAG, "--score", "loss")
+    assert list(accuracy) == list(loss)
+    assert next(iter(loss)) == "depth"
+    assert (accuracy["variant"], accuracy["score"], loss["score"]) == (
+        "equations",
+        "accuracy",
+        "loss",
+    )
+
+
+def test_a_plot_replaces_only_our_own(call):
+    arguments = (save(frame()), *FLAG, "--store", "runs")
+    Path("log.gap.png").write_bytes(b"my own figure")
+    done = call(measure.main, *arguments)
+    assert (done.status, done.out) == (2, "") and "log.gap.png" in done.err
+    assert Path("log.gap.png").read_bytes() == b"my own figure" and not Path("runs").exists()
+    Path("log.gap.png").unlink()
+    assert [call(measure.main, *arguments).status for _ in range(2)] == [0, 0]
+
+
+def test_a_stored_command_holds_no_secret(notes):
+    token = "hf_" + "aB3" * 11
+    notes(save(frame(), f"{token}/log.csv"), *FLAG, "--store", "runs")
+    path, record = stored_record()
+    assert token not in path.read_text() and "--switches 12,24" in record["command"]
 
 
 def test_a_log_that_was_stored_one_step_early_is_replaced(notes, lagging):

@@ -36,8 +36,6 @@ def test_a_loss_by_hand(measured):
     assert [result[key] for key in ("GD", "TBP", "FORG", "depth")] == [0.5, 9, 0, 0.5]
     assert (result["ACC"], result["min-ACC"], result["by_window"][0]["base"]) == (3.5, 3.5, 3)
     assert (result["unit"], result["score_unit"], result["diverged_at"]) == ("loss", "nats", None)
-    released = "FORG TBP GD windows never_recovered variant switches depth area layout columns"
-    assert " ".join(result).startswith(f"{released} step_column unit offset step_scale")
 
 
 @pytest.mark.parametrize(
