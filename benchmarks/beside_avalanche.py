@@ -16,8 +16,8 @@ def main() -> None:
 
     train("scenario.steps_per_task=1")  # Compiles the kernels, if no run has yet.
     theirs, their_bare = script("in_avalanche.py", f"--optimizer={name}", f"--steps={steps}")
-    given = f"optimizer={name}", f"scenario.steps_per_task={steps}", "eval.resample=false"
-    ours, record = train(*given)
+    given = f"optimizer={name}", f"scenario.steps_per_task={steps}"
+    ours, record = train(*given, "eval.samples=2048", "eval.resample=false")
     seconds = {
         "whole command": (theirs.seconds, ours.seconds),
         "without start-up": (their_bare, record["wall_time_s"]),

@@ -10,9 +10,13 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+# The thesis's evaluation, which the yardsticks do too.
+THESIS_EVAL = "eval.samples=2048", "eval.resample=true"
+
 
 class Cost(NamedTuple):
     seconds: float
+    cpu_seconds: float
     gigabytes: float
     output: str
 
@@ -29,7 +33,8 @@ def measure(*arguments: str) -> Cost:
             sys.exit("error: that command failed.")
         output.seek(0)
         unit = 1 if sys.platform == "darwin" else 1024
-        return Cost(seconds, usage.ru_maxrss * unit / 1e9, output.read())
+        cpu_seconds = usage.ru_utime + usage.ru_stime
+        return Cost(seconds, cpu_seconds, usage.ru_maxrss * unit / 1e9, output.read())
 
 
 def output_dir(folder: str) -> str:

@@ -1,7 +1,8 @@
-"""Set the noise floor beside what a trained, frozen network shows under the default protocol."""
+"""Set the noise floor beside what a trained, frozen network shows under the thesis's protocol."""
 
 import numpy as np
 import torch
+from commands import THESIS_EVAL
 
 from stability_gap.analysis.pooling import mean_and_se
 from stability_gap.config.composer import compose
@@ -16,7 +17,7 @@ SEEDS, TASKS, STEPS, SIZE = 60, 4, 500, 10_000
 
 
 def main() -> None:
-    overrides = ["optimizer=rmsprop", f"eval.every={STEPS}"]
+    overrides = ["optimizer=rmsprop", f"eval.every={STEPS}", *THESIS_EVAL]
     experiment = Job(compose(overrides)).prepare()
     train(experiment)
     with torch.no_grad():

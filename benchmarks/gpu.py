@@ -5,6 +5,7 @@ import time
 
 import torch
 import yardstick
+from commands import THESIS_EVAL
 
 from stability_gap.cli.terminal import command_line
 from stability_gap.config.composer import compose
@@ -21,7 +22,7 @@ def main() -> None:
     options = parser.parse_args()
 
     def stacked(steps: int) -> float:
-        given = [f"device={options.device}", f"optimizer={options.optimizer}"]
+        given = [f"device={options.device}", f"optimizer={options.optimizer}", *THESIS_EVAL]
         config = compose([*given, f"scenario.steps_per_task={steps}"])
         runs = [Job(config | {"seed": seed}).prepare() for seed in range(options.seeds)]
         start = time.perf_counter()

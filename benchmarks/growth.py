@@ -2,7 +2,7 @@
 
 import sys
 
-from commands import train
+from commands import THESIS_EVAL, train
 
 from stability_gap.reporting.tables import align
 
@@ -13,7 +13,7 @@ def main() -> None:
     train("scenario.steps_per_task=1")  # Compiles the kernels, if no run has yet.
     for tasks, steps in ((4, base), (4, 10 * base), (40, base)):
         size = f"scenario.tasks={tasks}", f"scenario.steps_per_task={steps}"
-        cost, record = train("optimizer=rmsprop", "scenario=rotated", *size)
+        cost, record = train("optimizer=rmsprop", "scenario=rotated", *THESIS_EVAL, *size)
         # Both the batch and the evaluation of a step grow with the tasks seen.
         work, seconds = steps * tasks * (tasks + 1) / 2, record["wall_time_s"]
         first = first or (work, seconds)

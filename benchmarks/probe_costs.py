@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from commands import THESIS_EVAL
+
 from stability_gap.config.composer import compose
 from stability_gap.reporting.tables import align
 from stability_gap.training.run import Job
@@ -12,8 +14,8 @@ from stability_gap.training.single_run import train
 
 
 def main() -> None:
-    overrides = ["probe=all", "threads=1", "scenario.steps_per_task=100", *sys.argv[1:]]
-    run = Job(compose(overrides)).prepare()
+    overrides = ["probe=all", "threads=1", "scenario.steps_per_task=100", *THESIS_EVAL]
+    run = Job(compose([*overrides, *sys.argv[1:]])).prepare()
     spent = dict.fromkeys(run.probes, 0.0)
 
     def timed(name: str, measure: Callable[[Any], Iterator[Any]]) -> Callable[[Any], list[Any]]:

@@ -17,7 +17,7 @@ from stability_gap.reporting.tables import align
 from stability_gap.utils.machine import cores, cpu_name
 
 VNNI, AVX2, AVX512 = COLUMNS = "AVX-512 with VNNI", "AVX2 only", "AVX-512 without VNNI"
-MOST_GIGABYTES, MOST_SECONDS = 1.5, 20  # Of a default run; until a sweep's first run.
+MOST_GIGABYTES, MOST_SECONDS = 1.5, 20  # Of one run; until a sweep's first run.
 
 
 class Row(NamedTuple):
@@ -28,7 +28,7 @@ class Row(NamedTuple):
 
 ROWS = {  # By their methods of `Round`.
     "yardstick": Row("yardstick"),
-    "default": Row("default run", "yardstick", (5.5, 4.5, 3.5)),
+    "default": Row("one run", "yardstick", (5.5, 4.5, 3.5)),
     "sweep": Row("sweep, per run", "yardstick", (7, 5, 4)),
     "normalise": Row("normalise=true", "yardstick", (4, 3.5, 2.5)),
     "fashion": Row("data=fashion_mnist", "yardstick", (3, 2.5, 2)),
@@ -39,10 +39,11 @@ ROWS = {  # By their methods of `Round`.
     "start": Row("first run of 2,000"),
 }
 NOTES = f"""\
-Runs are whole commands. A round has one yardstick, on raw MNIST, for all rows that name it: its
-dense arithmetic does not depend on the pixels' values.
+Runs are whole commands, and evaluate as the yardstick does: on 2,048 images drawn afresh.
+A round has one yardstick, on raw MNIST, for all rows that name it: its dense arithmetic does not
+depend on the pixels' values.
 Evaluation is of 4 × 2,048 images on one core, at the weights of a short run with batches of 32.
-A default run may take {MOST_GIGABYTES} GB, and a sweep {MOST_SECONDS} s until its first run."""
+One run may take {MOST_GIGABYTES} GB, and a sweep {MOST_SECONDS} s until its first run."""
 
 
 def cpu_column() -> str | None:
@@ -122,7 +123,7 @@ def main() -> None:
         )
     bare = {name: _median([t[name].bare_seconds for t in rounds]) for name in options.rows}
     for name in sorted(bare.keys() & {"yardstick", "default"}):
-        print(f"Without start-up, the {ROWS[name].label} takes {bare[name]} s.", flush=True)
+        print(f"Without start-up, {ROWS[name].label}: {bare[name]} s.", flush=True)
     if options.limits:
         limits, _ = script("limits.py", options.optimizer, str(options.steps), bare["default"])
         print(limits.output, end="")

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from commands import Cost, measure, output_dir, script, seconds_to_first_run, train
+from commands import THESIS_EVAL, Cost, measure, output_dir, script, seconds_to_first_run, train
 
 from stability_gap.utils.machine import cores
 
@@ -81,14 +81,14 @@ class Round:
 
     def _train(self, baseline: float, steps: int, *overrides: str) -> Timing:
         common = f"optimizer={self.optimizer}", f"scenario.steps_per_task={steps}"
-        cost, record = train(*common, *overrides)
+        cost, record = train(*common, *THESIS_EVAL, *overrides)
         bare, fallback = record["wall_time_s"], record["fallback"]
         return Timing(cost.seconds, baseline, cost.gigabytes, bare, fallback)
 
     def _evaluate(self, model: str) -> Timing:
         weights = _trained_weights(model, max(1, self.steps // 5), self.scratch)
         given = f"model={model}", f"init_weights='{weights.as_posix()}'", "threads=1"
-        cost, ours = script("conv_speed.py", *given)
+        cost, ours = script("conv_speed.py", *given, *THESIS_EVAL)
         return Timing(ours, float(cost.output.split()[-2]))
 
 

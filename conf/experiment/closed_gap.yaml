@@ -12,5 +12,6 @@ mitigation:
     steps: 250
 eval:
   samples: all
+  resample: true # No effect on the whole set, but part of the stored runs' names.
 grid:
   - seed=range(5,10)

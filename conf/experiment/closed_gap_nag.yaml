@@ -14,5 +14,6 @@ mitigation:
     fade: 200
 eval:
   samples: all
+  resample: true # No effect on the whole set, but part of the stored runs' names.
 grid:
   - seed=range(5)

@@ -5,6 +5,7 @@ seed: 100
 eval:
   split: validation
   samples: all
+  resample: true # No effect on the whole set, but part of the stored runs' names.
 grid:
   # The first round.
   - eval.schedule=near_switch optimizer=nag mitigation=[curriculum] mitigation.curriculum.steps=100

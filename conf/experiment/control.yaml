@@ -3,5 +3,6 @@
 output_dir: multirun_outputs/control
 eval:
   samples: all
+  resample: true # No effect on the whole set, but part of the stored runs' names.
 grid:
   - scenario.control=true optimizer=sgd,nag,adagrad,rmsprop,adam seed=range(5)

@@ -3,6 +3,8 @@
 output_dir: multirun_outputs/grid
 eval:
   every: ${scenario.steps_per_task}
+  samples: 2048
+  resample: true
 grid:
   - optimizer=sgd optimizer.lr=0.001,0.01,0.1 optimizer.momentum=0,0.3,0.5,0.7,0.9 seed=range(5)
   - optimizer=nag optimizer.lr=0.001,0.01,0.1 optimizer.momentum=0.3,0.5,0.7,0.9 seed=range(5)

@@ -5,6 +5,7 @@ scenario:
   angles: [0, 50]
   steps_per_task: [500, 250]
 eval:
+  samples: 2048
   resample: false
 branch:
   task: 2

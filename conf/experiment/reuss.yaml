@@ -15,6 +15,7 @@ scenario:
   growing: false
 eval:
   samples: all
+  resample: true # No effect on the whole set, but part of the stored runs' names.
 grid:
   - seed=range(5)
   - mitigation=[curriculum] mitigation.curriculum.steps=50 seed=range(5)

@@ -15,8 +15,9 @@ scenario:
   steps_per_task: 400
   growing: false
 eval:
-  samples: all
   schedule: near_switch
+  samples: all
+  resample: true # No effect on the whole set, but part of the stored runs' names.
 grid:
   - optimizer.momentum=0,0.9 seed=range(3)
   - optimizer=adam optimizer.betas=[0.9,0.999] seed=range(3)

@@ -6,6 +6,7 @@ seed: 100
 eval:
   split: validation
   every: 2
+  samples: 2048
   resample: false
 grid:
   - optimizer=sgd,rmsprop,adam,schedulefree

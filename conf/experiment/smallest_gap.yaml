@@ -3,5 +3,6 @@
 output_dir: multirun_outputs/smallest_gap
 eval:
   samples: all
+  resample: true # No effect on the whole set, but part of the stored runs' names.
 grid:
   - optimizer=rmsprop eval.average=0.98 seed=range(5)

@@ -4,5 +4,6 @@
 output_dir: multirun_outputs/whole_test_set
 eval:
   samples: all
+  resample: true # No effect on the whole set, but part of the stored runs' names.
 grid:
   - optimizer=sgd,nag,adagrad,rmsprop,adam seed=range(5)

@@ -14,6 +14,8 @@ scenario:
   batch_size: 512
 eval:
   schedule: near_switch
+  samples: 2048
+  resample: true
 grid:
   - seed=0
   - mitigation=[neuronal_decay] mitigation.neuronal_decay.strength=1e-5 seed=0

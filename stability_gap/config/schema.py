@@ -1,7 +1,7 @@
 """Every key of a run, each with its default, its check and its part in the run's identity.
 
 A new key is one line here, and a row in docs/configuration.md. Its default must be what older
-runs behaved as.
+runs behaved as. Only a key that is `ALWAYS` in the identity can get another default later.
 """
 
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ class EvalConfig:
     every: int = setting(1, integer(1), ALWAYS)
     schedule: str = setting("regular", one_of(*EVAL_SCHEDULES))
     samples: int | None = setting(2048, values.sample_count, ALWAYS)  # None is the whole set.
-    resample: bool = setting(True, check_bool, ALWAYS)
+    resample: bool = setting(False, check_bool, ALWAYS)
     split: str = setting("test", one_of("test", "validation"))
     engine: str = setting("auto", one_of("auto", "reference"), NEVER)
     average: float | None = setting(None, optional(above(0, below=1)))
