@@ -1,7 +1,10 @@
-"""How often a verdict finds a fall beyond jitter: in simulated curves, and in the stored runs."""
+"""How often a run's verdict finds a fall: in simulated curves, and in the stored runs."""
 
+import argparse
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,87 +13,122 @@ from scipy.signal import lfilter
 
 from stability_gap.evaluation.steps import StepRule
 from stability_gap.metrics.curves import Curves, Steps, Values
-from stability_gap.metrics.scores import LOSS
-from stability_gap.metrics.verdicts import FALLS, judge
+from stability_gap.metrics.verdicts import FALLS, conclude, judge
 from stability_gap.reporting.tables import align
 from stability_gap.runs import store
 
-TRIALS = 500
 STORED = Path(__file__).parents[1] / "multirun_outputs"
-DENSE, NEAR_SWITCH = StepRule("regular", 1), StepRule("near_switch", 1)
-SCHEDULES = {"dense": DENSE, "every 5": StepRule("regular", 5), "near_switch": NEAR_SWITCH}
-LENGTHS = ((500, 500), (120, 80), (0, 80))  # Steps before and after the switch.
+DENSE = StepRule("regular", 1)
+NEAR_SWITCH = StepRule("near_switch", 1)
+SD = 0.3  # Of the simulated jitter, in points.
+LEVEL = 80
+# The steps of each task, and when they are evaluated.
+LAYOUTS = {
+    "2 × 500": ([500] * 2, DENSE),
+    "4 × 500": ([500] * 4, DENSE),
+    "4 × 500, near_switch": ([500] * 4, NEAR_SWITCH),
+    "10 × 100": ([100] * 10, DENSE),
+    "10 × 500": ([500] * 10, DENSE),
+    "120 + 80": ([120, 80], DENSE),
+    "0 + 80": ([0, 80], DENSE),
+}
+Shape = tuple[int, int]  # Steps and tasks.
+Simulation = Callable[[np.random.Generator, Shape], Values]
 
 
+def normal(rng: np.random.Generator, shape: Shape, correlation: float = 0) -> Values:
+    shocks = rng.normal(size=(shape[0] + 500, shape[1]))
+    filtered = lfilter([np.sqrt(1 - correlation**2)], [1, -correlation], shocks, axis=0)
+    return LEVEL + SD * filtered[500:]
+
+
+def heavy_tails(rng: np.random.Generator, shape: Shape) -> Values:
+    return (LEVEL + SD * rng.standard_t(3, shape)).clip(1, 100)
+
+
+def counts(rng: np.random.Generator, shape: Shape, right: int, samples: int) -> Values:
+    """Evaluate a frozen model that gets `right` of 10,000 images right on fresh `samples`."""
+    return 100 * rng.hypergeometric(right, 10_000 - right, samples, shape) / samples
+
+
+def worsening(rng: np.random.Generator, shape: Shape) -> Values:
+    return normal(rng, shape) - np.linspace(0, 10 * SD, shape[0])[:, None]
+
+
+WITHOUT_GAP: dict[str, Simulation] = {
+    "normal": normal,
+    "96.5% of 2,048": partial(counts, right=9650, samples=2048),
+    "99.5% of 2,048": partial(counts, right=9950, samples=2048),
+    "99.5% of 200": partial(counts, right=9950, samples=200),
+    "heavy tails: t, 3 df": heavy_tails,
+    "AR(1), 0.5": partial(normal, correlation=0.5),
+    "AR(1), 0.9": partial(normal, correlation=0.9),
+    "AR(1), 0.99": partial(normal, correlation=0.99),
+    "normal, worsening": worsening,
+}
+
+
+@cache
 def due_steps(bounds: tuple[int, ...], rule: StepRule) -> Steps:
     due = [s for a, b in pairwise(bounds) for s in range(a, b + 1) if rule.is_due(s, a, b)]
     return np.unique(due)
 
 
-def simulated_losses(switch: int, end: int) -> dict[str, Values]:
-    """Return [trials, steps] of each kind of curve, in units of its jitter's SD."""
-    white = np.random.default_rng(0).normal(size=(TRIALS, 1000 + end + 1))
-    steps = np.arange(end + 1)
-
-    def correlated(phi: float, shocks: Values = white) -> Values:
-        return lfilter([np.sqrt(1 - phi**2)], [1, -phi], shocks)
-
-    kinds = {
-        "white": white,
-        "AR(1), 0.5": correlated(0.5),
-        "AR(1), 0.9": correlated(0.9),
-        "AR(1), 0.99": correlated(0.99),
-        "smooth: 0.9 twice": correlated(0.9, correlated(0.9)),
-        "random walk": white.cumsum(1),
-        "heavy tails: t, 3 df": np.random.default_rng(1).standard_t(3, white.shape),
-    }
-    kinds = {name: values[:, 1000:] for name, values in kinds.items()}
-    kinds["white, improving"] = kinds["white"] + 30 * np.exp(-3 * steps / end)
-    kinds["white, worsening"] = kinds["white"] + 10 * steps / end
-    time = (steps - switch).clip(min=0) / 10
-    bump = time * np.exp(1 - time)  # It peaks at 1, ten steps after the switch.
-    for name in ("white", "AR(1), 0.9"):
-        kinds[f"{name}, with a gap of 5 SD"] = kinds[name] + 5 * bump
-    return kinds
-
-
-def simulated() -> str:
-    rows: dict[str, list[str]] = defaultdict(list)
-    for before, after in LENGTHS:
-        rows["steps before + after"] += [f"{before} + {after}", "", ""]
-        rows["curve"] += SCHEDULES
-        for name, losses in simulated_losses(before, before + after).items():
-            for rule in SCHEDULES.values():
-                steps = due_steps((0, before, before + after), rule)
-                tables = (np.column_stack([loss, loss]) for loss in 4 + losses[:, steps] / 250)
-                kinds = [judge(Curves(steps, t, (before,), LOSS))[0].kind for t in tables]
-                rows[name].append(f"{np.isin(kinds, FALLS).mean():.1%}")
-    return align([[name, *cells] for name, cells in rows.items()], left=[0])
-
-
-def count_kinds(curves: Curves, rule: StepRule) -> Counter[str]:
-    """Count the verdicts of a run's dense curves, thinned to the steps of `rule`."""
+def thinned(curves: Curves, rule: StepRule) -> Curves:
     kept = np.isin(curves.steps, due_steps(curves.bounds, rule))
-    thinned = replace(curves, steps=curves.steps[kept], values=curves.values[kept])
-    return Counter(verdict.kind for verdict in judge(thinned))
+    return replace(curves, steps=curves.steps[kept], values=curves.values[kept])
+
+
+def simulate(simulation: Simulation, layout: str, gap: float, trials: int) -> tuple[float, float]:
+    """Return the share of runs that find a fall, and the share that say "no gap".
+
+    A `gap` lies in one window alone, the first, and only a find in that window counts.
+    """
+    lengths, rule = LAYOUTS[layout]
+    *switches, end = np.cumsum(lengths).tolist()
+    steps = np.arange(end + 1)
+    time = (steps - switches[0]).clip(min=0) / 10
+    dip = gap * time * np.exp(1 - time)  # It peaks ten steps after the switch.
+    rng = np.random.default_rng(0)
+    found = cleared = 0
+    for _ in range(trials):
+        values = simulation(rng, (end + 1, len(lengths)))
+        values[:, 0] -= dip
+        judged = judge(thinned(Curves(steps, values, tuple(switches)), rule))
+        found += any(verdict.kind in FALLS for verdict in (judged[:1] if gap else judged))
+        cleared += conclude(judged) == "no gap"
+    return found / trials, cleared / trials
+
+
+def simulated(trials: int) -> str:
+    cases = {name: (simulation, 0.0) for name, simulation in WITHOUT_GAP.items()}
+    for name in ("normal", "AR(1), 0.9"):
+        cases[f"{name}, with a gap of 5 SD"] = (WITHOUT_GAP[name], 5 * SD)
+    rows = [["% found (% no gap)", *LAYOUTS]]
+    for name, (simulation, gap) in cases.items():
+        rates = (simulate(simulation, layout, gap, trials) for layout in LAYOUTS)
+        rows.append([name, *(f"{100 * found:.1f} ({100 * clear:.0f})" for found, clear in rates)])
+    return align(rows, left=[0])
 
 
 def stored() -> str:
-    rows = [["runs", "optimizer", "windows", "found", *FALLS, "found on near_switch"]]
+    rows = [["runs", "optimizer", "windows found", "on near_switch", "findings of the runs"]]
     for experiment in ("control", "whole_test_set", "benchmark"):
         runs = defaultdict(list)
         for folder in store.find_runs([STORED / experiment]):
             runs[folder.name.split("_")[0]].append(store.read_run(folder).curves)
         for optimizer, group in runs.items():
-            dense, near = (
-                sum((count_kinds(curves, rule) for curves in group), Counter[str]())
-                for rule in (DENSE, NEAR_SWITCH)
-            )
-            falls = [dense[kind] for kind in FALLS]
-            counts = (dense.total(), sum(falls), *falls, sum(near[kind] for kind in FALLS))
-            rows.append([experiment, optimizer, *map(str, counts)])
-    return align(rows, left=[0, 1])
+            found = []
+            for rule in (DENSE, NEAR_SWITCH):
+                kinds = [v.kind for curves in group for v in judge(thinned(curves, rule))]
+                found.append(f"{np.isin(kinds, FALLS).sum()} of {len(kinds)}")
+            findings = Counter(conclude(judge(curves)) for curves in group)
+            tally = ", ".join(f"{count} {finding}" for finding, count in findings.most_common())
+            rows.append([experiment, optimizer, *found, tally])
+    return align(rows, left=[0, 1, 4])
 
 
 if __name__ == "__main__":
-    print(simulated(), stored(), sep="\n\n")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=500, help="simulated runs for each cell")
+    print(simulated(parser.parse_args().trials), stored(), sep="\n\n")

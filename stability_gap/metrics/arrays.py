@@ -139,6 +139,8 @@ def window_records(metrics: Metrics) -> list[dict[str, Any]]:
     """Return a dict per window, with the keys that users know."""
     return [
         {"task": old, "during": new}
+        | {"task_name": metrics.names[old - 1], "during_name": metrics.names[new - 1]}
+        | {"depth": gap.depth}
         | {"rel-depth" if key == "rel_depth" else key: value for key, value in asdict(gap).items()}
         for (old, new), gap in metrics.windows.items()
     ]

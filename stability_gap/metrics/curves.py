@@ -1,6 +1,7 @@
 """A score's curves over the steps of a run: what every metric is computed from."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,7 +64,7 @@ class Curves:
         """Whether there are several tasks, and each that trains lasts one step."""
         return self.tasks > 1 and self.bounds[-1] == self.tasks - self.past_tasks
 
-    @property
+    @cached_property
     def magnitude(self) -> float:
         """The size of a typical value, which sets the tolerance of ties and the decimals shown."""
         sizes = np.abs(self.values)
@@ -72,7 +73,8 @@ class Curves:
 
     def label(self, index: int) -> str:
         """Return what outputs call a task: its name, or else its number, as in "Task 1"."""
-        return self.names[index] or f"Task {index + 1}"
+        name = self.names[index] or f"Task {index + 1}"
+        return name if name.isprintable() else repr(name)
 
     def task(self, index: int) -> tuple[Steps, Values]:
         """Return the steps at which a task was evaluated, from its start on, and its values."""

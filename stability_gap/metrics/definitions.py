@@ -19,10 +19,17 @@ THESIS_METRICS = ("ACC", "FORG", "min-ACC", *GAP_METRICS)
 SWING_METRICS = ("WF-10", "WF-100", "WP-10", "WP-100")
 # What tables show by default. The first is the headline.
 MAIN_METRICS = ("depth", "rel-depth", "area", *THESIS_METRICS, "anytime-ACC")
-METRICS = (*MAIN_METRICS, "WC-ACC", *SWING_METRICS)
+METRICS = (*MAIN_METRICS, "old-ACC", "new-ACC", "WC-ACC", *SWING_METRICS)
 # These are values of the score itself, with what people call them where that is no accuracy.
 # All others are changes, which have one direction whatever the score.
-LEVELS = {"ACC": "final", "min-ACC": "worst", "WC-ACC": "worst-case", "anytime-ACC": "anytime"}
+LEVELS = {
+    "ACC": "final",
+    "old-ACC": "final-old",
+    "new-ACC": "final-new",
+    "min-ACC": "worst",
+    "WC-ACC": "worst-case",
+    "anytime-ACC": "anytime",
+}
 # 1 where more is better and -1 where less is, for an accuracy. The slopes are neither.
 DIRECTION = {
     **dict.fromkeys((*LEVELS, "WP-10", "WP-100"), 1),
@@ -46,6 +53,7 @@ class Metrics:
     floor: dict[str, float] = field(default_factory=dict)  # See `noise.measure_curves`.
     score: Score = ACCURACY
     magnitude: float = 1.0  # Of the score's values.
+    names: tuple[str | None, ...] = ()  # Of the tasks.
 
     @property
     def counts(self) -> dict[str, int]:
@@ -102,6 +110,11 @@ def check_variant(variant: str) -> None:
         raise InputError(f"There is no metric variant '{variant}'. {suggest(variant, VARIANTS)}")
 
 
+def tie_of(curves: Curves) -> float:
+    """Return the difference up to which two values of these curves count as equal."""
+    return TIE if curves.score == ACCURACY else TIE * curves.magnitude / 100
+
+
 def compute_metrics(
     curves: Curves, variant: str = "equations", tasks: Collection[int] | None = None
 ) -> Metrics:
@@ -111,8 +124,7 @@ def compute_metrics(
     """
     check_variant(variant)
     bounds, count = curves.bounds, curves.tasks
-    magnitude = curves.magnitude
-    tie = TIE if curves.score == ACCURACY else TIE * magnitude / 100
+    tie = tie_of(curves)
     chosen = {t: curves.oriented(t) for t in range(count) if tasks is None or t + 1 in tasks}
     old_tasks = [t for t, (steps, _) in chosen.items() if t < count - 1 and len(steps)]
     by_task = [
@@ -139,6 +151,8 @@ def compute_metrics(
     final = {task: after(task, count - 1) for task in chosen}
     overall = {
         "ACC": _mean(final.values()),
+        "old-ACC": _mean(final[task] for task in old_tasks),
+        "new-ACC": final.get(count - 1, math.nan),
         "FORG": _mean(after(task, task) - final[task] for task in old_tasks),
         "min-ACC": _mean(float(np.min([gap.lowest for gap in gaps])) for gaps in by_task),
     }
@@ -157,7 +171,7 @@ def compute_metrics(
     overall |= {name: curves.score.sign * overall[name] for name in LEVELS}
     resolution = max(int(np.diff(steps).max(initial=1)) for steps, _ in chosen.values())
     overall = {name: overall[name] for name in METRICS}
-    return Metrics(overall, windows, resolution, score=curves.score, magnitude=magnitude)
+    return Metrics(overall, windows, resolution, {}, curves.score, curves.magnitude, curves.names)
 
 
 def _anytime_accuracy(
@@ -177,12 +191,14 @@ def _anytime_accuracy(
 def _sum_over_phase(steps: Steps, values: Values, start: int, end: int, variant: str) -> float:
     """Sum a curve over a phase's steps. NaN unless its evaluations cover the phase."""
     first, last = start + FIRST_TIME[variant], end - 1 + FIRST_TIME[variant]
-    if not is_evaluated(steps[(steps >= first) & (steps <= last)] - start, end - start):
+    begin, stop, past_end = np.searchsorted(steps, [first, last + 1, end + 1])
+    if not is_evaluated(steps[begin:stop] - start, end - start):
         return math.nan
-    begins_late = steps[0] - first > np.diff(steps).max(initial=1)
+    begins_late = steps[0] > first and steps[0] - first > np.diff(steps).max(initial=1)
     if begins_late or has_stopped(steps, end):
         return math.nan
-    return sum_over_steps(steps[steps <= end], values[steps <= end], first, last)
+    rows = slice(max(begin - 1, 0), past_end)
+    return sum_over_steps(steps[rows], values[rows], first, last)
 
 
 def _last_value(steps: Steps, values: Values, start: int, end: int, variant: str) -> float:

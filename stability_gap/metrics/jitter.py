@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -10,52 +9,78 @@ import numpy as np
 from stability_gap.metrics.curves import Steps, Values
 
 # About the line fitted to it, a random walk of L steps has 1/15 of the variance of its L-step move.
-_WALK = 15
+_RANDOM_WALK = 15
+_FEWEST_PAIRS = 4  # Of neighbours, from which noise is estimated.
+_SPIKE_CHANCE = 0.001  # That a stretch of normal jitter loses a value as a spike.
+_DRIFT_CHANCE = 0.025  # That a level stretch seems to drift downwards.
 
 
 @dataclass(frozen=True)
 class Jitter:
     """A calm stretch of a curve, as a line with noise and wander about it."""
 
-    slope: float  # Per step.
     noise: float  # The variance that is new at each evaluation.
     wander: float  # The variance that neighbouring evaluations share.
     span: int  # The stretch's length in steps.
-    freedom: int  # The degrees of freedom of the variances.
+    dof: int  # The degrees of freedom of the two variances.
+    drift: float  # The fall per step if the line clearly falls, and otherwise 0.
+    drift_variance: float
 
-    def limit(self, chance: float, counts: tuple[int, int], lags: Steps | int = 0) -> Any:
-        """Return the fall from one mean to another that jitter exceeds with this `chance`.
+    def variance(self, counts: tuple[float, float], lags: Steps | int = 0) -> Any:
+        """Return the variance of the difference between two means of `counts` evaluations.
 
-        The two means are of `counts` evaluations. Averaging shrinks noise, but not wander, which
-        may go on growing like a random walk over the `lags`, the steps between them.
+        Averaging shrinks noise, but not wander, which may go on growing like a random walk over
+        the `lags`, the steps between the two means.
         """
         noise = self.noise * (1 / counts[0] + 1 / counts[1])
-        wander = self.wander * np.maximum(2, _WALK * lags / self.span)
-        return student_quantile(chance, self.freedom) * np.sqrt(noise + wander)
+        return noise + self.wander * np.maximum(2, _RANDOM_WALK * lags / self.span)
 
 
-def fit_jitter(steps: Steps, values: Values) -> Jitter:
-    """Fit a line to at least three evaluations, and split the variance about it."""
-    times, heights = (steps - steps[0]).astype(float), values - values.mean()
-    times -= times.mean()
-    slope = float(times @ heights / (times @ times))
-    residuals = heights - slope * times
-    freedom = len(steps) - 2
-    variance = float(residuals @ residuals) / freedom
-    noise = min(float(np.mean(np.diff(residuals) ** 2)) / 2, variance)
-    return Jitter(slope, noise, variance - noise, int(steps[-1] - steps[0]), freedom)
+def fit_jitter(steps: Steps, values: Values, example: float = 0.0) -> Jitter:
+    """Fit a line to at least six evaluations, and split the variance about the line.
 
-
-def noise_alone(values: Values) -> Jitter:
-    """Estimate noise from the median change between neighbours, which no one event moves."""
-    change = float(np.median(np.abs(np.diff(values)))) / NormalDist().inv_cdf(0.75)
-    return Jitter(slope=0, noise=change**2 / 2, wander=0, span=1, freedom=len(values) - 1)
-
-
-def student_quantile(chance: float, freedom: int) -> float:
-    """Return what Student's t exceeds with this `chance`, by Wallace's approximation.
-
-    Every run's summary needs it, and importing SciPy's would slow each command down.
+    One spike is left out, so that it cannot pass for the jitter of all values. A count
+    of right answers is skewed near 100%, and may not vary at all, so half the weight of one test
+    `example` is added to the noise's standard deviation.
     """
-    z = -NormalDist().inv_cdf(chance) * (8 * freedom + 3) / (8 * freedom + 1)
-    return math.sqrt(freedom * math.expm1(z**2 / freedom))
+    slope, residuals = _fit_line(steps, values)
+    others = np.arange(len(steps)) != np.abs(residuals).argmax()
+    other_slope, other_residuals = _fit_line(steps[others], values[others])
+    other_squares = other_residuals @ other_residuals
+    spike_square = residuals @ residuals - other_squares
+    spike_dof = len(steps) - 3
+    spike_limit = student_quantile(_SPIKE_CHANCE / 2 / len(steps), spike_dof)
+    if spike_square > spike_limit**2 * other_squares / spike_dof:
+        steps, slope, residuals = steps[others], other_slope, other_residuals
+
+    dof = len(steps) - 2
+    variance = float(residuals @ residuals) / dof
+    # Wander passes for noise between distant evaluations, so only the closest pairs count.
+    pauses = np.diff(steps)
+    changes = np.diff(residuals)[pauses <= np.sort(pauses)[_FEWEST_PAIRS - 1]]
+    noise = min(float(changes @ changes) / len(changes) / 2, variance)
+    slope_variance = variance / float(steps.var()) / len(steps)
+    is_falling = -slope > student_quantile(_DRIFT_CHANCE, dof) * math.sqrt(slope_variance)
+    return Jitter(
+        noise=(math.sqrt(noise) + example / 2) ** 2,
+        wander=variance - noise,
+        span=int(steps[-1] - steps[0]),
+        dof=dof,
+        drift=-slope if is_falling else 0.0,
+        drift_variance=slope_variance if is_falling else 0.0,
+    )
+
+
+def student_quantile(chance: Any, dof: int) -> Any:
+    """Return what Student's t exceeds with this `chance`."""
+    from scipy.special import stdtrit  # Commands that give no verdict start faster without SciPy.
+
+    return -stdtrit(dof, chance)
+
+
+def _fit_line(steps: Steps, values: Values) -> tuple[float, Values]:
+    """Return the slope of the least-squares line, and the residuals."""
+    times = steps - steps.mean()
+    heights = values - values.mean()
+    slope = float(times @ heights / (times @ times))
+    return slope, heights - slope * times

@@ -37,7 +37,8 @@ def sum_below(level: float, steps: Steps, values: Values, first: int, last: int)
 
 def has_stopped(steps: Steps, end: int) -> bool:
     """Return whether the evaluations break off before `end`, by more than they ever pause."""
-    return bool(end - steps[steps <= end][-1] > np.diff(steps).max(initial=0))
+    pause = end - steps[np.searchsorted(steps, end, side="right") - 1]
+    return bool(pause > 0 and pause > np.diff(steps).max(initial=0))
 
 
 def last_tenth(first: int, last: int) -> tuple[int, int]:

@@ -1,26 +1,43 @@
-"""Decide for each window whether its fall is more than jitter, and what became of it.
+"""Decide for each window whether its fall is more than jitter, and what that means for the run.
 
 docs/verdicts.md gives the rule. Curves are oriented here, so that higher is better.
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from numbers import Real
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.lib.stride_tricks import sliding_window_view
 
+from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves, Steps, Values
-from stability_gap.metrics.definitions import compute_metrics
-from stability_gap.metrics.jitter import Jitter, fit_jitter, noise_alone
+from stability_gap.metrics.definitions import check_variant, tie_of
+from stability_gap.metrics.jitter import Jitter, fit_jitter, student_quantile
+from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.metrics.sums import has_stopped, last_tenth
-from stability_gap.metrics.windows import FIRST_TIME, SPAN, Window, find_window, smooth
+from stability_gap.metrics.windows import FIRST_TIME, SPAN, Window, find_window, smooth, snap
 
-Kind = Literal["no gap", "recovered", "partly recovered", "forgetting", "too few", "broken"]
+Kind = Literal[
+    "no gap", "recovered", "partly recovered", "forgetting", "undecided", "too few", "broken"
+]
+Finding = Literal[
+    "gap and forgetting", "gap", "forgetting", "worse", "broken", "too few", "undecided", "no gap"
+]
 FALLS = ("recovered", "partly recovered", "forgetting")  # The kinds that exceed jitter.
-ALPHA = 0.05  # The chance of a false alarm in a window.
+ALPHA = 0.05  # The chance of a false alarm in a run.
 FEWEST = 6  # Evaluations from which jitter is estimated.
-EARLY = 20  # Steps after a switch in which a plunge is likeliest.
+EARLY = 20  # Steps after a switch in which a gap is likeliest.
+TOLERANCE_POINTS = 3.0  # What "no gap" must rule out by default: points of an accuracy,
+TOLERANCE_SHARE = 0.05  # and this share of any other score's baseline.
+
+_OWN_PHASES_SHARE = 0.1  # Of ALPHA, for tasks that get worse while they themselves train.
+_HEAVY_TAIL_DOF = 4  # A single value may be a chance spike, so it is held against these tails.
+_MEDIAN_COUNT = 3.5  # A median of 5 normal values varies like a mean of so many.
+_LEAST_REGAINED = 0.25  # The share of its depth that a fall must win back to be a gap.
+_LARGEST_EXAMPLE = 1.0  # Points. A larger change is not taken for a single test example.
 _ROUNDING = 1e-6  # Of a float32, relative to its size and with room to spare.
 
 
@@ -33,104 +50,257 @@ class Verdict:
     switch: int
     kind: Kind = "too few"
     depth: float = math.nan
-    threshold: float = math.nan  # The depth that jitter and earlier drift explain.
+    threshold: float = math.nan  # What a found fall exceeds. Otherwise, the depth ruled out.
     recovery_step: int | None = None
     lasting: float = math.nan  # From the baseline to the level at which the window ends.
     lasting_threshold: float = math.nan  # How much of that jitter explains.
     spacing: int | None = None  # The most steps between evaluations soon after the switch.
+    steady: bool = False  # Whether the fall exceeds jitter, but a steady drift explains it.
+    tolerance: float = math.nan  # The depth that "no gap" must rule out.
+
+    @classmethod
+    def of_record(cls, record: Mapping[str, Any]) -> Self:
+        """Read back one of the dicts that users get."""
+        return cls(**{field.name: record[field.name] for field in fields(cls)})
 
 
-def judge(curves: Curves, variant: str = "equations", diverged_at: int | None = None) -> list[Verdict]:
-    """Return a verdict for each window, in the order of `Metrics.windows`."""
-    verdicts = []
-    for (old, new), gap in compute_metrics(curves, variant).windows.items():
-        switch, end = curves.bounds[new - 1 : new + 1]
-        verdict = Verdict(old, new, switch, depth=gap.depth)
-        if (diverged_at is not None and diverged_at <= end) or _breaks_off(curves, old - 1, end):
-            verdicts.append(replace(verdict, kind="broken"))
-        else:
-            verdicts.append(_judge_window(verdict, curves, variant))
+def judge(
+    curves: Curves,
+    variant: str = "equations",
+    diverged_at: int | None = None,
+    tolerance: float | None = None,
+) -> list[Verdict]:
+    """Return a verdict for each window, in the order of `Metrics.windows`.
+
+    After those comes one for each task that ends worse than it began while it was itself in
+    training, since a test set that was listed as the new task may well be an old skill.
+    """
+    check_variant(variant)
+    check_tolerance(tolerance)
+    tie = tie_of(curves)
+    evaluated = np.flatnonzero(~np.isnan(curves.values).all(axis=0)).tolist()
+    judges = [_TaskJudge(curves, task, variant, tie, diverged_at, tolerance) for task in evaluated]
+    judges = [task_judge for task_judge in judges if len(task_judge.steps)]
+
+    windows = [(old, new) for old in judges for new in curves.later_tasks(old.task)]
+    chance = ALPHA * (1 - _OWN_PHASES_SHARE) / max(len(windows), 1)
+    verdicts = [old.judge(new, chance) for old, new in windows]
+
+    trained = [task_judge for task_judge in judges if task_judge.task >= curves.past_tasks]
+    for task_judge in trained:
+        verdict = task_judge.judge(task_judge.task, ALPHA * _OWN_PHASES_SHARE / len(trained))
+        if _ends_worse(verdict):
+            verdicts.append(verdict)
     return verdicts
+
+
+def conclude(verdicts: Iterable[Verdict]) -> Finding | None:
+    """Return what a run's verdicts come to, or None if it has none. Every output goes by this."""
+    verdicts = list(verdicts)
+    kinds = {verdict.kind for verdict in verdicts}
+    has_gap = bool(kinds & {"recovered", "partly recovered"})
+    has_forgetting = bool(kinds & {"partly recovered", "forgetting"})
+    holds: dict[Finding, bool] = {
+        "gap and forgetting": has_gap and has_forgetting,
+        "gap": has_gap,
+        "forgetting": has_forgetting,
+        "worse": any(verdict.steady for verdict in verdicts),
+        "broken": "broken" in kinds,
+        "too few": "too few" in kinds,
+        "undecided": "undecided" in kinds,
+        "no gap": "no gap" in kinds,
+    }
+    return next((finding for finding, is_true in holds.items() if is_true), None)
+
+
+def check_tolerance(tolerance: object) -> None:
+    if tolerance is None:
+        return
+    if isinstance(tolerance, bool) or not isinstance(tolerance, Real):
+        raise InputError(f"tolerance must be a number in the score's unit, not {tolerance!r}.")
+    if not 0 < float(tolerance) < math.inf:
+        raise InputError(f"tolerance must be finite and above 0, not {tolerance}.")
+
+
+def _ends_worse(verdict: Verdict) -> bool:
+    has_fallen = verdict.kind in FALLS or verdict.steady
+    is_clear = has_fallen and verdict.lasting > verdict.lasting_threshold
+    return is_clear or verdict.lasting > verdict.tolerance
+
+
+class _Scan(NamedTuple):
+    """A window's single values and medians of 5, each as a fall with its two limits."""
+
+    falls: Values
+    jitter_limits: Values
+    drift_limits: Values  # What jitter and drift explain together.
+
+
+class _TaskJudge:
+    """Judge one task's curve, phase by phase, at a cost in proportion to each phase's values."""
+
+    def __init__(
+        self,
+        curves: Curves,
+        task: int,
+        variant: str,
+        tie: float,
+        diverged_at: int | None,
+        tolerance: float | None,
+    ) -> None:
+        self.task = task
+        self.steps, self.values = curves.oriented(task)
+        self._bounds = curves.bounds
+        self._score = curves.score
+        self._variant = variant
+        self._tie = tie
+        self._tolerance = tolerance
+        self._broken_from = min(
+            _step_of_break(curves, task), math.inf if diverged_at is None else diverged_at
+        )
+        self._example = _weight_of_one_example(self.values, curves.score)
+
+    def judge(self, during: int, chance: float) -> Verdict:
+        """Judge the phase of task `during`, with this `chance` of a false alarm."""
+        switch, end = self._bounds[during : during + 2]
+        is_broken = self._broken_from <= end
+        verdict = Verdict(self.task + 1, during + 1, switch, "broken" if is_broken else "too few")
+        if not is_broken:
+            verdict = replace(verdict, spacing=_early_spacing(self.steps, switch, end))
+        found = find_window(self.steps, switch, end, self._variant)
+        if found is None:
+            return verdict
+        window, rows = found
+        baseline = self.values[rows[: window.before]]
+        inside = rows[window.before :]
+        falls = baseline.mean() - self.values[inside]
+        bottom = int(falls.argmax())
+        verdict = replace(verdict, depth=snap(falls[bottom], self._tie))
+        if is_broken or has_stopped(self.steps, end):
+            return verdict
+
+        final_falls = _final_falls(window, falls, bottom)
+        verdict = replace(
+            verdict,
+            lasting=snap(final_falls.mean(), self._tie),
+            tolerance=self._tolerance or _default_tolerance(self._score, baseline.mean()),
+        )
+        jitter = self._calm_jitter(during, inside[bottom])
+        if jitter is None:
+            return verdict
+        lags = self.steps[inside] - self.steps[rows[0]]
+        return _decide(verdict, window, baseline, falls, len(final_falls), lags, jitter, chance)
+
+    def _calm_jitter(self, during: int, bottom_row: int) -> Jitter | None:
+        """Fit the last half of the phase before the switch or, failing that, of the window."""
+        switch, end = self._bounds[during : during + 2]
+        rows = self._last_half(self._bounds[max(during - 1, 0)], switch)
+        if len(rows) < FEWEST:
+            rows = self._last_half(switch, end)
+            rows = rows[rows != bottom_row]  # A plunge must not pass for its own jitter.
+        if len(rows) < FEWEST:
+            return None
+        return fit_jitter(self.steps[rows], self.values[rows], self._example)
+
+    def _last_half(self, start: int, end: int) -> Steps:
+        middle = math.ceil((start + end) / 2)
+        return np.arange(*np.searchsorted(self.steps, [middle, end + 1]))
+
+
+def _decide(
+    verdict: Verdict,
+    window: Window,
+    baseline: Values,
+    falls: Values,
+    final_count: int,
+    lags: Steps,
+    jitter: Jitter,
+    chance: float,
+) -> Verdict:
+    """Give a window that has a baseline and a known jitter its kind and its thresholds."""
+    rounding = _ROUNDING * abs(float(baseline.mean()))
+
+    def limit(risk: float, count: int) -> float:
+        spread = math.sqrt(jitter.variance((window.before, count)))
+        return float(student_quantile(risk, jitter.dof)) * spread + rounding
+
+    verdict = replace(verdict, lasting_threshold=limit(chance, final_count))
+    # A spike among the baseline's values must neither make a fall nor hide one.
+    median_excess = float(np.median(baseline) - baseline.mean())
+    scan = _scan(window, falls + min(median_excess, 0) - rounding, lags, jitter, chance)
+    beyond = scan.falls > scan.drift_limits
+
+    if not beyond.any():
+        ruled_out = max(verdict.depth + max(median_excess, 0) + limit(ALPHA, 1), 0)
+        steady = bool((scan.falls > scan.jitter_limits).any())
+        verdict = replace(verdict, threshold=ruled_out, steady=steady)
+        if not steady and (verdict.spacing or 0) > SPAN:
+            return verdict
+        is_small = not steady and ruled_out <= verdict.tolerance
+        return replace(verdict, kind="no gap" if is_small else "undecided")
+
+    verdict = replace(verdict, threshold=float(scan.drift_limits[beyond].min()) + rounding)
+    if verdict.lasting <= min(verdict.lasting_threshold, verdict.depth / 2):
+        time = _recovery_time(window, falls, max(verdict.lasting, 0) + rounding)
+        return replace(verdict, kind="recovered", recovery_step=verdict.switch + time)
+    has_risen = (scan.falls - verdict.lasting > scan.jitter_limits).any()
+    has_regained = verdict.depth - verdict.lasting >= _LEAST_REGAINED * verdict.depth
+    return replace(verdict, kind="partly recovered" if has_risen and has_regained else "forgetting")
+
+
+def _scan(window: Window, falls: Values, lags: Steps, jitter: Jitter, chance: float) -> _Scan:
+    """Share out the `chance` among the single values and the medians, and find their limits."""
+    times = window.times + 1 - FIRST_TIME[window.variant]
+    single_chances = chance / 3 * _time_shares(times, EARLY / SPAN)
+    quantiles = student_quantile(single_chances, min(jitter.dof, _HEAVY_TAIL_DOF))
+    variances = jitter.variance((window.before, 1), lags)
+    if len(falls) >= SPAN:
+        medians = np.sort(sliding_window_view(falls, SPAN))[:, SPAN // 2]
+        middles = slice(SPAN // 2, -(SPAN // 2))
+        median_chances = chance * 2 / 3 * _time_shares(times[middles], EARLY)
+        median_variances = jitter.variance((window.before, _MEDIAN_COUNT), lags[middles])
+        falls = np.concatenate([falls, medians])
+        quantiles = np.concatenate([quantiles, student_quantile(median_chances, jitter.dof)])
+        variances = np.concatenate([variances, median_variances])
+        lags = np.concatenate([lags, lags[middles]])
+    drift_variances = variances + jitter.drift_variance * lags.astype(float) ** 2
+    drift_limits = quantiles * np.sqrt(drift_variances) + jitter.drift * lags
+    return _Scan(falls, quantiles * np.sqrt(variances), drift_limits)
+
+
+def _time_shares(times: Steps, half_time: float) -> Values:
+    """Split 1 among evaluations so that those within `half_time` steps of the switch get half."""
+    left = half_time / (half_time + np.concatenate([[0], times]))
+    return -np.diff(left) / (1 - left[-1])
+
+
+def _default_tolerance(score: Score, baseline: float) -> float:
+    return TOLERANCE_POINTS if score == ACCURACY else TOLERANCE_SHARE * abs(float(baseline))
+
+
+def _weight_of_one_example(values: Values, score: Score) -> float:
+    """Take the smallest change of a percentage for one test example. Other scores have none."""
+    changes = np.abs(np.diff(values))
+    changes = changes[changes > _ROUNDING * 100]
+    if score.unit != "%" or not len(changes):
+        return 0.0
+    return min(float(changes.min()), _LARGEST_EXAMPLE)
+
+
+def _step_of_break(curves: Curves, task: int) -> float:
+    """Return the step by which a task's values have stopped for more rows than they ever skip."""
+    rows = np.flatnonzero(~np.isnan(curves.values[:, task]))
+    missed_row = rows[-1] + np.diff(rows).max(initial=1)
+    # An empty last row only marks where a logged run ends.
+    filled_rows = len(curves.steps) - bool(np.isnan(curves.values[-1]).all())
+    return float(curves.steps[missed_row]) if missed_row < filled_rows else math.inf
 
 
 def _early_spacing(steps: Steps, switch: int, end: int) -> int:
     """Return the longest pause between evaluations that begins within `EARLY` steps of a switch."""
-    marks = np.concatenate([[switch], steps[(steps > switch) & (steps < end)], [end]])
+    first, stop = np.searchsorted(steps, [switch + 1, end])
+    marks = np.concatenate([[switch], steps[first:stop], [end]])
     return int(np.diff(marks)[marks[:-1] < switch + EARLY].max())
-
-
-def _breaks_off(curves: Curves, task: int, end: int) -> bool:
-    """Say whether a task's values end before step `end`, by more rows than they ever skip."""
-    rows = np.flatnonzero(~np.isnan(curves.values[:, task]))
-    last = int(np.searchsorted(curves.steps, end, side="right")) - 1
-    if last == len(curves.steps) - 1 and np.isnan(curves.values[last]).all():
-        last -= 1  # An empty last row only marks where a logged run ends.
-    return bool(last - rows[-1] >= np.diff(rows).max(initial=1))
-
-
-def _judge_window(verdict: Verdict, curves: Curves, variant: str) -> Verdict:
-    steps, values = curves.oriented(verdict.task - 1)
-    previous, switch, end = curves.bounds[verdict.during - 2 : verdict.during + 1]
-    spacing = _early_spacing(steps, switch, end)
-    verdict = replace(verdict, spacing=spacing)
-    if (found := find_window(steps, switch, end, variant)) is None or has_stopped(steps, end):
-        return verdict
-    window, rows = found
-    before, inside = rows[: window.before], rows[window.before :]
-    falls = values[before].mean() - values[inside]
-    bottom = int(falls.argmax())
-    jitter = _calm_jitter(steps, values, (previous, switch, end), inside[bottom])
-    if jitter is None:
-        return verdict
-
-    rounding = _ROUNDING * abs(float(values[before].mean()))
-    chance = ALPHA / len(falls)  # Bonferroni's correction, for the worst of many values.
-    lags = steps[inside] - steps[before[0]]
-    drift = max(-jitter.slope, 0) * lags
-    limits = jitter.limit(chance, (len(before), 1), lags) + drift + rounding
-    beyond = falls > limits
-    deepest = np.where(beyond, falls, -np.inf).argmax() if beyond.any() else bottom
-
-    final = _final_falls(window, falls, bottom)
-    verdict = replace(
-        verdict,
-        threshold=float(limits[deepest]),
-        lasting=float(final.mean()),
-        lasting_threshold=float(jitter.limit(ALPHA, (len(before), len(final))) + rounding),
-    )
-    if not beyond.any():
-        has_history = _before_switch(steps, previous, switch).sum() >= FEWEST
-        noise_limit = noise_alone(values[rows]).limit(chance, (len(before), 1)) + rounding
-        if not has_history and falls[bottom] > noise_limit:
-            # What passed for wander after the switch may be the fall itself.
-            return replace(verdict, threshold=math.nan, lasting_threshold=math.nan)
-        return replace(verdict, kind="no gap" if spacing <= SPAN else "too few")
-    if verdict.lasting <= verdict.lasting_threshold:
-        time = _recovery_time(window, falls, bottom, max(verdict.lasting, 0) + rounding)
-        return replace(verdict, kind="recovered", recovery_step=switch + time)
-    regained = verdict.depth - verdict.lasting
-    partly = regained > jitter.limit(chance, (len(final), 1)) + rounding
-    return replace(verdict, kind="partly recovered" if partly else "forgetting")
-
-
-def _before_switch(steps: Steps, previous: int, switch: int) -> NDArray[np.bool_]:
-    return (steps >= (previous + switch) / 2) & (steps <= switch)
-
-
-def _calm_jitter(
-    steps: Steps, values: Values, bounds: tuple[int, int, int], bottom: int
-) -> Jitter | None:
-    """Fit the last half of the phase before the switch or, failing that, of the window."""
-    previous, switch, end = bounds
-    calm = _before_switch(steps, previous, switch)
-    if calm.sum() >= FEWEST:
-        return fit_jitter(steps[calm], values[calm])
-    calm = (steps >= (switch + end) / 2) & (steps <= end)
-    calm[bottom] = False  # A plunge must not pass for its own jitter.
-    if calm.sum() >= FEWEST:
-        # A trend after the switch may be its effect, and so excuses nothing.
-        return replace(fit_jitter(steps[calm], values[calm]), slope=0.0)
-    return None
 
 
 def _final_falls(window: Window, falls: Values, bottom: int) -> Values:
@@ -141,8 +311,8 @@ def _final_falls(window: Window, falls: Values, bottom: int) -> Values:
     return falls[max(row, bottom) :]
 
 
-def _recovery_time(window: Window, falls: Values, bottom: int, level: float) -> int:
-    """Return when the smoothed fall is first down to `level` after its `bottom`, as for TBP."""
+def _recovery_time(window: Window, falls: Values, level: float) -> int:
+    """Return when the smoothed fall is first down to `level` after its bottom, as for TBP."""
     smoothed = smooth(window.times - FIRST_TIME[window.variant], falls, window.length)
-    back = window.times[(smoothed <= level) & (window.times > window.times[bottom])]
+    back = window.times[(smoothed <= level) & (window.times > window.times[falls.argmax()])]
     return int(back[0] if len(back) else window.times[-1])

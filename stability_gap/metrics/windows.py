@@ -45,6 +45,11 @@ class Gap:
         return replace(self, base=sign * self.base, lowest=sign * self.lowest)
 
 
+def snap(difference: float, tie: float) -> float:
+    """Return 0 for a difference that is only rounding."""
+    return 0.0 if abs(difference) <= tie else float(difference)
+
+
 def smooth(offsets: Steps, raw: Values, length: int) -> Values:
     """Average the values within two steps of each, mirrored at 0 and `length` − 1."""
 
@@ -95,7 +100,7 @@ def find_window(steps: Steps, switch: int, end: int, variant: str) -> tuple[Wind
     early, start, stop = np.searchsorted(steps, np.array([switch - SPAN, switch, end]) + first)
     times = steps[start:stop] - switch
     if switch == 0:  # The baseline is the value before the first update.
-        baseline = np.flatnonzero(steps == 0)
+        baseline = np.flatnonzero(steps[:1] == 0)
     else:
         baseline = np.arange(max(min(early, start - 1), 0), start)
     if not len(baseline) or not is_evaluated(times, length):
@@ -121,35 +126,42 @@ def measure_window(
     steps: Steps, values: Values, switch: int, end: int, variant: str, tie: float = TIE
 ) -> Gap:
     """Measure the gap in one task's curve while another trains from `switch` to `end`."""
-    if (found := find_window(steps, switch, end, variant)) is None:
+    found = find_window(steps, switch, end, variant)
+    if found is None:
         return Gap()
-
-    def snap(difference: float) -> float:
-        return 0.0 if abs(difference) <= tie else float(difference)
-
     window, rows = found
     dips = locate(window, values[None, rows], tie)
-    first, times, s, low = FIRST_TIME[variant], window.times, dips.smoothed[0], dips.low[0]
-    base, m, r = float(dips.base[0]), int(times[low]), int(dips.recovery[0])
-    last = first + window.length - 1
-    x = m + 1 - first  # Steps from the baseline to the minimum.
-    e = min(2 * x, last)
-    until = min(e, r)
-    run = x if variant == "thesis" and e <= r else until - m
+    first = FIRST_TIME[variant]
+    base = float(dips.base[0])
+    smoothed = dips.smoothed[0]
+    minimum = smoothed[dips.low[0]]
+    time_of_minimum = int(window.times[dips.low[0]])
+    recovery = int(dips.recovery[0])
+
+    # RS looks as far past the minimum as the fall took, and stops at recovery or the window's end.
+    steps_to_minimum = time_of_minimum + 1 - first
+    slope_end = min(2 * steps_to_minimum, first + window.length - 1)
+    if variant == "thesis" and slope_end <= recovery:
+        slope_steps = steps_to_minimum
+    else:
+        slope_end = min(slope_end, recovery)
+        slope_steps = slope_end - time_of_minimum
+    regained = snap(np.interp(slope_end, window.times, smoothed) - minimum, tie)
+
     lowest = float(values[rows][window.before :].min())
-    depth = snap(base - lowest)
+    depth = snap(base - lowest, tie)
     return Gap(
         base=base,
         lowest=lowest,
-        time_of_minimum=m,
-        TBP=r,
-        GD=snap(dips.GD[0]),
-        DS=snap(s[low] - base) / x,
-        RS=snap(np.interp(until, times, s) - s[low]) / run if run else math.nan,
+        time_of_minimum=time_of_minimum,
+        TBP=recovery,
+        GD=snap(dips.GD[0], tie),
+        DS=snap(minimum - base, tie) / steps_to_minimum,
+        RS=regained / slope_steps if slope_steps else math.nan,
         recovered=bool(dips.recovered[0]),
         depth=depth,
         rel_depth=depth / abs(base) if base else math.nan,
-        area=snap(_area(steps, values, base, switch, end, variant)),
+        area=snap(_area(steps, values, base, switch, end, variant), tie),
     )
 
 

@@ -9,59 +9,57 @@ from stability_gap.metrics.collapse import has_collapsed
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import Metrics, heading
 from stability_gap.metrics.noise import FLOORED, Sampling, measure_curves
-from stability_gap.metrics.verdicts import ALPHA, FALLS, Verdict, judge
+from stability_gap.metrics.verdicts import Verdict, judge
 from stability_gap.reporting.meanings import format_value, meaning, unit
 from stability_gap.reporting.tables import align
-from stability_gap.reporting.verdicts import KIND_WORDS, severity, verdict_text
+from stability_gap.reporting.verdicts import KIND_WORDS, describe, headline, severity, verdict_text
 
 WIDTH = 80
-_SHOWN = ("depth", "GD", "FORG", "ACC")
+_SHOWN = ("depth", "FORG", "old-ACC", "new-ACC", "ACC")
 
 
 def summarise_briefly(
-    curves: Curves, sampling: Sequence[Sampling] | None = None, diverged_at: int | None = None
+    curves: Curves,
+    sampling: Sequence[Sampling] | None = None,
+    diverged_at: int | None = None,
+    tolerance: float | None = None,
+    variant: str = "equations",
 ) -> str:
-    """Return the verdict, the main metrics in the thesis's variant, and what could mislead."""
-    metrics = measure_curves(curves, sampling, "equations")
+    """Return the verdict, the main metrics, and what could mislead."""
+    metrics = measure_curves(curves, sampling, variant)
     if diverged_at is None:
-        verdict = _verdict(curves)
+        verdict = _verdict(judge(curves, variant, tolerance=tolerance), curves)
     else:
         verdict = [f"DIVERGED at step {diverged_at}, so these numbers describe a broken model."]
     lines = [textwrap.fill(text, WIDTH) for text in verdict]
-    return "\n".join([*lines, "", _table(metrics), *_notes(curves, metrics)])
+    return "\n".join([*lines, "", _table(metrics), *_tasks(curves), *_notes(curves, metrics)])
 
 
-def _verdict(curves: Curves) -> list[str]:
-    judged = judge(curves)
-    if not judged:
-        return ["Verdict: no old task was evaluated after a switch, so there is no gap to measure."]
-    worst = verdict_text(max(judged, key=severity), curves)
-    if len(judged) == 1:
-        return [f"Verdict: {_headline(judged)}.", worst]
-    return [f"Verdict: {_headline(judged)}. {_tally(judged)}", f"Worst: {worst}"]
-
-
-def _headline(judged: Sequence[Verdict]) -> str:
-    kinds = {verdict.kind for verdict in judged}
-    if kinds & {"recovered", "partly recovered"}:
-        return "there is a stability gap"
-    if "forgetting" in kinds:
-        return "there is forgetting, but no gap that closes"
-    return "there is no gap beyond the curves' jitter" if kinds == {"no gap"} else "undecided"
-
-
-def _tally(judged: Sequence[Verdict]) -> str:
+def _verdict(judged: Sequence[Verdict], curves: Curves) -> list[str]:
+    if len(judged) < 2:
+        return [headline(judged, curves), *describe(judged, curves)]
     counts = Counter(verdict.kind for verdict in judged)
-    found = ", ".join(f"{count} found {KIND_WORDS[kind]}" for kind, count in counts.most_common())
-    text = f"Of {len(judged)} checks of an old task after a switch, {found}."
-    if 0 < sum(verdict.kind in FALLS for verdict in judged) < len(judged) / 2:
-        text += f" About 1 check in {round(1 / ALPHA)} is a false alarm."
-    return text
+    found = ", ".join(f"{KIND_WORDS[kind]} ({count})" for kind, count in counts.most_common())
+    return [
+        headline(judged, curves),
+        f"{len(judged)} checks of a task after a switch found: {found}.",
+        f"Worst: {verdict_text(max(judged, key=severity), curves)}",
+    ]
+
+
+def _tasks(curves: Curves) -> list[str]:
+    """Return lines that say which named tasks the table takes as old, and which as the last."""
+    if not any(curves.names):
+        return []
+    *old, last = map(curves.label, range(curves.tasks))
+    lines = [f"Old tasks: {', '.join(old)}."] if old else []
+    return [textwrap.shorten(line, WIDTH) for line in (*lines, f"Last task: {last}.")]
 
 
 def _table(metrics: Metrics) -> str:
-    score, has_floor = metrics.score, metrics.floor["GD_floor"] > 0
-    rows = [["mean over tasks", "value", "noise floor" if has_floor else "", ""]]
+    score = metrics.score
+    has_floor = metrics.floor["GD_floor"] > 0
+    rows = [["means over tasks", "value", "noise floor" if has_floor else "", ""]]
     for name in _SHOWN:
         value = format_value(metrics.overall[name], name, metrics)
         floor = ""
@@ -80,19 +78,13 @@ def _notes(curves: Curves, metrics: Metrics) -> list[str]:
         notes.append(
             "The noise floor is what a frozen model would show, as its test sample changes."
         )
-    elif floor == 0:
-        notes.append("The noise floor is 0: sampling the test examples adds no noise here.")
-    elif not math.isnan(metrics.overall["GD"]):
+    elif math.isnan(floor) and not math.isnan(metrics.overall["depth"]):
         notes.append("The noise floor is unknown: it depends on how test examples were drawn.")
     if metrics.counts["windows"] < len(metrics.windows):
         notes.append("Evaluation was too sparse to see the gap.")
     elif metrics.windows and metrics.resolution > 1:
         notes.append(
             f"Evaluations up to {metrics.resolution} steps apart can miss the gap's bottom."
-        )
-    if metrics.missed_plunges:
-        notes.append(
-            "GD is placed by a smoothed curve and misses a brief plunge here. Go by depth."
         )
     if has_collapsed(curves):
         notes.append("The run ends near chance, so a small gap says nothing.")

@@ -8,11 +8,13 @@ from stability_gap.reporting.tables import UNDEFINED
 
 # Each metric's meaning, in the words below, and the kind of its unit.
 _MEANING = {
-    "ACC": ("final {score}", "level"),
+    "ACC": ("final {score}, mean of all tasks", "level"),
+    "old-ACC": ("final {score} on old tasks", "level"),
+    "new-ACC": ("final {score} on the last task", "level"),
     "FORG": ("forgetting", "change"),
     "min-ACC": ("{lowest} {score} on old tasks", "level"),
     "TBP": ("time {below} the earlier {score}", "time"),
-    "GD": ("gap depth", "change"),
+    "GD": ("{drop} of the smoothed curve", "change"),
     "DS": ("{decrease_slope}", "slope"),
     "RS": ("recovery slope", "slope"),
     "WC-ACC": ("worst-case {score}", "level"),
@@ -23,7 +25,7 @@ _MEANING = {
     "depth": ("{drop} to the {lowest} value", "change"),
     "rel-depth": ("depth as a share of the earlier {score}", None),
     "area": ("the {dip} without lasting forgetting", "area"),
-    "anytime-ACC": ("mean {score} over all steps", "level"),
+    "anytime-ACC": ("mean {score} over all steps and tasks", "level"),
 }
 # What each word becomes where higher is better, and where lower is.
 _WORDS = {

@@ -17,26 +17,33 @@ from stability_gap.metrics.definitions import (
     heading,
 )
 from stability_gap.metrics.noise import FLOORED, Sampling, measure_curves
-from stability_gap.metrics.verdicts import EARLY
+from stability_gap.metrics.verdicts import EARLY, judge
 from stability_gap.reporting.meanings import direction_words, format_value, meaning_with_unit
 from stability_gap.reporting.tables import UNDEFINED, align
-from stability_gap.reporting.verdicts import describe
+from stability_gap.reporting.verdicts import describe, headline, window_name
 
-_PER_WINDOW = (*GAP_METRICS, "depth", "rel-depth", "area")
+_PER_WINDOW = ("depth", "rel-depth", "area", *GAP_METRICS)
 _WIDTH = 100  # Of a verdict's lines.
 
 
 def summarise(
-    curves: Curves, sampling: Sequence[Sampling] | None = None, diverged_at: int | None = None
+    curves: Curves,
+    sampling: Sequence[Sampling] | None = None,
+    diverged_at: int | None = None,
+    tolerance: float | None = None,
+    variant: str = "equations",
 ) -> str:
-    """Return a run's metrics under both variants, its verdicts, and what could mislead."""
-    metrics = {variant: measure_curves(curves, sampling, variant) for variant in VARIANTS}
+    """Return a run's metrics under both variants, `variant`'s verdicts, and what could mislead."""
+    judged = judge(curves, variant, diverged_at, tolerance)
+    variants = dict.fromkeys((variant, *VARIANTS))
+    metrics = {name: measure_curves(curves, sampling, name) for name in variants}
     parts = [_overview(metrics)]
-    parts += [_windows(variant, m) for variant, m in metrics.items() if m.counts["windows"]]
+    parts += [_windows(curves, name, m) for name, m in metrics.items() if m.counts["windows"]]
     parts.append(_swings(metrics))
-    if verdicts := describe(curves, diverged_at):
-        parts.append("\n".join(textwrap.fill(v, _WIDTH, subsequent_indent="  ") for v in verdicts))
-    return "\n\n".join(parts + cautions(curves, list(metrics.values()), diverged_at))
+    if judged:
+        texts = [headline(judged, curves), *describe(judged, curves)]
+        parts.append("\n".join(textwrap.fill(t, _WIDTH, subsequent_indent="  ") for t in texts))
+    return "\n\n".join(parts + cautions(curves, [metrics[variant]], diverged_at))
 
 
 def cautions(
@@ -55,8 +62,8 @@ def cautions(
         depth = f"{format_value(gap.depth, 'depth', measured[0])} {curves.score.difference_unit}"
         drop = direction_words(curves.score)["drop"]
         found.append(
-            f"GD misses a plunge: task {old} {drop}s by {depth.rstrip()} "
-            f"during task {new}, where GD is {format_value(gap.GD, 'GD', measured[0])}. "
+            f"GD misses a plunge: {window_name(curves, old, new)} {drop}s by {depth.rstrip()}, "
+            f"where GD is {format_value(gap.GD, 'GD', measured[0])}. "
             "GD is placed by a smoothed curve; depth is not."
         )
     if any(0 < m.counts["windows"] == m.counts["never_recovered"] for m in measured):
@@ -89,16 +96,16 @@ def _dense_steps(curves: Curves, old: int, new: int) -> int:
 
 
 def _row(name: str, metrics: Mapping[str, Metrics]) -> list[str]:
-    score = metrics["thesis"].score
+    score = metrics["equations"].score
     values = (format_value(m.overall[name], name, m) for m in metrics.values())
     return [heading(name, score), *values, meaning_with_unit(name, score)]
 
 
 def _overview(metrics: Mapping[str, Metrics]) -> str:
     rows = [["metric", *metrics, ""]]
-    for name in (*MAIN_METRICS, "WC-ACC"):
+    for name in (*MAIN_METRICS, "old-ACC", "new-ACC", "WC-ACC"):
         rows.append(_row(name, metrics))
-        if name in FLOORED and metrics["thesis"].floor["GD_floor"] > 0:
+        if name in FLOORED and metrics["equations"].floor["GD_floor"] > 0:
             floors = (format_value(m.floor[f"{name}_floor"], name, m) for m in metrics.values())
             rows.append(["  noise floor", *floors, "what a frozen model would show"])
     never = ["{never_recovered} of {windows}".format(**m.counts) for m in metrics.values()]
@@ -106,12 +113,12 @@ def _overview(metrics: Mapping[str, Metrics]) -> str:
     return align(rows, left=(0, 3))
 
 
-def _windows(variant: str, metrics: Metrics) -> str:
+def _windows(curves: Curves, variant: str, metrics: Metrics) -> str:
     rows = [[f"window ({variant})", *_PER_WINDOW, "recovered"]]
     for (old, new), gap in metrics.windows.items():
         recovered = {True: "yes", False: "never", None: UNDEFINED}[gap.recovered]
         values = (format_value(gap.metric(name), name, metrics) for name in _PER_WINDOW)
-        rows.append([f"task {old} during task {new}", *values, recovered])
+        rows.append([window_name(curves, old, new), *values, recovered])
     return align(rows, left=(0, len(_PER_WINDOW) + 1))
 
 

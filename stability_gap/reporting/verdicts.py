@@ -1,8 +1,8 @@
-"""Each window's verdict in plain words."""
+"""The verdicts on a run and on each of its windows, in plain words."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -11,7 +11,7 @@ from stability_gap.metrics.arrays import checked_curves
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import decimals
 from stability_gap.metrics.scores import Score
-from stability_gap.metrics.verdicts import FALLS, Verdict, judge
+from stability_gap.metrics.verdicts import FALLS, FEWEST, Finding, Verdict, conclude, judge
 from stability_gap.metrics.windows import SPAN
 
 MOST_WINDOWS = 10  # Those of five tasks. Beyond that, each switch is told by its worst window.
@@ -20,8 +20,19 @@ KIND_WORDS = {
     "recovered": "a gap that closed",
     "partly recovered": "a gap that closed in part",
     "forgetting": "lasting forgetting, with no clear recovery",
+    "undecided": "undecided",
     "too few": "too few evaluations to tell",
     "broken": "no verdict",
+}
+FINDING_WORDS: dict[Finding, str] = {
+    "gap and forgetting": "a stability gap and lasting forgetting",
+    "gap": "a stability gap",
+    "forgetting": "lasting forgetting",
+    "worse": "worse, cause unknown without a control",
+    "broken": "undecided, since the curves break off",
+    "too few": "too few evaluations to tell",
+    "undecided": "undecided",
+    "no gap": "no gap",
 }
 
 
@@ -33,6 +44,7 @@ def verdicts(
     score: str | Score = "accuracy",
     unit: str | None = None,
     variant: str = "equations",
+    tolerance: float | None = None,
 ) -> list[dict[str, Any]]:
     """Say whether each old task has a gap beyond jitter during each later one, and how it ends.
 
@@ -43,11 +55,12 @@ def verdicts(
         score: "accuracy", "loss", "perplexity" or a `Score`.
         unit: "percent" vouches for accuracies that look like a loss or like fractions.
         variant: "equations" or "thesis".
+        tolerance: The depth that "no gap" must rule out, in the score's unit. By default 3 points
+            of an accuracy, and 5% of the baseline of any other score.
 
     Returns:
-        A dict per window: `task`, `during`, `switch`, `kind`, `depth`, `threshold`,
-        `recovery_step`, `lasting`, `lasting_threshold`, `spacing`, and the verdict in words as
-        `text`. docs/verdicts.md defines them.
+        A dict per window, with its `kind`, `depth` and `threshold`, and the verdict in words as
+        `text`. docs/verdicts.md defines all keys. At most 5% of runs without a gap report one.
 
     Example:
         >>> old = [90] * 21 + [70] + [90] * 19
@@ -55,67 +68,127 @@ def verdicts(
         >>> verdict["kind"], verdict["depth"]
         ('recovered', 20.0)
     """
-    return verdict_records(checked_curves(values, switches, steps, unit, score), variant)
+    curves = checked_curves(values, switches, steps, unit, score)
+    return verdict_records(curves, variant, tolerance=tolerance)
 
 
 def verdict_records(
-    curves: Curves, variant: str = "equations", diverged_at: int | None = None
+    curves: Curves,
+    variant: str = "equations",
+    diverged_at: int | None = None,
+    tolerance: float | None = None,
 ) -> list[dict[str, Any]]:
-    """Return a dict per window, with its facts and its `text`."""
+    """Return a dict per window, with its facts, its `text` and the whole run's `finding`."""
+    judged = judge(curves, variant, diverged_at, tolerance)
+    finding = conclude(judged)
     return [
-        asdict(verdict) | {"text": verdict_text(verdict, curves)}
-        for verdict in judge(curves, variant, diverged_at)
+        vars(verdict)
+        | {
+            "task_name": curves.names[verdict.task - 1],
+            "during_name": curves.names[verdict.during - 1],
+            "finding": finding,
+            "text": verdict_text(verdict, curves),
+        }
+        for verdict in judged
     ]
 
 
-def describe(curves: Curves, diverged_at: int | None = None) -> list[str]:
+def headline(judged: Sequence[Verdict], curves: Curves) -> str:
+    """Say in one line what a run's verdicts come to."""
+    finding = conclude(judged)
+    if finding is None:
+        return "Verdict: no old task was evaluated after a switch, so there is no gap to measure."
+    words = FINDING_WORDS[finding]
+    if finding == "no gap":
+        words += f" deeper than {_ruled_out(max(v.threshold for v in judged), curves)}"
+    return f"Verdict: {words}."
+
+
+def describe(judged: Sequence[Verdict], curves: Curves) -> list[str]:
     """Return the verdict on each window or, if there are very many, on each switch's worst."""
-    judged = judge(curves, diverged_at=diverged_at)
     if len(judged) <= MOST_WINDOWS:
         return [verdict_text(verdict, curves) for verdict in judged]
+    by_switch = defaultdict(list)
+    for verdict in judged:
+        by_switch[verdict.during].append(verdict)
     texts = []
-    for during in sorted({verdict.during for verdict in judged}):
-        group = [verdict for verdict in judged if verdict.during == during]
+    for _, group in sorted(by_switch.items()):
         text = verdict_text(max(group, key=severity), curves)
         if len(group) > 1:
             fallen = sum(verdict.kind in FALLS for verdict in group)
-            text += f" It is the worst of {len(group)} old tasks ({fallen} beyond jitter)."
+            text += f" It is the worst of {len(group)} tasks ({fallen} beyond jitter)."
         texts.append(text)
     return texts
 
 
-def severity(verdict: Verdict) -> tuple[bool, bool, bool, float]:
-    kind = verdict.kind
-    return kind == "broken", kind in FALLS, kind == "too few", verdict.depth
+def severity(verdict: Verdict) -> tuple[int, float]:
+    """Order verdicts as a run's findings are ordered, and then by depth."""
+    finding = "gap" if verdict.kind in FALLS else conclude([verdict])
+    return -list(FINDING_WORDS).index(finding or "no gap"), verdict.depth
+
+
+def window_name(curves: Curves, task: int, during: int) -> str:
+    """Name a window by its two tasks, which are counted from 1."""
+    if task == during:
+        return f"{curves.label(task - 1)} during its own training"
+    in_training = curves.label(during - 1) if curves.names[during - 1] else f"task {during}"
+    return f"{curves.label(task - 1)} during {in_training}"
 
 
 def verdict_text(verdict: Verdict, curves: Curves) -> str:
-    return f"Task {verdict.task} during task {verdict.during}: {_finding(verdict, curves)}"
+    words = FINDING_WORDS["worse"] if verdict.steady else KIND_WORDS[verdict.kind]
+    if verdict.kind == "no gap":
+        words += f" deeper than {_ruled_out(verdict.threshold, curves)}"
+    name = window_name(curves, verdict.task, verdict.during)
+    sentences = [f"{name}: {words}", _change(verdict, curves), _advice(verdict, curves)]
+    return ". ".join(filter(None, sentences)) + "."
 
 
-def _finding(verdict: Verdict, curves: Curves) -> str:
+def _change(verdict: Verdict, curves: Curves) -> str:
+    """Say how far the score fell, and how it ends."""
     if verdict.kind == "broken":
-        why = "Training diverged or the values break off before that task ends."
-        return f"{KIND_WORDS['broken']}. {why}"
-
-    score, digits = curves.score, decimals("depth", curves.score, curves.magnitude)
-
-    def amount(value: float) -> str:
-        return f"{value:z.{digits}f} {score.difference_unit}".rstrip()
-
+        return "Training diverged or the values break off before that task ends"
+    if math.isnan(verdict.depth):
+        return ""
+    score = curves.score
     fell, lower = ("fell", "lower") if score.higher_is_better else ("rose", "higher")
-    change = f"Its {score.name} {fell} by {amount(verdict.depth)}"
-    if math.isnan(verdict.threshold):
-        unknown = "too few evaluations to tell whether there is a gap."
-        return f"{unknown} {change}, and its jitter is unknown." if verdict.depth > 0 else unknown
-    change += f" (jitter and drift explain up to {verdict.threshold:.{digits}f})"
-    if verdict.kind not in FALLS and verdict.depth <= 0:
-        change = f"Its {score.name} was never {lower} than before"
+    if verdict.depth <= 0:
+        return f"Its {score.name} was never {lower} than before"
+    text = f"Its {score.name} {fell} by {_amount(verdict.depth, curves)}"
+    if verdict.kind in FALLS:
+        text += f" (jitter and drift explain up to {_amount(verdict.threshold, curves)})"
     if verdict.recovery_step is not None:
         time = verdict.recovery_step - verdict.switch
-        change += f" and was back {time} steps after the switch; no clear forgetting lasts"
-    elif verdict.lasting > verdict.lasting_threshold:
-        change += f" and ends {amount(verdict.lasting)} {lower} than before the switch"
+        return f"{text} and was back {time} steps after the switch; no clear forgetting lasts"
+    limits = (verdict.lasting_threshold, verdict.tolerance)
+    if verdict.kind in FALLS or any(verdict.lasting > limit for limit in limits):
+        text += f" and ends {_amount(verdict.lasting, curves)} {lower} than before the switch"
+    return text
+
+
+def _advice(verdict: Verdict, curves: Curves) -> str:
+    """Say what the verdict could not see, and what would decide it."""
+    if verdict.steady:
+        return "A steady drift explains that. The same run without the switch would tell why"
+    if verdict.kind == "undecided":
+        return (
+            f"A gap of up to {_ruled_out(verdict.threshold, curves)} is possible, and "
+            f'"no gap" must rule out {_amount(verdict.tolerance, curves)}. More test examples, '
+            "the same at each step, or several seeds beside a control would decide it"
+        )
     if verdict.spacing is not None and verdict.spacing > SPAN:
-        change += f". Evaluations {verdict.spacing} steps apart can miss a brief gap"
-    return f"{KIND_WORDS[verdict.kind]}. {change}."
+        return f"Evaluations {verdict.spacing} steps apart can miss a brief gap"
+    if verdict.kind == "too few":
+        return f"Jitter needs {FEWEST} evaluations in the last half of this task or the one before"
+    return ""
+
+
+def _amount(value: float, curves: Curves) -> str:
+    digits = decimals("depth", curves.score, curves.magnitude)
+    return f"{value:z.{digits}f} {curves.score.difference_unit}".rstrip()
+
+
+def _ruled_out(value: float, curves: Curves) -> str:
+    """Round a bound up, so that the printed bound holds too."""
+    scale = 10 ** decimals("depth", curves.score, curves.magnitude)
+    return _amount(math.ceil(value * scale) / scale, curves)

@@ -36,7 +36,9 @@ def sampling_of(record: Mapping[str, Any], tasks: int) -> list[Sampling] | None:
     return [Sampling(min(samples, size or samples), size) for size in found]
 
 
-def measure_run(run: Run, variant: str = "equations", tasks: Collection[int] | None = None) -> Metrics:
+def measure_run(
+    run: Run, variant: str = "equations", tasks: Collection[int] | None = None
+) -> Metrics:
     """Compute a stored run's metrics and floors, over all tasks or `tasks`, counted from 1."""
     return measure_curves(run.curves, sampling_of(run.record, run.curves.tasks), variant, tasks)
 

@@ -17,7 +17,7 @@ from stability_gap.papers.studies.common import Measured, Section, Study
 from stability_gap.reporting.plots import FONT, dress, new_figure
 from stability_gap.reporting.styles import PALETTE
 from stability_gap.reporting.tables import Cell, Number, Table
-from stability_gap.reporting.verdicts import describe
+from stability_gap.reporting.verdicts import verdict_records
 from stability_gap.runs.store import Run
 
 MIXES = {"8 : 0": "german_0_of_8", "4 : 4": "german_4_of_8", "1 : 7": "german_7_of_8"}
@@ -38,7 +38,7 @@ def section(root: Path) -> Section:
     parts: dict[str, Table | str] = {
         "means": _means(groups, runs),
         "verdicts": _verdicts(runs),
-        "example": describe(runs[LITTLE_ENGLISH][0].curves)[0],
+        "example": verdict_records(runs[LITTLE_ENGLISH][0].curves)[0]["text"],
         **_first_task(runs[CONTROL]),
         **_cost(runs[CONTROL]),
     }

@@ -1,25 +1,26 @@
-"""What the verdicts on many windows come to, in words."""
+"""What the verdicts on many runs come to, in words."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from stability_gap.analysis.pooling import estimate
-from stability_gap.metrics.verdicts import ALPHA, FALLS
+from stability_gap.metrics.verdicts import ALPHA, Verdict, conclude
 from stability_gap.reporting.page.experiments import Configuration, Experiment
 from stability_gap.reporting.table_columns import decimals_of
+from stability_gap.reporting.verdicts import FINDING_WORDS
 
 # Each kind of verdict, in a few words.
 KINDS = {
     "recovered": "recovered gap",
     "partly recovered": "partly recovered gap",
     "forgetting": "lasting forgetting",
-    "no gap": "no clear gap",
+    "no gap": "no gap",
+    "undecided": "undecided",
     "too few": "too few evaluations",
     "broken": "curve breaks off",
 }
-_GAPS = ("recovered", "partly recovered")
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,15 @@ def count_kinds(configuration: Configuration) -> Counter[str]:
     return Counter(verdict["kind"] for run in runs for verdict in run.value.verdicts)
 
 
+def _count_findings(configuration: Configuration) -> Counter[str]:
+    """Count what a configuration's runs come to, each in the words of the terminal."""
+    judged = (run.value.verdicts for run in configuration.counted_runs if run.value.verdicts)
+    findings = (conclude(Verdict.of_record(record) for record in records) for records in judged)
+    return Counter(FINDING_WORDS[finding] for finding in findings if finding)
+
+
 def tally(kinds: Counter[str]) -> str:
-    """Spell out counted verdicts, as in "recovered gap in 8, no clear gap in 2"."""
+    """Spell out counted verdicts, as in "recovered gap in 8, no gap in 2"."""
     return ", ".join(f"{KINDS[kind]} in {number}" for kind, number in kinds.most_common())
 
 
@@ -62,53 +70,52 @@ def finding_of(experiment: Experiment) -> Finding:
             "gap, evaluate at every step around a switch, as with eval.every=1 or "
             "eval.schedule=near_switch.",
         )
-    judged = [kinds for kinds in counts if kinds]
-    sentences = [_falls(experiment, total), _depths(experiment)]
-    if without := len(counts) - len(judged):
+    findings = [_count_findings(configuration) for configuration in experiment.configurations]
+    judged = [counted for counted in findings if counted]
+    sentences = [_runs(experiment, sum(judged, Counter[str]())), _depths(experiment)]
+    if without := len(findings) - len(judged):
         sentences.append(
-            f"This leaves out {without} of the {len(counts)} configurations, "
+            f"This leaves out {without} of the {len(findings)} configurations, "
             "in which every run diverged or no old task was measured."
         )
-    return Finding(_headline(judged, total), " ".join(filter(None, sentences)))
+    return Finding(_headline(judged), " ".join(filter(None, sentences)))
 
 
-def _count(kinds: Counter[str], among: Iterable[str]) -> int:
-    return sum(kinds[kind] for kind in among)
+def _headline(configurations: list[Counter[str]]) -> str:
+    """Give each configuration the finding of more than half of its runs, and count those."""
+    counts: Counter[str] = Counter()
+    for findings in configurations:
+        ((words, runs),) = findings.most_common(1)
+        counts[words if runs > findings.total() / 2 else "verdicts that differ between seeds"] += 1
+    (first, number), *others = counts.most_common()
+    text = first[0].upper() + first[1:]
+    if len(configurations) > 1:
+        text += f" in {number} of {len(configurations)} configurations"
+    return text + "".join(f"; {words} in {count}" for words, count in others) + "."
 
 
-def _headline(counts: list[Counter[str]], total: Counter[str]) -> str:
-    """Go by configurations, each of which has what more than half of its windows have."""
-    falling = [kinds for kinds in counts if _count(kinds, FALLS) > kinds.total() / 2]
-    gaps = sum(_count(kinds, _GAPS) >= kinds["forgetting"] for kinds in falling)
-    forgetting = len(falling) - gaps
-    among = f" in {gaps or forgetting} of {len(counts)} configurations" if len(counts) > 1 else ""
-    if gaps and forgetting:
-        return f"A stability gap{among}, and lasting forgetting in {forgetting}."
-    if gaps:
-        return f"A stability gap{among}."
-    if forgetting:
-        return f"Lasting forgetting{among}, with no clear recovery."
-    if _count(total, ("too few", "broken")) > total.total() / 2:
-        return "Too few evaluations to tell whether there is a gap."
-    if _count(total, FALLS):
-        return "No clear gap after most task switches."
-    return "No gap beyond the curves' ordinary jitter."
-
-
-def _falls(experiment: Experiment, total: Counter[str]) -> str:
-    score = experiment.score
-    falls = Counter({kind: total[kind] for kind in FALLS if total[kind]})
-    text = (
-        f"While a later task trained, an old task's {score.name} "
-        f"{'fell' if score.higher_is_better else 'rose'} by more than its jitter in "
-        f"{falls.total()} of {total.total()} cases"
+def _runs(experiment: Experiment, findings: Counter[str]) -> str:
+    """Count the runs by their finding, with the depth that "no gap" rules out."""
+    parts = []
+    for words, count in findings.most_common():
+        bound = f" deeper than {_ruled_out(experiment)}" if words == FINDING_WORDS["no gap"] else ""
+        parts.append(f"{words}{bound} in {count}")
+    return (
+        f"The verdicts on {findings.total()} {'run' if findings.total() == 1 else 'runs'}: "
+        f"{'; '.join(parts)}. Chance gives a false gap in at most {ALPHA:.0%} of runs."
     )
-    text += f" ({tally(falls)})." if falls else "."
-    if unjudged := _count(total, ("too few", "broken")):
-        text += f" In {unjudged}, the evaluations are too few to tell."
-    if 0 < falls.total() <= total.total() / 2:
-        text += f" Chance alone gives up to about {ALPHA:.0%}."
-    return text
+
+
+def _ruled_out(experiment: Experiment) -> str:
+    runs = (run for each in experiment.configurations for run in each.counted_runs)
+    clear = [run.value.verdicts for run in runs if _is_clear(run.value.verdicts)]
+    scale = 10 ** (digits := decimals_of(experiment.groups, "depth"))
+    bound = math.ceil(scale * max(v["threshold"] for verdicts in clear for v in verdicts)) / scale
+    return f"{bound:.{digits}f} {experiment.score.difference_unit}".rstrip()
+
+
+def _is_clear(verdicts: list[dict[str, Any]]) -> bool:
+    return {verdict["kind"] for verdict in verdicts} == {"no gap"}
 
 
 def _depths(experiment: Experiment) -> str:
@@ -135,4 +142,4 @@ def _depth(experiment: Experiment, configuration: Configuration) -> str:
     if math.isnan(final):
         return f"{amount} ({configuration.name})"
     level = f"{final:z.{digits}f} {score.unit}".rstrip().replace(" %", "%")
-    return f"{amount} ({configuration.name}; final {score.name} {level})"
+    return f"{amount} ({configuration.name}; final {score.name} over all tasks {level})"
