@@ -29,13 +29,14 @@ hydra:
   help:
     app_name: stability-gap
     header: |
-      usage: stability-gap train [--multirun] [--details] [KEY=VALUE ...]
+      usage: stability-gap train [--multirun] [--details] [--tolerance SIZE] [KEY=VALUE ...]
 
       Train on a sequence of tasks and report the stability gap.
     footer: |
       options:
         -m, --multirun  make a run for each combination of KEY=A,B
         --details       print all metrics of a single run, and each window's
+        --tolerance N   the depth in points that "no gap" must rule out (default: 3)
         --cfg job       print the settings, and train nothing
         --version       print the version
         --hydra-help    list Hydra's other flags
