@@ -1,8 +1,7 @@
 """Batches, and the method that all others change: training on the newest task alone."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import wraps
 from typing import Any, Self
 
 import numpy as np
@@ -75,25 +74,6 @@ def by_task(rows: Rows, sizes: Sequence[int]) -> list[Rows]:
     return [rows[cuts[i] : cuts[i + 1]] - starts[i] for i in range(len(sizes))]
 
 
-def _also_named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Let callers pass the argument `rng` as `name` too."""
-
-    @wraps(function)
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        if name in keywords:
-            keywords["rng"] = keywords.pop(name)
-        return function(*arguments, **keywords)
-
-    return wrapper
-
-
-def _accept_released_names(cls: type) -> None:
-    """Users' methods may call ours with `order=` and `chance=`."""
-    for method, name in (("batches", "order"), ("end_task", "chance")):
-        if method in vars(cls) and cls.__module__.startswith("stability_gap.methods."):
-            setattr(cls, method, _also_named(name, vars(cls)[method]))
-
-
 class Method:
     """A way to learn tasks in turn. This one fine-tunes: subclass it, and override what differs.
 
@@ -115,10 +95,6 @@ class Method:
 
     first_order_only = True
     rehearses = False
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        _accept_released_names(cls)
 
     def pool(self, tasks: Sequence[Examples]) -> Sequence[Examples]:
         """Return the tasks that batches are drawn from."""
@@ -155,9 +131,6 @@ class Method:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-
-
-_accept_released_names(Method)
 
 
 class Finetune(Method):
