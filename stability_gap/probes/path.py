@@ -11,6 +11,8 @@ from stability_gap.probes.base import Probe, ProbeContext, Reading, hits
 from stability_gap.utils.checks import check_int
 from stability_gap.utils.isolation import copied, evaluating, tensors
 
+MAX_POINTS = 10_000  # Each is an evaluation of the old tasks, and a stored reading.
+
 
 class Path(Probe):
     """Measure the old tasks' mean accuracy along the line from a switch to their recovery.
@@ -21,7 +23,7 @@ class Path(Probe):
     Args:
         every: Steps between readings.
         samples: Images per task, or `all`.
-        points: The number of readings along the line.
+        points: The number of readings along the line, at most 10,000.
 
     Example:
         stability-gap train probe=path
@@ -29,7 +31,7 @@ class Path(Probe):
 
     def __init__(self, every: int, samples: int | str, points: int) -> None:
         super().__init__(every, samples)
-        self.points = check_int("probe.path.points", points, 2)
+        self.points = check_int("probe.path.points", points, 2, MAX_POINTS)
         self.start: list[Tensor] = []
         self.end: list[Tensor] = []
         self.base = self.lowest = math.nan

@@ -73,6 +73,18 @@ def test_sharpness():
     assert found["old tasks", 15] == pytest.approx(0.64, rel=1e-3)
 
 
+def test_sharpness_on_more_images_than_it_holds_at_once():
+    tasks = [task([[2, 0]] * 1500 + [[0, 1]] * 1500, [0] * 1500 + [1] * 1500), task([[9, 9]], [0])]
+    found = read(probes.Sharpness(1), tasks, 15, linear((math.log(2), 0)))
+    assert found["old tasks", 15] == pytest.approx(0.64, rel=1e-3)
+    assert math.isnan(read(probes.Sharpness(1), tasks, 15, linear((math.nan, 0)))["old tasks", 15])
+
+
+def test_a_path_of_too_many_points_is_refused(call):
+    done = call(train.main, *SMALL, "probe=path", "probe.path.points=1e9")
+    assert (done.status, "probe.path.points must be at most 10000" in done.err) == (2, True)
+
+
 @pytest.mark.parametrize(
     ("last", "name", "line"),
     [
