@@ -1,6 +1,7 @@
 """Users' own parts, which the tests of mitigations name by `_target_`."""
 
 from dataclasses import replace
+from itertools import count
 from typing import ClassVar
 
 import torch
@@ -71,6 +72,32 @@ class Smoothed(Joint):
 class Jittered(Joint):
     def loss(self, model, batch):
         return batch.loss(model(batch.inputs + torch.rand_like(batch.inputs)))
+
+
+class Forgetful(Joint):
+    """It claims to rehearse, and draws from the newest task alone."""
+
+    def pool(self, tasks):
+        return tasks[-1:]
+
+
+class Rare(Joint):
+    """Only each `every`-th batch has old examples."""
+
+    def __init__(self, every):
+        self.every = every
+
+    def batches(self, tasks, size, rng):
+        for number in count(1):
+            old = [rng.choice(len(task), 2 * (number % self.every == 0)) for task in tasks[:-1]]
+            yield Batch.of(tasks, [*old, rng.choice(len(tasks[-1]), size)])
+
+
+def with_a_spare(shape, classes, hidden):
+    """No loss uses the parameter `spare`."""
+    model = mlp(shape, classes, hidden)
+    model.spare = nn.Parameter(torch.ones(3))
+    return model
 
 
 class Unsized(Joint):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from stability_gap.data.examples import Examples, Rows
 from stability_gap.methods.base import Batch, Method, by_task
-from stability_gap.methods.gradients import gradient_of, set_gradient
+from stability_gap.methods.gradients import differentiate, gradient_of, set_gradient
 from stability_gap.utils.checks import check_int
 
 
@@ -59,7 +59,8 @@ class ProjectingMethod(MemoryMethod):
     def backward(self, model: nn.Module, batch: Batch) -> Tensor:
         if not batch.memories:
             return super().backward(model, batch)
-        loss, gradient = gradient_of(batch, model)
+        loss = batch.loss(model(batch.inputs))
+        gradient, used = differentiate(loss, model)
         old = [gradient_of(memory, model)[1] for memory in batch.memories]
-        set_gradient(model, self.projected(gradient, old))
+        set_gradient(model, self.projected(gradient, old), used)
         return loss

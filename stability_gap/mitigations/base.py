@@ -1,6 +1,6 @@
 """What a mitigation is given, and the stages of an update at which it can act."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from stability_gap.data.examples import Examples
 from stability_gap.methods.base import Batch, Method
+
+Inputs = Tensor | Mapping[str, Tensor]  # In a user's own loop, a model may take named inputs.
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class MitigationContext:
     model: nn.Module
     task: int
     step: int
-    old_inputs: Callable[[int], Tensor]
+    old_inputs: Callable[[int], Inputs]
     is_first_pass: bool = True
     batch: Batch | None = None
 

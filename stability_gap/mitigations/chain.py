@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from stability_gap.errors import InputError
-from stability_gap.methods.gradients import trained
 from stability_gap.mitigations.base import Gradients, Mitigation, MitigationContext, overrides
 from stability_gap.mitigations.curriculum import AdaptiveCurriculum, Curriculum
 from stability_gap.mitigations.lpr import LPR
@@ -23,6 +22,11 @@ class Part(NamedTuple):
 
     share: float
     gradient: Tensor
+
+
+def summed(parts: Sequence[Part]) -> Part:
+    gradient = sum((part.gradient for part in parts[1:]), parts[0].gradient)
+    return Part(sum(part.share for part in parts), gradient)
 
 
 class Chain:
@@ -58,8 +62,7 @@ class Chain:
     def combine(self, old: Sequence[Part], new: Part, context: MitigationContext) -> Tensor:
         """Return the whole gradient, from the parts of one or more old tasks and the new one's."""
         means = tuple(p.gradient / (p.share or 1) for p in old) if self.needs_each_old_task else ()
-        total = sum((part.gradient for part in old[1:]), old[0].gradient)
-        gradients = Gradients(total, new.gradient, old_tasks=means)
+        gradients = Gradients(summed(old).gradient, new.gradient, old_tasks=means)
         for mitigation in self.mitigations:
             if mitigation.combines(context):
                 gradients = mitigation.combine(gradients, context)
@@ -81,12 +84,6 @@ class Chain:
 
 def name_of(mitigation: Mitigation) -> str:
     return type(mitigation).__name__
-
-
-def current_gradient(model: torch.nn.Module) -> Tensor:
-    """Return the parameters' `grad` as one vector."""
-    parts = (torch.zeros_like(p) if p.grad is None else p.grad for p in trained(model))
-    return torch.cat([part.flatten() for part in parts])
 
 
 def _conflict(first: Mitigation, second: Mitigation) -> str | None:

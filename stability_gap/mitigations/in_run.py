@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from stability_gap.data.examples import Examples, Rows
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Batch, Method, by_task
-from stability_gap.methods.gradients import flat_gradient, set_gradient, trained
+from stability_gap.methods.gradients import current_gradient, differentiate, set_gradient, trained
 from stability_gap.methods.memory import MemoryMethod
-from stability_gap.mitigations.base import MitigationContext, overrides
-from stability_gap.mitigations.chain import Chain, Part, current_gradient, name_of
+from stability_gap.mitigations.base import Mitigation, MitigationContext, overrides
+from stability_gap.mitigations.chain import Chain, Part, name_of
 from stability_gap.mitigations.splitting import (
     cut_to,
     focused_on,
@@ -49,7 +49,13 @@ class RunMitigations:
 
     def enter_task(self, task: int, method: Method) -> None:
         """Go on in `task`, counted from 1, once the method has ended the one before."""
-        self._task, self._method = task, method
+        self._task = task
+        self._method = method
+        self._lacks_old_examples = False  # Whether none has been in any batch of the task.
+
+    def end_task(self) -> None:
+        if self._lacks_old_examples:
+            raise self._without_old_examples(f"no batch of task {self._task} had any")
 
     def backward(
         self, training_model: Callable[[], nn.Module], batch: Batch, step: int
@@ -59,8 +65,7 @@ class RunMitigations:
         `training_model` gives the model as the method is to call it. The result returns the loss.
         """
         context = MitigationContext(self._model, self._task, step, partial(self._old_inputs, step))
-        if self._method.rehearses and sum(batch.sizes) != len(batch.labels):
-            raise InputError("A method that rehearses must make its batches with Batch.of.")
+        self._check_batch(batch, step)
         self.chain.start_update(context)
         for mitigation in self.chain.mitigations:
             batch = mitigation.batch(batch, context)
@@ -81,14 +86,31 @@ class RunMitigations:
             for mitigation in self.chain.mitigations:
                 mitigation.readout(copy, self._examples)
 
+    def _check_batch(self, batch: Batch, step: int) -> None:
+        if self._method.rehearses and sum(batch.sizes) != len(batch.labels):
+            raise InputError("A method that rehearses must make its batches with Batch.of.")
+        if self._task == 1 or not any(map(_splits_batches, self.chain.mitigations)):
+            return
+        if len(batch.sizes) < 2:
+            raise self._without_old_examples(f"a batch of task {self._task} names no old task")
+        none_before = step == 0 or self._lacks_old_examples
+        self._lacks_old_examples = none_before and not any(batch.sizes[:-1])
+
+    def _without_old_examples(self, finding: str) -> InputError:
+        names = " and ".join(name_of(m) for m in self.chain.mitigations if _needs_old_examples(m))
+        return InputError(
+            f"{type(self._method).__name__} must give old examples for {names}, but {finding}. "
+            "Make each batch with Batch.of(tasks, rows), from all tasks so far."
+        )
+
     def _fill_gradients(
         self, network: nn.Module, batch: Batch, context: MitigationContext
     ) -> Tensor:
         chain, model = self.chain, self._model
         if self._method.rehearses and len(batch.sizes) > 1 and chain.combines(context):
-            loss, parts = self._parts(network, batch, context)
+            loss, parts, used = self._parts(network, batch, context)
             gradient = chain.combine(parts[:-1], parts[-1], context)
-            set_gradient(model, chain.transform(gradient, context))
+            set_gradient(model, chain.transform(gradient, context), used)
             return loss
         if chain.acts_at("loss"):
             loss = self._loss(network, batch, 1.0, context)
@@ -96,18 +118,20 @@ class RunMitigations:
         else:
             loss = self._method.backward(network, batch)
         if chain.acts_at("transform"):
-            set_gradient(model, chain.transform(current_gradient(model), context))
+            gradient, used = current_gradient(model)
+            set_gradient(model, chain.transform(gradient, context), used)
         return loss
 
     def _parts(
         self, network: nn.Module, batch: Batch, context: MitigationContext
-    ) -> tuple[Tensor, list[Part]]:
-        """Return the loss, and the parts of its gradient, which add up to the plain one.
+    ) -> tuple[Tensor, list[Part], set[Tensor]]:
+        """Return the loss, the parts that add up to its gradient, and the parameters that it uses.
 
         Batch norm, dropout or a penalty can tie the examples together. Each part then takes the
         same pass over the whole batch, and gets its share of any penalty.
         """
         model, losses, parts = self._model, [], []
+        used: set[Tensor] = set()
         rewind = None if self._is_separable() else rewinder(model)
         for rows in rows_of_parts(batch, self.chain.needs_each_old_task):
             share = share_of(batch, rows)
@@ -121,8 +145,10 @@ class RunMitigations:
                 losses.append(share / share_of(batch) * whole)
             else:
                 losses.append(self._loss(network, cut_to(batch, rows), share, context))
-            parts.append(Part(share, flat_gradient(losses[-1], model)))
-        return torch.stack(losses).sum(), parts
+            gradient, used_by_part = differentiate(losses[-1], model)
+            parts.append(Part(share, gradient))
+            used |= used_by_part
+        return torch.stack(losses).sum(), parts, used
 
     def _is_separable(self) -> bool:
         """Say whether the loss is known to be a sum of one term per example."""
@@ -156,6 +182,8 @@ class RunMitigations:
     def _old_inputs(self, step: int, count: int) -> Tensor:
         tasks, rows = self._at_hand()
         sizes = list(map(len, rows[:-1]))
+        if not sum(sizes):
+            raise self._without_old_examples("its pool has none")
         rng = generator(self._seed, Stream.MITIGATION, self._task, step)
         picks = np.sort(rng.choice(sum(sizes), min(count, sum(sizes)), replace=False))
         chosen = [own[pick] for own, pick in zip(rows, by_task(picks, sizes), strict=False)]
@@ -171,12 +199,20 @@ class RunMitigations:
         return Batch.of(tasks, chosen)
 
 
+def _needs_old_examples(mitigation: Mitigation) -> bool:
+    return mitigation.needs_old_examples or overrides(mitigation, "combine")
+
+
+def _splits_batches(mitigation: Mitigation) -> bool:
+    """Say whether a mitigation may treat a batch's old and new examples differently."""
+    return _needs_old_examples(mitigation) and overrides(mitigation, "batch", "combine")
+
+
 def _check(chain: Chain, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
     method_name = type(method).__name__
     for mitigation in chain.mitigations:
         try:
-            needs_old = mitigation.needs_old_examples or overrides(mitigation, "combine")
-            if needs_old and not method.rehearses:
+            if _needs_old_examples(mitigation) and not method.rehearses:
                 raise InputError(
                     f"It needs old examples in each batch, which {method_name} does not give. "
                     "Use method=joint or method=replay."
@@ -184,8 +220,7 @@ def _check(chain: Chain, model: nn.Module, method: Method, tasks: Sequence[Examp
             has_own_backward = type(method).backward is not Method.backward
             if has_own_backward and overrides(mitigation, "loss", "combine"):
                 raise InputError(f"It needs a loss, and {method_name} makes its own gradient.")
-            reweights = needs_old and overrides(mitigation, "batch", "combine")
-            if reweights and not _uses_weights(method, model, tasks[0]):
+            if _splits_batches(mitigation) and not _uses_weights(method, model, tasks[0]):
                 raise InputError(f"It needs {method_name}.loss to build on batch.loss(logits).")
             mitigation.check(eval_copy(model), method, tasks)
         except InputError as error:

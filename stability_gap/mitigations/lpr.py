@@ -14,7 +14,7 @@ from stability_gap.data.examples import Examples
 from stability_gap.methods.base import Method
 from stability_gap.methods.gradients import trained
 from stability_gap.mitigations.base import Gradients, Mitigation, MitigationContext
-from stability_gap.mitigations.layers import input_moments, some_inputs, trained_of
+from stability_gap.mitigations.layers import input_moments, is_transposed, some_inputs, trained_of
 from stability_gap.utils.checks import check_bool, check_float, check_int
 
 
@@ -22,7 +22,8 @@ class LPR(Mitigation):
     """Replace each layer's gradient G by G (I + ω ZᵀZ / n)⁻¹.
 
     Z holds the layer's inputs on n old examples, and a column of ones for the bias. It acts on
-    linear layers and 2-d convolutions, whose rows of Z are their patches.
+    linear layers, GPT-2's `Conv1D` among them, and on 2-d convolutions, whose rows of Z are their
+    patches. Z is also estimated anew when a parameter is frozen or unfrozen.
 
     Args:
         strength: The factor ω. 0 changes nothing.
@@ -53,15 +54,19 @@ class LPR(Mitigation):
         self.only_new = check_bool("mitigation.lpr.only_new", only_new)
         self.fade = None if fade is None else check_int("mitigation.lpr.fade", fade, 1)
         self.inverses: dict[str, Tensor] = {}  # By the names of the layers.
+        self.trained: list[str] | None = None  # The parameters' names, as of the last update.
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
         input_moments(model, some_inputs(tasks))
 
     def start_update(self, context: MitigationContext) -> None:
         strength = self.strength * (1 - context.step / self.fade if self.fade else 1)
+        names = [name for name, p in context.model.named_parameters() if p.requires_grad]
+        trains_others = self.trained not in (None, names)
+        self.trained = names
         if context.task == 1 or strength <= 0:
             self.inverses = {}
-        elif context.step % self.every == 0:
+        elif context.step % self.every == 0 or trains_others:
             moments = input_moments(context.model, context.old_inputs(self.samples))
             self.inverses = {name: _inverse(strength * m) for name, m in moments.items()}
 
@@ -81,7 +86,10 @@ class LPR(Mitigation):
         parts = result.split([parameter.numel() for parameter in parameters])
         views: dict[Tensor, Tensor] = dict(zip(parameters, parts, strict=True))
         for name, inverse in self.inverses.items():
-            blocks = [views[p].view(len(p), -1) for p in trained_of(model.get_submodule(name))]
+            layer = model.get_submodule(name)
+            blocks = [views[p].view(len(p), -1) for p in trained_of(layer)]
+            if is_transposed(layer):
+                blocks[0] = blocks[0].T
             damped = torch.cat(blocks, 1) @ inverse.to(gradient)
             widths = [block.shape[1] for block in blocks]
             for block, values in zip(blocks, damped.split(widths, 1), strict=True):

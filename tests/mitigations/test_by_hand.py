@@ -49,6 +49,7 @@ class Plane:
         self.mitigator.switch(old_inputs)
 
     def __call__(self, *gradients, weights=None):
+        self.model.zero_grad()
         self.mitigator.backward([self.model(tensor(g).float()).sum() for g in gradients], weights)
         return pytest.approx(self.model.weight.grad[0].tolist(), abs=1e-5)
 

@@ -254,9 +254,37 @@ def test_batches_that_do_not_tell_old_from_new_are_refused():
         small_run("mitigation=curriculum", "method._target_=remedies.Unsized")
 
 
+@pytest.mark.parametrize("mitigation", ["curriculum", "balanced", "projection", "lpr"])
+@pytest.mark.parametrize(
+    ("method", "cause"),
+    [
+        (["method._target_=remedies.Forgetful"], "a batch of task 2 names no old task"),
+        (["method._target_=remedies.Rare", "+method.every=5"], "no batch of task 2 had any"),
+    ],
+)
+def test_a_method_that_gives_no_old_examples_is_refused(mitigation, method, cause):
+    with pytest.raises(InputError, match=cause):
+        small_run(f"mitigation={mitigation}", "scenario.angles=[0,50]", "model.hidden=[8]", *method)
+
+
+def test_a_method_may_leave_old_examples_out_of_some_batches():
+    given = "method._target_=remedies.Rare", "+method.every=3", "model.hidden=[8]"
+    plain, mitigated = small_run(*given), small_run(*given, "mitigation=curriculum")
+    assert plain.record["weights_sha256"] != mitigated.record["weights_sha256"]
+
+
+@pytest.mark.parametrize(
+    "choice", ["method=joint", "mitigation=curriculum", "mitigation=lpr", "method=agem"]
+)
+def test_weight_decay_spares_a_parameter_that_no_loss_uses(choice):
+    given = "model._target_=remedies.with_a_spare", "model.hidden=[8]", "optimizer=adamw"
+    assert small_run(*given, choice).model.spare.tolist() == [1, 1, 1]
+
+
 def test_er_ace_learns_the_newest_task_and_spares_the_old_one():
     chosen = ("scenario=split_class", "scenario.steps_per_task=40", "scenario.batch_size=32")
     chosen += ("method=replay", "optimizer=adam", "model.hidden=[96]", "eval.samples=200")
+    chosen += ("eval.resample=true",)
     plain, ace = (
         trained(Job(config(*chosen, *more)).prepare()).curves
         for more in ([], ["mitigation=er_ace"])

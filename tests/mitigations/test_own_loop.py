@@ -43,6 +43,7 @@ def test_it_leaves_the_gradient_of_the_weighted_losses_and_nothing_else():
     twin, mitigator = copy.deepcopy(model), Mitigator(model, [Curriculum(4), LPR(1e-12, every=1)])
     mitigator.switch(INPUTS)
     for step in range(6):
+        model.zero_grad()
         mitigator.backward(losses(model), [0.7, 0.3])
         twin.zero_grad()
         old, new = losses(twin)
@@ -63,6 +64,7 @@ def test_its_state_goes_through_a_file():
     for _ in range(2):
         both, found = [losses(model) for _ in "ab"], []
         for mitigator, own in zip((first, second), both, strict=True):
+            model.zero_grad()
             mitigator.backward(own)
             found.append(gradients(model))
         assert_close(*found, rtol=0, atol=0)
@@ -105,6 +107,9 @@ def test_a_slip_in_the_loop_is_named():
     ]:
         with pytest.raises(InputError, match=cause):
             mitigator.backward(*given)
+    for inputs in ([INPUTS], {}, {"a": INPUTS, "b": LABELS[:3]}, {"a": [1, 2]}):
+        with pytest.raises(InputError, match="a row per example"):
+            mitigator.switch(inputs)
 
 
 def test_the_manuals_loop_keeps_the_old_task_and_learns_the_new_one():
