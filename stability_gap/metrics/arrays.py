@@ -59,7 +59,7 @@ def _checked_metrics(curves: Curves, variant: str) -> Metrics:
     if variant == "thesis" and curves.has_one_step_per_task:
         raise InputError(
             "Each task lasts one step, so the thesis's metrics, which are read a step before the "
-            'end, would come a whole task early. For a row per task, pass variant="equations".'
+            "end, would come a whole task early. For a row per task, use the default variant."
         )
     return compute_metrics(curves, variant)
 
@@ -121,8 +121,8 @@ def window_metrics(
         score: "accuracy", "loss", "perplexity" or a `Score`.
 
     Returns:
-        A dict per window: `task` and `during`, counted from 1, then `base`, `lowest`,
-        `time_of_minimum`, `TBP`, `GD`, `DS`, `RS`, `recovered`, `depth`, `rel-depth` and `area`.
+        A dict per window: `task` and `during`, counted from 1, then `depth`, `base`, `lowest`,
+        `time_of_minimum`, `TBP`, `GD`, `DS`, `RS`, `recovered`, `rel-depth` and `area`.
         `lowest` is the worst value, which for a loss is the highest.
 
     Example:

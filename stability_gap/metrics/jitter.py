@@ -25,6 +25,7 @@ class Jitter:
     dof: int  # The degrees of freedom of the two variances.
     drift: float  # The fall per step if the line clearly falls, and otherwise 0.
     drift_variance: float
+    example: float  # The weight of one test example, or 0.
 
     def variance(self, counts: tuple[float, float], lags: Steps | int = 0) -> Any:
         """Return the variance of the difference between two means of `counts` evaluations.
@@ -68,6 +69,7 @@ def fit_jitter(steps: Steps, values: Values, example: float = 0.0) -> Jitter:
         dof=dof,
         drift=-slope if is_falling else 0.0,
         drift_variance=slope_variance if is_falling else 0.0,
+        example=example,
     )
 
 

@@ -37,7 +37,7 @@ _OWN_PHASES_SHARE = 0.1  # Of ALPHA, for tasks that get worse while they themsel
 _HEAVY_TAIL_DOF = 4  # A single value may be a chance spike, so it is held against these tails.
 _MEDIAN_COUNT = 3.5  # A median of 5 normal values varies like a mean of so many.
 _LEAST_REGAINED = 0.25  # The share of its depth that a fall must win back to be a gap.
-_LARGEST_EXAMPLE = 1.0  # Points. A larger change is not taken for a single test example.
+_LARGEST_EXAMPLE = 2.5  # Points. A larger change is not taken for a single test example.
 _ROUNDING = 1e-6  # Of a float32, relative to its size and with room to spare.
 
 
@@ -123,9 +123,9 @@ def check_tolerance(tolerance: object) -> None:
 
 
 def _ends_worse(verdict: Verdict) -> bool:
-    has_fallen = verdict.kind in FALLS or verdict.steady
-    is_clear = has_fallen and verdict.lasting > verdict.lasting_threshold
-    return is_clear or verdict.lasting > verdict.tolerance
+    if verdict.lasting <= verdict.lasting_threshold:
+        return False
+    return verdict.kind in FALLS or verdict.steady or verdict.lasting > verdict.tolerance
 
 
 class _Scan(NamedTuple):
@@ -232,7 +232,9 @@ def _decide(
 
     if not beyond.any():
         ruled_out = max(verdict.depth + max(median_excess, 0) + limit(ALPHA, 1), 0)
-        steady = bool((scan.falls > scan.jitter_limits).any())
+        has_fallen = (scan.falls > scan.jitter_limits).any()
+        ends_worse = verdict.lasting > verdict.lasting_threshold
+        steady = jitter.drift > 0 and bool(has_fallen or ends_worse)
         verdict = replace(verdict, threshold=ruled_out, steady=steady)
         if not steady and (verdict.spacing or 0) > SPAN:
             return verdict
@@ -264,8 +266,11 @@ def _scan(window: Window, falls: Values, lags: Steps, jitter: Jitter, chance: fl
         variances = np.concatenate([variances, median_variances])
         lags = np.concatenate([lags, lags[middles]])
     drift_variances = variances + jitter.drift_variance * lags.astype(float) ** 2
+    jitter_limits = quantiles * np.sqrt(variances)
     drift_limits = quantiles * np.sqrt(drift_variances) + jitter.drift * lags
-    return _Scan(falls, quantiles * np.sqrt(variances), drift_limits)
+    return _Scan(
+        falls, jitter_limits.clip(min=jitter.example), drift_limits.clip(min=jitter.example)
+    )
 
 
 def _time_shares(times: Steps, half_time: float) -> Values:
@@ -281,10 +286,8 @@ def _default_tolerance(score: Score, baseline: float) -> float:
 def _weight_of_one_example(values: Values, score: Score) -> float:
     """Take the smallest change of a percentage for one test example. Other scores have none."""
     changes = np.abs(np.diff(values))
-    changes = changes[changes > _ROUNDING * 100]
-    if score.unit != "%" or not len(changes):
-        return 0.0
-    return min(float(changes.min()), _LARGEST_EXAMPLE)
+    changes = changes[(changes > _ROUNDING * 100) & (changes <= _LARGEST_EXAMPLE)]
+    return float(changes.min()) if score.unit == "%" and len(changes) else 0.0
 
 
 def _step_of_break(curves: Curves, task: int) -> float:

@@ -72,8 +72,10 @@ def _read_record(folder: Path) -> dict[str, Any]:
     if any(type(step) is not int for step in record["switches"]):
         raise ValueError("a switch is not a whole number")
     record = migrated(record)
-    if not isinstance(record.get("task_names"), list):
-        raise ValueError("'task_names' is missing or of the wrong type")
+    names = record.get("task_names")
+    is_a_name_each = isinstance(names, list) and len(names) == len(record["switches"]) + 1
+    if not is_a_name_each or not all(isinstance(name, str | None) for name in record["task_names"]):
+        raise ValueError("'task_names' must hold a name or null for each task")
     return record
 
 

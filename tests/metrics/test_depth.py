@@ -31,7 +31,7 @@ def test_depth_sees_a_plunge_that_gd_misses():
     overall = compute_metrics(curves).overall
     assert [overall[m] for m in ("GD", "depth", "area")] == [6, 17, 17 + 5 * 6]
     assert overall["rel-depth"] == pytest.approx(17 / 90)
-    assert "task 1 drops by 17.00 points during task 2, where GD is 6.00" in summarise(curves)
+    assert "Task 1 during task 2 drops by 17.00 points, where GD is 6.00" in summarise(curves)
     assert "misses" not in summarise(two_tasks([*[84] * 5, *[90] * 25]))
 
 
@@ -112,21 +112,16 @@ def test_agrees_with_a_sum_over_every_step(variant, seed, density):
 
 
 def test_the_metrics_of_one_task():
-    first = [90] * 10 + [88] * 10 + [84] * 11
-    curves = curves_of(first, [80] * 10 + [71] * 11, [70] * 11, switches=[10, 20])
+    first = [90] * 11 + [88] * 10 + [84] * 10
+    curves = curves_of(first, [80] * 11 + [71] * 10, [70] * 11, switches=[10, 20])
     one, two = (compute_metrics(curves, tasks=[task]).overall for task in (1, 2))
     assert [one[m] for m in ("depth", "ACC", "FORG")] == [3, 84, 6]
     assert [two[m] for m in ("depth", "ACC", "anytime-ACC")] == [9, 71, 75.5]
     assert math.isnan(one["WC-ACC"])
 
 
-def test_new_keys_come_after_the_released_ones():
-    curves = two_tasks([80] * 20)
-    keys = list(gap_metrics(curves.values, [20]))
-    assert keys[11:15] == ["WP-100", "windows", "never_recovered", "depth"]
-    assert list(window_metrics(curves.values, [20])[0])[9:] == [
-        *("recovered", "depth", "rel-depth", "area")
-    ]
+def test_depth_comes_first():
+    assert next(iter(gap_metrics(two_tasks([80] * 20).values, [20]))) == "depth"
 
 
 def test_a_summary_explains_wf_after_the_gap():

@@ -28,21 +28,34 @@ def test_thesis_variant_by_hand():
     expected |= {"WP-10": (40 + 69) / 2, "WP-100": (45 + 69) / 2}
     # Task 1 sums to 795 and then 885 over ten steps each, and task 2 to 699.
     expected |= {"depth": 20, "rel-depth": 2 / 9, "area": 10 + 20 + 10}
-    expected |= {"anytime-ACC": (795 + (885 + 699) / 2) / 20}
-    assert compute_metrics(DIP).overall == pytest.approx(expected)
+    expected |= {"anytime-ACC": (795 + (885 + 699) / 2) / 20, "old-ACC": 95, "new-ACC": 89}
+    assert compute_metrics(DIP, "thesis").overall == pytest.approx(expected)
 
 
 def test_equations_variant_by_hand():
     # base 90; s(1..) = 76, 80, 83, 86, 91, ...; so the minimum is at 1 and recovery at 5.
-    metrics = compute_metrics(DIP, "equations")
+    metrics = compute_metrics(DIP)
     expected = {"TBP": 5, "GD": 14, "DS": -14, "RS": 4, "ACC": 94, "FORG": -6, "min-ACC": 70}
+    expected |= {"old-ACC": 96, "new-ACC": 92}
     assert {name: metrics.overall[name] for name in expected} == pytest.approx(expected)
     assert metrics.counts == {"windows": 1, "never_recovered": 0}
 
 
+def test_the_old_tasks_last_update_is_no_part_of_the_gap():
+    curves = curves_of([90] * 20 + [70] + [90] * 20, [80] * 21, switches=[20])
+    assert compute_metrics(curves).overall["depth"] == (4 * 90 + 70) / 5 - 90
+    assert compute_metrics(curves, "thesis").overall["depth"] == 20
+
+
+def test_the_runs_last_update_counts():
+    overall = compute_metrics(curves_of([90] * 40 + [30], [80] * 20 + [50], switches=[20])).overall
+    assert (overall["depth"], overall["FORG"], overall["ACC"]) == (60, 60, 40)
+
+
 def test_thesis_depth_is_raw_at_the_smoothed_minimum():
     window = [90, 90, 88, 84, 80, 84, 88, 90, 90, 90, 90, 90, 90, 90, 90, 90]
-    gap = compute_metrics(curves_of([90] * 15 + window, [50] * 16, switches=[15])).windows[1, 2]
+    curves = curves_of([90] * 15 + window, [50] * 16, switches=[15])
+    gap = compute_metrics(curves, "thesis").windows[1, 2]
     # s[4] = 84.8 and s[9] = 90, the first at the baseline; e = 10 lies past that recovery.
     assert (gap.TBP, gap.GD) == (9, 10)
     assert pytest.approx((-5.2 / 5, 5.2 / 5)) == (gap.DS, gap.RS)
@@ -51,14 +64,14 @@ def test_thesis_depth_is_raw_at_the_smoothed_minimum():
 def test_windows_are_averaged_per_task_first():
     first = [90] * 10 + [88] * 10 + [84] * 11  # Gaps of 2 and 4.
     second = [80] * 10 + [71] * 11  # A gap of 9.
-    metrics = compute_metrics(curves_of(first, second, [70] * 11, switches=[10, 20]))
+    metrics = compute_metrics(curves_of(first, second, [70] * 11, switches=[10, 20]), "thesis")
     assert metrics.overall["GD"] == pytest.approx((3 + 9) / 2)
     assert metrics.overall["TBP"] == 9
     assert metrics.counts == {"windows": 3, "never_recovered": 3}
 
 
 def test_forgetting_is_from_the_end_of_the_own_phase():
-    first = [80] * 10 + [90] * 10 + [85] * 11
+    first = [80] * 11 + [90] * 10 + [85] * 10
     metrics = compute_metrics(curves_of(first, [60] * 21, [70] * 11, switches=[10, 20]))
     assert metrics.overall["FORG"] == (-5 + 0) / 2
 
@@ -89,7 +102,7 @@ def test_flat_curve(variant, time):
 
 def test_rising_curve_has_a_negative_depth():
     curves = curves_of(list(range(50, 71)), [5] * 11, switches=[10])
-    thesis, equations = (compute_metrics(curves, variant).overall for variant in VARIANTS)
+    equations, thesis = (compute_metrics(curves, variant).overall for variant in VARIANTS)
     assert (thesis["GD"], thesis["TBP"]) == (-3, 0)  # 57 - 60
     assert (equations["GD"], equations["TBP"]) == pytest.approx((-3.8, 1))  # 58 - 61.8
 
@@ -102,7 +115,8 @@ def keep(curves, steps):
 def test_evaluation_at_task_ends_gives_accuracy_but_no_gap(variant):
     sparse = keep(DIP, [0, 9, 10, 19, 20])
     overall, dense = (compute_metrics(c, variant).overall for c in (sparse, DIP))
-    assert {name for name in METRICS if not math.isnan(overall[name])} == {"ACC", "FORG"}
+    defined = {name for name in METRICS if not math.isnan(overall[name])}
+    assert defined == {"ACC", "old-ACC", "new-ACC", "FORG"}
     assert (overall["ACC"], overall["FORG"]) == (dense["ACC"], dense["FORG"])
     assert "too sparse" in summarise(sparse)
 

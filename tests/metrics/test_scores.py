@@ -108,8 +108,8 @@ def test_bad_input_is_named(call, cause):
 def test_a_late_rise_after_a_switch_at_step_0_never_passes_for_jitter(rise):
     noise = np.random.default_rng(0).normal(4, 0.002, (81, 2))
     assert verdicts(noise, [0], score="loss")[0]["kind"] == "no gap"
-    (verdict,) = verdicts(noise + rise[:, None], [0], score="loss")
-    assert verdict["kind"] == "too few"
+    (verdict,) = verdicts(noise + np.outer(rise, [1, 0]), [0], score="loss")
+    assert verdict["kind"] == "undecided"
     assert "rose by 1.00" in verdict["text"]
 
 
@@ -117,9 +117,10 @@ def test_a_late_rise_after_a_switch_at_step_0_never_passes_for_jitter(rise):
 @pytest.mark.parametrize(("rows", "switch"), [([10, 12], 0), ([9, 10, 12], 1)])
 def test_a_row_per_task_needs_the_equations_variant(function, rows, switch):
     with pytest.raises(InputError, match="a whole task early"):
-        function(LOSSES[rows], [switch], score="loss")
-    assert gap_metrics(LOSSES[rows], [switch], score="loss", variant="equations")["FORG"] == 0.5
+        function(LOSSES[rows], [switch], score="loss", variant="thesis")
+    assert gap_metrics(LOSSES[rows], [switch], score="loss")["FORG"] == 0.5
 
 
 def test_two_steps_after_a_switch_at_step_0_are_no_row_per_task():
-    assert gap_metrics(LOSSES[10:13], [0], score="loss")["depth"] == pytest.approx(0.2)
+    metrics = gap_metrics(LOSSES[10:13], [0], score="loss", variant="thesis")
+    assert metrics["depth"] == pytest.approx(0.2)

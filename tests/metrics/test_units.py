@@ -66,7 +66,7 @@ def test_one_task_in_fractions_is_refused(function, task):
 @pytest.mark.parametrize("name", ACCURACIES)
 def test_accuracies_are_taken(name):
     accuracy = ACCURACIES[name]
-    assert gap_metrics(accuracy, [50])["ACC"] == pytest.approx(accuracy[99].mean())
+    assert gap_metrics(accuracy, [50])["ACC"] == pytest.approx(accuracy[100].mean())
 
 
 def test_the_caller_can_vouch_for_the_unit():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from helpers import curves_of
@@ -24,11 +26,11 @@ def prose(text):
 @pytest.mark.parametrize(
     ("window", "headline"),
     [
-        ([90] * 20, "there is no gap beyond the curves' jitter"),
-        ([70] + [90] * 19, "there is a stability gap"),
-        ([70] + [85] * 19, "there is a stability gap"),
-        ([70] * 20, "there is forgetting, but no gap that closes"),
-        ([90] * 5 + [np.nan] * 15, "undecided"),
+        ([90] * 20, "no gap deeper than 0.01 points"),
+        ([70] + [90] * 19, "a stability gap"),
+        ([70] + [85] * 19, "a stability gap and lasting forgetting"),
+        ([70] * 20, "lasting forgetting"),
+        ([90] * 5 + [np.nan] * 15, "undecided, since the curves break off"),
     ],
 )
 def test_the_first_line_is_the_verdict(window, headline):
@@ -40,17 +42,25 @@ def test_the_numbers_are_those_worked_out_by_hand():
     assert row(text, "depth") == ["20.00", "points"]
     assert row(text, "FORG") == ["4.00", "points"]
     assert row(text, "ACC") == ["83.00", "%"]
+    assert (row(text, "old-ACC"), row(text, "new-ACC")) == (["86.00", "%"], ["80.00", "%"])
+
+
+def test_the_tasks_have_their_names():
+    curves = curves_of([90] * 21 + [70] + [90] * 19, [80] * 21, switches=[20])
+    text = summarise_briefly(replace(curves, names=("english", "ger\x1b[2Jman")))
+    assert "english during 'ger\\x1b[2Jman': a gap that closed" in text
+    assert "Old tasks: english.\nLast task: 'ger" in text
 
 
 def test_the_noise_floor_is_given_or_accounted_for():
     window, sampling = [70] + [90] * 19, [Sampling(100, None)] * 2
     floor = measure_curves(
-        curves_of([90] * 21 + window, [80] * 21, switches=[20]), sampling, "thesis"
+        curves_of([90] * 21 + window, [80] * 21, switches=[20]), sampling, "equations"
     ).floor
     assert 4 < floor["depth_floor"] < 8  # The lowest of 20 draws is about 1.9 times 3 points down.
     text = two_tasks(window, sampling=sampling)
     assert row(text, "depth") == ["20.00", f"{floor['depth_floor']:.2f}", "points"]
-    assert "noise floor is 0" in two_tasks(window, sampling=[FIXED] * 2)
+    assert "noise floor" not in two_tasks(window, sampling=[FIXED] * 2)
     assert "noise floor is unknown" in two_tasks(window)
 
 
@@ -59,15 +69,13 @@ def test_many_windows_are_counted_and_the_worst_is_told():
     curves = curves_of(*([90] * (121 - start) for start in [0, *switches]), switches=switches)
     curves.values[103, :3] = [80, 70, 85]
     text = prose(summarise_briefly(curves))
-    assert "Of 15 checks of an old task after a switch, 12 found no gap, 3 found a gap that" in text
-    assert "About 1 check in 20 is a false alarm" in text
+    assert "15 checks of a task after a switch found: no gap (12), a gap that closed (3)." in text
     assert "Worst: Task 2 during task 6: a gap that closed. Its accuracy fell by 20.00" in text
 
 
 def test_what_could_mislead_is_said():
     diverged = two_tasks([90] * 20, diverged_at=7)
     assert diverged.startswith("DIVERGED at step 7") and "no gap" not in diverged
-    assert "misses a brief plunge" in two_tasks([90, 90, 60, *[90] * 7, *[80] * 5, *[90] * 5])
     flat = np.full((41, 2), 90.0)
     assert "up to 10 steps apart" in summarise_briefly(Curves(np.arange(41) * 10, flat, (200,)))
     assert "too sparse" in summarise_briefly(Curves(np.arange(3) * 200, flat[:3], (200,)))

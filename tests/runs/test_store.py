@@ -36,7 +36,7 @@ def test_the_sample_of_format_1_opens_and_keeps_its_name():
     (folder,) = store.find_runs([ROOT / "tests" / "samples" / "format_1"])
     run = store.read_run(folder)
     assert run.record["format_version"] == 1
-    assert folder.name == folder_name(run.config) == folder_name(config(*TINY))
+    assert folder.name == folder_name(run.config) == folder_name(config(*TINY, "eval.resample=true"))
     for variant in VARIANTS:
         metrics = compute_metrics(run.curves, variant)
         today, stored = store.without_nan(metrics.overall | metrics.counts), run.record["metrics"]
@@ -51,6 +51,23 @@ def test_the_sample_of_format_2_opens_with_its_score():
     assert run.curves.switches == (0,)
     assert run.curves.task(0)[1].tolist() == [1, 2, 4, 3, 1.5, 1.5]
     assert compute_metrics(run.curves).overall["depth"] == 3
+    assert run.curves.names == (None, None)
+
+
+def test_the_sample_of_format_3_opens_with_its_names():
+    (folder,) = store.find_runs([ROOT / "tests" / "samples" / "format_3"])
+    run = store.read_run(folder)
+    assert (run.record["format_version"], folder.name) == (3, folder_name(run.config))
+    assert run.curves.names == ("Español", None)
+    assert compute_metrics(run.curves).overall["depth"] == 2
+
+
+@pytest.mark.parametrize("names", [None, "ab", [], ["a"], ["a", 1]])
+def test_wrong_names_are_damage(tmp_path, names):
+    path = fake_run(tmp_path) / store.RECORD
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"task_names": names}))
+    with pytest.raises(store.UnreadableRun, match=r"damaged.*run.json.*task_names"):
+        store.read_run(path.parent)
 
 
 @pytest.mark.parametrize("score", ["loss", {"name": "loss"}, {**LOSS.to_config(), "unit": 1}])
@@ -80,7 +97,7 @@ def test_every_other_setting_changes_the_name():
     changes = ["seed=0", "seed=1", "init_seed=0", "optimizer=nag", "optimizer.lr=0.1000001"]
     changes += ["+optimizer.weight_decay=0.1", "model.hidden=[400]", "scenario.angles=[0,50]"]
     changes += ["scenario.steps_per_task=5", "scenario.batch_size=5", "eval.every=2"]
-    changes += ["eval.samples=2000", "eval.resample=false", "eval.split=validation"]
+    changes += ["eval.samples=2000", "eval.resample=true", "eval.split=validation"]
     assert len({folder_name(config(change)) for change in changes}) == len(changes)
 
 
@@ -168,7 +185,7 @@ def test_a_damaged_run_is_set_aside_and_redone(call, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 3}, "upgrade stability-gap"), ({"config": {}}, "other settings")],
+    [({"format_version": 4}, "upgrade stability-gap"), ({"config": {}}, "other settings")],
 )
 def test_a_foreign_run_is_never_replaced(call, tmp_path, change, message):
     path = fake_run(tmp_path / "outputs", overrides=TINY) / store.RECORD

@@ -20,7 +20,8 @@ from stability_gap.papers.thesis.agreement import LIMIT, spread
 from stability_gap.papers.thesis.results import EXPERIMENTS
 from stability_gap.runs.store import Run
 
-QUICK = {"benchmark": ["--multirun", "optimizer=sgd,nag,adagrad,rmsprop,adam"]}
+_SAMPLING = ["eval.samples=2048", "eval.resample=true"]  # The thesis draws its test images afresh.
+QUICK = {"benchmark": ["--multirun", "optimizer=sgd,nag,adagrad,rmsprop,adam", *_SAMPLING]}
 FULL = {name: [f"experiment={name}"] for name in EXPERIMENTS}
 
 
@@ -44,7 +45,7 @@ class Agreement:
 
 
 def _measure(run: Run) -> _Measured:
-    return _Measured(run.record, run.curves, compute_metrics(run.curves).overall)
+    return _Measured(run.record, run.curves, compute_metrics(run.curves, "thesis").overall)
 
 
 def check(new: Path, stored: Path) -> Agreement:
