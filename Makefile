@@ -8,7 +8,7 @@ STUDIES := momentum moments ten_tasks ranking search smallest_gap
 PAPERS := reuss rodriguez_garcia_rotated rodriguez_garcia_split zhankov
 CLOSED := closed_gap closed_gap_nag closed_gap_search
 BENCHMARKS := speed start_up exactness conv_exactness scaling frozen intervals growth probe_costs \
-	training_cost verdicts gpu report_speed
+	training_cost subset_size verdicts gpu report_speed
 
 .PHONY: run test lint benchmark grid tables figures docs site reproduce reproduce-quick noise \
 	split_mnist_replay $(STUDIES) studies $(PAPERS) papers leaderboard $(CLOSED) \

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from stability_gap.training.api import RunResult, run
     from stability_gap.training.hooks import Hook, HookContext
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "Hook",
     "HookContext",

@@ -15,7 +15,7 @@ from stability_gap.papers.studies.pages import PAGES, render
 from stability_gap.runs import store
 
 DOCS = {
-    p: p.read_text(encoding="utf-8") for p in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    p: p.read_text(encoding="utf-8") for p in [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
 }
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", DOCS[ROOT / "docs" / "extending.md"], re.DOTALL)
 STORED = ROOT / "multirun_outputs"
@@ -40,7 +40,7 @@ def test_the_examples_of_extending_it(call, tmp_path, monkeypatch, command):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_generated_pages_are_what_the_runs_give(page):
-    assert render(page, STORED)[0] == DOCS[ROOT / "docs" / page]
+    assert DOCS[ROOT / "docs" / page].startswith(render(page, STORED)[0] + "\n<!-- Written by")
 
 
 @pytest.mark.parametrize("name", options("experiment"))

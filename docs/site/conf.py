@@ -25,7 +25,7 @@ extensions = [
 ]
 
 root_doc = "README"
-include_patterns = ["README.md", "docs/**.md", "stability_gap/**/README.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/**.md", "stability_gap/**/README.md"]
 exclude_patterns = [".*", "build", "*outputs", "results", "reproduction*", "tests"]
 
 myst_enable_extensions = ["dollarmath"]

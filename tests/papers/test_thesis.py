@@ -44,7 +44,8 @@ def test_the_stored_default_run_lands_where_the_thesis_says(results, name):
 @pytest.mark.parametrize("name", CHOSEN)
 def test_todays_training_begins_as_the_stored_run_does(results, call, tmp_path, name):
     """Only the beginning, since training amplifies another CPU's rounding."""
-    assert call(main, f"optimizer={name}", "scenario.steps_per_task=[20,1,1,1]").status == 0
+    steps = "scenario.steps_per_task=[20,1,1,1]"
+    assert call(main, f"optimizer={name}", steps, *reproduce.SAMPLING).status == 0
     (folder,) = store.find_runs([tmp_path])
     stored = store.read_run(results.benchmark[CHOSEN[name]].runs[0].folder)
     today = store.read_run(folder).curves.values[:21, 0]
@@ -52,7 +53,7 @@ def test_todays_training_begins_as_the_stored_run_does(results, call, tmp_path, 
 
 
 def test_a_whole_run_of_today_lands_where_the_thesis_says(call, tmp_path):
-    assert call(main, "optimizer=rmsprop").status == 0
+    assert call(main, "optimizer=rmsprop", *reproduce.SAMPLING).status == 0
     (folder,) = store.find_runs([tmp_path])
     today, published = store.read_run(folder).record["metrics"]["thesis"], TABLE6[CHOSEN["rmsprop"]]
     assert today["ACC"] == pytest.approx(published["ACC"].mean, abs=0.7)
@@ -61,7 +62,8 @@ def test_a_whole_run_of_today_lands_where_the_thesis_says(call, tmp_path):
 
 
 def test_the_docs_page_is_what_the_runs_give(results):
-    assert render_page(results) == (ROOT / "docs" / "reproduction.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reproduction.md").read_text(encoding="utf-8")
+    assert page.startswith(render_page(results) + "\n<!-- Written by")
 
 
 def test_tables(call, tmp_path):

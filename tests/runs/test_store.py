@@ -36,7 +36,9 @@ def test_the_sample_of_format_1_opens_and_keeps_its_name():
     (folder,) = store.find_runs([ROOT / "tests" / "samples" / "format_1"])
     run = store.read_run(folder)
     assert run.record["format_version"] == 1
-    assert folder.name == folder_name(run.config) == folder_name(config(*TINY, "eval.resample=true"))
+    assert (
+        folder.name == folder_name(run.config) == folder_name(config(*TINY, "eval.resample=true"))
+    )
     for variant in VARIANTS:
         metrics = compute_metrics(run.curves, variant)
         today, stored = store.without_nan(metrics.overall | metrics.counts), run.record["metrics"]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stability_gap.cli.terminal import command_line
 from stability_gap.papers.replications.page import render_page
-from stability_gap.utils.files import write_atomically
+from stability_gap.utils.files import write_outputs
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -16,9 +16,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("results"))
     options = parser.parse_args(argv)
     with command_line():
-        text, path = render_page(options.runs), options.out / "papers.md"
-        options.out.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, text)
+        path = options.out / "papers.md"
+        write_outputs({path: render_page(options.runs)})
         print(f"Wrote {path}.")
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from stability_gap.cli.terminal import command_line
 from stability_gap.papers.studies.pages import PAGES, render
-from stability_gap.reporting.plots import save
-from stability_gap.utils.files import write_atomically
+from stability_gap.reporting.plots import rendered
+from stability_gap.utils.files import write_outputs
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -17,12 +17,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("results", "studies"))
     options = parser.parse_args(argv)
     with command_line():
+        files: dict[Path, str | bytes] = {}
         for page in PAGES:
             text, figures = render(page, options.runs)
-            (options.out / "images").mkdir(parents=True, exist_ok=True)
-            write_atomically(options.out / page, text)
+            files[options.out / page] = text
             for name, figure in figures.items():
-                save(figure, options.out / "images" / f"{name}.png")
+                files[options.out / "images" / f"{name}.png"] = rendered(figure, "png")
+        write_outputs(files)
         print(f"Wrote {', '.join(PAGES)} and their images in {options.out}.")
 
 

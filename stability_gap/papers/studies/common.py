@@ -13,7 +13,7 @@ from stability_gap.analysis.collect import collect
 from stability_gap.analysis.comparisons import LEVEL, interval
 from stability_gap.analysis.filters import matches
 from stability_gap.analysis.pooling import Group, paired, pool
-from stability_gap.analysis.statistics import bootstrap_interval, holm, p_value
+from stability_gap.analysis.statistics import holm, p_value, symmetric_interval
 from stability_gap.errors import InputError
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.papers.templates import Parts
@@ -37,14 +37,20 @@ class Section:
 class Study:
     """The stored runs of one experiment file. Diverged runs count like the others."""
 
-    def __init__(self, root: Path, name: str, where: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        name: str,
+        where: Mapping[str, Any] | None = None,
+        variant: str = "equations",
+    ) -> None:
         if not (root / name).is_dir():
             raise InputError(f"{root / name} does not exist. Make it with experiment={name}.")
         items, problems = collect([root / name], lambda run: run, where)
         for problem in problems:
             print(problem, file=sys.stderr)
         self._runs = {item.folder: item.value for item in items}
-        measured = [item.with_value(measure_run(item.value)) for item in items]
+        measured = [item.with_value(measure_run(item.value, variant)) for item in items]
         self.groups = pool(measured, include_diverged=True)
 
     def one(self, where: Mapping[str, Any]) -> Measured:
@@ -63,7 +69,7 @@ def cell(group: Measured, metric: str) -> Number:
 
 
 def difference(first: Measured, second: Measured, metric: str) -> Number:
-    return with_interval(bootstrap_interval(paired(first, second, metric)), metric)
+    return with_interval(symmetric_interval(paired(first, second, metric)), metric)
 
 
 def means(title: str, groups: Mapping[str, Measured], metrics: Sequence[str]) -> Table:
@@ -87,6 +93,6 @@ def marks(
 ) -> None:
     """Draw means with their intervals."""
     found = [interval(group, metric) for group in groups]
-    errors = [value.high - value.mean for value in found]
+    errors = [[v.mean - v.low for v in found], [v.high - v.mean for v in found]]
     style: dict[str, Any] = {"marker": "o", "markersize": 4, "linewidth": 1, "capsize": 2} | look
     axes.errorbar(x, [value.mean for value in found], errors, **style)

@@ -73,7 +73,7 @@ def _verdicts(runs: Runs) -> Table:
     rows: list[list[Cell]] = []
     for mix, own in runs.items():
         for run in own:
-            (verdict,) = judge(run.curves)
+            verdict = judge(run.curves)[0]  # On English.
             back = (
                 math.nan
                 if verdict.recovery_step is None
@@ -87,7 +87,7 @@ def _verdicts(runs: Runs) -> Table:
         "Seed",
         "Verdict",
         "depth",
-        "Jitter explains",
+        "Threshold",
         "Lasting",
         "Back after, steps",
     ]

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from stability_gap.analysis.pooling import estimate, noise_floor
-from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import DECIMALS, DIRECTION, compute_metrics
 from stability_gap.metrics.noise import FLOORED, Sampling
 from stability_gap.papers.studies.common import (
@@ -22,7 +22,9 @@ from stability_gap.papers.studies.common import (
 from stability_gap.papers.thesis.results import CHOSEN, NAMES, TABLE6
 from stability_gap.reporting.tables import Cell, Number, Table
 
-SAMPLING, REPEATS = Sampling(2048, 10_000), 40
+SAMPLING = Sampling(2048, 10_000)
+REPEATS = 40
+VARIANT = "thesis"  # That of the published values, which this page takes apart.
 
 
 def five(study: Study, where: Mapping[str, object] | None = None) -> dict[str, Measured]:
@@ -37,7 +39,7 @@ def _with_noise(study: Study, group: Measured) -> dict[str, float]:
         for _ in range(REPEATS):
             noisy = run.curves.values.copy()
             noisy[known] = SAMPLING.draw(noisy[known], (known.sum(),), rng)
-            found.append(compute_metrics(Curves(run.curves.steps, noisy, run.curves.switches)))
+            found.append(compute_metrics(replace(run.curves, values=noisy), VARIANT))
     return {name: float(np.mean([m.overall[name] for m in found])) for name in FLOORED}
 
 
@@ -94,17 +96,17 @@ def _ranking_table(whole: Mapping[str, Measured]) -> Table:
 def _control_table(whole: Mapping[str, Measured], control: Mapping[str, Measured]) -> Table:
     rows: list[list[Cell]] = [
         [m, label, cell(whole[n], m), cell(control[n], m), difference(whole[n], control[n], m)]
-        for m in ("GD", "depth", "area", "TBP")
+        for m in ("depth", "GD", "area", "TBP")
         for n, label in NAMES.items()
     ]
     return Table(["Metric", "Optimizer", "New data", "Control", "Difference"], rows)
 
 
 def section(root: Path) -> Section:
-    whole_runs = Study(root, "whole_test_set")
-    whole, control = five(whole_runs), five(Study(root, "control"))
+    whole_runs = Study(root, "whole_test_set", variant=VARIANT)
+    whole, control = five(whole_runs), five(Study(root, "control", variant=VARIANT))
     seeds = [run.seed for run in whole["sgd"].runs]
-    chosen = Study(root, "benchmark", {"seed": seeds})
+    chosen = Study(root, "benchmark", {"seed": seeds}, VARIANT)
     chosen.groups = [g for g in chosen.groups if g.setting("optimizer.momentum") in (None, 0.9)]
     noisy = {name: _with_noise(whole_runs, group) for name, group in whole.items()}
     simulated = {m: {n: noisy[n][m] - estimate(whole[n], m).mean for n in NAMES} for m in FLOORED}

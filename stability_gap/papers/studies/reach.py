@@ -29,13 +29,13 @@ def ten_tasks(root: Path) -> Section:
     for (name, group), colour in zip(groups.items(), colours, strict=True):
         windows = [run.value.windows for run in group.runs]
         depths = [
-            np.mean([w[old, new].GD for w in windows for old in range(1, new)]) for new in tasks
+            np.mean([w[old, new].depth for w in windows for old in range(1, new)]) for new in tasks
         ]
         curves = [run.curves for run in study.runs(group)]
         ends = [np.mean([c.values[c.steps == c.bounds[t], :t] for c in curves]) for t in tasks]
         depth.plot(tasks, depths, "o-", color=colour, markersize=3, linewidth=1, label=name)
         level.plot(tasks, ends, "o-", color=colour, markersize=3, linewidth=1)
-    dress(depth, x="Task in training", y="GD on the old tasks (points)")
+    dress(depth, x="Task in training", y="Depth on the old tasks (points)")
     dress(level, x="Tasks trained", y="Accuracy on them (%)")
     figure.legend(loc="outside lower center", ncols=4, fontsize=FONT, frameon=False)
     sgd, nag, low, rmsprop = groups
@@ -86,5 +86,5 @@ def ranking(root: Path) -> Section:
 
 def split_mnist(root: Path) -> Section:
     (group,) = Study(root, "split_mnist_replay").groups
-    metrics = ("ACC", "FORG", "min-ACC", "WC-ACC", "WF-10", "WF-100", "depth")
+    metrics = ("depth", "ACC", "FORG", "min-ACC", "WC-ACC", "WF-10", "WF-100")
     return Section({"split_mnist": means("Method", {"Replay": group}, metrics)}, {})

@@ -13,34 +13,39 @@ from stability_gap.papers.thesis.results import CHOSEN, Results
 from stability_gap.papers.thesis.tables import all_tables
 from stability_gap.reporting import plots
 from stability_gap.reporting.tables import to_latex, to_markdown, to_text
-from stability_gap.utils.files import write_atomically
+from stability_gap.utils.files import write_outputs
 
 
 def write_tables(results: Results, out: Path) -> None:
     tables = all_tables(results)
-    out.mkdir(parents=True, exist_ok=True)
+    files = {}
     for number, (caption, table) in enumerate(tables, 1):
         title = f"Table {number}. {caption}."
         print(f"{title}\n\n{to_text(table)}")
-        write_atomically(out / f"table{number}.md", f"{title}\n\n{to_markdown(table)}")
-        write_atomically(out / f"table{number}.tex", f"% {title}\n{to_latex(table)}")
+        files[out / f"table{number}.md"] = f"{title}\n\n{to_markdown(table)}"
+        files[out / f"table{number}.tex"] = f"% {title}\n{to_latex(table)}"
+    write_outputs(files)
     print(f"Tables 1 to {len(tables)} are in {out}, as Markdown and LaTeX.")
 
 
 def write_figures(results: Results, out: Path) -> None:
+    files = {}
     for number, figure in enumerate(figures.all_figures(results), 1):
-        out.mkdir(parents=True, exist_ok=True)
         for kind in ("pdf", "png"):
-            plots.save(figure, out / f"figure{number}.{kind}")
+            files[out / f"figure{number}.{kind}"] = plots.rendered(figure, kind)
+    write_outputs(files)
     print(f"Figures 1 to {number} are in {out}, as PDF and PNG.")
 
 
 def write_docs(results: Results, out: Path) -> None:
-    page = render_page(results)
-    (out / "images").mkdir(parents=True, exist_ok=True)
-    write_atomically(out / "reproduction.md", page)
-    plots.save(figures.compared(results, list(CHOSEN.values())), out / "images" / "gap.png")
-    plots.save(drawings.metric_definitions(), out / "images" / "metrics.png")
+    gap = figures.compared(results, list(CHOSEN.values()))
+    write_outputs(
+        {
+            out / "reproduction.md": render_page(results),
+            out / "images" / "gap.png": plots.rendered(gap, "png"),
+            out / "images" / "metrics.png": plots.rendered(drawings.metric_definitions(), "png"),
+        }
+    )
     print(f"Wrote reproduction.md and the images in {out}.")
 
 

@@ -97,7 +97,7 @@ def metric_definitions() -> Figure:
         r / 2, gap.base + 0.7, "TBP: time below performance", color=blue, ha="center", size=FONT
     )
     arrow(axes, (m, gap.base), (m, low), red, "<|-|>")
-    axes.text(m + 2, gap.base - 1.1, "GD: gap depth", color=red, size=FONT)
+    axes.text(m + 2, gap.base - 1.1, "GD", color=red, size=FONT)
     axes.plot([0, m], [gap.base, gap.base + gap.DS * m], color=orange, linewidth=2)
     axes.text(-2, low + gap.GD / 2, "DS:\ndecrease\nslope", color=orange, ha="right", size=FONT)
     axes.plot([m, 2 * m], [low, low + gap.RS * m], color=green, linewidth=2)

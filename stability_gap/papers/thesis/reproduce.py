@@ -20,8 +20,8 @@ from stability_gap.papers.thesis.agreement import LIMIT, spread
 from stability_gap.papers.thesis.results import EXPERIMENTS
 from stability_gap.runs.store import Run
 
-_SAMPLING = ["eval.samples=2048", "eval.resample=true"]  # The thesis draws its test images afresh.
-QUICK = {"benchmark": ["--multirun", "optimizer=sgd,nag,adagrad,rmsprop,adam", *_SAMPLING]}
+SAMPLING = ["eval.samples=2048", "eval.resample=true"]  # The thesis draws its test images afresh.
+QUICK = {"benchmark": ["--multirun", "optimizer=sgd,nag,adagrad,rmsprop,adam", *SAMPLING]}
 FULL = {name: [f"experiment={name}"] for name in EXPERIMENTS}
 
 
