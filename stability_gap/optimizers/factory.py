@@ -33,3 +33,15 @@ def make_optimizer(config: TargetConfig, model: nn.Module, calls: OptimizerCalls
     if not hasattr(optimizer, "step"):
         raise InputError(f"{config.target} does not return an optimizer.")
     return optimizer
+
+
+def choose_sgd_step(optimizer: Any) -> None:
+    """Take a fused SGD's next step unfused if only some of its parameters have momentum yet.
+
+    The fused step fails then, as it would after a hook has unfrozen a parameter.
+    """
+    if isinstance(optimizer, torch.optim.SGD) and optimizer.defaults["fused"]:
+        for group in optimizer.param_groups:
+            states = (optimizer.state.get(p, {}) for p in group["params"] if p.grad is not None)
+            has_momentum = {state.get("momentum_buffer") is not None for state in states}
+            group["fused"] = len(has_momentum) < 2

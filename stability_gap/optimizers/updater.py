@@ -13,7 +13,7 @@ from stability_gap.errors import InputError
 from stability_gap.optimizers import moments
 from stability_gap.optimizers.closures import step_with_closure, takes_closure
 from stability_gap.optimizers.composites import leaves
-from stability_gap.optimizers.factory import OptimizerCalls, make_optimizer
+from stability_gap.optimizers.factory import OptimizerCalls, choose_sgd_step, make_optimizer
 from stability_gap.optimizers.moments import FIRST, SECOND
 
 
@@ -98,8 +98,10 @@ class Updater:
             self.gradient_norm = nn.utils.get_total_norm(gradients)
         if self.config.clip:
             nn.utils.clip_grad_norm_(parameters, self.config.clip)
-        if self._ages[SECOND] == 1 < self._ages[FIRST]:
+        only_second_was_reset = self._ages[SECOND] == 1 and self._ages[FIRST] > 1
+        if only_second_was_reset:
             moments.floor_second(self.optimizer, self._ages[FIRST])
+        choose_sgd_step(self.optimizer)
         return loss
 
     @contextmanager
