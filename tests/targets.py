@@ -180,8 +180,8 @@ class Shifted(Joint):
     def loss(self, model, batch):
         return super().loss(model, batch) + self.offset
 
-    def end_task(self, model, tasks, chance):
-        super().end_task(model, tasks, chance=chance)
+    def end_task(self, model, tasks, rng):
+        super().end_task(model, tasks, rng)
         self.offset = 1000
 
 
@@ -198,11 +198,11 @@ class Reservoir(Method):
     def __init__(self):
         self.buffer, self.losses = [], 0
 
-    def batches(self, tasks, size, order):
+    def batches(self, tasks, size, rng):
         buffer = self.buffer
-        for batch in super().batches(tasks, size, order=order):
+        for batch in super().batches(tasks, size, rng):
             buffer.append((batch.inputs, batch.labels))
-            inputs, labels = buffer[order.integers(len(self.buffer))]
+            inputs, labels = buffer[rng.integers(len(self.buffer))]
             yield Batch(torch.cat([batch.inputs, inputs]), torch.cat([batch.labels, labels]))
 
     def loss(self, model, batch):
@@ -359,3 +359,42 @@ class Careless(Hook):
 class TensorProbe(Probe):
     def measure(self, context):
         yield "half", torch.tensor(context.step), torch.tensor(0.5)
+
+
+class Ascend(Hook):
+    """Begins each task with a step along the last gradient."""
+
+    def on_task_start(self, context):
+        for parameter in context.model.parameters():
+            if parameter.grad is not None:
+                parameter.data += parameter.grad
+
+
+class Unfreeze(Hook):
+    """The first layer trains only from the second task on."""
+
+    def on_task_start(self, context):
+        context.model[1].requires_grad_(context.task > 1)
+
+
+class LoggingIn(Method):
+    """Keeps its password, and says it in an error at seed 1."""
+
+    def __init__(self, password):
+        self.headers = [f"Login {password}"]
+
+    def end_task(self, model, tasks, rng):
+        assert self.headers == ["Login sesame"]
+        if rng.bit_generator.seed_seq.entropy == 1:
+            raise OSError(f"{self.headers[0]} was refused")
+
+
+def named(data, angles):
+    return [replace(data, name=f"{angle} degrees" if angle else None) for angle in angles]
+
+
+def pretrained(shape, classes, hidden):
+    model = mlp(shape, classes, hidden)
+    weights = {name: torch.ones(p.shape, device="cpu") for name, p in model.named_parameters()}
+    model.load_state_dict(weights)
+    return model

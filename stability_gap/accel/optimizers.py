@@ -52,9 +52,14 @@ def _is_plain(optimizer: Any) -> bool:
         or optimizer.defaults["differentiable"]
         or optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
+        or not all(map(_only_watches, _global_optimizer_pre_hooks.values()))
         or _global_optimizer_post_hooks
     )
+
+
+def _only_watches(hook: Any) -> bool:
+    """Say whether this is an open `Recorder`'s hook, which has no concern with our optimizers."""
+    return bool(getattr(hook, "only_watches", False))
 
 
 def _unwrapped(method: Callable[..., Any]) -> Callable[..., Any] | None:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -12,6 +13,7 @@ import numpy as np
 from stability_gap.analysis.conditions import (
     CONDITIONS,
     OUTDATED,
+    UNKNOWN_CODE,
     Conditions,
     conditions_of,
     evaluated_steps,
@@ -32,7 +34,12 @@ from stability_gap.errors import InputError, suggest
 from stability_gap.metrics.collapse import has_collapsed
 from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.runs import store
-from stability_gap.runs.corrections import doubt_reason, is_unchecked_log, outdated_reason
+from stability_gap.runs.corrections import (
+    SUPERSEDED,
+    doubt_reason,
+    is_unchecked_log,
+    outdated_reason,
+)
 from stability_gap.runs.measuring import chance_of, sizes_of
 
 Value = TypeVar("Value")
@@ -88,6 +95,12 @@ class _Read:
     curves: bytes  # A digest.
     steps: bytes  # A digest of when each task was evaluated.
     sizes: tuple[int, ...] | None
+    code_edited_at: Any
+    bounds: tuple[int, ...]  # Of its curves, while its settings have the planned ones.
+
+    def under(self, **changes: Any) -> "_Read":
+        """Return it with other conditions."""
+        return replace(self, item=replace(self.item, conditions=self.item.conditions | changes))
 
 
 def collect(
@@ -104,6 +117,8 @@ def collect(
     found, problems = [], []
     offered: dict[str, set[str]] = {}
     for folder in store.find_runs(roots):
+        if _is_set_aside(folder, roots):
+            continue
         try:
             run = store.read_run(folder)
         except store.UnreadableRun as error:
@@ -127,7 +142,16 @@ def collect(
     if not found:
         raise InputError("\n".join([_why_empty(roots, where, offered), *map(str, problems)]))
 
-    pools = like_sets(found, _pool_key, lambda read: read.item.conditions)
+    namesakes: dict[Any, list[_Read]] = {}
+    for read in found:
+        namesakes.setdefault(_pool_key(read), []).append(read)
+    pools = []
+    for runs in map(_mark_older_code, namesakes.values()):
+        if _data_follow_the_seed(runs):
+            detail = "each seed that is pooled with it has other test data"
+            problems.append(Problem(str(runs[0].item.folder), "note", detail))
+            runs = [read.under(data_sha256=None) for read in runs]
+        pools += like_sets(runs, _pool_key, lambda read: read.item.conditions, CONDITIONS)
     items = []
     for pool in pools:
         kept, own_problems = _screen(pool)
@@ -136,9 +160,16 @@ def collect(
     return items, problems + _kept_apart(pools)
 
 
+def _is_set_aside(folder: Path, roots: Iterable[Path]) -> bool:
+    """Say whether the run has been superseded, and was not asked for by its own place."""
+    return folder.parent.name == SUPERSEDED and {folder, folder.parent}.isdisjoint(roots)
+
+
 def _read(run: store.Run, conditions: Conditions, value: Any) -> _Read:
     curves, folder = run.curves, str(run.folder)
-    settings = short_names(identity(run.config)) | {"bounds": curves.bounds}
+    settings = short_names(identity(run.config)) | {"bounds": _planned_bounds(run)}
+    if settings.get("eval.samples") == "all":  # Nothing is drawn, whatever the run says.
+        settings["eval.resample"] = False
     if curves.score == ACCURACY:  # Whether or not its config says so.
         settings = {key: value for key, value in settings.items() if key not in SCORE_KEYS}
     seed = settings.pop("seed", None)
@@ -167,7 +198,18 @@ def _read(run: store.Run, conditions: Conditions, value: Any) -> _Read:
         _digest(curves.steps, curves.values),
         _digest(*(evaluated[task - 1] for task in conditions["tasks_measured"])),
         tuple(sizes) if sizes else None,
+        run.record.get("code_edited_at"),
+        curves.bounds,
     )
+
+
+def _planned_bounds(run: store.Run) -> tuple[int, ...]:
+    """Return the bounds with the updates that a gradient scaler skipped, which vary by seed."""
+    bounds = run.curves.bounds
+    skipped = run.record.get("skipped_updates")
+    if not isinstance(skipped, list) or list(map(type, skipped)) != [int] * run.curves.tasks:
+        return bounds
+    return tuple(map(sum, zip(bounds, accumulate(skipped, initial=0), strict=True)))
 
 
 def _digest(*arrays: Any) -> bytes:
@@ -178,9 +220,32 @@ def _pool_key(read: _Read) -> tuple[str, bool]:
     return json.dumps(read.item.settings), read.item.conditions[OUTDATED]
 
 
+def _mark_older_code(runs: Sequence[_Read]) -> list[_Read]:
+    """Keep a run without a digest of its code from joining those whose code was edited after it."""
+    edits = [read.code_edited_at for read in runs if isinstance(read.code_edited_at, float)]
+
+    def is_older(item: Item[Any]) -> bool:
+        if item.conditions["code_sha256"] or not edits:
+            return False
+        return (item.folder / store.RECORD).stat().st_mtime < max(edits)
+
+    return [read.under(code_sha256=UNKNOWN_CODE) if is_older(read.item) else read for read in runs]
+
+
+def _data_follow_the_seed(runs: Sequence[_Read]) -> bool:
+    """Say whether these are recordings of a program that draws its test data by the seed."""
+    stated = [read.item for read in runs if read.item.conditions["data_sha256"]]
+    if len(stated) < 2 or stated[0].settings.get("source") != "recorder":
+        return False
+    digests = {item.conditions["data_sha256"] for item in stated}
+    return len(digests) == len({item.seed for item in stated}) == len(stated)
+
+
 def _screen(pool: Sequence[_Read]) -> tuple[list[Item[Any]], list[Problem]]:
     """Among like runs, leave out a second one of a seed, and mark copies."""
     conditions = merged(read.item.conditions for read in pool)
+    earliest_bounds = tuple(map(min, zip(*(read.bounds for read in pool), strict=True)))
+    settings = pool[0].item.settings | {"bounds": earliest_bounds}
     by_seed: dict[Any, _Read] = {}
     by_curves: dict[bytes, _Read] = {}
     items, problems = [], []
@@ -200,7 +265,8 @@ def _screen(pool: Sequence[_Read]) -> tuple[list[Item[Any]], list[Problem]]:
             )
             problems.append(Problem(folder, "copy", detail))
         problems += read.problems
-        items.append(replace(read.item, conditions=conditions, copy=original is not read))
+        is_copy = original is not read
+        items.append(replace(read.item, settings=settings, conditions=conditions, copy=is_copy))
     return items, problems + _small_differences(list(by_seed.values()))
 
 

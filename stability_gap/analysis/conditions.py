@@ -7,23 +7,33 @@ import numpy as np
 
 from stability_gap.analysis.filters import Tasks
 from stability_gap.metrics.curves import Curves, Steps
-from stability_gap.runs.corrections import outdated_reason
+from stability_gap.runs.corrections import outdated_reason, record_with_digests
 from stability_gap.runs.measuring import sizes_of
+from stability_gap.runs.record import package_versions
 from stability_gap.runs.store import Run
 
 Thing = TypeVar("Thing")
 Conditions = dict[str, Any]
 
-# Each condition, and the aspect of an experiment that it describes.
-CONDITIONS = {
+# Each condition of the measurement, and the aspect of an experiment that it describes.
+MEASUREMENT = {
     "data_sha256": "data",
+    "tasks_sha256": "tasks",
+    "task_names": "tasks",
     "init_weights_sha256": "initial weights",
     "test_size": "test set",
     "eval_spacing": "evaluation schedule",
     "tasks_measured": "tasks measured",
 }
+# The others say how the model trains. Runs that differ in them are ranked, but not pooled.
+CONDITIONS = MEASUREMENT | {
+    "code_sha256": "code",
+    "packages": "the versions of packages",
+    "hidden_sha256": "settings that look like secrets",
+}
 OUTDATED = "outdated"
-_OPTIONAL = ("data_sha256", "init_weights_sha256", "test_size")  # None if a run does not say.
+UNKNOWN_CODE = "unknown"
+_REQUIRED = ("eval_spacing", "tasks_measured")  # The others are None if a run does not say.
 _DIGITS = 12  # Of a digest.
 _AFTER_SWITCH = np.arange(1, 11)  # The steps in which a plunge is to be expected.
 
@@ -35,9 +45,14 @@ def conditions_of(run: Run, tasks: Tasks = None) -> Conditions:
     measured = {t: evaluated[t] for t in chosen if len(evaluated[t])}
     sizes = sizes_of(run) or _stated_sizes(run)
     counted = [sizes[t] for t in chosen if t in measured or sizes[t] is not None]
-    digests = {key: run.record.get(key) for key in ("data_sha256", "init_weights_sha256")}
+    record = record_with_digests(run)
+    digests = {key: record.get(key) for key in CONDITIONS if key.endswith("_sha256")}
+    names = tuple(curves.names[t] for t in chosen)
+    versions = package_versions(record)
     return {
         **{key: str(digest)[:_DIGITS] if digest else None for key, digest in digests.items()},
+        "task_names": names if any(names) else None,
+        "packages": tuple(f"{name} {version}" for name, version in versions.items()) or None,
         # The total, since a seed that shuffles the classes also moves images between the tasks.
         "test_size": _total(counted),
         "eval_spacing": _spacing(curves, measured),
@@ -101,16 +116,17 @@ def like_sets(
     things: Iterable[Thing],
     settings: Callable[[Thing], Hashable],
     conditions: Callable[[Thing], Mapping[str, Any]],
+    keys: Iterable[str] = MEASUREMENT,
 ) -> list[list[Thing]]:
-    """Split `things` into sets that agree in their `settings` and their `CONDITIONS`.
+    """Split `things` into sets that agree in their `settings` and in the conditions `keys`.
 
     One that leaves a condition open joins those that state it, unless they disagree on it.
     """
     stated: dict[Hashable, list[tuple[Thing, tuple[Any, ...]]]] = {}
     for thing in things:
         own = conditions(thing)
-        required = tuple(own[key] for key in CONDITIONS if key not in _OPTIONAL)
-        optional = tuple(own[key] for key in _OPTIONAL)
+        required = tuple(own[key] for key in _REQUIRED)
+        optional = tuple(own[key] for key in keys if key not in _REQUIRED)
         stated.setdefault((settings(thing), required), []).append((thing, optional))
     sets: dict[Hashable, list[Thing]] = {}
     for key, members in stated.items():

@@ -28,7 +28,7 @@ _FILES = {
 }
 
 
-def run_single(config: Mapping[str, Any], details: bool) -> None:
+def run_single(config: Mapping[str, Any], details: bool, tolerance: float | None) -> None:
     job = Job(config)
     if run := job.finished():
         print("This run has finished before, so nothing was trained. overwrite=true redoes it.")
@@ -37,7 +37,7 @@ def run_single(config: Mapping[str, Any], details: bool) -> None:
                 "Redo it if your code changes the model's hooks or attributes during the run: the "
                 "release that made it evaluated a copy without those changes."
             )
-        _show(run, plot, details)
+        _show(run, plot, details, tolerance)
         return
     with plotter() as draw:
         experiment = job.prepare()
@@ -47,7 +47,7 @@ def run_single(config: Mapping[str, Any], details: bool) -> None:
         run = run_with_progress(job, experiment)
         if experiment.fallback != fallback:
             print(f"It went on in plain PyTorch, as {experiment.fallback}.")
-        _show(run, draw, details)
+        _show(run, draw, details, tolerance)
 
 
 def _announce(job: Job, experiment: "Experiment") -> None:
@@ -68,18 +68,20 @@ def _announce(job: Job, experiment: "Experiment") -> None:
     )
 
 
-def _show(run: store.Run, draw: Callable[[store.Run], None], details: bool) -> None:
+def _show(
+    run: store.Run, draw: Callable[[store.Run], None], details: bool, tolerance: float | None
+) -> None:
     measured = run.curves, sampling_of(run.record, run.curves.tasks), run.record["diverged_at"]
-    full = summarise(*measured)
+    write = summarise if details else summarise_briefly
     if run.record.get("resumed_at"):
         print(f"It resumed from its checkpoint at step {run.record['resumed_at']}.")
-    print(f"\n{full if details else summarise_briefly(*measured)}\n")
+    print(f"\n{write(*measured, tolerance)}\n")
     if run.diverged:
         print("Try a lower optimizer.lr.")
     print(f"The run is in {run.folder}", flush=True)
     if not (run.folder / store.SUMMARY).exists():
         with suppress(OSError):  # A stored run may be read-only, and --details says the same.
-            write_atomically(run.folder / store.SUMMARY, f"{full}\n")
+            write_atomically(run.folder / store.SUMMARY, f"{summarise(*measured)}\n")
     draw(run)
     files = [f"{name} ({what})" for name, what in _FILES.items() if (run.folder / name).exists()]
     print(textwrap.indent(textwrap.fill(", ".join(files), WIDTH - 2), "  "))

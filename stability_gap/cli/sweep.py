@@ -10,7 +10,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from stability_gap.cli.terminal import warn
-from stability_gap.config.composer import Composer
+from stability_gap.config.composer import Composer, SweepEntry
+from stability_gap.config.secrets import without_secrets
 from stability_gap.runs import store
 from stability_gap.sweeps.sweep import Sweep
 
@@ -35,14 +36,19 @@ def run_sweep(composer: Composer) -> bool:
         print("Tasks with fewer images than eval.samples were evaluated on all.")
     for entry, run in finished.items():
         if run.diverged:
-            print(f"diverged: {' '.join(entry.overrides)}")
+            print(f"diverged: {_name(entry)}")
     if roots := sorted({str(run.folder.parent) for run in finished.values()}):
         print(f"For a table: stability-gap aggregate {shlex.join(roots)}")
         print(f"For the curves: stability-gap report {shlex.join(roots)}")
     for trace in dict.fromkeys(failure.traceback or "" for failure in failures.values()):
         warn(trace.splitlines())
-    warn(f"failed: {' '.join(entry.overrides)}: {why.message}" for entry, why in failures.items())
+    warn(f"failed: {_name(entry)}: {why.message}" for entry, why in failures.items())
     return not failures
+
+
+def _name(entry: SweepEntry) -> str:
+    """Name a run for the output, which a cluster writes to a log."""
+    return without_secrets(" ".join(entry.overrides))
 
 
 def _has_few_test_images(run: store.Run) -> bool:

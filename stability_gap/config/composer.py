@@ -5,12 +5,11 @@ and its basic sweeper stops at the first failure and knows nothing of finished r
 """
 
 import math
-import re
 import shlex
 import sys
 from argparse import ArgumentParser
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,9 +32,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from tqdm import tqdm
 
+from stability_gap.config import job_secrets
+from stability_gap.config.arguments import arguments, is_argument, load_with_arguments, unknown_key
 from stability_gap.config.fields import defaults
 from stability_gap.config.identity import flatten
-from stability_gap.config.overrides import CONF
+from stability_gap.config.masking import Mask
+from stability_gap.config.overrides import CONF, LIST_GROUPS
 from stability_gap.config.paths import quote_path
 from stability_gap.config.schema import NUMBERED_GPUS, Settings
 from stability_gap.config.sweep_loader import SweepLoader
@@ -57,11 +59,11 @@ def argument_parser() -> ArgumentParser:
     return get_args_parser()
 
 
-def answer_hydra_flags(arguments: Sequence[str]) -> None:
+def answer_hydra_flags(words: Sequence[str]) -> None:
     """Let Hydra answer `--help`, `--cfg`, `--info` or `--shell-completion`."""
     _register_schema()
     # Hydra reads sys.argv, and its shell completion needs a program without subcommands.
-    original, sys.argv = sys.argv, ["stability-gap-train", *arguments]
+    original, sys.argv = sys.argv, ["stability-gap-train", *words]
     try:
         hydra.main(str(CONF), "config", version_base="1.3")(_to_dict)()
     finally:
@@ -109,11 +111,12 @@ class Composer:
             if override.lstrip("+").startswith(("hydra.run.dir=", "hydra.sweep.dir=")):
                 raise InputError(f"Set output_dir instead of {override.partition('=')[0]}.")
         self._typed = list(overrides)
-        self._overrides = [quote_path(override, is_sweep=True) for override in overrides]
-        with self._short_errors(self._overrides):
-            self._master = self._loader.load_configuration(
-                self._name, self._overrides, RunMode.MULTIRUN
-            )
+        self._quoted = [quote_path(override, is_sweep=True) for override in overrides]
+        load = partial(self._loader.load_configuration, self._name, run_mode=RunMode.MULTIRUN)
+        with self._short_errors(self._quoted):
+            _check_one_option(self._parser.parse_overrides(self._quoted))
+            # `overrides` are as Hydra's own command line needs them.
+            self._master, self.overrides, self._added = load_with_arguments(load, self._quoted)
         by_config = self._master.get("grid") or self._master.hydra.mode == RunMode.MULTIRUN
         self.is_sweep = bool(multirun or by_config)
 
@@ -130,22 +133,40 @@ class Composer:
                     key, _, values = str(override.input_line).partition("=")
                     hint = f" For a list, write '{key}=[{values}]'." if "(" not in values else ""
                     raise InputError(f"{key} has several values. To sweep, add --multirun.{hint}")
-            return _to_dict(self._master)
+            config = _to_dict(self._master)
+        self._check_added(config, self._added, overrides)
+        return config
 
     def sweep(self) -> list[SweepEntry]:
         loader = SweepLoader(self._loader, self._master)
         with tqdm(self._expand(), "Checking settings", delay=2, leave=False, disable=None) as jobs:
-            entries = [SweepEntry(tuple(job), self._sweep_config(loader, job)) for job in jobs]
+            entries = [self._sweep_entry(loader, job) for job in jobs]
         if not entries:
             raise InputError("The sweep is empty: one of its ranges has no values.")
         return entries
 
-    def _sweep_config(self, loader: SweepLoader, job: list[str]) -> dict[str, Any]:
-        with suppress(Exception):  # Hydra's whole composition then meets the error, and words it.
-            if (config := loader.load_run(job)) is not None:
-                return _to_dict(config)
+    def _sweep_entry(self, loader: SweepLoader, job: list[str]) -> SweepEntry:
         with self._short_errors(job):
-            return _to_dict(self._loader.load_sweep_config(self._master, job))
+            loaded, words, added = load_with_arguments(partial(self._load_run, loader), job)
+            config = _to_dict(loaded)
+        self._check_added(config, added, job)
+        return SweepEntry(tuple(words), config)
+
+    def _load_run(self, loader: SweepLoader, job: list[str]) -> DictConfig:
+        try:
+            if (config := loader.load_run(job)) is not None:
+                _to_dict(config)  # It may refer to Hydra's own settings, which this one lacks.
+                return config
+        except Exception as error:
+            if unknown_key(error):
+                raise
+        return self._loader.load_sweep_config(self._master, job)  # This words any other error.
+
+    def _check_added(self, config: dict[str, Any], keys: list[str], typed: Sequence[str]) -> None:
+        for key in keys:
+            if not is_argument(config, key):
+                siblings = arguments(config, key.rpartition(".")[0])
+                raise InputError(self._unknown_key(key, typed, siblings))
 
     def _expand(self) -> list[list[str]]:
         """List each run's overrides. A line of `grid` is a product, and the command line wins."""
@@ -153,13 +174,16 @@ class Composer:
         if not sweeper._target_.endswith(BasicSweeper.__name__):
             raise InputError("Only hydra/sweeper=basic is supported.")
         shared = [f"{key}={value}" for key, value in (sweeper.params or {}).items()]
-        typed = list(OmegaConf.to_container(self._master.hydra.overrides.task) or [])
+        as_typed = dict(zip(self.overrides, self._quoted, strict=True))
+        task = OmegaConf.to_container(self._master.hydra.overrides.task) or []
+        typed = [as_typed[str(word)] for word in task]
         jobs: list[list[str]] = []
         for line in self._master.get("grid") or [""]:
             in_file = [quote_path(word, is_sweep=True) for word in shared + shlex.split(str(line))]
-            words = [*in_file, *map(str, typed)]
+            words = [*in_file, *typed]
             with self._short_errors(words):
                 by_key = {o.get_key_element(): o for o in self._parser.parse_overrides(words)}
+                _check_one_option(by_key.values())
                 counts = [_count_values(override) for override in by_key.values()]
                 if max(counts, default=1) > MAX_RUNS or len(jobs) + math.prod(counts) > MAX_RUNS:
                     raise InputError(f"A sweep may have at most {MAX_RUNS:,} runs. Split this one.")
@@ -171,17 +195,24 @@ class Composer:
         work: Callable[[dict[str, Any]], Any],
         entries: Sequence[SweepEntry],
         joblib_options: dict[str, Any],
+        mask: Mask,
     ) -> list[Any]:
-        """Apply `work` to each entry's config through the launcher, and return the results."""
+        """Apply `work` to each entry's config through the launcher, and return the results.
+
+        The secrets of `mask` are not among what the launcher gets, nor in what it gets back.
+        """
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=HydraContext(self._loader, Callbacks(self._master)),
             task_function=partial(_task, work),
-            config=self._master.copy(),
+            config=job_secrets.masked_config(self._master, mask),
         )
         if hasattr(launcher, "joblib"):  # The arguments of `joblib.Parallel`.
             launcher.joblib.update(joblib_options)
-        jobs = [list(entry.overrides) for entry in entries]
-        return [job.return_value for job in launcher.launch(jobs, initial_job_idx=0)]
+        jobs = [
+            job_secrets.masked_overrides(entry.overrides, entry.config, mask) for entry in entries
+        ]
+        with job_secrets.in_environment(mask):
+            return [job.return_value for job in launcher.launch(jobs, initial_job_idx=0)]
 
     @contextmanager
     def _short_errors(self, overrides: Sequence[str]) -> Iterator[None]:
@@ -192,25 +223,23 @@ class Composer:
             message = str(error).strip()
             if isinstance(error, MissingConfigException) and error.options:
                 message = _unknown_option(error.missing_cfg_file or "", error.options)
-            elif unknown := re.search(r"Could not override '([^']*)'", message):
-                message = self._unknown_key(unknown[1], overrides)
+            elif key := unknown_key(error):
+                message = self._unknown_key(key, overrides)
             elif isinstance(error, MissingMandatoryValue):
                 message = f"{error.full_key} has no default. Give it, as in {error.full_key}=..."
             elif override := getattr(error, "override", None):
                 message = _unreadable(override, message)
             raise InputError(message.splitlines()[0]) from None
 
-    def _unknown_key(self, key: str, overrides: Sequence[str]) -> str:
+    def _unknown_key(self, key: str, overrides: Sequence[str], more: Sequence[str] = ()) -> str:
         if key.startswith("hydra"):
             return f"There is no setting '{key}'. --cfg hydra lists Hydra's own."
-        if key.startswith("branch.optimizer."):
-            return f"Write +{key}=... to change more than the learning rate in a branch."
-        if key.startswith("hooks."):
-            return f"Write +{key}=... to add a hook or one of its arguments."
+        if key.startswith(("branch.optimizer.", "hooks.")):
+            return f"There is no setting '{key}'. Write +{key}=... to pass it all the same."
         groups = self._loader.list_groups("")
         chosen = [o for o in overrides if o.partition("=")[0] in groups and "," not in o]
         config = self._loader.load_configuration(self._name, chosen, RunMode.RUN)
-        hint = suggest(key, [*flatten(_to_dict(config, resolve=False)), *groups])
+        hint = suggest(key, [*flatten(_to_dict(config, resolve=False)), *groups, *more])
         if key.startswith("optimizer."):
             return (
                 f"optimizer={config.optimizer.name} has no setting '{key}'. "
@@ -238,7 +267,23 @@ def _to_dict(config: DictConfig, resolve: bool = True) -> dict[str, Any]:
 
 
 def _task(work: Callable[[dict[str, Any]], Any], config: DictConfig) -> Any:
-    return work(_to_dict(config))
+    return work(job_secrets.take_config(config, _to_dict(config)))
+
+
+def _check_one_option(overrides: Iterable[Override]) -> None:
+    """Refuse a list for a group that takes one option. Hydra would merge the options' files."""
+    for override in overrides:
+        group = override.key_or_group
+        is_group = (CONF / group).is_dir() or group == "hydra/launcher"
+        if not is_group or group in LIST_GROUPS or override.is_delete():
+            continue
+        choices = getattr(override.value(), "list", [override.value()])
+        if any(isinstance(choice, list) and len(choice) != 1 for choice in choices):
+            key = override.get_key_element()
+            raise InputError(
+                f"{group} takes one option, not a list. For a run with each, write "
+                f"--multirun {key}=A,B without brackets."
+            )
 
 
 def _count_values(override: Override) -> float:

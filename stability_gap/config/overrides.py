@@ -17,7 +17,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the checkout's top-level conf/ inside the package.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 _GROUPS = ("optimizer", "model", "scenario", "method", "data")
-_LIST_GROUPS = ("mitigation", "probe")
+LIST_GROUPS = ("mitigation", "probe")
 
 
 @cache
@@ -74,7 +74,7 @@ def overrides_for(config: Mapping[str, Any]) -> list[str]:
         if best != chosen[group] or group == "optimizer":
             words.append(f"{group}={best}")
         words += options[best]
-    lists = {group: _listed_options(config, group) for group in _LIST_GROUPS}
+    lists = {group: _listed_options(config, group) for group in LIST_GROUPS}
     words += [f"{group}={typed(list(ours))}" for group, ours in lists.items() if ours]
     skipped = (*_GROUPS, "output_dir", "threads", "overwrite")
     wanted, given = (

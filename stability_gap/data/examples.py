@@ -77,6 +77,7 @@ class Task:
         train: The examples that it trains on.
         test: The examples that it is evaluated on.
         classes: The number of classes in the whole dataset.
+        name: What tables, figures and verdicts call the task. Without one, they use its number.
 
     Example:
         >>> mirrored = task.moved(torch.arange(784).view(28, 28).flip(1).flatten())
@@ -85,6 +86,7 @@ class Task:
     train: Examples
     test: Examples
     classes: int
+    name: str | None = None
 
     def moved(self, source: Tensor) -> "Task":
         """Return the task with pixel i taken from pixel `source[i]`, or black for -1."""
@@ -95,4 +97,4 @@ class Task:
                 places = part.source[places].where(places >= 0, -1)
             return replace(part, source=places)
 
-        return Task(move(self.train), move(self.test), self.classes)
+        return Task(move(self.train), move(self.test), self.classes, self.name)

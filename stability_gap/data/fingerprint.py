@@ -3,6 +3,9 @@
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from stability_gap.data.listing import TRAIN, list_images
 from stability_gap.data.pictures import survey
@@ -44,6 +47,15 @@ def fingerprint(path: Path) -> str | None:
             return _digest(path, filter(Path.is_file, files), b"refused")
     except OSError:
         return None
+
+
+def array_digest(arrays: Iterable[Any]) -> str:
+    """Return the SHA-256 of the arrays' shapes and values."""
+    digest = hashlib.sha256()
+    for array in map(np.ascontiguousarray, arrays):
+        digest.update(repr(array.shape).encode())
+        digest.update(array.data)
+    return digest.hexdigest()
 
 
 def _digest_of_images(root: Path, files: list[Path]) -> str:

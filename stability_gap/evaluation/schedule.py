@@ -39,11 +39,11 @@ class EvalSchedule:
             return _choose(seed, size, samples, task, step)
         return _choose_once(seed, size, samples, task)
 
-    def curves(self, correct: Tensor) -> Curves:
+    def curves(self, correct: Tensor, names: Sequence[str | None] = ()) -> Curves:
         """Turn counts of right answers [evaluated steps, tasks], -1 before a task, into curves."""
         counts = correct.cpu().numpy()
         accuracy = np.where(counts < 0, np.nan, 100 * counts / np.array(self.samples))
-        return Curves(self.steps, accuracy, tuple(self.bounds[1:-1]))
+        return Curves(self.steps, accuracy, tuple(self.bounds[1:-1]), names=tuple(names))
 
 
 def _choose(seed: int, size: int, samples: int, *place: int) -> Rows:

@@ -1,10 +1,12 @@
-"""Recognise stored runs that were trained before a fault in their computation was corrected.
+"""Recognise stored runs that today's code would not make.
 
 A correction changes what a setting computes, but not the run's name. Each run therefore records
 the `REVISION` that it was trained under, and one without that key has revision 0.
 """
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from stability_gap.config.identity import flatten
@@ -13,6 +15,11 @@ from stability_gap.runs.store import Run
 REVISION = 2
 OUTDATED_SUFFIX = ".outdated"  # Of the folder that an outdated run is moved to.
 MODEL_CHECKED = ".model_checked"  # In the folder of a run whose doubt has been settled.
+SUPERSEDED = ".superseded"  # In `output_dir`: the runs that a user's earlier code or data made.
+# In the folder of a run that was stored without digests of the user's code and data: those that
+# its training command found when it first saw the run.
+FIRST_SEEN = "first_seen.json"
+FIRST_SEEN_VERSION = 1
 
 # By `_target_`: the revision that corrected it, and what was wrong before.
 _CORRECTED = {
@@ -40,7 +47,7 @@ def outdated_reason(run: Run) -> str | None:
     revision, fault = latest_correction(run.config)
     if run.record.get("revision", 0) < revision:
         return fault
-    return doubt_reason(run) if run.folder.suffix == OUTDATED_SUFFIX else None
+    return doubt_reason(run) if OUTDATED_SUFFIX in run.folder.suffixes[-2:] else None
 
 
 def doubt_reason(run: Run) -> str | None:
@@ -55,6 +62,15 @@ def doubt_reason(run: Run) -> str | None:
     if was_tuned and "revision" not in run.record and not target.startswith("stability_gap."):
         return None if (run.folder / MODEL_CHECKED).exists() else _UNCHECKED_MODEL
     return None
+
+
+def record_with_digests(run: Run) -> dict[str, Any]:
+    """Return the run's record, with the digests of `FIRST_SEEN` where it has none of its own."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        content = json.loads((run.folder / FIRST_SEEN).read_text(encoding="utf-8"))
+        if content["format_version"] == FIRST_SEEN_VERSION:
+            return content["digests"] | run.record
+    return run.record
 
 
 def is_unchecked_log(run: Run) -> bool:

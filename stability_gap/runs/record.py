@@ -1,6 +1,10 @@
 """What the maker of a run says about it in `run.json`. docs/format.md describes each key."""
 
+from collections.abc import Mapping
 from typing import Any, TypedDict
+
+# What every run stands on. Their versions change how sums round, and make no other result.
+PLATFORM = ("stability-gap", "python", "torch", "torchvision", "numpy", "numba")
 
 
 class Record(TypedDict, total=False):
@@ -8,6 +12,7 @@ class Record(TypedDict, total=False):
 
     diverged_at: int | None
     test_sizes: list[int | None]
+    skipped_updates: list[int]
     engine: str
     fallback: str | None
     threads: int
@@ -16,8 +21,11 @@ class Record(TypedDict, total=False):
     resumed_at: int | None
     weights_sha256: str
     code_sha256: str
+    code_edited_at: float
     data_sha256: str
+    tasks_sha256: str
     init_weights_sha256: str
+    hidden_sha256: str
     revision: int
     invocation: str
     command: str
@@ -26,3 +34,11 @@ class Record(TypedDict, total=False):
     hardware: dict[str, Any]
     wall_time_s: float
     evaluation_time_s: float
+
+
+def package_versions(record: Mapping[str, Any]) -> dict[str, str]:
+    """Return the versions of the packages that a run used beyond the `PLATFORM`."""
+    versions = record.get("versions")
+    if not isinstance(versions, Mapping):
+        return {}
+    return {name: str(versions[name]) for name in sorted(versions) if name not in PLATFORM}

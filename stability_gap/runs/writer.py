@@ -1,8 +1,9 @@
 """The one writer of runs, for training, sweeps, the recorder and `measure`."""
 
 import json
+import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from filelock import FileLock, Timeout
 
+from stability_gap.config.masking import Mask, hidden_digest
 from stability_gap.config.secrets import without_secrets
 from stability_gap.errors import InputError, describe
 from stability_gap.metrics.arrays import window_records
@@ -18,6 +20,7 @@ from stability_gap.metrics.definitions import VARIANTS
 from stability_gap.metrics.noise import measure_curves
 from stability_gap.metrics.scores import score_of
 from stability_gap.runs import readings, store
+from stability_gap.runs.corrections import FIRST_SEEN
 from stability_gap.runs.curves import to_csv
 from stability_gap.runs.measuring import sampling_of
 from stability_gap.runs.record import Record
@@ -25,6 +28,7 @@ from stability_gap.utils.files import staged, write_atomically
 
 # In the order of their writing: run.json comes last, since it says that the others are whole.
 _RESULT_FILES = (store.CURVES, store.PROBES, store.WEIGHTS, store.RECORD)
+_RUN_FILES = (store.PLOT, store.SUMMARY, FIRST_SEEN, *_RESULT_FILES)
 
 
 class Busy(Exception):
@@ -40,7 +44,8 @@ class RunWriter:
             writer.finish(curves, record)
 
     An error between `begin` and `finish` is noted in the folder. A run that the folder holds
-    already stays until the new one is on disk, and its files then get the suffix `.replaced`.
+    already stays until the new one is on disk, and its files then get the suffix `.replaced`,
+    or `.replaced.2` and so on where that is taken.
     Without `wait`, entering raises `Busy` while another process holds the lock. The system frees
     the lock of a process that dies.
     """
@@ -61,7 +66,7 @@ class RunWriter:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self._under_way and isinstance(error, Exception):
             with suppress(OSError):
-                self.mark_unfinished(describe(error))
+                self.mark_unfinished(Mask.of(self._config).hide(describe(error)))
         self._lock.release()
         if self.has_run():  # Whoever locks a new file now finds the run finished.
             with suppress(OSError):
@@ -77,7 +82,7 @@ class RunWriter:
         except store.UnreadableRun as problem:
             if problem.kind == "damaged":
                 self._set_aside("damaged")
-        for leftover in self.folder.glob(".*.tmp"):
+        for leftover in self.folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):  # As `staged` names them.
             leftover.unlink(missing_ok=True)
         self._under_way = True
         self.mark_unfinished()
@@ -110,6 +115,8 @@ class RunWriter:
         if weights is not None:
             files[store.WEIGHTS] = weights
         content |= {"config": self._config, "diverged_at": None, **record}
+        if hidden := hidden_digest(self._config):
+            content["hidden_sha256"] = hidden
         files[store.RECORD] = _to_json(content | _metrics(curves, content))
         self.write_files(files)
 
@@ -118,38 +125,46 @@ class RunWriter:
         with ExitStack() as stack:
             ready = {
                 name: stack.enter_context(staged(self.folder / name, files[name]))
-                for name in _RESULT_FILES
+                for name in _RUN_FILES
                 if name in files
             }
-            if self.has_run():
-                self._set_aside("replaced")
-            # What a kill between two renames has left.
-            for name in (*_RESULT_FILES, store.PLOT, store.SUMMARY):
-                (self.folder / name).unlink(missing_ok=True)
+            self._set_aside("replaced")
             for name, temporary in ready.items():
                 temporary.replace(self.folder / name)
         self._under_way = False
-        for name in (store.UNFINISHED, store.CHECKPOINT):
-            (self.folder / name).unlink(missing_ok=True)
+        (self.folder / store.UNFINISHED).unlink(missing_ok=True)
 
-    def move_run(self, suffix: str) -> Path:
-        """Move the stored run to a folder beside this one, and return that."""
-        other = self.folder.with_name(self.folder.name + suffix)
+    def move_run(self, place: Path) -> Path:
+        """Move the stored run to the folder `place`, with a number if that is taken. Return it."""
+        (other,) = free_paths([place])
+        files = read_files(self.folder)
         with RunWriter(other, self._config) as writer:
-            writer.write_files(read_files(self.folder))
-        for name in reversed(_RESULT_FILES):
-            (self.folder / name).unlink(missing_ok=True)
+            writer.write_files(files)
+        for name in reversed(files):
+            (self.folder / name).unlink()
         return other
 
     def _set_aside(self, suffix: str) -> None:
-        for name in reversed(_RESULT_FILES):
+        """Give one suffix to all of the run's files, and to any of the user's under their names."""
+        kept = free_paths([self.folder / f"{name}.{suffix}" for name in _RUN_FILES])
+        for name, path in zip(reversed(_RUN_FILES), reversed(kept), strict=True):
             with suppress(FileNotFoundError):
-                (self.folder / name).replace(self.folder / f"{name}.{suffix}")
+                (self.folder / name).rename(path)
+
+
+def free_paths(paths: Sequence[Path]) -> list[Path]:
+    """Return the paths. If any is taken, add the first free one of `.2`, `.3`, ... to all."""
+    found = list(paths)
+    number = 1
+    while any(map(os.path.lexists, found)):
+        number += 1
+        found = [path.with_name(f"{path.name}.{number}") for path in paths]
+    return found
 
 
 def read_files(folder: Path) -> dict[str, bytes]:
     """Read a finished run's files, to write them elsewhere."""
-    paths = (folder / name for name in _RESULT_FILES)
+    paths = (folder / name for name in _RUN_FILES)
     return {path.name: path.read_bytes() for path in paths if path.exists()}
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, open_dict
 
 from stability_gap.config.composer import Composer, SweepEntry
+from stability_gap.config.masking import Mask
 from stability_gap.config.schema import Settings
 from stability_gap.errors import InputError
 from stability_gap.sweeps.worker import Outcome, start_worker
@@ -30,6 +31,7 @@ class Launcher:
         launcher, threads = hydra.launcher, max(run.threads or 1 for run in runs)
         hydra.sweep.dir = str(runs[0].output_dir.absolute())
         self.is_cluster = "ray" in launcher or "submitit_folder" in launcher
+        self._writes_files = "submitit_folder" in launcher  # It pickles each job into output_dir.
         self.workers = launcher.get("n_jobs", 1)  # On this machine.
         if self.workers <= 0:
             self.workers = max(1, min(cores() // threads, free_memory() // WORKER_MEMORY))
@@ -50,8 +52,9 @@ class Launcher:
         self, work: Callable[[dict[str, Any]], Outcome], entries: Sequence[SweepEntry]
     ) -> list[Outcome]:
         joblib_options = {"initializer": start_worker, "initargs": (os.getpid(),)}
+        mask = Mask.of(*(entry.config for entry in entries if self._writes_files))
         try:
-            return self._composer.launch(work, entries, joblib_options)
+            return self._composer.launch(work, entries, joblib_options, mask)
         except Exception as error:
             if not self.is_cluster:
                 raise

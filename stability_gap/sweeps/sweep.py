@@ -8,11 +8,17 @@ from pathlib import Path
 from stability_gap.config.composer import Composer, SweepEntry
 from stability_gap.errors import ConfigError, InputError
 from stability_gap.runs import store
+from stability_gap.runs.corrections import record_with_digests
 from stability_gap.runs.writer import RunWriter, check_writable
 from stability_gap.sweeps.dispatch import Stacks, launch_all
 from stability_gap.sweeps.launchers import Launcher
 from stability_gap.sweeps.worker import Failure, Outcome, work
 from stability_gap.training.run import Job
+
+_NO_RUN = "its files did not arrive, or its worker has other code, packages or data"
+_OTHER_CODE = (
+    "its worker had other code: yours was edited during the sweep, or differs on that node"
+)
 
 
 class Sweep:
@@ -39,10 +45,10 @@ class Sweep:
     def _add(self, entry: SweepEntry) -> None:
         job = Job(entry.config, invocation=self._invocation)
         if twin := self._by_folder.get(job.folder):  # Two spellings of one run make it once.
-            data = job.settings.data  # A user's own dataset has no digest.
-            if twin.settings.data != data and (twin.digests != job.digests or not data.is_builtin):
+            if twin.settings.data != job.settings.data and twin.origin.inputs != job.origin.inputs:
                 raise InputError("Another run of this name has other data. Set data.name for each.")
             return
+        job.origin.load_code()  # As it is when the sweep starts.
         if not job.finished():
             self.pending[entry] = job
         self._jobs[entry] = self._by_folder[job.folder] = job
@@ -77,9 +83,11 @@ class Sweep:
                 with RunWriter(job.folder, job.config) as writer:
                     job.begin(writer)
                     writer.write_files(files)
-            if not job.finished():
+            if not (run := job.finished()):
                 failure = outcome.failures.get(job.folder.name, outcome.failure)
-                self.failures[entry] = failure or Failure("its files did not arrive")
+                self.failures[entry] = failure or Failure(_NO_RUN)
+            elif job.origin.code.digest not in (None, record_with_digests(run).get("code_sha256")):
+                self.failures[entry] = Failure(_OTHER_CODE)
         except InputError as error:
             self.failures[entry] = Failure.of(error)
 

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import psutil
 
+from stability_gap.config.masking import Mask
 from stability_gap.config.targets import user_traceback
 from stability_gap.errors import InputError, describe, short_warnings
 from stability_gap.runs.writer import Busy, RunWriter, check_writable, read_files
@@ -30,6 +31,9 @@ class Failure:
         if isinstance(error, InputError | OSError):
             return cls(describe(error), user_traceback(error))
         return cls(describe(error), "".join(traceback.format_exception(error)))
+
+    def masked(self, mask: Mask) -> Self:
+        return type(self)(mask.hide(self.message), mask.hide(self.traceback))
 
 
 @dataclass
@@ -82,6 +86,9 @@ def work(
                 outcome.files = {j.folder.name: read_files(j.folder) for j in jobs if j.finished()}
     except Exception as error:
         outcome.failure = Failure.of(error)
+    mask = Mask.of(config)  # A launcher may store the outcome.
+    outcome.failure = outcome.failure and outcome.failure.masked(mask)
+    outcome.failures = {name: failure.masked(mask) for name, failure in outcome.failures.items()}
     return outcome
 
 

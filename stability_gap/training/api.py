@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -17,11 +17,12 @@ from stability_gap.analysis.frames import load_curves
 from stability_gap.config.composer import compose
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.models.copying import eval_copy
+from stability_gap.reporting.brief import summarise_briefly
+from stability_gap.reporting.summary import summarise
 from stability_gap.reporting.verdicts import verdict_records
 from stability_gap.runs import store
-from stability_gap.runs.measuring import measure_run
+from stability_gap.runs.measuring import measure_run, sampling_of
 from stability_gap.training.build import Experiment
-from stability_gap.training.inputs import check_same_inputs
 from stability_gap.training.progress import run_with_progress
 from stability_gap.training.run import Job
 from stability_gap.training.single_run import train
@@ -37,7 +38,7 @@ class RunResult:
 
     Attributes:
         folder: The absolute path of the run's files.
-        metrics: Every metric in the `thesis` variant, with the counts of windows and the floors.
+        metrics: Every metric, `depth` first, with the counts of windows and the noise floors.
         verdicts: A dict per window, as `stability_gap.verdicts` gives; `text` says it in words.
         diverged: Whether training broke down, so that the metrics describe a broken network.
         trained: False if the run had finished before, and was only read.
@@ -46,7 +47,8 @@ class RunResult:
     """
 
     def __init__(self, job: Job, stored: store.Run) -> None:
-        self._job, self._stored = job, stored
+        self._job = job
+        self._stored = stored
         self.folder: Path = stored.folder
         self.metrics: dict[str, float] = measure_run(stored).record
         self.verdicts: list[dict[str, Any]] = verdict_records(
@@ -60,16 +62,33 @@ class RunResult:
     def __repr__(self) -> str:
         return f"RunResult(folder={str(self.folder)!r}, metrics={self.metrics})"
 
+    def summary(self, brief: bool = True, tolerance: float | None = None) -> str:
+        """Describe the run as the command does.
+
+        Args:
+            brief: Whether to give only the verdict and the main metrics. `False` is `--details`.
+            tolerance: The depth in points that "no gap" must rule out. By default 3.
+
+        Returns:
+            The verdict and a table of the metrics, as text.
+
+        Example:
+            print(result.summary(tolerance=1))
+        """
+        record = self._stored.record
+        curves = self._stored.curves
+        write = summarise_briefly if brief else summarise
+        return write(curves, sampling_of(record, curves.tasks), record["diverged_at"], tolerance)
+
     @cached_property
     def model(self) -> nn.Module:
         """If the run was only read, this loads its weights.pt, or else trains it in memory."""
-        job = self._job
-        if job.result is not None:
-            return job.result.model.eval()
-        with _isolated():
+        if self._job.result is not None:
+            return self._job.result.model.eval()
+        with _isolated(), _job(self._job.config, self._job.base) as job:
             experiment = job.prepare()
-            root = job.config["data"].get("root")
-            check_same_inputs(self._stored, job.settings, job.digests, root)
+            if change := job.change_since(self._stored):
+                raise InputError(f"The model of {self.folder} cannot be made again, as {change}.")
             if _load_stored_weights(experiment, self._stored):
                 return experiment.model.eval()
             result = train(job.prepare())
@@ -86,7 +105,7 @@ class RunResult:
 def run(
     *overrides: str, config_dir: str | os.PathLike[str] | None = None, progress: bool = True
 ) -> RunResult:
-    """Train and store one run, or read it if it has finished before.
+    """Train and store one run, or read it if the same code and data have made it before.
 
     The caller's random states, torch settings and Hydra application are left as they were.
 
@@ -103,12 +122,12 @@ def run(
 
     Example:
         >>> result = stability_gap.run("optimizer=adam", "seed=1")
-        >>> result.metrics["GD"], result.curves.head(), result.model
+        >>> result.metrics["depth"], result.curves.head(), result.model
     """
     if not all(isinstance(override, str) for override in overrides):
         raise InputError("Give each override as text, as in run('optimizer=adam', 'seed=1').")
-    with _isolated():
-        job = Job(compose(overrides, Path(config_dir) if config_dir else None), Path.cwd())
+    folder = Path(config_dir) if config_dir else None
+    with _isolated(), _job(compose(overrides, folder), Path.cwd()) as job:
         stored = job.finished() or run_with_progress(job, job.prepare(), progress)
         result = RunResult(job, stored)
     if stored.diverged:
@@ -135,6 +154,18 @@ def _load_stored_weights(experiment: Experiment, stored: store.Run) -> bool:
         correct = experiment.engine.correct(eval_copy(experiment.model), picks).cpu().numpy()
     expected = stored.curves.values[-1] / 100 * schedule.samples
     return bool((abs(correct - expected) < 1.5).all())  # Another CPU may tip one image over.
+
+
+@contextmanager
+def _job(config: Mapping[str, Any], base: Path) -> Iterator[Job]:
+    """Yield a job on the code as it is now. What that does to a notebook's variables is no edit."""
+    job = Job(config, base)
+    live = job.origin.code.live
+    try:
+        yield job
+    finally:
+        if live:
+            live.ignore_changes_by_run()
 
 
 @contextmanager

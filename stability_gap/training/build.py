@@ -19,10 +19,12 @@ from stability_gap.models.perceptron import linear_layers
 from stability_gap.optimizers.factory import OptimizerCalls
 from stability_gap.optimizers.updater import Updater
 from stability_gap.probes.base import Probe
+from stability_gap.runs.record import Record
 from stability_gap.training import parts
 from stability_gap.training.hooks import Hook
 from stability_gap.training.memory import check_memory
 from stability_gap.training.phases import Phase, make_phases
+from stability_gap.training.tasks import make_tasks
 from stability_gap.utils import hardware
 from stability_gap.utils.machine import cores
 
@@ -41,6 +43,7 @@ class Experiment:
     device: torch.device
     threads: int
     tasks: list[Task]
+    own_data: Record  # The digests of what a user's dataset and scenario have returned.
     phases: list[Phase]
     schedule: EvalSchedule
     model: nn.Module
@@ -87,7 +90,7 @@ class Experiment:
 def build(settings: Settings, copies: int = 1) -> Experiment:
     """Make a run's parts, or raise `InputError`. The memory must hold `copies` of the run."""
     device, threads = hardware.choose_device(settings.device), settings.threads or cores()
-    tasks = parts.make_tasks(settings, device)
+    tasks, own_data = make_tasks(settings, device)
     phases = make_phases(settings, len(tasks))
     method = parts.make_method(settings, tasks, phases)
     probes = {name: instantiate(config) for name, config in settings.probe.items()}
@@ -119,6 +122,7 @@ def build(settings: Settings, copies: int = 1) -> Experiment:
         device=device,
         threads=threads,
         tasks=tasks,
+        own_data=own_data,
         phases=phases,
         schedule=EvalSchedule(settings.eval, bounds, [len(task.test) for task in tasks]),
         model=model,

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
+from stability_gap.config.masking import Mask
 from stability_gap.errors import InputError
+from stability_gap.training.provenance.origin import Origin
 from stability_gap.utils.files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HOST_GENERATORS = ("python", "numpy", "cpu")
 _ADVICE = (
     "The state_dict() of the method, the optimizer and the hooks must give tensors, numbers, "
@@ -22,12 +24,16 @@ _ADVICE = (
 
 
 @dataclass(frozen=True)
-class CheckpointPaths:
+class Checkpointing:
+    """Where a run keeps its state, and what a stored state must agree with."""
+
     checkpoint: Path
-    trunk: Path | None  # The part that all branches of a run share.
-    data_hash: str  # Digests of the user's dataset and initial weights, and the code's revision.
-    trunk_hash: str  # The same, without the corrections of a branch's own optimizer.
+    stamp: str  # Digests of the user's data files and initial weights, and our code's revision.
+    trunk: Path | None  # The part that all branches of a run share. Its name holds their origin.
+    trunk_stamp: str  # As `stamp`, without the corrections of a branch's own optimizer.
+    origin: Origin
     invocation: str | None  # Under `overwrite`, only this command's own checkpoints count.
+    mask: Mask  # A user's class may keep a secret of the settings among its attributes.
 
 
 class CannotResume(Exception):
@@ -38,10 +44,10 @@ class CannotResume(Exception):
         self.suffix = suffix
 
 
-def save(path: Path, state: dict[str, Any], data_hash: str) -> None:
+def save(path: Path, state: dict[str, Any], stamp: str) -> None:
     content = io.BytesIO()
     try:
-        torch.save({"format_version": FORMAT_VERSION, "stamp": data_hash, "state": state}, content)
+        torch.save({"format_version": FORMAT_VERSION, "stamp": stamp, "state": state}, content)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise InputError(f"A checkpoint cannot hold this state ({error}). {_ADVICE}") from error
     content.seek(0)
@@ -50,7 +56,7 @@ def save(path: Path, state: dict[str, Any], data_hash: str) -> None:
     write_atomically(path, content.getvalue())
 
 
-def load(path: Path, data_hash: str, device: torch.device) -> dict[str, Any]:
+def load(path: Path, stamp: str, device: torch.device) -> dict[str, Any]:
     """Return the state, for a run on `device`, or raise `CannotResume`.
 
     Only the archive's own checksums say that it is damaged. Any other error, such as a lack of
@@ -62,7 +68,7 @@ def load(path: Path, data_hash: str, device: torch.device) -> dict[str, Any]:
         raise CannotResume("it is no checkpoint", "damaged")
     if (version := content["format_version"]) > FORMAT_VERSION:
         raise InputError(f"{path} has format {version}. Upgrade stability-gap to resume from it.")
-    if content["stamp"] != data_hash:
+    if content["stamp"] != stamp:
         raise CannotResume("the data, the initial weights or the computation have changed since")
     generators = content["state"]["chance"]
     saved_on = next((name for name in generators if name not in _HOST_GENERATORS), "cpu")

@@ -11,6 +11,7 @@ from torch import Tensor
 from stability_gap.methods.base import Batch, Method
 from stability_gap.models.copying import deep_copy
 from stability_gap.models.inspection import plain_attributes
+from stability_gap.optimizers.factory import OptimizerCalls, make_optimizer
 from stability_gap.training.build import Experiment
 from stability_gap.training.checkpoints import CannotResume
 from stability_gap.training.hooks import HookContext
@@ -70,6 +71,8 @@ class Learner:
         return loss
 
     def end_task(self, phase: Phase) -> None:
+        if self._experiment.mitigations:
+            self._experiment.mitigations.end_task()
         if self._experiment.hooks and phase is self._experiment.phases[-1]:
             self._experiment.evaluated.keep()  # No evaluation will see what the hooks change now.
         for hook in self._experiment.hooks.values():
@@ -90,7 +93,7 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         experiment, optimizer = self._experiment, self._updater.optimizer
-        state = {
+        state: dict[str, Any] = {
             "model": self._model.state_dict(),
             "method": experiment.method.state_dict(),
             "updater": self._updater.state_dict(),
@@ -101,6 +104,8 @@ class Learner:
             "task_start": self._task_start,
             "last_batch": batch_digest(self._last_batch),
         }
+        if self._settings.runs_user_code:  # Ours reads no gradient of an earlier update.
+            state["gradients"] = [parameter.grad for parameter in self._model.parameters()]
         if self._settings.eval.average:
             state["average"] = experiment.evaluated.model.state_dict()
         if experiment.mitigations:
@@ -113,9 +118,13 @@ class Learner:
         A checkpoint of release 0.2.0 has only the model, the method, the updater and the average.
         """
         experiment, model = self._experiment, self._model
-        structure = describe_structure(model, self._updater.optimizer)
+        optimizer = make_optimizer(phase.update.optimizer, model, OptimizerCalls())
+        structure = describe_structure(model, optimizer)
         if state.get("structure", structure) != structure:
             raise CannotResume("the run's own code had changed the model or the optimizer")
+        acts_at_switch = experiment.hooks or not self._settings.method.is_builtin
+        if acts_at_switch and step == phase.stop and "gradients" not in state:
+            raise CannotResume("it lacks the gradients, which your code may read at the switch")
         linked: tuple[str, ...] = ("method", "hooks", "mitigations", "task_start")
         linked += ("model_attributes", "optimizer_attributes")
         state = state | {k: relink(state[k], state["model"], model) for k in linked if k in state}
@@ -128,6 +137,9 @@ class Learner:
             experiment.mitigations.enter_task(phase.task + 1, experiment.method)
             experiment.mitigations.chain.load_state_dict(state["mitigations"])
         model.load_state_dict(state["model"])
+        gradients = state.get("gradients", ())
+        for parameter, gradient in zip(model.parameters(), gradients, strict=False):
+            parameter.grad = gradient
         for module, attributes in zip(
             model.modules(), state.get("model_attributes", ()), strict=False
         ):

@@ -1,6 +1,7 @@
 """Make a run's parts, and refuse those that do not fit together."""
 
 import pickle
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 from stability_gap.config.schema import Settings
 from stability_gap.config.targets import instantiate
 from stability_gap.data.examples import Task, as_inputs
-from stability_gap.data.loading import load
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Method
 from stability_gap.mitigations.chain import Chain
@@ -27,24 +27,6 @@ from stability_gap.utils.isolation import evaluating, preserve_rng_state, seed_g
 from stability_gap.utils.streams import Stream, torch_seed
 
 _EVENTS = ("on_task_start", "on_update", "on_task_end")
-
-
-def make_tasks(settings: Settings, device: torch.device) -> list[Task]:
-    split, scenario = settings.eval.split, settings.scenario
-    seed_global_rngs(torch_seed(0, Stream.SCENARIO))  # All seeds get the same dataset.
-    data = load(settings.data, split, device, shared=not settings.runs_user_code)
-    seed_global_rngs(torch_seed(settings.seed, Stream.SCENARIO))  # Also for the parts made next.
-    tasks = instantiate(scenario.tasks, data)
-    if not (isinstance(tasks, Sequence) and tasks and all(isinstance(t, Task) for t in tasks)):
-        raise InputError(f"{scenario.tasks.target} must return a list of tasks.")
-    for number, task in enumerate(tasks, 1):
-        if not len(task.test):
-            raise InputError(f"Task {number} has no {split} images.")
-    if len({task.train.outputs is None for task in tasks}) > 1:
-        raise InputError("Either every task of a scenario sets `outputs`, or none.")
-    if len({(task.train.shape, task.test.shape, task.classes) for task in tasks}) > 1:
-        raise InputError("All tasks of a scenario need one shape of image and one set of classes.")
-    return [tasks[0]] * len(tasks) if scenario.control else list(tasks)
 
 
 def make_method(settings: Settings, tasks: Sequence[Task], phases: Sequence[Phase]) -> Method:
@@ -64,7 +46,7 @@ def make_method(settings: Settings, tasks: Sequence[Task], phases: Sequence[Phas
 def make_mitigations(
     settings: Settings, model: nn.Module, method: Method, tasks: Sequence[Task]
 ) -> RunMitigations | None:
-    """Those of one `order` act in the order of their names: a run's identity knows no other."""
+    """Sort the mitigations by name, so that the order in which they are listed does not matter."""
     if not settings.mitigation:
         return None
     chain = Chain(instantiate(config) for _, config in sorted(settings.mitigation.items()))
@@ -82,7 +64,7 @@ def check_mitigations(chain: Chain, probes: Iterable[Probe], updaters: Iterable[
 
 
 def make_hooks(settings: Settings) -> dict[str, Hook]:
-    """Return the hooks in the order of their names, since a run's identity knows no other."""
+    """Sort the hooks by name, so that the order in which they are listed does not matter."""
     hooks = {}
     for name, config in sorted(settings.hooks.items()):
         hook = hooks[name] = instantiate(config)
@@ -96,7 +78,8 @@ def make_hooks(settings: Settings) -> dict[str, Hook]:
 def meta_model(settings: Settings, first: Task) -> nn.Module:
     """Make the model without its memory, if it can be made that way."""
     try:
-        with torch.device("meta"):
+        # Loading pretrained weights into it warns once per tensor. The real model warns as usual.
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             return _instantiate_model(settings, first)
     except (InputError, NotImplementedError):
         return _instantiate_model(settings, first)

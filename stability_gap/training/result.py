@@ -49,7 +49,7 @@ def conditions(experiment: Experiment) -> Record:
 
 def collect_result(experiment: Experiment, losses: Tensor, correct: Tensor) -> TrainingResult:
     """Sum up a run from its losses and its right answers [evaluated steps, tasks]."""
-    curves = experiment.schedule.curves(correct)
+    curves = experiment.schedule.curves(correct, [task.name for task in experiment.tasks])
     weights = torch.cat([p.detach().flatten().float().cpu() for p in experiment.model.parameters()])
     labels = [task.test.labels.cpu().numpy() for task in experiment.tasks]
     trust_loss = _starts_as_a_guess(experiment, losses) or guesses(curves.values[-1], labels)

@@ -4,6 +4,7 @@ Importing torch takes seconds, so it happens only once something has to be train
 """
 
 import gc
+import json
 import sys
 import time
 import uuid
@@ -17,17 +18,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stability_gap.config.identity import folder_name, identity
+from stability_gap.config.masking import Mask
 from stability_gap.config.schema import Settings, parse_settings
+from stability_gap.config.secrets import without_secrets
 from stability_gap.data import embedded
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.runs import corrections, store
 from stability_gap.runs.record import Record
 from stability_gap.runs.writer import RunWriter
-from stability_gap.training.inputs import anchor_paths, check_same_inputs, input_digests
+from stability_gap.training.provenance.origin import Origin, file_digests
+from stability_gap.utils.files import write_atomically
 
 if TYPE_CHECKING:
     from stability_gap.training.build import Experiment
-    from stability_gap.training.checkpoints import CheckpointPaths
+    from stability_gap.training.checkpoints import Checkpointing
     from stability_gap.training.result import TrainingResult
 
 TRUNKS = ".trunks"
@@ -46,26 +50,32 @@ class Job:
         self, config: Mapping[str, Any], base: Path = Path(), invocation: str | None = None
     ) -> None:
         self.config = config
-        self.settings = anchor_paths(parse_settings(config), base)
+        self.base = base
+        self.settings = _anchor_paths(parse_settings(config), base)
         self.folder = self.settings.output_dir / folder_name(config)
         self.result: TrainingResult | None = None  # Set if this job has trained the run itself.
         self._invocation = invocation or uuid.uuid4().hex
-
-    @cached_property
-    def digests(self) -> Record:
-        return input_digests(self.settings)
+        self.origin = Origin(config, self.settings, self._invocation)
 
     def finished(self) -> store.Run | None:
         """Return the stored run, or None if it has to be trained."""
         run = self._stored()
-        if run is None or self._outdated_reason(run):
+        if run is None or self._is_own(run):
+            return run
+        if self.settings.overwrite or self._outdated_reason(run):
             return None
-        if self.settings.overwrite and run.record.get("invocation") != self._invocation:
+        self._check_root(run)
+        if self.change_since(run):
             return None
-        check_same_inputs(run, self.settings, self.digests, self.config.get("data", {}).get("root"))
         if self.settings.save_weights and not (self.folder / store.WEIGHTS).exists():
             return None
+        self._note_first_seen(run)
         return run
+
+    def change_since(self, run: store.Run) -> str | None:
+        """Say how the code or the data differ from those that made `run`, or return None."""
+        stored_at = (run.folder / store.RECORD).stat().st_mtime
+        return self.origin.change_since(corrections.record_with_digests(run), stored_at)
 
     def prepare(self, threads: int | None = None, copies: int = 1) -> "Experiment":
         """Build the run's parts. `threads` applies if the config sets none."""
@@ -73,8 +83,10 @@ class Job:
             _import_torch(self.settings)
         from stability_gap.training.build import build
 
+        self.origin.load_code()
         experiment = build(replace(self.settings, threads=self.settings.threads or threads), copies)
-        self.digests = input_digests(self.settings)  # Of the files as they have just been read.
+        self.origin.files = file_digests(self.settings)  # Of the data as they have just been read.
+        self.origin.own_data = experiment.own_data
         return experiment
 
     def run(
@@ -91,23 +103,31 @@ class Job:
                 return run
             self.begin(writer)
             start = time.perf_counter()
-            result = train(experiment, progress, self._checkpoint_paths(experiment))
+            result = train(experiment, progress, self._checkpointing(experiment))
             self.write(writer, result, time.perf_counter() - start)
+            (self.folder / store.CHECKPOINT).unlink(missing_ok=True)
         return store.read_run(self.folder)
 
     def begin(self, writer: RunWriter) -> None:
-        """Mark the run as under way, and move an outdated result of it out of the way."""
+        """Mark the run as under way, and move a result that no longer holds out of the way."""
         run = self._stored()
         if run and (reason := self._outdated_reason(run)):
-            kept = writer.move_run(corrections.OUTDATED_SUFFIX)
+            name = self.folder.name + corrections.OUTDATED_SUFFIX
+            kept = writer.move_run(self.folder.with_name(name))
             message = f"The stored run is outdated, as {reason}. It is kept in {kept}."
+            warnings.warn(message, RunWarning, stacklevel=1)
+        elif run and (reason := self.change_since(run)):
+            kept = writer.move_run(self.folder.with_name(corrections.SUPERSEDED) / self.folder.name)
+            message = f"The stored run is trained again, as {reason}. It is kept in {kept}."
             warnings.warn(message, RunWarning, stacklevel=1)
         writer.begin()
 
     def write(self, writer: RunWriter, result: "TrainingResult", seconds: float) -> None:
-        record = result.record | self.digests
+        origin = self.origin.record()
+        record = result.record | origin
+        record["versions"] = result.record["versions"] | self.origin.code.versions
         record |= Record(revision=corrections.REVISION, wall_time_s=round(seconds, 2))
-        if self.settings.overwrite:
+        if self.settings.overwrite or origin:
             record["invocation"] = self._invocation
         weights = result.weights_file() if self.settings.save_weights else None
         writer.finish(result.curves, record, result.readings, weights)
@@ -121,9 +141,36 @@ class Job:
             if problem.kind in ("unfinished", "damaged"):
                 return None
             raise
-        if identity(run.config) != identity(self.config):
+        if identity(run.config) != identity(without_secrets(self.config)):
             raise InputError(f"{self.folder} holds a run with other settings. Move it elsewhere.")
         return run
+
+    def _is_own(self, run: store.Run) -> bool:
+        """Say whether this very command has made the run, here or in one of its workers."""
+        return run.record.get("invocation") == self._invocation
+
+    def _check_root(self, run: store.Run) -> None:
+        """Refuse other data from another `data.root`: that is a second dataset, and no edit."""
+        root = without_secrets(self.config.get("data", {}).get("root"))
+        if run.config.get("data", {}).get("root") == root:
+            return
+        stored = corrections.record_with_digests(run).get("data_sha256")
+        if self.origin.inputs.get("data_sha256", stored) != stored:
+            raise InputError(
+                f"The dataset in data.root={root} is not known to be that of the run in "
+                f"{run.folder}. Give it another data.name, or set overwrite=true."
+            )
+
+    def _note_first_seen(self, run: store.Run) -> None:
+        """Tie a run without a digest of the user's code to today's, so that a later edit shows."""
+        if not self.origin.code.digest or "code_sha256" in corrections.record_with_digests(run):
+            return
+        content = {
+            "format_version": corrections.FIRST_SEEN_VERSION,
+            "digests": self.origin.record(),
+        }
+        with suppress(OSError):  # The folder may be read-only.
+            write_atomically(self.folder / corrections.FIRST_SEEN, json.dumps(content, indent=1))
 
     def _outdated_reason(self, run: store.Run) -> str | None:
         if reason := corrections.outdated_reason(run):
@@ -142,25 +189,49 @@ class Job:
 
         return not_a_plain_perceptron(self.prepare().model) is None
 
-    def _checkpoint_paths(self, experiment: "Experiment") -> "CheckpointPaths":
-        from stability_gap.training.checkpoints import CheckpointPaths
+    def _checkpointing(self, experiment: "Experiment") -> "Checkpointing":
+        from stability_gap.training.checkpoints import Checkpointing
         from stability_gap.training.result import conditions
 
         trunk = None
         if task := self.settings.branch.task:  # Branches share it if all else agrees.
             shared = {"task": task, "conditions": conditions(experiment)}
-            if not self.settings.data.is_builtin:  # No digest tells a user's datasets apart.
-                shared["root"] = self.settings.data.arguments.get("root")
+            shared["origin"] = self._trunk_origin.record() | Record(code_edited_at=0)
             name = folder_name({**self.config, "branch": shared})
             trunk = self.folder.with_name(TRUNKS) / f"{name}.pt"
-        hashes = self._stamp(self.config), self._stamp({**self.config, "branch": None})
-        invocation = self._invocation if self.settings.overwrite else None
-        return CheckpointPaths(self.folder / store.CHECKPOINT, trunk, *hashes, invocation)
+        return Checkpointing(
+            checkpoint=self.folder / store.CHECKPOINT,
+            stamp=self._stamp(self.config),
+            trunk=trunk,
+            trunk_stamp=self._stamp({**self.config, "branch": None}),
+            origin=self.origin,
+            invocation=self._invocation if self.settings.overwrite else None,
+            mask=Mask.of(self.config),
+        )
+
+    @property
+    def _trunk_origin(self) -> Origin:
+        """The origin without a branch's own optimizer, which has no part in the trunk."""
+        origin = Origin({**self.config, "branch": None}, self.settings, self._invocation)
+        origin.files = self.origin.files
+        origin.own_data = self.origin.own_data
+        return origin
 
     def _stamp(self, config: Mapping[str, Any]) -> str:
-        digests = "".join(map(str, self.digests.values()))
+        digests = "".join(map(str, self.origin.files.values()))
         revision = corrections.latest_correction(config)[0]
         return f"{digests} revision {revision}" if revision else digests
+
+
+def _anchor_paths(settings: Settings, base: Path) -> Settings:
+    """Start the relative paths at `base`, since a worker may have another working directory."""
+    data = settings.data
+    if data.is_builtin:
+        given = {key: data.arguments.get(key) for key in ("path", "root")}
+        paths = {k: base / Path(str(v)).expanduser() for k, v in given.items() if v is not None}
+        data = replace(data, arguments=data.arguments | {k: str(p) for k, p in paths.items()})
+    weights = None if settings.init_weights is None else base / settings.init_weights
+    return replace(settings, data=data, init_weights=weights, output_dir=base / settings.output_dir)
 
 
 def _import_torch(settings: Settings) -> None:

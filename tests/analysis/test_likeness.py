@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -59,9 +60,15 @@ def bold(call, *arguments):
     return sorted(map(float, re.findall(r"\*\*(-?[\d.]+)", out)))
 
 
+def named(*names):
+    return {"change": lambda curves: replace(curves, names=names)}
+
+
 UNLIKE = {
     "data_sha256": ({"data_sha256": "a" * 64}, {"data_sha256": "b" * 64}),
     "init_weights_sha256": ({"init_weights_sha256": "a" * 64}, {"init_weights_sha256": "b" * 64}),
+    "tasks_sha256": ({"tasks_sha256": "a" * 64}, {"tasks_sha256": "b" * 64}),
+    "task_names": (named("English", "German"), named("German", "English")),
     "test_size": ({"test_sizes": [100, 100]}, {"test_sizes": [50, 50]}),
     "eval_spacing": ({}, {"change": lambda c: thinned(c, np.arange(0, 201, 5))}),
     "tasks_measured": ({}, {"change": first_task_only}),
@@ -105,7 +112,7 @@ def test_bold_and_best_are_among_like_rows(call, tmp_path, key):
         ("scenario.angles=[0,10]", False),
         ("scenario.control=true", False),
         ("eval.split=validation", False),
-        ("eval.resample=false", False),
+        ("eval.resample=true", False),
         ("method=replay", True),
         ("scenario.growing=false", True),
         ("eval.average=0.9", True),
@@ -115,6 +122,46 @@ def test_which_settings_are_ranked_against_each_other(call, tmp_path, change, ra
     keep(tmp_path, config())
     keep(tmp_path, config(change), depth=5)
     assert bold(call) == ([5.05] if ranked else [])
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ({"code_sha256": "a" * 64}, {"code_sha256": "b" * 64}),
+        ({"versions": {"pytorch-optimizer": "3.11"}}, {"versions": {"pytorch-optimizer": "4.1"}}),
+    ],
+)
+def test_other_code_is_not_pooled_but_is_ranked_and_compared(call, tmp_path, one, other):
+    keep(tmp_path, log(), (0, 1), **one)
+    keep(tmp_path / "edited", log(), (0, 1, 2), depth=5, **other)
+    assert sorted(row["n"] for row in table(call)[0]) == [2, 3]
+    assert bold(call) == [5.1]
+    assert stability_gap.compare_runs(tmp_path, metrics=["depth"]).caution.tolist() == [""]
+
+
+@pytest.mark.parametrize(("digests", "counts"), [("aaa", [3]), ("abc", [3]), ("aab", [2, 1])])
+def test_recordings_pool_if_their_data_agree_or_follow_the_seed(call, tmp_path, digests, counts):
+    for seed, digest in enumerate(digests):
+        keep(tmp_path, log(source="recorder"), [seed], data_sha256=digest * 64)
+    rows, done = table(call)
+    assert [row["n"] for row in rows] == counts
+    assert ("other test data" in done.err) == (digests == "abc")
+
+
+def test_recordings_pool_although_a_gradient_scaler_skipped_other_updates(call, tmp_path):
+    def skip_two(curves):
+        return Curves(curves.steps[:-2], curves.values[2:], (98,))
+
+    keep(tmp_path, log(source="recorder"), [0])
+    keep(tmp_path, log(source="recorder"), [1], change=skip_two, skipped_updates=[2, 0])
+    assert [(row["n"], round(row["depth"], 2)) for row in table(call)[0]] == [(2, 10.05)]
+    assert stability_gap.plot_curves(tmp_path).axes and call(report.main, ".").status == 0
+
+
+def test_the_whole_test_set_pools_whether_or_not_it_is_said_to_be_drawn_afresh(call, tmp_path):
+    for seed, resample in enumerate(("true", "false")):
+        keep(tmp_path, config("eval.samples=all", f"eval.resample={resample}"), [seed])
+    assert [row["n"] for row in table(call)[0]] == [2]
 
 
 def test_a_run_without_a_key_pools_with_those_that_agree_on_it(call, tmp_path):

@@ -20,10 +20,15 @@ def test_the_last_two_steps_of_each_task_are_always_evaluated():
     assert schedule([0, 7, 14], [9, 9], "eval.every=5").steps.tolist() == [0, 5, 6, 7, 10, 13, 14]
 
 
+def test_the_images_stay_the_same_by_default():
+    default = schedule([0, 5], [10_000])
+    assert default.images(0, 0, 0).tolist() == default.images(0, 3, 0).tolist()
+
+
 def test_images_are_drawn_afresh_without_replacement():
-    default = schedule([0, 5, 10], [10_000] * 2)
+    afresh = schedule([0, 5, 10], [10_000] * 2, "eval.samples=2048", "eval.resample=true")
     places = [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1)]
-    picks = {frozenset(default.images(*place)) for place in places}
+    picks = {frozenset(afresh.images(*place)) for place in places}
     assert [len(pick) for pick in picks] == [2048] * 4
 
 

@@ -42,7 +42,8 @@ def test_a_run_from_python_is_that_of_the_command(call, tmp_path):
     call(train.main, *BASE, "optimizer=adam", "seed=1", "output_dir=command")
     theirs = store.read_run(tmp_path / "command" / result.folder.name)
     assert result.folder.parent == tmp_path / "outputs"
-    assert store.without_nan(result.metrics) == theirs.record["metrics"]["thesis"]
+    assert store.without_nan(result.metrics) == theirs.record["metrics"]["equations"]
+    assert next(iter(result.metrics)) == "depth"
     assert result.curves.equals(stability_gap.load_curves(theirs.folder))
     assert (result.trained, result.diverged, result.model.training) == (True, False, False)
     (verdict,) = result.verdicts
@@ -66,6 +67,34 @@ def test_a_model_is_the_measured_one_whatever_its_state_dict_lacks_or_a_last_hoo
     for more in (counting, ["+hooks.a._target_=targets.NewHead", "scenario.angles=[0]"]):
         for result in [run(*more, "scenario.steps_per_task=10", "save_weights=true") for _ in "12"]:
             assert accuracy(result.model) == result.curves.query("task == 1").accuracy.iloc[-1] > 30
+
+
+def test_the_summary_is_what_the_command_prints(call):
+    still = "optimizer.lr=0", "scenario.steps_per_task=40", "eval.samples=50", "eval.resample=true"
+    result = run(*still)
+    assert result.summary() in call(train.main, *BASE, *still).out
+    assert result.summary(brief=False) in call(train.main, *BASE, *still, "--details").out
+    assert "Verdict: undecided" in result.summary()
+    assert "Verdict: no gap" in result.summary(tolerance=50)
+    assert result.summary(tolerance=50) in call(train.main, *BASE, *still, "--tolerance=50").out
+
+
+def test_a_scenario_may_name_its_tasks():
+    assert store.read_run(run().folder).curves.names == (None, None)
+    result = run("scenario._target_=targets.named", "scenario.angles=[90,0]")
+    assert store.read_run(result.folder).curves.names == ("90 degrees", None)
+    assert result.verdicts[0]["text"].startswith("90 degrees during task 2: ")
+
+
+@pytest.mark.filterwarnings("error")
+def test_loading_pretrained_weights_warns_of_nothing():
+    assert small("model._target_=targets.pretrained").prepare().model[1].weight.min() == 1
+
+
+def test_a_hook_may_unfreeze_a_parameter():
+    given = "hooks.a._target_=targets.Unfreeze", "optimizer.dampening=0.5"
+    fused, unfused = run(*given), run(*given, "optimizer.fused=false")
+    torch.testing.assert_close(fused.model.state_dict(), unfused.model.state_dict())
 
 
 def test_saved_weights_spare_a_second_training(monkeypatch):
@@ -93,8 +122,8 @@ def test_saved_weights_start_another_run(tmp_path):
         run(f"init_weights={path}", "model.hidden=[5]")
 
     torch.save(run().model.state_dict(), path)
-    with pytest.raises(InputError, match="has changed since"):
-        run(f"init_weights={path}", "seed=3")
+    with pytest.warns(RunWarning, match="init_weights has changed since"):
+        assert run(f"init_weights={path}", "seed=3").trained
 
 
 def test_the_sample_of_saved_weights_loads():

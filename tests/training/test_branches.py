@@ -33,6 +33,7 @@ def updates(monkeypatch):
         (),
         ("method=replay", "eval.average=0.9", "probe=[update,path]"),
         ("model._target_=targets.stochastic", "+data.size=28", "eval.samples=30"),
+        ("hooks.a._target_=targets.Ascend",),
     ],
 )
 def test_an_unchanged_branch_is_the_unbroken_run_and_reuses_the_trunk(tmp_path, updates, more):
@@ -56,7 +57,7 @@ def test_a_branch_to_a_corrected_optimizer_shares_the_trunk(tmp_path, updates):
 
 def test_a_users_datasets_from_two_roots_share_no_trunk(tmp_path, updates):
     given = "branch.task=2", "data._target_=targets.blobs_in"
-    for root, clip in (("first", 1), ("other", 2)):
+    for root, clip in (("first", 1), ("second", 2)):
         stored(tmp_path, *given, f"+data.root={root}", f"branch.clip={clip}")
     assert updates.count(1) == 2
 

@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 
@@ -5,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    ROOT,
+    SAMPLES,
     TINY,
+    config,
     experiment,
     killed_at,
     small,
@@ -19,6 +21,7 @@ from helpers import (
 from stability_gap import InputError, RunWarning, train
 from stability_gap.runs import store
 from stability_gap.training import checkpoints
+from stability_gap.training.run import Job
 
 BASE = ("optimizer=adam", "model.hidden=[80]", "scenario.angles=[0,50,100]")
 
@@ -40,7 +43,7 @@ def test_a_killed_run_resumes_to_the_unbroken_one(call, tmp_path):
     np.testing.assert_array_equal(store.read_run(folder).curves.values, unbroken.values)
 
 
-SAMPLE = ROOT / "tests" / "samples" / "checkpoint_1" / store.CHECKPOINT
+SAMPLE = SAMPLES / "checkpoint_1" / store.CHECKPOINT
 SAMPLED = ("model.hidden=[3]", "method=replay", "eval.average=0.9", "probe=path")
 
 
@@ -48,6 +51,35 @@ def planted(tmp_path):
     folder = small(*BASE, *SAMPLED, f"output_dir={tmp_path}").folder
     folder.mkdir()
     return shutil.copy(SAMPLE, folder / store.CHECKPOINT)
+
+
+def test_a_checkpoint_of_format_2_resumes_with_its_gradients(tmp_path, monkeypatch):
+    """The sample lies at a switch, and has the digest of the hook's module beside it."""
+    given = (*TINY, "model.hidden=[3]", "eval.resample=false", "threads=1")
+    given += ("hooks.a._target_=sampled_hook.Ascend", f"output_dir={tmp_path}")
+    monkeypatch.syspath_prepend(SAMPLES / "checkpoint_2")
+    job = Job(config(*given))
+    job.folder.mkdir()
+    shutil.copy(SAMPLES / "checkpoint_2" / store.CHECKPOINT, job.folder)
+    run, unbroken = job.run(job.prepare()), trained(job.prepare())
+    assert run.record["resumed_at"] == 6
+    np.testing.assert_allclose(run.curves.values, unbroken.curves.values, atol=1.01)
+
+
+@pytest.mark.parametrize(
+    ("step", "code_age", "resumed_at"), [(7, 100, 6), (7, -100, None), (5, 100, None)]
+)
+@pytest.mark.filterwarnings("ignore:cannot resume")
+def test_format_1_does_not_resume_under_newer_code_or_where_a_hook_would_miss_gradients(
+    tmp_path, step, code_age, resumed_at
+):
+    given = f"output_dir={tmp_path}", "checkpoint_every=2", "hooks.a._target_=targets.Ascend"
+    killed_at(job := small(*BASE, *given), step)
+    content = torch.load(path := job.folder / store.CHECKPOINT)
+    del content["state"]["origin"], content["state"]["gradients"]
+    torch.save(content | {"format_version": 1}, path)
+    os.utime(path, (0, job.origin.code.edited_at + code_age))
+    assert job.run(job.prepare()).record["resumed_at"] == resumed_at
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
@@ -69,7 +101,7 @@ def test_a_damaged_checkpoint_is_set_aside(tmp_path, damage):
 def test_checkpoints_hold_no_code_and_a_newer_one_is_kept(tmp_path):
     with pytest.raises(InputError, match="cannot hold"):
         checkpoints.save(tmp_path / "a.pt", {"method": np.random.default_rng()}, "")
-    torch.save({"format_version": 2}, path := planted(tmp_path))
+    torch.save({"format_version": checkpoints.FORMAT_VERSION + 1}, path := planted(tmp_path))
     with pytest.raises(InputError, match="Upgrade"):
         stored(tmp_path, *SAMPLED)
     assert path.exists()
@@ -122,6 +154,8 @@ def resumed(root, *overrides):
             "+hooks.a._target_=targets.NoDropout",
         ],
         ["+hooks.a._target_=targets.Shrink", "+hooks.a.factor=0.9"],
+        ["+hooks.a._target_=targets.Ascend"],
+        ["model=cnn", "optimizer=muon", "branch.task=2", "optimizer@branch.optimizer=adam"],
     ],
 )
 def test_a_users_own_state_resumes_to_the_unbroken_run(tmp_path, overrides):

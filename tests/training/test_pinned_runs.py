@@ -21,7 +21,7 @@ from stability_gap.runs import store
 PINNED = SAMPLES / "pinned_runs.json"
 SHORT = (
     "scenario.steps_per_task=4 scenario.batch_size=32 eval.samples=200 threads=1"
-    " probe=loss probe.loss.every=2 probe.loss.samples=100"
+    " eval.resample=true probe=loss probe.loss.every=2 probe.loss.samples=100"
 )
 TWO = "scenario.angles=[0,50]"
 NARROW = f"{TWO} model.hidden=[96]"

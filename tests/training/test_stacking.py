@@ -28,7 +28,7 @@ def flat(run):
         "optimizer=nag scenario=split_task eval.every=3",
         "optimizer=adam switch=reset_first schedule.warmup=2",
         "optimizer=adamw scenario=permuted eval.samples=all normalise=true",
-        "optimizer=rmsprop method=finetune switch=reset eval.resample=false",
+        "optimizer=rmsprop method=finetune switch=reset eval.resample=true",
         "optimizer=adagrad scenario=split_class scenario.growing=false",
         "optimizer=radam model=cnn model.channels=[3]",
     ],

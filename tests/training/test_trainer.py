@@ -69,7 +69,7 @@ def test_default_models_have_the_thesis_sizes():
 
 @pytest.mark.parametrize("model", ["stability_gap.models.mlp", "targets.stochastic"])
 def test_measuring_never_changes_the_weights(model):
-    ways = ("eval.every=1", "eval.every=50", "eval.samples=7", "eval.resample=false")
+    ways = ("eval.every=1", "eval.every=50", "eval.samples=7", "eval.resample=true")
     runs = (trained(experiment(f"model._target_={model}", "threads=1", way)) for way in ways)
     assert len(set(map(weights, runs))) == 1
 
