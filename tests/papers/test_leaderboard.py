@@ -1,15 +1,18 @@
 import json
+import re
 import shutil
 
 import pytest
-from helpers import ROOT, config
+from helpers import ROOT, SAMPLES, SMALL, config
 
+from stability_gap.papers.leaderboard import cost
 from stability_gap.papers.leaderboard.__main__ import main
 from stability_gap.papers.leaderboard.page import PAGE, render
 from stability_gap.papers.leaderboard.plan import load_plan
 from stability_gap.papers.leaderboard.readout import has_other_readout
-from stability_gap.papers.leaderboard.standings import standings
-from stability_gap.papers.leaderboard.storage import Board
+from stability_gap.papers.leaderboard.rule import Scores
+from stability_gap.papers.leaderboard.standings import choose, standings
+from stability_gap.papers.leaderboard.storage import Board, Trial
 from stability_gap.runs import store
 
 PLAN = """
@@ -46,6 +49,12 @@ def board(call, made, tmp_path):
     return lambda *words: call(main, *words, "--plan=plan.yaml", "--runs=runs", "--out=out")
 
 
+def rows(out):
+    """The ranked rows of a page, each as its cells."""
+    lines = (out / PAGE).read_text().splitlines()
+    return [line.split(" | ") for line in lines if re.match(r"\| \d+ \|", line)]
+
+
 def configs(folder):
     runs = map(store.read_run, store.find_runs([folder]))
     return [
@@ -57,13 +66,34 @@ def test_tuning_is_kept_apart_from_results_and_slow_learning_loses(made):
     assert sorted(configs(made / "first")) == [(5e-5, "validation", 7), (0.05, "validation", 7)]
     assert configs(made / "runs") == [(0.05, "test", 0), (0.05, "test", 1)]
     slow, quick = json.loads((made / "runs/tiny/plain/adam/trials.json").read_text())["trials"]
-    assert slow["scores"]["values"]["depth"] < quick["scores"]["values"]["depth"]
+    assert (
+        slow["scores"]["equations"]["values"]["depth"]
+        < quick["scores"]["equations"]["values"]["depth"]
+    )
 
 
 def test_a_finished_plan_trains_nothing(board, made, tmp_path):
     assert board("run", "--workers=1").status == 0
     assert not (tmp_path / "out" / "trials").exists()
-    assert (tmp_path / "out" / PAGE).read_text() == (made / "first" / PAGE).read_text()
+    assert rows(tmp_path / "out") == rows(made / "first")
+
+
+def test_the_page_describes_the_users_plan(board, tmp_path):
+    (tmp_path / "plan.yaml").write_text(PLAN.replace("title: Tiny", "title: <b>My</b> *blobs*"))
+    assert board("page").status == 0
+    page = (tmp_path / "out" / PAGE).read_text()
+    assert "crossed with `adam`, on 1 scenario." in page
+    assert r"## &lt;b&gt;My&lt;/b&gt; \*blobs\*" in page
+    assert "leaderboard run --plan=plan.yaml --runs=runs --out=out " in page
+    assert "scored in the variant `equations`" in page
+    assert not re.findall(r"MNIST|NAG|RMSprop|thesis|ncm|split\b[^=]|make |\.md", page)
+
+
+def test_a_foreign_page_is_kept_and_nothing_is_trained(board, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / PAGE).write_text("Mine")
+    assert board("add", "mine", "clip=1").status == 2
+    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["Mine"]
 
 
 def test_runs_of_another_plan_are_not_shown(board, tmp_path):
@@ -114,6 +144,7 @@ def test_an_unfair_or_senseless_entry_is_refused(board, tmp_path, words, cause):
         ("    title: Tiny\n", "", "scenarios.tiny.title"),
         ("budget: 2", "budget: 1", "the budget is 1"),
         ("baseline: 10, ", "", "needs margins"),
+        ("  tiny:", "  ../tiny:", "cannot name a scenario"),
         ("  plain:", "  other:", "needs an entry 'plain'"),
     ],
 )
@@ -128,7 +159,7 @@ def test_a_bad_plan_is_refused(board, tmp_path, old, new, cause):
     [
         ("{", "is damaged"),
         ('{"format_version": 1}', "is damaged"),
-        ('{"format_version": 2}', "Upg"),
+        ('{"format_version": 3}', "Upg"),
     ],
 )
 def test_an_unreadable_file_is_named(board, tmp_path, text, cause):
@@ -138,58 +169,114 @@ def test_an_unreadable_file_is_named(board, tmp_path, text, cause):
 
 
 def test_a_leaderboard_of_format_1_opens(board, tmp_path):
+    """Its two runs have the depths 0 and 10."""
     shutil.rmtree(tmp_path / "runs")
-    shutil.copytree(ROOT / "tests" / "samples" / "leaderboard_1", tmp_path / "runs")
+    shutil.copytree(SAMPLES / "leaderboard_1", tmp_path / "runs")
     assert board("page").status == 0
-    rows = (tmp_path / "out" / PAGE).read_text().splitlines()
-    (row,) = (row for row in rows if row.startswith("| 1 |"))
-    assert row.startswith("| 1 | plain | adam | 5.00 [-58.53, 68.53] |")
-    assert row.endswith("| 0.91 |")
+    (row,) = rows(tmp_path / "out")
+    assert (row[1:3], row[3].split()[0], row[-1]) == (["plain", "adam"], "5.00", "0.91 |")
+    assert "the variant `thesis`" in (tmp_path / "out" / PAGE).read_text()
+    # It was evaluated under the defaults of its time, which a new entry would not be.
+    assert "lacks this plan's plain entries" in board("add", "mine", "clip=1").err
+
+
+def test_a_leaderboard_of_format_2_opens(call, tmp_path):
+    """Its two runs have the depths 64.2 - 65 and 53 - 68."""
+    sample = SAMPLES / "leaderboard_2"
+    assert call(main, "page", f"--plan={sample}/plan.yaml", f"--runs={sample}").status == 0
+    (row,) = rows(tmp_path / "results" / "leaderboard")
+    assert (row[1:3], row[3].split()[0], row[-1]) == (["plain", "adam"], "-7.90", "1.00 |")
+
+
+def trial(name, **depths):
+    levels = {"ACC": 90, "baseline": 90, "anytime-ACC": 90}
+    scores = {variant: Scores(levels | {"depth": depth}) for variant, depth in depths.items()}
+    return Trial(name, (), False, scores, {})
+
+
+def test_trials_are_compared_in_the_variant_that_they_and_their_bar_all_have(tmp_path):
+    ours = Board(load_plan(), tmp_path)
+    both = [trial("a", thesis=1, equations=4), trial("b", thesis=2, equations=3)]
+    earlier = [trial("c", thesis=5)]
+    assert choose(ours, both, plain=both) == (both[1], "equations")
+    assert choose(ours, both, plain=both + earlier) == (both[0], "thesis")
+    assert choose(ours, earlier, plain=both) == (earlier[0], "thesis")
 
 
 def test_the_page_is_what_the_stored_runs_give(tmp_path):
     plan = load_plan()
     ours, users = Board(plan, ROOT / "multirun_outputs" / "leaderboard"), Board(plan, tmp_path)
     boards = {scenario: standings(ours, users, scenario) for scenario in plan.scenarios}
-    assert render(plan, boards) == (ROOT / "docs" / PAGE).read_text(encoding="utf-8")
+    assert (ROOT / "docs" / PAGE).read_text(encoding="utf-8").startswith(render(plan, boards))
     results = [result for board in boards.values() for result in board.results]
     assert {result.trials for result in results} == {plan.budget}
 
 
 MINE = """
-import time
 from stability_gap.mitigations import Mitigation
 
-class Busy(Mitigation):
-    def __init__(self, seconds):
-        self.seconds = seconds
-
-    def start_update(self, context):
-        end = time.process_time() + self.seconds
-        while time.process_time() < end:
-            pass
+class Scaled(Mitigation):
+    def transform(self, gradient, context):
+        return 1 * gradient
 """
 
 
-def test_a_users_entry_is_tuned_timed_and_ranked_with_ours(board, tmp_path, monkeypatch):
-    (tmp_path / "my_busy.py").write_text(MINE)
+def test_a_users_entry_is_ranked_with_the_plans_and_follows_its_code(board, tmp_path, monkeypatch):
+    (tmp_path / "my_scaled.py").write_text(MINE)
     (tmp_path / "conf" / "mitigation").mkdir(parents=True)
-    option = "busy: {_target_: my_busy.Busy, seconds: 0}"
-    (tmp_path / "conf" / "mitigation" / "busy.yaml").write_text(option)
+    (tmp_path / "conf/mitigation/scaled.yaml").write_text("scaled: {_target_: my_scaled.Scaled}")
     monkeypatch.syspath_prepend(tmp_path)
     before = sorted((tmp_path / "runs").rglob("*"))
-    words = ["mitigation=[busy]", "mitigation.busy.seconds=0.003"]
-    done = board("add", "my_busy", *words, "--config-dir=conf", "--workers=1")
+    add = "add", "my_scaled", "mitigation=[scaled]", "--rates=1", "--config-dir=conf", "--workers=1"
+    done = board(*add)
     assert done.status == 0, done.err
     assert sorted((tmp_path / "runs").rglob("*")) == before
-    rows = (tmp_path / "out" / PAGE).read_text().splitlines()
-    plain, mine = (row.split(" | ") for row in rows if row.startswith(("| 1 |", "| 2 |")))
-    assert (plain[1], mine[1], mine[-1]) == ("plain", r"my\_busy", "yours |")
-    assert mine[2:-2] == plain[2:-2]  # It only wastes time.
-    (cost,) = Board(None, tmp_path / "out" / "entries").costs().values()
-    assert (cost.ratio - 1) * cost.plain_ms == pytest.approx(3, rel=0.5)
-    assert float(mine[-2]) == round(cost.ratio, 2)
-    assert "my_busy" in done.out
+    plain, mine = rows(tmp_path / "out")
+    assert (plain[1], mine[1], mine[-1]) == ("plain", r"my\_scaled", "yours |")
+    assert mine[2:-2] == plain[2:-2]  # It changes nothing.
+    (timed,) = Board(None, tmp_path / "out" / "entries").costs().values()
+    assert float(mine[-2]) == round(timed.ratio, 2)
+    assert "my_scaled" in done.out
+
+    (tmp_path / "my_scaled.py").write_text(MINE.replace("1 * gradient", "0.0 * gradient"))
+    assert board("page").status == 0
+    assert "left out: `my_scaled` with `adam`." in (tmp_path / "out" / PAGE).read_text()
+    again = board(*add)
+    assert (again.status, "Timing" in again.out) == (0, True), again.err
+    assert "low ACC" in again.out and len(rows(tmp_path / "out")) == 1
+    (trials,) = (tmp_path / "out" / "entries").rglob("trials.json")
+    (only,) = json.loads(trials.read_text())["trials"]
+    assert only["scores"]["equations"]["values"]["depth"] == 0  # Nothing moves.
+
+
+def test_a_plan_may_name_the_users_config_groups(board, tmp_path):
+    (tmp_path / "conf" / "model").mkdir(parents=True)
+    shutil.copy(ROOT / "conf" / "model" / "mlp.yaml", tmp_path / "conf" / "model" / "own.yaml")
+    (tmp_path / "plan.yaml").write_text(PLAN.replace("shared: ", "shared: model=own "))
+    for command in (["run"], ["add", "mine", "clip=1", "--rates=1"]):
+        done = board(*command, "--config-dir=conf", "--workers=1")
+        assert done.status == 0, done.err
+    assert "yours" in done.out
+
+    # Under another model, the plain entry is made anew, and the stored entry no longer compares.
+    model = tmp_path / "conf" / "model" / "own.yaml"
+    model.write_text(model.read_text() + "zero_biases: true\n")
+    assert board("run", "--config-dir=conf", "--workers=1").status == 0
+    assert "left out: `mine` with `adam`." in (tmp_path / "out" / PAGE).read_text()
+
+
+def test_a_cost_is_the_ratio_of_the_cpu_times(monkeypatch):
+    """On a clock that only updates advance: by 2 ms, and by 5 ms under clipping."""
+    now = [0.0]
+
+    def update(learner, phase, step):
+        now[0] += 0.005 if phase.update.clip else 0.002
+
+    monkeypatch.setattr(cost.Learner, "update", update)
+    monkeypatch.setattr(cost.time, "process_time", lambda: now[0])
+    tiny = *SMALL, "model.hidden=[8]", "accelerate=false"
+    (found,) = cost.measure_costs(config(*tiny), [config(*tiny, "clip=1")])
+    assert (found.ratio, found.plain_ms) == (2.5, 2)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def admit(plan: Plan, entries: Sequence[Entry], config_dir: Path | None) -> None
     for entry in entries:
         if entry.name.lower() in map(str.lower, plan.entries):
             raise InputError(f"The leaderboard has an entry '{entry.name}'. Choose another name.")
-        plain = flatten(compose(plan.tuning(Entry(entry.scenario, "", "", ()))))
+        plain = flatten(compose(plan.tuning(Entry(entry.scenario, "", "", ())), config_dir))
         for trial in planned_trials(plan, entry, config_dir):
             own = flatten(trial.config)  # A file of a config group can set any key.
             _check_keys(entry, [key for key in own | plain if own.get(key) != plain.get(key)])
@@ -46,7 +46,11 @@ def admit(plan: Plan, entries: Sequence[Entry], config_dir: Path | None) -> None
                 raise
 
 
+def is_free(key: str) -> bool:
+    return any(re.match(rf"{re.escape(free)}($|[.@])", key) for free in FREE)
+
+
 def _check_keys(entry: Entry, keys: Sequence[str]) -> None:
     for key in keys:
-        if not any(re.match(rf"{re.escape(free)}($|[.@])", key) for free in FREE):
+        if not is_free(key):
             raise InputError(f"{entry.name} sets {key}. An entry may set {', '.join(FREE)}.")

@@ -9,16 +9,21 @@ from stability_gap.cli.terminal import warn
 from stability_gap.config.composer import Composer, SweepEntry, compose
 from stability_gap.config.identity import folder_name
 from stability_gap.config.overrides import typed
+from stability_gap.metrics.definitions import VARIANTS
 from stability_gap.papers.leaderboard import rule
 from stability_gap.papers.leaderboard.admission import planned_trials
 from stability_gap.papers.leaderboard.cost import measure_costs
 from stability_gap.papers.leaderboard.plan import PLAIN, Entry, key_of
 from stability_gap.papers.leaderboard.readout import has_other_readout
-from stability_gap.papers.leaderboard.standings import tuning_bar
+from stability_gap.papers.leaderboard.standings import choose, plain_trials
 from stability_gap.papers.leaderboard.storage import Board, Trial
-from stability_gap.runs.corrections import latest_correction
+from stability_gap.runs.corrections import latest_correction, record_with_digests
 from stability_gap.runs.store import Run
 from stability_gap.sweeps.sweep import Sweep
+from stability_gap.training.run import Job
+
+# What a trial keeps of its run's record, to tell later whether the code or the data has changed.
+_ORIGIN = ("code_sha256", "data_sha256", "tasks_sha256", "init_weights_sha256", "versions")
 
 
 @dataclass(frozen=True)
@@ -35,16 +40,14 @@ class Campaign:
         for entry in entries:
             if entry.name == PLAIN:
                 self._tune(entry)
-        bar = tuning_bar(self.board, scenario)
-        assert bar
-        self.run(entries, bar)
+        self.run(entries, plain_trials(self.board, scenario))
 
-    def run(self, entries: Sequence[Entry], bar: rule.Bar) -> None:
-        """Complete some entries of one scenario."""
+    def run(self, entries: Sequence[Entry], plain: Sequence[Trial]) -> None:
+        """Complete some entries of one scenario, where the `plain` trials set the bar."""
         chosen = {}
         for number, entry in enumerate(entries, 1):
             print(f"{number} of {len(entries)}: {entry}", flush=True)
-            best = chosen[entry] = rule.ranked(self._tune(entry), bar)[0]
+            best = chosen[entry] = choose(self.board, self._tune(entry), plain).trial
             overrides = self.board.plan.result(entry, best.overrides)
             self._sweep(overrides, self.board.folder(entry) / best.id)
         known = self.board.costs()
@@ -54,15 +57,25 @@ class Campaign:
                 self._time(untimed)
 
     def _tune(self, entry: Entry) -> list[Trial]:
+        if self.is_tuned(entry):
+            return self.board.trials(entry)
         planned = planned_trials(self.board.plan, entry, self.config_dir)
-        stored = self.board.trials(entry)
-        if [trial.run for trial in stored] == [_name(trial.config) for trial in planned]:
-            return stored
         runs = self._sweep(self.board.plan.tuning(entry), self.scratch)
         by_name = {_name(run.config): run for run in runs}
         trials = [_trial(entry, trial, by_name[_name(trial.config)]) for trial in planned]
         self.board.write_trials(entry, trials)
         return trials
+
+    def is_tuned(self, entry: Entry) -> bool:
+        """Say whether the stored trials are the planned ones, from today's code and data."""
+        stored = self.board.trials(entry)
+        planned = planned_trials(self.board.plan, entry, self.config_dir)
+        if [trial.run for trial in stored] != [_name(trial.config) for trial in planned]:
+            return False
+        return not any(
+            Job(wanted.config).origin.change_since(trial.origin, self.board.tuned_at(entry))
+            for trial, wanted in zip(stored, planned, strict=True)
+        )
 
     def _sweep(self, overrides: Sequence[str], folder: Path) -> list[Run]:
         where = [f"output_dir={typed(str(folder))}", "threads=1"]
@@ -97,4 +110,6 @@ def _name(config: dict[str, Any]) -> str:
 def _trial(entry: Entry, planned: SweepEntry, run: Run) -> Trial:
     keys = set(map(key_of, entry.sweep))
     overrides = tuple(word for word in planned.overrides if key_of(word) in keys)
-    return Trial(_name(run.config), overrides, has_other_readout(run.config), rule.scores_of(run))
+    scores = {variant: rule.scores_of(run, variant) for variant in VARIANTS}
+    origin = {key: value for key, value in record_with_digests(run).items() if key in _ORIGIN}
+    return Trial(_name(run.config), overrides, has_other_readout(run.config), scores, origin)

@@ -1,5 +1,6 @@
 """Depth against accuracy, for one scenario."""
 
+import math
 from itertools import cycle
 
 from matplotlib.figure import Figure
@@ -20,7 +21,9 @@ def draw(standings: Standings, names: list[str]) -> Figure:
     present = dict.fromkeys(result.entry.name for result in results)
     markers = dict(zip(dict.fromkeys(names) | present, cycle(MARKERS)))
     optimizers = sorted({result.entry.optimizer for result in results})
-    colours = {name: OPTIMIZER_COLOURS.get(name, PALETTE[-1]) for name in optimizers}
+    taken = [OPTIMIZER_COLOURS.get(name) for name in optimizers]
+    spare = cycle(colour for colour in reversed(PALETTE) if colour not in taken)
+    colours = {name: OPTIMIZER_COLOURS.get(name) or next(spare) for name in optimizers}
     figure = new_figure(3.9)
     panels = figure.subplots(1, 2, sharey=True)
     for axes, level in zip(panels, ("ACC", "anytime-ACC"), strict=True):
@@ -46,6 +49,7 @@ def draw(standings: Standings, names: list[str]) -> Figure:
     panels[0].set_yticks([0, 0.5, 1, 2, 5, 10, 20, 50])
     panels[0].yaxis.set_major_formatter(ScalarFormatter())
     depths = [result.scores.values["depth"] for result in results]
-    panels[0].set_ylim(min(0, min(depths) - 0.2), 1.5 * max(*depths, 1))
+    depths += filter(math.isfinite, (interval(result, "depth").high for result in results))
+    panels[0].set_ylim(min(0, min(depths) - 0.2), 1.2 * max(*depths, 1))
     figure.legend(loc="outside lower center", ncols=5, fontsize=FONT - 1, frameon=False)
     return figure

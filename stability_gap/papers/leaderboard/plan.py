@@ -9,8 +9,8 @@ from typing import cast
 
 from omegaconf import OmegaConf
 
+from stability_gap.analysis.accuracy_bar import LEVELS
 from stability_gap.errors import InputError
-from stability_gap.papers.leaderboard.rule import LEVELS
 from stability_gap.utils.checks import check_choice, check_float
 
 DEFAULT = Path(__file__).with_name("plan.yaml")
@@ -101,7 +101,7 @@ def key_of(override: str) -> str:
 def _name(text: str) -> str:
     if not re.fullmatch(r"\w[\w+.-]{0,39}", text, re.ASCII):
         raise InputError(
-            f"{text!r} cannot name an entry or its one optimizer. "
+            f"{text!r} cannot name a scenario, an entry or its one optimizer. "
             "Use up to 40 letters, digits and the signs _ + . -"
         )
     return text
@@ -120,4 +120,6 @@ def load_plan(path: Path = DEFAULT) -> Plan:
         raise InputError(f"{path} needs margins for exactly {', '.join(LEVELS)}.")
     if PLAIN not in plan.entries or plan.entries[PLAIN].scenarios:
         raise InputError(f"{path} needs an entry '{PLAIN}' on all scenarios, to set the bar.")
+    for scenario in plan.scenarios:  # Folders and images are named by it.
+        _name(scenario)
     return plan

@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Protocol, TypeVar
 
+from stability_gap.analysis import accuracy_bar
+from stability_gap.analysis.accuracy_bar import LEVELS, Bar, levels_of, shortfalls
 from stability_gap.errors import InputError
 from stability_gap.metrics.collapse import has_collapsed
 from stability_gap.runs.corrections import outdated_reason
 from stability_gap.runs.measuring import chance_of, measure_run
 from stability_gap.runs.store import Run
 
-LEVELS = ("ACC", "baseline", "anytime-ACC")
 METRICS = ("depth", "area", *LEVELS)
-Bar = Mapping[str, float]  # The least value of each of the levels.
+VARIANT = "equations"  # Of the metrics in a ranking.
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,9 @@ class Candidate(Protocol):
 Ranked = TypeVar("Ranked", bound=Candidate)
 
 
-def scores_of(run: Run) -> Scores:
-    """Score one run. `baseline` is the level that its depth is measured from, averaged alike."""
-    metrics = measure_run(run)
-    bases: dict[int, list[float]] = {}
-    for (task, _), gap in metrics.windows.items():
-        bases.setdefault(task, []).append(gap.base)
-    found = metrics.overall | {"baseline": fmean(map(fmean, bases.values())) if bases else math.nan}
+def scores_of(run: Run, variant: str = VARIANT) -> Scores:
+    metrics = measure_run(run, variant)
+    found = metrics.overall | levels_of(metrics)
     values = {name: found[name] for name in METRICS}
     if any(map(math.isnan, values.values())):
         raise InputError(f"The run in {run.folder} has no task switch that can be measured.")
@@ -63,18 +60,11 @@ def bar_of(plain: Iterable[Candidate], margins: Mapping[str, float]) -> Bar:
     sound = [candidate.scores.values for candidate in plain if not candidate.scores.faults]
     if not sound:
         raise InputError("No plain entry has trained soundly, so nothing sets the bar.")
-    best = max(sound, key=lambda values: sum(values[level] for level in LEVELS))
-    return {level: best[level] - margins[level] for level in LEVELS}
-
-
-def shortfalls(scores: Scores, bar: Bar) -> dict[str, float]:
-    """Return by how many points each level misses the bar, if it does by more than rounding."""
-    missing = {level: bar[level] - scores.values[level] for level in LEVELS}
-    return {level: points for level, points in missing.items() if points > 1e-9}
+    return accuracy_bar.bar_of(sound, margins)
 
 
 def qualifies(scores: Scores, bar: Bar) -> bool:
-    return not scores.faults and not shortfalls(scores, bar)
+    return not scores.faults and not shortfalls(scores.values, bar)
 
 
 def ranked(candidates: Iterable[Ranked], bar: Bar) -> list[Ranked]:
@@ -82,6 +72,7 @@ def ranked(candidates: Iterable[Ranked], bar: Bar) -> list[Ranked]:
 
     def place(candidate: Candidate) -> tuple[bool, float, float]:
         scores = candidate.scores
-        return bool(scores.faults), sum(shortfalls(scores, bar).values()), scores.values["depth"]
+        shortfall = sum(shortfalls(scores.values, bar).values())
+        return bool(scores.faults), shortfall, scores.values["depth"]
 
     return sorted(candidates, key=place)

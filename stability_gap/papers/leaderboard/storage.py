@@ -19,7 +19,7 @@ from stability_gap.papers.leaderboard.rule import Scores
 from stability_gap.runs import store
 from stability_gap.utils.files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TRIALS, COSTS = "trials.json", "costs.json"
 
 
@@ -28,7 +28,8 @@ class Trial:
     run: str  # Names the run, with all its settings and the revision of their code.
     overrides: tuple[str, ...]
     other_readout: bool  # Whether something else is evaluated than the network in training.
-    scores: Scores
+    scores: dict[str, Scores]  # By the variant of the metrics.
+    origin: dict[str, Any]  # The digests of a user's own code and data.
 
     @property
     def id(self) -> str:
@@ -69,7 +70,11 @@ class Board:
                     trial["run"],
                     tuple(trial["overrides"]),
                     trial["other_readout"],
-                    Scores(trial["scores"]["values"], tuple(trial["scores"]["faults"])),
+                    {
+                        variant: Scores(scores["values"], tuple(scores["faults"]))
+                        for variant, scores in trial["scores"].items()
+                    },
+                    trial["origin"],
                 )
                 for trial in content["trials"]
             ]
@@ -77,8 +82,15 @@ class Board:
         return trials if is_current and len(trials) <= self.plan.budget else []
 
     def write_trials(self, entry: Entry, trials: Sequence[Trial]) -> None:
+        """Store an entry's trials, and forget any costs of theirs: the code may have changed."""
+        costs, ids = self.costs(), {trial.id for trial in trials}
+        if ids & costs.keys():
+            self._write_costs({key: cost for key, cost in costs.items() if key not in ids})
         content = {"sweep": entry.sweep, "overrides": self.plan.tuning(entry)}
         _write(self.folder(entry) / TRIALS, content | {"trials": [asdict(t) for t in trials]})
+
+    def tuned_at(self, entry: Entry) -> float:
+        return (self.folder(entry) / TRIALS).stat().st_mtime
 
     def runs(self, entry: Entry, chosen: Trial) -> list[store.Run]:
         """Return a run for each of the result's seeds, or none while one is missing."""
@@ -97,8 +109,10 @@ class Board:
             return {trial: Cost(**cost) for trial, cost in content["costs"].items()}
 
     def add_costs(self, costs: Mapping[str, Cost]) -> None:
-        known = self.costs() | dict(costs)
-        _write(self.root / COSTS, {"costs": {trial: asdict(c) for trial, c in known.items()}})
+        self._write_costs(self.costs() | dict(costs))
+
+    def _write_costs(self, costs: Mapping[str, Cost]) -> None:
+        _write(self.root / COSTS, {"costs": {trial: asdict(c) for trial, c in costs.items()}})
 
 
 @contextmanager
@@ -108,9 +122,17 @@ def _reading(path: Path) -> Iterator[dict[str, Any]]:
         content = json.loads(path.read_text(encoding="utf-8"))
         if (version := content["format_version"]) > FORMAT_VERSION:
             raise InputError(f"{path} has format {version}. Upgrade stability-gap to read it.")
-        yield content
-    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        yield _from_format_1(content) if version == 1 else content
+    except (json.JSONDecodeError, UnicodeError, AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({describe(error)}). Delete it.") from None
+
+
+def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has each trial's scores in the variant `thesis` alone, and no digests."""
+    for trial in content.get("trials", ()):
+        trial["scores"] = {"thesis": trial["scores"]}
+        trial["origin"] = {}
+    return content
 
 
 def _write(path: Path, content: Mapping[str, Any]) -> None:

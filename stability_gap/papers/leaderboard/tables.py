@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from stability_gap.analysis.accuracy_bar import Bar, shortfalls
 from stability_gap.analysis.statistics import Interval, bootstrap_interval
 from stability_gap.papers.leaderboard import rule
 from stability_gap.papers.leaderboard.plan import Plan, key_of
@@ -30,13 +31,13 @@ def ranking(standings: Standings) -> Table:
     return Table(header, rows).with_remarks("Remarks", remarks)
 
 
-def _remarks(result: Result, bar: rule.Bar) -> list[str]:
+def _remarks(result: Result, bar: Bar) -> list[str]:
     remarks = ["yours"] if result.is_users else []
-    if result.chosen.other_readout:
+    if result.chosen.trial.other_readout:
         remarks.append("other readout")
     for fault in result.scores.faults:
         remarks.append(f"{sum(fault in seed.faults for seed in result.seeds)} {fault}")
-    if low := rule.shortfalls(result.scores, bar):
+    if low := shortfalls(result.scores.values, bar):
         remarks.append(f"low {', '.join(low)}")
     return remarks
 
@@ -50,13 +51,14 @@ def choices(results: Sequence[Result]) -> Table:
 
 
 def _choice(result: Result) -> str:
-    tuned = [word for word in result.chosen.overrides if word not in result.entry.sweep]
+    tuned = [word for word in result.chosen.trial.overrides if word not in result.entry.sweep]
     words = (f"{key_of(word).rpartition('.')[2]} {word.partition('=')[2]}" for word in tuned)
     return ", ".join(words) or "not tuned"
 
 
 def scenarios(plan: Plan) -> Table:
-    rows = [
+    rows = [["all", plan.shared, ""]] if plan.shared else []
+    rows += [
         [name, scenario.overrides, ", ".join(f"{o} {lr:g}" for o, lr in scenario.lr.items())]
         for name, scenario in plan.scenarios.items()
     ]
