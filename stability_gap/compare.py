@@ -1,6 +1,6 @@
 """`stability-gap compare DIR...`: intervals, and paired differences that hold."""
 
-from stability_gap.analysis.comparisons import COMPARED, DESCRIBED, compare
+from stability_gap.analysis.comparisons import compare
 from stability_gap.analysis.summary import summarise_runs
 from stability_gap.cli.flags import filters, metric_names, runs_parser, task_numbers
 from stability_gap.cli.terminal import command_line, warn
@@ -22,9 +22,9 @@ def main(argv: list[str] | None = None) -> None:
         metrics, tasks = metric_names(options.metrics), task_numbers(options.task)
         where, baseline = filters(options.where), filters(options.baseline)
         summary = summarise_runs(options.folders, options.variant, where, tasks=tasks)
-        differences, notes = compare(summary, metrics or COMPARED, baseline)
+        differences, notes = compare(summary, metrics, baseline)
         text = render_comparison(
-            summary, differences, notes, options.format, options.variant, metrics or DESCRIBED
+            summary, differences, notes, options.format, options.variant, metrics
         )
         print(text, end="")
         warn(summary.problems + notes)

@@ -1,6 +1,7 @@
 """`stability-gap plot DIR...`: figures and a LaTeX table for a paper."""
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from stability_gap.reporting.chosen_table import render_chosen, short_columns
 from stability_gap.reporting.figures.curves import draw_curves, draw_switch
 from stability_gap.reporting.figures.frame import Drawing, framed
 from stability_gap.reporting.figures.heatmap import draw_heatmap
+from stability_gap.reporting.figures.probes import choose_series, draw_probe
 from stability_gap.reporting.figures.selection import CannotDraw, Selection, select
 from stability_gap.reporting.figures.tradeoff import draw_tradeoff
 from stability_gap.reporting.plots import COLUMN_WIDTH, PAGE_WIDTH, rendered
@@ -29,10 +31,11 @@ stability-gap plot outputs --kind switch --steps 50 --name SGD optimizer=sgd --o
 stability-gap plot outputs --kind heatmap --x optimizer.lr --y optimizer.momentum --metric ACC
 stability-gap plot outputs --best --width page --columns configuration,ACC=Accuracy,depth
 """
-KINDS = ("curves", "switch", "tradeoff", "heatmap", "table")
+KINDS = ("curves", "switch", "tradeoff", "heatmap", "probes", "table")
 FILE_FORMATS = ("pdf", "svg", "png")
 _WIDTHS = {"column": COLUMN_WIDTH, "page": PAGE_WIDTH}
 _LEAST_INCHES, _MOST_INCHES = 1.5, 20
+_LONGEST_NAME = 60  # Of a probe's file, in characters.
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -63,6 +66,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--against", type=metric_key, choices=METRICS, default="ACC", metavar="METRIC", help=text)
     add("--x", type=_listed, default=(), metavar="KEY", help="the settings of the columns")
     add("--y", type=_listed, default=(), metavar="KEY", help="the settings of the rows")
+
+    text = "draw the series with these words in their name (default: the first of each quantity)"
+    parser.add_argument_group("probes").add_argument("--probe", metavar="WORDS", help=text)
     return parser
 
 
@@ -114,6 +120,14 @@ def _planned(options: argparse.Namespace, runs: Selection) -> dict[str, Callable
         plan["heatmap"] = partial(
             draw_heatmap, selection=runs, metric=options.metric, x=options.x, y=options.y
         )
+    if "probes" in kinds:
+        series = choose_series(runs, options.probe)
+        if options.kind and not series:
+            raise InputError("Cannot draw probes. These runs have none.")
+        for name in series:
+            stem = "_".join(re.findall(r"\w+", f"probe {name.lower()}"))[:_LONGEST_NAME]
+            stem += f"_{len(plan)}" if stem in plan else ""
+            plan[stem] = partial(draw_probe, selection=runs, name=name)
     return plan
 
 

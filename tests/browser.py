@@ -110,10 +110,11 @@ class Page:
         self.wait(lambda: self.chosen("view").startswith("steps"))
         self.settle()
 
-    def copy(self, table, form):
+    def copy(self, table, form, row=None):
+        """Copy a table in a form, or the command of one of its rows."""
         origin = {"permissions": ["clipboardReadWrite", "clipboardSanitizedWrite"]}
         self.browser.execute_cdp_cmd("Browser.grantPermissions", origin)
-        self.click(f"#{table} [data-copy={form}]")
+        self.click(f"#{table} " + (f"tr:nth-child({row}) input" if row else f"[data-copy={form}]"))
         self.wait(lambda: self.find(f"#{table} .copied").text.startswith("Copied"))
         return self.run("return navigator.clipboard.readText()")
 

@@ -25,6 +25,8 @@ def scored_run(
     diverged_at=None,
     test_size=100,
     settings=None,
+    names=(),
+    last_level=None,
 ):
     """Store a run that ends 200 steps after its last switch.
 
@@ -32,6 +34,8 @@ def scored_run(
     """
     end = switches[-1] + 200
     values = np.full((end + 1, len(switches) + 1), float(level))
+    if last_level is not None:
+        values[:, -1] = last_level
     for task, switch in enumerate(switches, 1):
         values[:switch, task] = np.nan
         values[switch + 3 : switch + 13, :task] = level - score.sign * depth
@@ -51,7 +55,7 @@ def scored_run(
     config = {"source": "recorder", "name": name, "seed": seed, "eval": evaluation}
     config |= settings or {}
     with RunWriter(root / folder_name(config), config) as writer:
-        curves = Curves(np.array(steps), values[steps], tuple(switches), score)
+        curves = Curves(np.array(steps), values[steps], tuple(switches), score, names)
         writer.finish(curves, {"diverged_at": diverged_at, "test_sizes": sizes})
 
 

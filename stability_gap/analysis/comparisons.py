@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from stability_gap.analysis.collect import Problem
+from stability_gap.analysis.collect import Item, Problem
+from stability_gap.analysis.default_metrics import tested
 from stability_gap.analysis.filters import Where, matches
 from stability_gap.analysis.pooling import Group, count, magnitude, paired
-from stability_gap.analysis.ranking import unlike_in
+from stability_gap.analysis.ranking import is_bound, unlike_in
 from stability_gap.analysis.scores import SCORE_NAME, score_columns, with_direction
 from stability_gap.analysis.statistics import (
     Interval,
@@ -20,16 +21,15 @@ from stability_gap.analysis.statistics import (
     holm,
     median_recovery,
     p_value,
+    symmetric_interval,
 )
 from stability_gap.analysis.summary import Summary
+from stability_gap.analysis.task_names import names_in, task_columns
 from stability_gap.errors import InputError
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.metrics.windows import TIE
 
-ADDED_METRICS = ("depth", "rel-depth", "area", "anytime-ACC")
-COMPARED = ("ACC", "min-ACC", "GD", "TBP")  # By default. Each further one weakens Holm's tests.
-DESCRIBED = (*COMPARED, *ADDED_METRICS)  # Those that get intervals by default.
 LEVEL = 0.05
 MOST_PAIRS = 2000
 
@@ -47,6 +47,7 @@ class Difference:
     censored: int  # Windows that never recovered, if the metric is TBP.
     caution: str  # Why the difference may not be that of the settings, or nothing.
     score: Score
+    tasks: dict[str, str]  # The names of the old tasks and of the new one.
 
     def record(self) -> dict[str, Any]:
         mean, low, high, n = self.interval
@@ -67,9 +68,14 @@ class Difference:
 
 
 def interval(group: Group[Metrics], metric: str) -> Interval:
-    """Return a metric's mean with its interval, of which copies leave none."""
+    """Return a metric's mean with its interval, of which copies leave none.
+
+    Where the mean is only a lower bound, the interval has no upper end.
+    """
     found = bootstrap_interval([run.value.overall[metric] for run in group.runs])
-    return _without_ends(found) if group.copies else found
+    if group.copies:
+        found = _without_ends(found)
+    return found._replace(high=math.inf) if is_bound(group.runs, metric) else found
 
 
 def _without_ends(value: Interval) -> Interval:
@@ -93,14 +99,17 @@ def configuration_records(summary: Summary, metrics: Sequence[str]) -> list[dict
         median = recovery(group)
         row["median_recovery"] = median if math.isfinite(median) else None
         row |= {what: count(group, what) for what in ("windows", "never_recovered")}
-        row = row | {"flags": group.flags}
-        rows.append(row | score_columns(group.score, summary.scores))
+        row["flags"] = group.flags
+        rows.append(row | summary.about(group))
     return rows
 
 
 def difference_records(summary: Summary, differences: Sequence[Difference]) -> list[dict[str, Any]]:
     """Return a flat row per difference."""
-    return [d.record() | score_columns(d.score, summary.scores) for d in differences]
+    return [
+        d.record() | (d.tasks if summary.has_names else {}) | score_columns(d.score, summary.scores)
+        for d in differences
+    ]
 
 
 def is_baseline(group: Group[Metrics], baseline: Where) -> bool:
@@ -127,14 +136,14 @@ def choose_pairs(
 
 
 def compare(
-    summary: Summary, metrics: Sequence[str] = COMPARED, baseline: Where | None = None
+    summary: Summary, metrics: Sequence[str] | None = None, baseline: Where | None = None
 ) -> tuple[list[Difference], list[Problem]]:
     """Test the paired differences within each score, as one family for Holm's correction."""
     if len(summary.scores) > 1:
         _refuse_across_scores(summary, baseline)
     differences, notes = [], []
     for score, part in summary.parts.items():
-        found, texts = _compare_alike(part, metrics, baseline)
+        found, texts = _compare_alike(part, metrics or tested(part.groups), baseline)
         differences += found
         notes += summary.notes_on(score, texts)
     return differences, notes
@@ -162,6 +171,7 @@ def _compare_alike(
     cases = [(metric, *pair) for metric in metrics for pair in pairs]
     tests = [_test(first, second, metric) for metric, first, second in cases]
     cautions = {pair: _caution(*pair) for pair in pairs}
+    tasks = {pair: _tasks(*pair) for pair in pairs}
     p = np.array([plain for _, plain in tests])
     differences = [
         Difference(
@@ -174,6 +184,7 @@ def _compare_alike(
             _censored(first, second) if metric == "TBP" else 0,
             cautions[first, second],
             first.score,
+            tasks[first, second],
         )
         for (metric, first, second), (found, plain), adjusted in zip(
             cases, tests, holm(p), strict=True
@@ -185,12 +196,27 @@ def _compare_alike(
 def _test(first: Group[Metrics], second: Group[Metrics], metric: str) -> tuple[Interval, float]:
     """Return the paired difference and its p-value. Copies are no evidence, and get neither."""
     sample = paired(first, second, metric)
-    if first.copies or second.copies:
-        return _without_ends(bootstrap_interval(sample)), math.nan
     tie = TIE
     if first.score != ACCURACY and metric not in ("TBP", "rel-depth"):  # It has the score's unit.
         tie *= magnitude([first, second]) / 100
-    return bootstrap_interval(sample), float(p_value(sample, tie))
+    found, p = symmetric_interval(sample, tie), float(p_value(sample, tie))
+    if first.copies or second.copies:
+        found, p = _without_ends(found), math.nan
+    if is_bound(_paired_runs(first, second), metric):
+        found = found._replace(high=math.inf)
+    if is_bound(_paired_runs(second, first), metric):
+        found = found._replace(low=-math.inf)
+    return found, p
+
+
+def _paired_runs(group: Group[Metrics], other: Group[Metrics]) -> list[Item[Metrics]]:
+    seeds = {run.seed for run in other.runs}
+    return [run for run in group.runs if run.seed in seeds]
+
+
+def _tasks(first: Group[Metrics], second: Group[Metrics]) -> dict[str, str]:
+    measured = {*first.conditions["tasks_measured"], *second.conditions["tasks_measured"]}
+    return task_columns(names_in([first, second]), sorted(measured))
 
 
 def _caution(first: Group[Metrics], second: Group[Metrics]) -> str:
@@ -203,8 +229,7 @@ def _caution(first: Group[Metrics], second: Group[Metrics]) -> str:
 
 
 def _censored(first: Group[Metrics], second: Group[Metrics]) -> int:
-    shared = {run.seed for run in first.runs} & {run.seed for run in second.runs}
-    runs = (run for run in (*first.runs, *second.runs) if run.seed in shared)
+    runs = (*_paired_runs(first, second), *_paired_runs(second, first))
     return sum(run.value.counts["never_recovered"] for run in runs)
 
 
@@ -221,7 +246,7 @@ def _notes(
         notes.append(f"{number} pairs differ in {aspect}, which by itself moves the metrics")
     if any(difference.censored for difference in differences):
         notes.append(
-            "TBP is censored where a window never recovers: its differences are those of the "
-            "time below the baseline within a window, not of the full time to recover"
+            "TBP is censored where a window never recovers, which leaves an end of its interval "
+            "open. Its test is one of the time below the baseline within a window"
         )
     return notes

@@ -6,12 +6,15 @@ from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from stability_gap.config.identity import canonical, implied
 from stability_gap.errors import InputError
 
 Where = Mapping[str, Any]
 Tasks = tuple[int, ...] | None  # Counted from 1. None stands for all.
 SETTING_PREFIX = "settings."  # Of the column of a setting that is named like one of ours.
+_BOOLEAN = (bool, np.bool_)  # A value from a data frame is NumPy's.
 _SHORT = {f"{g}.name": g for g in ("optimizer", "method", "data", "branch.optimizer")}
 
 
@@ -43,7 +46,17 @@ def matches(settings: Mapping[str, Any], where: Where) -> bool:
     """Return whether each setting in `where` has one of the values that are listed there."""
     known = with_implied(settings)
     wanted = ((setting_name(key, known), values) for key, values in where.items())
-    return all(key in known and known[key] in map(canonical, values) for key, values in wanted)
+    return all(
+        key in known and any(_is_same(known[key], canonical(value)) for value in values)
+        for key, values in wanted
+    )
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """Compare two canonical values. Unlike in Python, true is not 1 and false is not 0."""
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(_is_same, first, second))
+    return first == second and isinstance(first, _BOOLEAN) == isinstance(second, _BOOLEAN)
 
 
 def checked_tasks(task: int | Iterable[int] | None) -> Tasks:

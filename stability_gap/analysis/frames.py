@@ -2,6 +2,7 @@
 
 Each function raises `InputError` for bad input, and a `RunWarning` for each run that is left out or
 needs care. A setting that is named like one of a frame's own columns gets the prefix `settings.`.
+If any run names its tasks, the rows name them too.
 If any run is no accuracy, each row ends in its `score`, `higher_is_better` and `unit`.
 """
 
@@ -19,8 +20,10 @@ from stability_gap.analysis.columns import renaming_notes, setting_columns
 from stability_gap.analysis.conditions import CONDITIONS, OUTDATED
 from stability_gap.analysis.filters import Where, checked_tasks
 from stability_gap.analysis.pooling import differing, pool
+from stability_gap.analysis.ranking import is_bound
 from stability_gap.analysis.scores import score_columns
-from stability_gap.analysis.summary import summarise_runs
+from stability_gap.analysis.summary import IS_BOUND, summarise_runs
+from stability_gap.analysis.task_names import task_columns, task_label
 from stability_gap.errors import RunWarning
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import Metrics, checked_metrics
@@ -69,6 +72,7 @@ def load_summary(
             `{"optimizer": ["sgd", "nag"], "optimizer.lr": 0.1}`. A tuple is one value:
             `{"model.hidden": (400, 400)}`.
         best: A metric. Only the setting of each optimizer that does best on it is kept.
+            A gap wins only among those that clear the accuracy bar of docs/aggregating.md.
         include_diverged: Whether diverged runs count in the means.
         task: Measure only this task or these, counted from 1.
 
@@ -90,7 +94,7 @@ def load_summary(
 def compare_runs(
     folders: Folders,
     *,
-    metrics: Sequence[str] = ("ACC", "min-ACC", "GD", "TBP"),
+    metrics: Sequence[str] | None = None,
     baseline: Where | None = None,
     variant: str = "equations",
     where: Where | None = None,
@@ -100,7 +104,8 @@ def compare_runs(
 
     Args:
         folders: One folder or several, which are searched at any depth.
-        metrics: The metrics to test. Holm's correction covers all rows of a score together.
+        metrics: The metrics to test, by default `depth` and the others that `compare` tests. Holm's
+            correction covers all rows of a score together.
         baseline: Settings that name one configuration, with which all others are compared. By
             default every pair is. Among several scores, they must name one of each.
         variant: "equations" or "thesis".
@@ -119,7 +124,7 @@ def compare_runs(
     # SciPy is slow to import.
     from stability_gap.analysis.comparisons import compare, difference_records
 
-    names = checked_metrics([metrics] if isinstance(metrics, str) else metrics)
+    names = checked_metrics([metrics] if isinstance(metrics, str) else metrics or ())
     tasks = checked_tasks(task)
     summary = summarise_runs(as_paths(folders), variant, as_filter(where), tasks=tasks)
     differences, notes = compare(summary, names, as_filter(baseline))
@@ -144,7 +149,8 @@ def load_runs(
 
     Returns:
         A row per run: the settings that differ, `seed`, the metrics and their floors, `folder`,
-        and the flags `diverged`, `collapsed`, `copy` and `outdated`.
+        and the flags `diverged`, `collapsed`, `copy` and `outdated`. If any run names its tasks,
+        `old_tasks` and `new_task` list them.
 
     Example:
         >>> load_runs("multirun_outputs/control", where={"optimizer": "sgd"})["seed"].tolist()
@@ -154,7 +160,8 @@ def load_runs(
     items, problems = collect(
         as_paths(folders), lambda run: measure_run(run, variant, tasks), as_filter(where), tasks
     )
-    frame, notes = _frame(items, _metric_columns)
+    named = any(any(item.value.names) for item in items)
+    frame, notes = _frame(items, lambda run: _metric_columns(run, named))
     warn_about(problems + notes)
     return frame
 
@@ -169,7 +176,8 @@ def load_curves(folders: Folders, *, where: Where | None = None) -> pd.DataFrame
     Returns:
         A row per evaluation: the settings that differ, `seed`, `task`, `step`, `accuracy` in
         percent, and the flags of `load_runs`. If any run is no accuracy, `value` takes the place of
-        `accuracy`, and `score`, `higher_is_better` and `unit` say what it is.
+        `accuracy`, and `score`, `higher_is_better` and `unit` say what it is. If any run names its
+        tasks, `task_name` follows `task`.
 
     Example:
         >>> curves = load_curves("multirun_outputs/control", where={"optimizer": "sgd"})
@@ -178,7 +186,8 @@ def load_curves(folders: Folders, *, where: Where | None = None) -> pd.DataFrame
     """
     items, problems = collect(as_paths(folders), lambda run: run.curves, as_filter(where))
     column = "accuracy" if all(item.score == ACCURACY for item in items) else "value"
-    frame, notes = _frame(items, lambda run: _curve_columns(run.value, column))
+    named = any(any(item.value.names) for item in items)
+    frame, notes = _frame(items, lambda run: _curve_columns(run.value, column, named))
     warn_about(problems + notes)
     return frame
 
@@ -205,16 +214,22 @@ def load_probes(folders: Folders, *, where: Where | None = None) -> pd.DataFrame
     return frame
 
 
-def _metric_columns(run: Item[Metrics]) -> dict[str, Any]:
+def _metric_columns(run: Item[Metrics], named: bool) -> dict[str, Any]:
     metrics = run.value
-    facts = {"diverged": run.diverged, "folder": str(run.folder)}
+    facts = {IS_BOUND: is_bound([run], "TBP"), "diverged": run.diverged, "folder": str(run.folder)}
     row = metrics.overall | metrics.counts | facts | metrics.floor
+    if named:
+        row |= task_columns([metrics.names], run.conditions["tasks_measured"])
     return {key: [value] for key, value in row.items()}
 
 
-def _curve_columns(curves: Curves, column: str) -> dict[str, Any]:
+def _curve_columns(curves: Curves, column: str, named: bool) -> dict[str, Any]:
     tasks, rows = np.nonzero(~np.isnan(curves.values.T))
-    columns: dict[str, Any] = {"task": tasks + 1, "step": curves.steps[rows]}
+    columns: dict[str, Any] = {"task": tasks + 1}
+    if named:
+        labels = [task_label([curves.names], task + 1) for task in range(curves.tasks)]
+        columns["task_name"] = np.array(labels, object)[tasks]
+    columns["step"] = curves.steps[rows]
     columns[column] = curves.values[rows, tasks]
     return {name: values.tolist() for name, values in columns.items()}
 

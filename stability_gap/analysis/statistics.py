@@ -6,15 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import stats
+from scipy import special, stats
 
 from stability_gap.errors import InputError
 
 RESAMPLES = 2000
 FEWEST = 8  # With fewer, resamples of near-equal values make an interval many times too long.
+_ROUNDING = 1e-9  # Of the size of the values.
 
 
 class Interval(NamedTuple):
+    """An end is NaN where it is unknown, and infinite where censoring leaves that side open."""
+
     mean: float
     low: float
     high: float
@@ -22,18 +25,17 @@ class Interval(NamedTuple):
 
 
 def bootstrap_interval(values: ArrayLike, confidence: float = 0.95) -> Interval:
-    """Compute the mean of one value per run, with a symmetric bootstrap-t interval.
+    """Compute the mean of one value per run, with an interval that allows for skewed values.
 
-    Percentile intervals are too short for 5 or 10 runs, so the t statistic is resampled instead.
-    The interval is never shorter than Student's, and is Student's below eight values.
-    The resampling is seeded.
+    It is never shorter than Student's. From eight values on, it is a symmetric bootstrap-t interval
+    with seeded resampling. With fewer, Willink's correction extends it on the side of the skew.
 
     Args:
         values: One number per run. NaN is left out.
         confidence: The share of such intervals that hold the true mean.
 
     Returns:
-        A named tuple `(mean, low, high, n)`. The ends are NaN below two values.
+        A named tuple `(mean, low, high, n)`. The ends are NaN unless two of the values differ.
 
     Example:
         >>> found = bootstrap_interval([4.8, 5.0, 5.2])
@@ -45,14 +47,46 @@ def bootstrap_interval(values: ArrayLike, confidence: float = 0.95) -> Interval:
         raise InputError("The values must be one finite number per run.")
     if not 0 < confidence < 1:
         raise InputError(f"confidence must lie between 0 and 1, not {confidence}.")
-    sample = np.sort(sample[~np.isnan(sample)])
+    sample = sample[~np.isnan(sample)]
+    found = symmetric_interval(sample, _ROUNDING * np.abs(sample).max(initial=0), confidence)
+    if math.isnan(found.low) or not 3 <= found.n < FEWEST:
+        return found
+    low, high = _willink_ends(sample, confidence)
+    return found._replace(low=min(found.low, low), high=max(found.high, high))
+
+
+def symmetric_interval(values: ArrayLike, tie: float = 1e-9, confidence: float = 0.95) -> Interval:
+    """Return the interval that matches `p_value`, which paired differences get.
+
+    Values within `tie` of each other say nothing about their spread, and give no ends.
+    """
+    sample = np.sort(np.asarray(values, float))
     n = len(sample)
     mean = float(sample.mean()) if n else math.nan
-    if n < 2:
+    if n < 2 or np.ptp(sample) <= tie:
         return Interval(mean, math.nan, math.nan, n)
-    error, factor = _standard_error(sample), float(stats.t.ppf((1 + confidence) / 2, n - 1))
-    factor = max(factor, float(np.quantile(_resampled_t(sample), confidence)))
-    return Interval(mean, mean - factor * error, mean + factor * error, n)
+    resampled = float(np.quantile(_resampled_t(sample), confidence))
+    margin = max(_student(n, confidence), resampled) * _standard_error(sample)
+    return Interval(mean, mean - margin, mean + margin, n)
+
+
+def _student(n: int, confidence: float) -> float:
+    return float(special.stdtrit(n - 1, (1 + confidence) / 2))
+
+
+def _willink_ends(sample: NDArray[np.float64], confidence: float) -> tuple[float, float]:
+    """Return Student's ends, moved by the cubic transformation that takes the skew out of t."""
+    n, mean = len(sample), float(sample.mean())
+    standardised = (sample - mean) / sample.std(ddof=1)
+    skewness = n * float((standardised**3).sum()) / ((n - 1) * (n - 2))
+    a = skewness / (6 * math.sqrt(n))
+
+    def end(t: float) -> float:
+        root = math.cbrt(1 + 6 * a * (t - a))
+        # This is (root - 1) / 2a, in a form that holds for a = 0 too.
+        return mean - 3 * (t - a) / (root**2 + root + 1) * _standard_error(sample)
+
+    return end(_student(n, confidence)), end(-_student(n, confidence))
 
 
 def _standard_error(sample: NDArray[np.float64]) -> float:
@@ -62,7 +96,7 @@ def _standard_error(sample: NDArray[np.float64]) -> float:
 
 def _resampled_t(sample: NDArray[np.float64]) -> NDArray[np.float64]:
     """Return the sizes of the t statistic over resamples, or just 0 where they say nothing."""
-    if len(sample) < FEWEST or np.ptp(sample) == 0:
+    if len(sample) < FEWEST:
         return np.zeros(1)
 
     def size(resample: NDArray[np.float64], axis: int) -> NDArray[np.float64]:
@@ -80,7 +114,7 @@ def _resampled_t(sample: NDArray[np.float64]) -> NDArray[np.float64]:
 def p_value(differences: ArrayLike, tie: float = 1e-9) -> float:
     """Test for a mean difference of 0, by the larger of the t test's p and the bootstrap-t's.
 
-    It is below 0.05 only if `bootstrap_interval` excludes 0. NaN below two pairs. Values within
+    It is below 0.05 only if `symmetric_interval` excludes 0. NaN below two pairs. Values within
     `tie` of each other count as equal.
     """
     sample = np.asarray(differences, float)

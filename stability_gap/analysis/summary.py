@@ -6,9 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from stability_gap.analysis import accuracy_bar
 from stability_gap.analysis.collect import Item, Problem, collect, note
 from stability_gap.analysis.columns import renaming_notes, setting_columns
-from stability_gap.analysis.conditions import CONDITIONS, OUTDATED
+from stability_gap.analysis.conditions import CONDITIONS, MEASUREMENT, OUTDATED
 from stability_gap.analysis.filters import Tasks, Where
 from stability_gap.analysis.pooling import (
     Group,
@@ -20,8 +21,24 @@ from stability_gap.analysis.pooling import (
     noise_floor,
     pool,
 )
-from stability_gap.analysis.ranking import aspect_of, best_per_optimizer, like_groups, unlike_in
+from stability_gap.analysis.ranking import (
+    aspect_of,
+    below_the_bar,
+    best_groups,
+    best_per_optimizer,
+    is_bound,
+    like_groups,
+    unlike_in,
+)
 from stability_gap.analysis.scores import SCORE_COLUMNS, score_columns, with_direction
+from stability_gap.analysis.task_names import (
+    TASK_COLUMNS,
+    has_names,
+    names_in,
+    task_label,
+    task_list,
+    tasks_of,
+)
 from stability_gap.config.identity import show
 from stability_gap.metrics.definitions import (
     LEVELS,
@@ -35,9 +52,11 @@ from stability_gap.metrics.noise import FLOORED, FLOORS
 from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.runs.measuring import measure_run
 
+IS_BOUND = "TBP_is_bound"
 # Of the rows for programs, and of the tables for reading.
 _OUR_COLUMNS = {
     *("n", "windows", "never_recovered", "diverged", "collapsed", "copies", OUTDATED),
+    *(IS_BOUND, *TASK_COLUMNS),
     *(*METRICS, *(f"{metric}_se" for metric in METRICS), *FLOORS, *CONDITIONS),
     *("never recovered", "flags", *(f"{metric} floor" for metric in FLOORED)),
 }
@@ -55,6 +74,21 @@ class Summary:
     @cached_property
     def scores(self) -> list[Score]:
         return list(by_score(self.groups))
+
+    @cached_property
+    def has_names(self) -> bool:
+        """Whether any run names a task."""
+        return has_names(self.groups)
+
+    @cached_property
+    def low(self) -> dict[Group[Metrics], list[str]]:
+        """The accuracies whose gaps are never bold, each with the levels that miss the bar."""
+        return below_the_bar([group for group in self.groups if group.score == ACCURACY])
+
+    @property
+    def chosen_tasks(self) -> str:
+        """Those of `tasks`, in words."""
+        return task_list(names_in(self.groups), self.tasks or ())
 
     @property
     def only_accuracy(self) -> bool:
@@ -91,9 +125,14 @@ class Summary:
         shown = []
         for key, aspect in CONDITIONS.items():
             varies = len({group.conditions[key] for group in self.groups} - {None}) > 1
-            if (varies and aspect not in explained) or any(key in g.apart for g in self.groups):
+            unexplained = varies and key in MEASUREMENT and aspect not in explained
+            if unexplained or any(key in group.apart for group in self.groups):
                 shown.append(key)
         return shown
+
+    def about(self, group: Group[Metrics]) -> dict[str, Any]:
+        """Return the columns that end a row for programs: any names of tasks, and any score."""
+        return (tasks_of(group) if self.has_names else {}) | score_columns(group.score, self.scores)
 
     def records(self, metrics: Sequence[str] = METRICS) -> list[dict[str, Any]]:
         """Return a flat row per configuration."""
@@ -104,6 +143,8 @@ class Summary:
                 value = estimate(group, metric)
                 numbers |= {metric: value.mean, f"{metric}_se": value.se}
             numbers |= {what: count(group, what) for what in ("windows", "never_recovered")}
+            if "TBP" in metrics:
+                numbers[IS_BOUND] = is_bound(group.runs, "TBP")
             numbers["diverged"] = group.diverged
             numbers |= {f"{m}_floor": noise_floor(group, m) for m in FLOORED if m in metrics}
             rows.append(
@@ -111,7 +152,7 @@ class Summary:
                 | numbers
                 | {"collapsed": group.collapsed, "copies": group.copies, OUTDATED: group.outdated}
                 | {key: group.conditions[key] for key in conditions}
-                | score_columns(group.score, self.scores)
+                | self.about(group)
             )
         return rows
 
@@ -139,22 +180,55 @@ def summarise_items(
     """Pool measured runs. `best` names a metric, and keeps each optimizer's best setting by it."""
     groups = pool(items, include_diverged)
     keys = differing(groups)
+    notes = []
     if best:
-        groups = best_per_optimizer(groups, best)
-    summary, notes = Summary(groups, keys, problems, tasks), []
+        kept = best_per_optimizer(groups, best)
+        notes += map(note, _choice_notes(groups, kept, best, keys))
+        groups = kept
+    summary = Summary(groups, keys, problems, tasks)
     if len(summary.scores) > 1:
         names = "; ".join(map(with_direction, summary.scores))
         notes.append(note(f"unlike scores are never pooled, ranked or compared: {names}"))
     for score, part in summary.parts.items():
         labels = {group: group.label(keys) for group in part.groups}
         texts = [*_coverage_notes(labels), *_ranking_notes(labels, best), *_metric_notes(labels)]
-        notes += summary.notes_on(score, texts)
+        notes += summary.notes_on(score, [*texts, *_bar_notes(part, labels)])
     if any(item.diverged for item in items):
         place = "in" if include_diverged else "left out of"
         notes.append(note(f"diverged runs are {place} the means"))
     if tasks:
-        notes.append(note(f"the metrics are those of task {','.join(map(str, tasks))} alone"))
+        notes.append(note(f"the metrics are those of {summary.chosen_tasks} alone"))
     return replace(summary, problems=[*problems, *notes, *renaming_notes(summary.columns)])
+
+
+def _choice_notes(
+    offered: list[Group[Metrics]], kept: list[Group[Metrics]], metric: str, keys: list[str]
+) -> list[str]:
+    """Say how `kept` were chosen, if there was a choice."""
+    if len(kept) == len(offered):
+        return []
+    notes = []
+    if any(group.setting("eval.split") != "validation" for group in kept):
+        notes.append(
+            f"the best settings were chosen by {metric} on the test data, which flatters their "
+            "numbers. Choose on validation data (eval.split=validation), and report other seeds"
+        )
+    if metric not in accuracy_bar.LEVELS:
+        notes.append(
+            f"{metric} chose only among settings that clear the bar: the levels of the most "
+            "accurate plain configuration, less a margin"
+        )
+        low = below_the_bar(offered)
+        if nearest := [group.label(keys) for group in kept if group in low]:
+            notes.append(f"no setting clears the bar, so the nearest stands in: {_listed(nearest)}")
+    return notes
+
+
+def _bar_notes(summary: Summary, labels: dict[Group[Metrics], str]) -> list[str]:
+    """Name the configurations that would have the best depth but for the bar."""
+    passed_over = [labels[g] for g in best_groups(summary.groups, "depth") if g in summary.low]
+    text = "the least depth is not the best, as its accuracy misses the bar"
+    return [f"{text}: {_listed(passed_over)}"] if passed_over else []
 
 
 def _coverage_notes(labels: dict[Group[Metrics], str]) -> list[str]:
@@ -194,9 +268,9 @@ def _metric_notes(labels: dict[Group[Metrics], str]) -> list[str]:
     missed = []
     for group, label in labels.items():
         plunges = [
-            (gap, f"seed {show(run.seed)}, task {old} during task {new}")
+            (gap, f"seed {show(run.seed)}, {_window_name(run.value, window)}")
             for run in group.runs
-            for (old, new), gap in run.value.missed_plunges.items()
+            for window, gap in run.value.missed_plunges.items()
         ]
         if plunges:
             gap, place = max(plunges, key=lambda plunge: plunge[0].depth - plunge[0].GD)
@@ -218,6 +292,10 @@ def _metric_notes(labels: dict[Group[Metrics], str]) -> list[str]:
             f"no window recovers, so TBP is at its ceiling; read area and FORG: {_listed(capped)}"
         )
     return notes
+
+
+def _window_name(metrics: Metrics, window: tuple[int, int]) -> str:
+    return " during ".join(task_label([metrics.names], task, "task") for task in window)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -31,7 +31,7 @@ def runs_parser(
 
 def add_best_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--best", action="store_true", help="keep each optimizer's best setting")
-    text = "the metric that --best ranks by (default: ACC, the final value)"
+    text = "what --best ranks by (default: ACC). A gap wins only if the accuracy clears the bar"
     parser.add_argument("--by", type=metric_key, choices=DIRECTION, help=text)
 
 

@@ -20,10 +20,12 @@ from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.reporting.plots import dress, step_range
 from stability_gap.reporting.styles import (
     DASHES,
+    DISTINCT_LINES,
     MARKERS,
     LineStyle,
 )
 
+BAND: dict[str, Any] = {"alpha": 0.28, "linewidth": 0}
 MAX_ZOOMS = 4
 _MOST_MARKERS = 30
 
@@ -58,9 +60,15 @@ def band(
     table = np.stack([values[np.isin(own, steps)] for own, values in curves])
     if offsets is not None:
         table -= np.array(offsets)[:, None]
-    has_error = len(table) > 1 and not group.copies
-    se = table.std(0, ddof=1) / np.sqrt(len(table)) if has_error else np.zeros(len(steps))
-    return Band(label, colour, group.runs[0].value.bounds[task + 1], steps, table.mean(0), se)
+    end = group.runs[0].value.bounds[task + 1]
+    return Band(label, colour, end, steps, *mean_and_error(table, group))
+
+
+def mean_and_error(table: Values, group: Group[Any]) -> tuple[Values, Values]:
+    """Average a `table` that has a row for each run of `group`."""
+    if len(table) == 1 or group.copies:
+        return table.mean(0), np.zeros(table.shape[1])
+    return table.mean(0), table.std(0, ddof=1) / np.sqrt(len(table))
 
 
 def styled_band(
@@ -84,11 +92,13 @@ def draw_bands(
         steps = np.union1d(line.steps, [math.ceil(first), math.floor(last)])
         steps = steps[(steps >= max(first, line.steps[0])) & (steps <= min(last, line.steps[-1]))]
         mean, se = (np.interp(steps, line.steps, values) for values in (line.mean, line.se))
-        axes.fill_between(steps, mean - se, mean + se, color=line.colour, alpha=0.28, linewidth=0)
+        axes.fill_between(steps, mean - se, mean + se, color=line.colour, **BAND)
         look: dict[str, Any] = {"color": line.colour, "linestyle": DASHES[line.dash]}
         evaluated = np.isin(steps, line.steps)
         if evaluated.sum() <= _MOST_MARKERS and (np.diff(steps) > 1).any():
             look |= {"marker": MARKERS[line.marker], "markevery": evaluated, "markersize": 2.5}
+        elif len(bands) > DISTINCT_LINES:  # Colours and dashes repeat.
+            look |= {"marker": MARKERS[line.marker], "markevery": 0.15, "markersize": 2.5}
         drawn += axes.plot(steps, mean, linewidth=width, label=line.label, **look)
     axes.set_xlim(first, last)
     return drawn

@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from stability_gap.analysis.collect import Problem, note
+from stability_gap.analysis.default_metrics import leading
 from stability_gap.analysis.pooling import Group
 from stability_gap.analysis.summary import Summary
 from stability_gap.errors import InputError
 from stability_gap.metrics.definitions import Metrics
-from stability_gap.reporting.formats import FOR_READING, caption
+from stability_gap.reporting.formats import FOR_READING, captioned
 from stability_gap.reporting.names import Names, name_groups
 from stability_gap.reporting.table_columns import (
     NAME,
     check_column,
     column,
-    is_defined,
     result_columns,
 )
 from stability_gap.reporting.tables import Table
@@ -48,14 +48,14 @@ def render_chosen(
     for score, part in replace(summary, groups=list(named)).parts.items():
         chosen = columns or dict.fromkeys([NAME, *result_columns(part, metrics, floors)])
         table = _table(part, chosen, named)
-        texts.append(FOR_READING[form](replace(table, caption=caption(summary, score))))
+        texts.append(FOR_READING[form](captioned(table, summary, score)))
         notes += _hidden(part, chosen, named, table)
     return "\n".join(texts), notes
 
 
 def short_columns(summary: Summary, metrics: Sequence[str] | None = None) -> Columns:
-    """Return few enough columns for a column of text: by default ACC and depth, with any flags."""
-    metrics = metrics or [name for name in ("ACC", "depth") if is_defined(summary.groups, name)]
+    """Return few enough columns for a column of text: the leading metrics, with any flags."""
+    metrics = metrics or leading(summary.groups)
     flags = ["flags"] if any(group.faults for group in summary.groups) else []
     return dict.fromkeys([NAME, *summary.conditions, "n", *metrics, *flags])
 

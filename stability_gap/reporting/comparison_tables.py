@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from stability_gap.analysis.collect import Problem
 from stability_gap.analysis.comparisons import (
@@ -13,10 +13,11 @@ from stability_gap.analysis.comparisons import (
     interval,
     recovery,
 )
+from stability_gap.analysis.default_metrics import described
 from stability_gap.analysis.statistics import Interval
 from stability_gap.analysis.summary import Summary
 from stability_gap.metrics.definitions import DECIMALS, heading
-from stability_gap.reporting.formats import FOR_READING, caption, to_json
+from stability_gap.reporting.formats import FOR_READING, captioned, to_json
 from stability_gap.reporting.table_columns import decimals_of, never_recovered
 from stability_gap.reporting.tables import Cell, Number, Table, to_csv
 
@@ -50,14 +51,14 @@ def intervals_table(summary: Summary, metrics: Sequence[str]) -> Table:
 
 def conclusion(difference: Difference) -> str:
     """Say whether the two sides differ, in words that do not contradict the interval."""
-    _, low, high, _ = difference.interval
     if math.isnan(difference.p):
         return "not tested"
     if difference.p_holm < LEVEL:
         return "yes"
     if difference.p < LEVEL:
         return "only before correction"
-    if difference.p < 1 and (low > 0 or high < 0):  # As when all seeds differ by the same amount.
+    _, low, high, _ = difference.interval
+    if difference.p < 1 and (math.isnan(low) or math.isnan(high)):  # All seeds differ alike.
         return "too few seeds to tell"
     return "not shown"
 
@@ -89,22 +90,23 @@ def render_comparison(
     notes: Sequence[Problem],
     form: str,
     variant: str,
-    metrics: Sequence[str],
+    metrics: Sequence[str] | None,
 ) -> str:
     """Return the intervals of `metrics` and the `differences`, in one of `FORMATS`."""
     if form in FOR_READING:
         shown = []
         for score, part in summary.parts.items():
-            for table in (intervals_table(part, metrics), differences_table(part, differences)):
+            intervals = intervals_table(part, metrics or described(part.groups))
+            for table in (intervals, differences_table(part, differences)):
                 if table.rows:
-                    shown.append(replace(table, caption=caption(summary, score)))
+                    shown.append(captioned(table, summary, score))
         return "\n".join(map(FOR_READING[form], shown))
     records = difference_records(summary, differences)
     if form == "csv":
         return to_csv(records) if records else ""
     content = {
         "variant": variant,
-        "configurations": configuration_records(summary, metrics),
+        "configurations": configuration_records(summary, metrics or described(summary.groups)),
         "differences": records,
         "problems": [asdict(problem) for problem in (*summary.problems, *notes)],
         "tasks": summary.tasks,

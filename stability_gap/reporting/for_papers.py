@@ -83,8 +83,8 @@ def plot_switch(
         folders: One folder of stored runs or several, which are searched at any depth.
         task: The old task whose curve is drawn, counted from 1.
         new_task: The task that starts at the switch. By default, the first to train after `task`.
-        steps: How many updates to show after the switch. By default a fifth of the new task's, and
-            at least 20.
+        steps: How many updates to show after the switch. By default a fifth of the new task's, at
+            least 20, and enough to pass the bottom of the gap.
         relative: Whether to draw each run's change from its baseline, the level before the switch
             that `depth` is measured from. If not, the score itself is drawn.
         variant: "equations" or "thesis", which docs/metrics.md defines. It sets the baseline.
@@ -141,7 +141,7 @@ def plot_tradeoff(
 
     Example:
         >>> plot_tradeoff("multirun_outputs/ten_tasks").get_xlabel()
-        'ACC: final accuracy (%)'
+        'ACC: final accuracy, mean of all tasks (%)'
     """
     y, x = _metric(metric), _metric(against)
     selection = _select(folders, where, names, best, variant, task)
@@ -233,8 +233,8 @@ def format_table(
         ... )
         >>> print(table, end="")
         Optimizer        Depth
-        NAG        1.37 ± 0.03
-        RMSprop    1.30 ± 0.04
+        NAG        1.35 ± 0.04
+        RMSprop    1.31 ± 0.03
     """
     summary = summarise_runs(
         as_paths(folders), variant, as_filter(where), best, tasks=checked_tasks(task)

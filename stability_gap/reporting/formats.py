@@ -7,7 +7,8 @@ from typing import Any
 
 from stability_gap.analysis.scores import with_direction
 from stability_gap.analysis.summary import Summary
-from stability_gap.metrics.definitions import METRICS
+from stability_gap.analysis.task_names import OF_ALL_TASKS, TASK_COLUMNS, tasks_of
+from stability_gap.metrics.definitions import METRICS, heading
 from stability_gap.metrics.scores import Score
 from stability_gap.reporting import tables
 from stability_gap.reporting.table_columns import column, result_columns
@@ -18,12 +19,29 @@ FOR_READING = {"text": tables.to_text, "markdown": tables.to_markdown, "latex": 
 FORMATS = (*FOR_READING, "csv", "json")
 
 
-def caption(summary: Summary, score: Score) -> str:
-    """Say which score a table shows, unless the whole `summary` is of accuracies."""
-    if summary.only_accuracy:
-        return ""
-    unit = f", in {score.difference_unit}," if score.unit else ""
-    return f"Score: {with_direction(score)}. A gap{unit} is positive when it got worse."
+def captioned(table: Table, summary: Summary, score: Score) -> Table:
+    """Say what a table on one score of `summary` shows, unless all are accuracies without names."""
+    part, lines = summary.parts[score], []
+    if not summary.only_accuracy:
+        unit = f", in {score.difference_unit}," if score.unit else ""
+        lines.append(f"Score: {with_direction(score)}. A gap{unit} is positive when it got worse.")
+    if part.has_names:
+        lines += task_lines(part)
+    if lines and not summary.tasks:
+        shown = {*table.header, *(row[0] for row in table.rows)}
+        means = [name for metric in OF_ALL_TASKS if (name := heading(metric, score)) in shown]
+        lines += [f"Means of all tasks, old and new: {', '.join(means)}."] if means else []
+    return replace(table, caption=lines)
+
+
+def task_lines(summary: Summary) -> list[str]:
+    """Say which tasks are old, and which is new."""
+    rows = [tasks_of(group) for group in summary.groups]
+    lines = []
+    for key, title in zip(TASK_COLUMNS, ("Old tasks", "New task"), strict=True):
+        if names := " or ".join(dict.fromkeys(row[key] for row in rows if row[key])):
+            lines.append(f"{title}: {names}.")
+    return lines
 
 
 def summary_table(
@@ -43,7 +61,7 @@ def render(
 ) -> str:
     if form in FOR_READING:
         shown = (
-            replace(summary_table(part, metrics, floors), caption=caption(summary, score))
+            captioned(summary_table(part, metrics, floors), summary, score)
             for score, part in summary.parts.items()
         )
         return "\n".join(map(FOR_READING[form], shown))

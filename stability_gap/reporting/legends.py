@@ -10,7 +10,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.legend import Legend
 
 from stability_gap.errors import printable
-from stability_gap.reporting.plots import AS_TEXT, FONT
+from stability_gap.reporting.plots import FONT, label_as_text
 
 _LOOK: dict[str, Any] = {
     "fontsize": FONT - 1,
@@ -54,10 +54,8 @@ def _legend(
     title: str,
     **look: Any,
 ) -> Legend:
-    # The labels are set afterwards, as Matplotlib before 3.10 skips those that start with "_".
     legend = parent.legend(handles, ["-"] * len(handles), title=title, **_LOOK, **look)
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, **AS_TEXT)
+    label_as_text(legend, labels)
     for line in legend.get_lines():
         line.set_linewidth(1.4)
     return legend

@@ -1,6 +1,6 @@
 """What a configuration is called in a legend or a table's row: by the user, or else in short."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from stability_gap.analysis.conditions import OUTDATED
@@ -12,6 +12,7 @@ from stability_gap.config.identity import show
 from stability_gap.errors import InputError, suggest
 
 Names = Mapping[str, Where]  # Each name, and the settings of the configurations that get it.
+_TARGET = "._target_"
 _BY_VALUE = ("name", "optimizer", "method", "mitigation", "data")  # Their values need no key.
 
 
@@ -39,30 +40,38 @@ def short_names(groups: Sequence[Group[Any]], keys: Sequence[str]) -> dict[Group
     main = [key for key in keys if "." not in key or aspect_of(key)]
     namesakes: dict[str, list[Group[Any]]] = {}
     for group in groups:
-        namesakes.setdefault(spell(group, main), []).append(group)
+        namesakes.setdefault(spell(group, main, groups), []).append(group)
     names = {}
     for alike in namesakes.values():
         details = [key for key in varying(alike, keys) if key not in main]
         for group in alike:
             apart = [f"{key}={show(group.conditions[key])}" for key in group.apart]
             outdated = [f"{OUTDATED}=true"] if group.outdated else []
-            words = [spell(group, [*main, *details]), *apart, *outdated]
+            words = [spell(group, [*main, *details], groups), *apart, *outdated]
             names[group] = " ".join(filter(None, words))
     return names
 
 
-def spell(group: Group[Any], keys: Sequence[str]) -> str:
-    """Spell some settings of a configuration in short, as in "sgd curriculum lr=0.1"."""
+def spell(group: Group[Any], keys: Sequence[str], among: Sequence[Group[Any]]) -> str:
+    """Spell some settings of one of `among` in short, as in "sgd curriculum lr=0.1"."""
     words = []
     for key in keys:
         value = group.setting(key)
+        if value is not None and key.endswith(_TARGET):
+            value = _class_name(str(value), {str(other.setting(key)) for other in among})
         if value is not None and (key, value) != ("mitigation", "none"):
             words.append(show(value) if key in _BY_VALUE else f"{_short_key(key)}={show(value)}")
     return " ".join(words)
 
 
 def _short_key(key: str) -> str:
-    return key.replace("optimizer.", "").removeprefix("mitigation.")
+    return key.removesuffix(_TARGET).replace("optimizer.", "").removeprefix("mitigation.")
+
+
+def _class_name(path: str, paths: Collection[str]) -> str:
+    """Drop the modules from an import path, unless another of `paths` ends alike."""
+    name = path.rpartition(".")[2]
+    return name if sum(other.rpartition(".")[2] == name for other in paths) == 1 else path
 
 
 def _known(group: Group[Any]) -> dict[str, Any]:

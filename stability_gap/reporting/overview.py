@@ -1,5 +1,6 @@
 """The mean curves of stored runs as one figure, for Python."""
 
+import math
 from collections.abc import Sequence
 from itertools import chain
 
@@ -9,6 +10,7 @@ from stability_gap.analysis.collect import collect
 from stability_gap.analysis.filters import Where
 from stability_gap.analysis.frames import Folders, as_filter, as_paths, warn_about
 from stability_gap.analysis.pooling import Group, by_score, pool
+from stability_gap.analysis.task_names import names_in, task_label
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
 from stability_gap.reporting import bands, plots
@@ -47,13 +49,13 @@ def plot_curves(folders: Folders, *, task: int = 1, where: Where | None = None) 
     for group, line in zip(chain(*parts), chain(*lines), strict=True):
         notes += unshared_steps(group, task, line)
     warn_about(notes)
-    heights = [3.8 + 0.17 * -(-len(own) // _legend_columns(own)) for own in lines]
+    heights = [3.8 + 0.17 * math.ceil(len(own) / _legend_columns(own)) for own in lines]
     figure = plots.new_figure(sum(heights))
     areas: Sequence[Figure | SubFigure] = [figure]
     if len(parts) > 1:
         areas = list(figure.subfigures(len(parts), squeeze=False, height_ratios=heights).flat)
     for area, part, own in zip(areas, parts, lines, strict=True):
-        label = plots.wrapped(f"Task {task} {part[0].score.label}")
+        label = plots.wrapped(f"{task_label(names_in(part), task)} {part[0].score.label}")
         main = bands.draw_gaps(area, own, shared_bounds(part), label, score=part[0].score)
         legend_above(area, main.lines[: len(own)])
     return figure

@@ -1,5 +1,6 @@
 """Sort the probes' readings into panels, each with one unit."""
 
+import re
 from dataclasses import dataclass
 
 from stability_gap.runs.readings import Readings
@@ -22,6 +23,23 @@ class ProbePanel:
     lines: dict[str, dict[float, float]]
     logarithmic: bool = False
     over_steps: bool = True
+
+
+@dataclass(frozen=True)
+class ProbeSeries:
+    panel: ProbePanel
+    points: dict[float, float]
+
+
+def probe_series(readings: Readings) -> dict[str, ProbeSeries]:
+    """Return each line of each panel, under a name that it has in the other runs too."""
+    named = {}
+    for panel in probe_panels(readings):
+        for line, points in panel.lines.items():
+            # A path ends at another step in each run, so it goes by its start.
+            name = re.sub(r"^(step \d+) to .*", r"\1 on", line)
+            named[f"{panel.title}: {name}"] = ProbeSeries(panel, points)
+    return named
 
 
 def probe_panels(readings: Readings) -> list[ProbePanel]:

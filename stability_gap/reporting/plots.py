@@ -10,8 +10,10 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 from matplotlib.typing import ColorType
 
+from stability_gap.errors import printable
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.scores import ACCURACY
 from stability_gap.reporting.panels import ALONG, ProbePanel, probe_panels
@@ -52,7 +54,13 @@ def dress(axes: Axes, switches: Sequence[int] = (), x: str = "", y: str = "") ->
 
 def wrapped(label: str) -> str:
     """Break the label of a y axis into lines that fit beside a panel."""
-    return textwrap.fill(label, _LABEL_WIDTH)
+    return textwrap.fill(printable(label), _LABEL_WIDTH)
+
+
+def label_as_text(legend: Legend, labels: Sequence[str]) -> None:
+    """Label a finished legend, since Matplotlib before 3.10 skips labels that start with "_"."""
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, **AS_TEXT)
 
 
 def step_range(bounds: Sequence[int]) -> tuple[float, float]:
@@ -65,11 +73,14 @@ def plot_run(curves: Curves, title: str = "", probes: Readings | None = None) ->
     drawn, own = probe_panels(probes or {}), 2 if curves.switches else 1
     figure = new_figure(1 + 1.8 * (own + len(drawn)))
     panels = figure.subplots(own + len(drawn), squeeze=False)[:, 0]
+    lines = []
     for task, colour in enumerate(task_colours(curves.tasks)):
         steps, values = curves.task(task)
         if not len(steps):
             continue
-        panels[0].plot(steps, values, color=colour, linewidth=0.8, label=f"Task {task + 1}")
+        lines += panels[0].plot(
+            steps, values, color=colour, linewidth=0.8, label=curves.label(task)
+        )
         if task < curves.tasks - 1:
             old = steps >= curves.bounds[task + 1] - 0.1 * curves.bounds[1]
             panels[1].plot(steps[old], values[old], color=colour, linewidth=0.5, alpha=0.85)
@@ -89,8 +100,9 @@ def plot_run(curves: Curves, title: str = "", probes: Readings | None = None) ->
     panels[0].set_xlim(step_range(curves.bounds))
     panels[0].set_title(title, fontsize=FONT + 1, **AS_TEXT)
     columns = 1 + (curves.tasks - 1) // 20
-    lines = panels[0].get_legend_handles_labels()
-    figure.legend(*lines, loc="outside right upper", fontsize=FONT, frameon=False, ncols=columns)
+    look: dict[str, Any] = {"loc": "outside right upper", "fontsize": FONT, "frameon": False}
+    legend = figure.legend(lines, ["-"] * len(lines), ncols=columns, **look)
+    label_as_text(legend, [wrapped(str(line.get_label())) for line in lines])
     return figure
 
 

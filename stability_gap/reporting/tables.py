@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,8 +18,19 @@ _LATEX = str.maketrans(
     | {symbol: f"{{{symbol}}}" for symbol in "[]*`"}  # `\\` would read [ and * as its options.
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-    | {"→": r"$\to$", "μ": r"$\mu$", "α": r"$\alpha$", "β": r"$\beta$"}
+    | {"×": r"$\times$", "→": r"$\to$", "μ": r"$\mu$", "α": r"$\alpha$", "β": r"$\beta$"}
 )
+
+_LATEX_MATH = {
+    " (censored)": r"\;\mathrm{(censored)}",
+    " [": r"\;[",
+    " (": r"\;(",
+    "±": r"\pm",
+    "≤": r"\leq",
+    "≥": r"\geq",
+    "∞": r"\infty",
+}
+_CAPTION_WIDTH = 52  # Characters that fit into a paper's column. A tabular breaks no line itself.
 
 
 @dataclass(frozen=True)
@@ -27,17 +39,34 @@ class Number:
     se: float = math.nan
     decimals: int = 2
     bold: bool = False
-    ends: tuple[float, float] = (math.nan, math.nan)  # Of an interval.
+    ends: tuple[float, float] = (
+        math.nan,
+        math.nan,
+    )  # Of an interval. One that is infinite is open.
     least: float = -math.inf  # What lies below this is shown as "< least".
 
-    def text(self, plus_minus: str = " ± ", space: str = " ") -> str:
+    def as_bound(self) -> "Number":
+        """Make it a lower bound. The true mean may lie far above, so it cannot be the best."""
+        return replace(self, se=self.se or math.nan, bold=False, ends=(math.nan, math.inf))
+
+    def text(self) -> str:
+        """Spell the number. A mean whose interval is open on one side is marked as a bound."""
         if math.isnan(self.mean):
             return UNDEFINED
         if self.mean < self.least:
             return f"< {self.least:.{self.decimals}f}"
         mean, se, low, high = (f"{x:z.{self.decimals}f}" for x in (self.mean, self.se, *self.ends))
-        error = "" if math.isnan(self.se) else plus_minus + se
-        return mean + error + ("" if math.isnan(self.ends[0]) else f"{space}[{low}, {high}]")
+        text = mean if math.isnan(self.se) else f"{mean} ± {se}"
+        open_below, open_above = map(math.isinf, self.ends)
+        if open_below and open_above:
+            return f"{text} (censored)"
+        if open_below or open_above:
+            text = f"{'≤' if open_below else '≥'} {text}"
+        if any(map(math.isnan, self.ends)):
+            return text
+        start = "(-∞" if open_below else f"[{low}"
+        stop = "∞)" if open_above else f"{high}]"
+        return f"{text} {start}, {stop}"
 
 
 Cell = str | Number
@@ -47,7 +76,7 @@ Cell = str | Number
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
-    caption: str = ""
+    caption: Sequence[str] = ()  # Its lines.
 
     @property
     def left(self) -> list[int]:
@@ -79,21 +108,26 @@ def align(rows: Sequence[Sequence[str]], left: Sequence[int]) -> str:
 def to_text(table: Table) -> str:
     rows = [table.header, *table.rows]
     cells = [[c.text() if isinstance(c, Number) else printable(c) for c in row] for row in rows]
-    caption = f"{printable(table.caption)}\n" if table.caption else ""
+    caption = "".join(f"{printable(line)}\n" for line in table.caption)
     return caption + align(cells, table.left) + "\n"
+
+
+def markdown_text(text: str) -> str:
+    """Escape whatever Markdown would read as markup."""
+    text = re.sub(r"([\\`*_\[\]|~$])", r"\\\1", printable(text))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 def to_markdown(table: Table) -> str:
     def cell(value: Cell) -> str:
         if isinstance(value, Number):
             return f"**{value.text()}**" if value.bold else value.text()
-        text = re.sub(r"([\\`*_\[\]|~$])", r"\\\1", printable(value))
-        return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+        return markdown_text(value)
 
     left = table.left
     rule = ["---" if i in left else "--:" for i in range(len(table.header))]
     rows = [map(cell, table.header), rule, *(map(cell, row) for row in table.rows)]
-    caption = f"{cell(table.caption)}\n\n" if table.caption else ""
+    caption = "".join(f"{cell(line)}\n\n" for line in table.caption)
     return caption + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
@@ -103,15 +137,18 @@ def to_latex(table: Table) -> str:
             return printable(value).translate(_LATEX).replace("--", "-{}-")
         if math.isnan(value.mean):
             return UNDEFINED
-        text = value.text(r" \pm ", r"\;")
+        text = value.text()
+        for symbol, command in _LATEX_MATH.items():
+            text = text.replace(symbol, command)
         return rf"$\mathbf{{{text}}}$" if value.bold else f"${text}$"
 
     left = table.left
     columns = "".join("l" if i in left else "r" for i in range(len(table.header)))
     head, *body = (" & ".join(map(cell, row)) + r" \\" for row in [table.header, *table.rows])
     lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{columns}}}"]
-    if table.caption:
-        lines.append(rf"\multicolumn{{{len(columns)}}}{{l}}{{{cell(table.caption)}}} \\")
+    for sentence in table.caption:
+        for line in textwrap.wrap(printable(sentence), _CAPTION_WIDTH, break_on_hyphens=False):
+            lines.append(rf"\multicolumn{{{len(columns)}}}{{l}}{{{cell(line)}}} \\")
     lines += [r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""]
     return "\n".join(lines)
 

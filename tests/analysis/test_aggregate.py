@@ -36,7 +36,7 @@ def rows(call):
 
 def test_means_and_standard_errors_by_hand(runs, rows):
     adam, slow, fast = rows(runs)
-    assert list(fast)[:7] == ["optimizer", "optimizer.lr", "n", "ACC", "ACC_se", "FORG", "FORG_se"]
+    assert list(fast)[:5] == ["optimizer", "optimizer.lr", "n", "depth", "depth_se"]
     assert [fast[key] for key in ("optimizer", "optimizer.lr", "n")] == ["sgd", "0.1", "3"]
     assert float(fast["ACC"]) == 93
     assert float(fast["ACC_se"]) == pytest.approx((26 / 2 / 3) ** 0.5)
@@ -48,8 +48,8 @@ def test_means_and_standard_errors_by_hand(runs, rows):
 def test_metrics_come_from_the_curves(tmp_path, rows):
     path = fake_run(tmp_path) / store.CURVES
     path.write_text(path.read_text().replace("20,90.0,90.0", "20,70.0,60.0"))
-    assert float(rows(tmp_path)[0]["ACC"]) == 90
-    assert float(rows(tmp_path, "--variant", "equations")[0]["ACC"]) == 65
+    assert float(rows(tmp_path)[0]["ACC"]) == 65
+    assert float(rows(tmp_path, "--variant", "thesis")[0]["ACC"]) == 90
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_diverged_runs_count_only_on_request(tmp_path, rows):
         (["optimizer.lr=1e-2,.1"], ["2", "3"]),
         (["optimizer=sgd", "seed=0,1"], ["2", "2"]),
         (["optimizer.betas=[0.9, 0.99],[1,2]"], ["1"]),
-        (["init_seed=null", "eval.resample=true"], ["1", "2", "3"]),
+        (["init_seed=null", "eval.resample=false"], ["1", "2", "3"]),
     ],
 )
 def test_filters(runs, rows, filters, counts):

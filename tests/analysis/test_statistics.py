@@ -8,7 +8,7 @@ from scipy import stats
 
 import stability_gap
 from stability_gap import InputError, aggregate, bootstrap_interval, compare, gap_metrics
-from stability_gap.analysis.statistics import holm, median_recovery, p_value
+from stability_gap.analysis.statistics import holm, median_recovery, p_value, symmetric_interval
 from stability_gap.metrics.noise import FLOORED, Sampling, measure_curves
 
 
@@ -62,7 +62,7 @@ def test_the_control_trains_on_no_new_data():
 
 
 def test_the_aggregator_shows_the_floor(call, tmp_path):
-    fake_run(tmp_path)
+    fake_run(tmp_path, overrides=["eval.samples=2048", "eval.resample=true"])
     assert "GD floor" in call(aggregate.main, ".").out
     assert "floor" not in call(aggregate.main, ".", "--format", "latex").out
     assert "GD floor" in call(aggregate.main, ".", "--format", "latex", "--noise-floor").out
@@ -74,9 +74,9 @@ def test_the_aggregator_shows_the_floor(call, tmp_path):
 def test_arrays_with_tasks_of_unequal_length():
     old = [50] * 3 + [90] * 7 + [90, 80, 80, 80, 80, 80, 80] + [90] * 14
     accuracy = np.array([old, [np.nan] * 10 + [70] * 21]).T
-    metrics = gap_metrics(accuracy, [10])
+    metrics = gap_metrics(accuracy, [10], variant="thesis")
     assert [metrics[key] for key in ("GD", "TBP", "DS", "ACC")] == [10, 9, -2.5, 80]
-    assert stability_gap.window_metrics(accuracy, [10])[0]["time_of_minimum"] == 3
+    assert stability_gap.window_metrics(accuracy, [10], variant="thesis")[0]["time_of_minimum"] == 3
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,13 @@ def test_bad_arrays(accuracy, switches, steps, cause):
 
 @pytest.mark.parametrize(
     ("law", "runs", "least"),
-    [(stats.norm(), 5, 0.93), (stats.norm(), 10, 0.93), (stats.gamma(2), 10, 0.92)],
+    [
+        (stats.norm(), 5, 0.93),
+        (stats.norm(), 10, 0.93),
+        (stats.gamma(2), 10, 0.92),
+        (stats.gamma(2), 3, 0.93),
+        (stats.gamma(2), 5, 0.93),
+    ],
 )
 def test_intervals_cover_the_mean(law, runs, least):
     """With 600 trials, a coverage of 95% has a standard error of 0.9 points."""
@@ -107,14 +113,23 @@ def test_intervals_cover_the_mean(law, runs, least):
 
 def test_intervals_of_few_or_tied_values():
     assert bootstrap_interval([1, 3, np.nan]) == pytest.approx((2, -10.706, 14.706, 2), abs=1e-3)
-    assert bootstrap_interval([4] * 6) == (4, 4, 4, 6)
+    np.testing.assert_equal(tuple(bootstrap_interval([4] * 6)), (4, np.nan, np.nan, 6))
+    assert math.isnan(bootstrap_interval([0.3, 0.1 + 0.2, 0.3]).low)
     assert bootstrap_interval([0] * 9 + [10]) == pytest.approx((1, -1.262, 3.262, 10), abs=1e-3)
     assert math.isnan(bootstrap_interval([1]).low)
 
 
+def test_a_skewed_sample_gets_room_on_its_long_side():
+    """The mean is 4, the standard error 1.5811 and t 2.7764. Willink's a is 1.6971 / 6√5."""
+    a = 0.12649
+    high = 4 - 1.5811 * (np.cbrt(1 + 6 * a * (-2.7764 - a)) - 1) / (2 * a)
+    assert bootstrap_interval([1, 2, 3, 4, 10]) == pytest.approx((4, -0.39, high, 5), abs=0.01)
+    assert bootstrap_interval([-1, -2, -3, -4, -10])[1:3] == pytest.approx((-high, 0.39), abs=0.01)
+
+
 def test_no_difference_is_significant_while_its_interval_holds_zero():
     samples = stats.lognorm(1.5).rvs((60, 10), random_state=0) - 0.2
-    holds = np.array([bootstrap_interval(sample).low <= 0 for sample in samples])
+    holds = np.array([symmetric_interval(sample).low <= 0 for sample in samples])
     assert (stats.ttest_1samp(samples[holds], 0, axis=1).pvalue < 0.05).any()
     assert min(map(p_value, samples[holds])) >= 0.05
 
@@ -176,7 +191,7 @@ def test_comparisons_pair_by_seed(call, three):
 def test_comparisons_in_every_form(call, three, tmp_path):
     for form in ("text", "markdown", "latex"):
         assert "2.50" in call(compare.main, ".", "--format", form).out
-    assert len(call(compare.main, ".", "--format", "csv").out.splitlines()) == 1 + 4 * 3
+    assert len(call(compare.main, ".", "--format", "csv").out.splitlines()) == 1 + 5 * 3
     with pytest.warns(stability_gap.RunWarning):
         table = stability_gap.compare_runs(tmp_path, metrics=["ACC"], baseline={"optimizer": "nag"})
     assert table["difference"].tolist() == [2, 0]

@@ -1,5 +1,6 @@
 """Tables with chosen columns and names, and what LaTeX makes of them."""
 
+import math
 import subprocess
 
 import pytest
@@ -7,6 +8,7 @@ from helpers import fake_run, pdf_text, system_program
 from scored_runs import HOSTILE, scored_run, two_rivals
 
 from stability_gap import InputError, RunWarning, aggregate, compare, format_table, plot
+from stability_gap.reporting.tables import Number, Table, to_latex
 
 
 @pytest.fixture
@@ -76,19 +78,22 @@ def test_names_must_map_to_settings(runs):
 
 def test_tables_and_figures_compile_and_a_users_words_stay_text(call, tmp_path):
     two_rivals(tmp_path / "runs", HOSTILE)
-    scored_run(tmp_path / "runs", "[single]", score=HOSTILE)
+    scored_run(tmp_path / "runs", "[single]", score=HOSTILE, names=("50% $en_", None))
     name = r"\input{secret} 50% & #1"
     call(plot.main, "runs", "--name", name, "name=a", "--columns", "final=Größe β,depth=$d$")
     flags = ["--format", "latex", "--metrics", "depth,TBP"]
     (tmp_path / "all.tex").write_text(call(aggregate.main, "runs", *flags, "--noise-floor").out)
     compared = call(compare.main, "runs", *flags, "--baseline", "name=a")
     (tmp_path / "compared.tex").write_text(compared.out)
+    ends = [(0.5, math.inf), (-math.inf, 2), (-math.inf, math.inf)]
+    bounds = Table(["TBP"], [[Number(1, decimals=1, ends=own)] for own in ends])
+    (tmp_path / "bounds.tex").write_text(to_latex(bounds))
     (tmp_path / "paper.tex").write_text(
         r"""\documentclass{article}
         \usepackage{booktabs, graphicx}
         \usepackage[paperwidth=90cm]{geometry}
         \begin{document}
-        \input{figures/table} \par \input{all} \par \input{compared} \par
+        \input{figures/table} \par \input{all} \par \input{compared} \par \input{bounds}
         \includegraphics{figures/switch} \includegraphics{figures/tradeoff}
         \end{document}"""
     )
@@ -99,4 +104,4 @@ def test_tables_and_figures_compile_and_a_users_words_stay_text(call, tmp_path):
     (row,) = [line for line in text.splitlines() if "3.010" in line and "secret" in line]
     assert " ".join(row.split()) == f"{name} 3.0100 ± 0.0058 0.5100 ± 0.0058"
     assert "Updates since task 2 began" in text and "[single]" in text and "$d$" in text
-    assert "−0.290" in text
+    assert "−0.290" in text and "50% $en" in text and "≥ 1.0 [0.5, ∞)" in text

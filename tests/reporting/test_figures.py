@@ -5,13 +5,14 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from helpers import fake_run
+from helpers import ROOT, curves_of, fake_run
 from matplotlib.figure import Figure
 from scored_runs import HOSTILE, scored_run, two_rivals
 
 from stability_gap import (
     InputError,
     RunWarning,
+    load_probes,
     plot,
     plot_bands,
     plot_curves,
@@ -20,6 +21,10 @@ from stability_gap import (
     plot_tradeoff,
 )
 from stability_gap.metrics.scores import ACCURACY
+from stability_gap.reporting.figures.probes import draw_probe
+from stability_gap.reporting.figures.selection import select
+from stability_gap.runs import store
+from stability_gap.runs.writer import RunWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore::stability_gap.RunWarning")
 SE = 1 / np.sqrt(3)  # Of three values that lie 1 apart.
@@ -84,6 +89,45 @@ def test_switches_at_different_steps_are_aligned_and_each_run_starts_from_its_ba
         plot_bands(tmp_path)
 
 
+def test_the_switch_shows_a_gap_that_peaks_late(tmp_path):
+    folder = fake_run(tmp_path)
+    steps = np.arange(501)
+    old = 90 - np.interp(steps, [100, 250, 500], [0, 20, 0])
+    with RunWriter(tmp_path / "late", store.read_run(folder).config) as writer:
+        writer.finish(curves_of(old, old[100:], switches=[100]), {"diverged_at": None})
+    assert plot_switch(tmp_path / "late").get_xlim()[1] == 300
+
+
+def test_a_legend_names_a_users_class_without_its_modules(tmp_path):
+    for path in ("my.nets.Wide", "my.nets.Deep", "other.Deep"):
+        scored_run(tmp_path, settings={"model": {"_target_": path}})
+    assert legend(plot_bands(tmp_path)) == [
+        "a model=my.nets.Deep",
+        "a model=Wide",
+        "a model=other.Deep",
+    ]
+
+
+def test_a_probe_is_drawn_as_the_mean_of_its_seeds(call):
+    folder, name = ROOT / "multirun_outputs" / "moments", "Effective step size: all layers"
+    where = {"optimizer": ["rmsprop"], "seed": [0, 1]}
+    axes = Figure().subplots()
+    (line,) = draw_probe(axes, select([folder], where=where), name).handles
+    readings = load_probes(folder, where=where).query("series == 'effective step size'")
+    assert line.get_ydata() == pytest.approx(readings.groupby("x")["value"].mean().to_numpy())
+    flags = folder, "--where=seed=0", "--where=optimizer=rmsprop", "--kind=probes", "--format=svg"
+    done = call(plot.main, *flags, "--probe=effective")
+    assert done.out.split() == ["figures/probe_effective_step_size_all_layers.svg"]
+    assert name in call(plot.main, *flags, "--probe=sharpness").err
+
+
+def test_markers_tell_lines_apart_once_the_dashes_repeat(tmp_path):
+    for number in range(29):
+        scored_run(tmp_path, str(number))
+    drawn = lines(plot_curves(tmp_path).axes[0]).values()
+    assert len({(line.get_color(), line.get_marker()) for line in drawn}) == 29
+
+
 def test_a_later_switch_and_task(tmp_path):
     scored_run(tmp_path, switches=(100, 140, 300))
     axes = plot_switch(tmp_path, task=1, steps=100)
@@ -102,7 +146,7 @@ def test_the_tradeoff_has_a_point_with_error_bars_per_configuration(rivals):
     across, up = (bars.get_segments()[0] for bars in axes.collections[2:])
     assert across[:, 0] == pytest.approx([4.02 - 0.02 * SE, 4.02 + 0.02 * SE])
     assert up[:, 1] == pytest.approx([0.22 - 0.02 * SE, 0.22 + 0.02 * SE])
-    assert axes.get_xlabel() == "final loss (nats)"
+    assert axes.get_xlabel() == "final loss, mean of all tasks (nats)"
 
 
 def test_many_points_take_a_colour_per_optimizer_and_a_marker_per_mitigation(tmp_path):
@@ -232,6 +276,7 @@ def test_a_users_words_are_drawn_as_text(call, tmp_path):
     [
         (["--kind", "curve"], "Did you mean 'curves'"),
         (["--width", "900"], "no number of inches from 1.5 to 20"),
+        (["--kind", "probes"], "These runs have none"),
         (["--steps", "0"], "whole number from 1"),
         (["--task", "3"], "task 3"),
         (["--out", "a_file"], "a_file"),

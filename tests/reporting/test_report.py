@@ -4,18 +4,23 @@ import base64
 import csv
 import io
 import json
+import re
+import subprocess
 from functools import cache
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from browser import LAPTOP, Page, start_browser
-from helpers import ROOT, TINY, fake_run, pdf_text
+from helpers import ROOT, TINY, curves_of, fake_run, pdf_text, system_program
 from scored_runs import HOSTILE, scored_run, two_rivals
 
 import stability_gap
 from stability_gap import report
 from stability_gap.metrics.scores import ACCURACY
+from stability_gap.reporting.verdicts import FINDING_WORDS
 from stability_gap.runs.store import RECORD
+from stability_gap.runs.writer import RunWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore::stability_gap.RunWarning")
 STORED = ROOT / "multirun_outputs"
@@ -70,13 +75,13 @@ def test_single_runs_show_their_own_values(open_report):
     assert page.lines()["adagrad (seed 3)"]["y"] == pytest.approx(list(one), abs=1e-4)
 
     each = stability_gap.load_runs(BENCHMARK, where=ADAGRAD)
-    page.choose("metric", "GD: gap depth")
+    page.choose("metric", "GD: drop of the smoothed curve")
     _, runs, mean = page.traces("tradeoff")
     assert runs["y"] == pytest.approx(list(each.GD))
     assert mean["x"] == pytest.approx([each.ACC.mean()])
     page.find("#runs input").send_keys("adagrad")
     assert page.column("runs", "area") == [f"{area:.1f}" for area in each.area]
-    assert page.column("runs", "command")[1].endswith("train optimizer=adagrad seed=1")
+    assert "train optimizer=adagrad seed=1 eval.samples=2048" in page.column("runs", "command")[1]
     page.assert_clean()
 
 
@@ -99,6 +104,8 @@ def test_the_controls_and_the_chart_agree(open_report):
     page.wait(lambda: page.chosen("view") == "the whole run")
     page.settle()
     assert page.range() == [0, 2000]
+    page.browser.back()
+    page.wait(lambda: page.range() == zoom)
     page.assert_clean()
 
 
@@ -156,6 +163,23 @@ def test_a_saved_figure_names_its_lines_task_and_seeds(open_report, tmp_path):
     assert "Task 2 accuracy (%)" in words and any("standard error" in word for word in words)
 
 
+def test_a_saved_scatter_plot_keeps_its_zoom(open_report, tmp_path):
+    page = open_report(BENCHMARK)
+    zoom = "return Plotly.relayout(arguments[0], {'yaxis.range': [100, 200]}).then(() => null)"
+    page.run(zoom, page.find("#tradeoff .plot"))
+    words = ElementTree.parse(page.save("tradeoff", tmp_path / "saved")).getroot().itertext()
+    assert {"100", "200"} < set(words)
+
+
+def test_a_copied_table_fits_a_page_of_latex(open_report, tmp_path):
+    table = open_report(BENCHMARK).copy("summary", "latex")
+    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+    (tmp_path / "paper.tex").write_text(f"{preamble}\n{table}\\end{{document}}")
+    command = [system_program("pdflatex"), "-interaction=nonstopmode", "-halt-on-error", "paper"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0 and "Overfull" not in done.stdout
+
+
 def test_tables_copy_as_csv_and_latex(open_report, tmp_path):
     two_rivals(tmp_path)
     page = open_report(tmp_path)
@@ -167,9 +191,9 @@ def test_tables_copy_as_csv_and_latex(open_report, tmp_path):
     )
     page.find("#key input[type=search]").send_keys("b")
     assert page.copy("key", "latex").splitlines()[3:] == [
-        r"configuration & depth & final \\",
+        r"configuration & depth & final-old & final-new \\",
         r"\midrule",
-        r"b & $\mathbf{0.2200 \pm 0.0115}$ & $4.0200 \pm 0.0115$ \\",
+        r"b & $\mathbf{0.2200 \pm 0.0115}$ & $4.0200 \pm 0.0115$ & $4.0200 \pm 0.0115$ \\",
         r"\bottomrule",
         r"\end{tabular}",
     ]
@@ -224,22 +248,62 @@ def test_sorting_goes_by_size_and_leaves_the_undefined_last(open_report, tmp_pat
         assert page.sort("summary", "never recovered")[-1] == "n/a"
 
 
+def test_a_filter_matches_whole_numbers(open_report, tmp_path):
+    for lr in (0.1, 0.15, 10.1):
+        fake_run(tmp_path, 90.1, overrides=[f"optimizer.lr={lr}"])
+    page = open_report(tmp_path)
+    for word in ("0.1", " lr=0.10"):
+        page.find("#key input[type=search]").send_keys(word)
+        assert page.column("key") == ["sgd lr=0.1"]
+
+
+def test_tasks_have_their_names(open_report, tmp_path):
+    old, new = MARKUP[2], "German"
+    two_rivals(tmp_path, names=(old, new), last_level=7)
+    page = open_report(tmp_path)
+    assert page.options("task") == [old, new]
+    assert page.chosen("view") == "switch to German, at step 100"
+    assert page.texts("#curves .ytitle") == [f"{old} loss (nats)"]
+    assert page.texts("#tradeoff .xtitle") == ["Final loss (nats) on German"]
+    assert set(page.texts(".about")) == {f"Old tasks: {old}. New task: German. "}
+    assert page.column("key", "final-old") == ["4.0200 ± 0.0115", "3.0100 ± 0.0058"]
+    assert page.column("key", "final-new") == ["7.0000 ± 0.0000"] * 2
+    metrics, units = (page.column("differences", short) for short in ("metric", "unit"))
+    assert {("FORG", "nats"), ("TBP", "steps")} < set(zip(metrics, units, strict=True))
+    assert page.column("runs", "command")[1] == page.copy("runs", "command", 2) == "# name=b seed=1"
+    assert page.find_all("b, svg a, p a[href='page.html']") == []
+    page.assert_clean()
+
+
+def test_the_tolerance_decides_what_no_gap_must_rule_out(call, tmp_path):
+    for seed in range(3):
+        jitter = 90 + np.random.default_rng(seed).normal(0, 0.3, 401)
+        config = {"source": "recorder", "name": "flat", "seed": seed}
+        with RunWriter(tmp_path / str(seed), config) as writer:
+            writer.finish(curves_of(jitter, jitter[200:], switches=[200]), {"diverged_at": None})
+    for flags, kind in (([], "no gap"), (["--tolerance=0.1"], "undecided")):
+        assert call(report.main, ".", *flags).status == 0
+        page = (tmp_path / "report.html").read_text(encoding="utf-8")
+        assert re.search(r"<h2>(.*)</h2>", page)[1].lower().startswith(FINDING_WORDS[kind])
+    assert "above 0" in call(report.main, ".", "--tolerance=0").err
+
+
 def test_the_differences_follow_the_ticks_and_show_both_p_values(open_report):
     page = open_report(BENCHMARK)
     page.tick_only("rmsprop", "adagrad")
     assert page.column("differences", "metric") == ["depth", "ACC", "min-ACC", "GD", "TBP"]
-    assert page.column("differences", "tests") == ["66", *["264"] * 4]
+    assert page.column("differences", "tests") == ["330"] * 5
     found = stability_gap.compare_runs(BENCHMARK)
     pair = found[found["first"].str.contains("adagrad") & found.second.str.contains("rmsprop")]
     for short, values in (("p", pair.p), ("p (Holm)", pair.p_holm)):
-        shown = [float(text.lstrip("< ")) for text in page.column("differences", short)[1:]]
+        shown = [float(text.lstrip("< ")) for text in page.column("differences", short)]
         assert shown == pytest.approx(list(values), abs=1e-4)
 
     page.click("#all")
     page.click("#differences .more")
     rows = list(csv.DictReader(io.StringIO(page.copy("differences", "csv"))))
     ends = ("first - second_low", "first - second_high")
-    apart = [row for row in rows if float(row[ends[0]]) * float(row[ends[1]]) > 0]
+    apart = [row for row in rows if float(row[ends[0]]) > 0 or float(row[ends[1]]) < 0]
     assert {row["differs"] for row in apart} == {"yes", "only before correction"}
 
 
@@ -275,6 +339,7 @@ def test_the_leaderboard_ranks_each_scenario_on_its_own(open_report):
     summary = stability_gap.load_summary(STORED / "leaderboard/split", where={"optimizer": "adam"})
     best = summary.sort_values("depth").iloc[0]
     assert page.column("key")[0] == f"adam {best.mitigation}"
+    assert "Experiment: split." in page.copy("summary", "latex")
     assert page.column("key", "depth")[0] == f"{best.depth:.2f} ± {best.depth_se:.2f}"
     assert "adam (seeds 0–4)" in page.lines()
     assert set(page.column("differences", "second")) == {"adam"}
@@ -295,18 +360,18 @@ def test_one_score_at_a_time(open_report, tmp_path):
     scored_run(tmp_path, switches=(0,), unseen_last=True)
     page = open_report(tmp_path)
     assert peaks() == pytest.approx([66.22, 88.44])
-    assert titles() == ["Task 1 accuracy (%)", "Final accuracy (%)"]
+    assert titles() == ["Task 1 accuracy (%)", "Final accuracy (%) over all tasks"]
     assert page.column("summary", "ACC") == ["88.44 ± 0.25", "66.22 ± 0.13"]
 
     page.choose("experiment", HOSTILE.label)
     assert peaks() == pytest.approx([3.52, 4.24])
-    assert titles() == [f"Task 1 {HOSTILE.label}", f"Final {HOSTILE.label}"]
+    assert titles() == [f"Task 1 {HOSTILE.label}", f"Final {HOSTILE.label} on task 3"]
     assert page.texts("#better") == ["left"]
     assert page.column("summary", "final") == ["4.0200 ± 0.0115", "3.0100 ± 0.0058"]
     assert page.find_all("b, i") == []
 
     page.choose("experiment", "loss (nats)")
-    assert page.options("task") == ["1"] and not page.find("#against-final").is_displayed()
+    assert page.options("task") == ["1"] and titles()[1] == "Final loss (nats) on old tasks"
     page.assert_clean()
 
 

@@ -10,7 +10,8 @@ from matplotlib.ticker import MaxNLocator
 
 from stability_gap.analysis.collect import Problem, note
 from stability_gap.analysis.pooling import Group
-from stability_gap.errors import InputError
+from stability_gap.analysis.task_names import names_in, task_label
+from stability_gap.errors import InputError, printable
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.metrics.scores import ACCURACY
@@ -32,7 +33,12 @@ def draw_curves(axes: Axes, selection: Selection, task: int = 1) -> Drawing:
         lines.append(bands.styled_band(runs, task - 1, label, selection.styles[group]))
         notes += unshared_steps(runs, task, lines[-1])
     handles = bands.draw_bands(axes, lines, *step_range(bounds), width=0.7)
-    dress(axes, bounds[1:-1], "Updates", wrapped(f"Task {task} {score.label}"))
+    dress(
+        axes,
+        bounds[1:-1],
+        "Updates",
+        wrapped(f"{task_label(names_in(groups), task)} {score.label}"),
+    )
     if len(bounds) > 2:
         axes.set_xlabel("Updates (dashed: task switch)")
     if task < len(bounds) - 1:
@@ -58,7 +64,8 @@ def draw_switch(
         raise InputError(f"The steps after the switch must be a whole number from 1, not {steps}.")
     groups, notes = having_task(selection.drawable(DISTINCT_LINES), task)
     new_task = _checked_new_task(groups, task, new_task)
-    window = f"task {task} while task {new_task} trains"
+    old_name, new_name = (task_label(names_in(groups), t, "task") for t in (task, new_task))
+    window = f"{old_name} while {new_name} trains"
     measured = [group for group in groups if _baselines(group, task, new_task)]
     if not measured:
         raise CannotDraw(f"These runs have too few evaluations of {window} to show a gap.")
@@ -75,17 +82,29 @@ def draw_switch(
         notes += unshared_steps(runs, task, line)
         lines.append(_aligned(line, group.setting("bounds"), new_task))
     longest = max(int(line.steps[-1]) for line in lines)
-    last = min(steps or bands.zoom_length(longest), longest)
+    last = min(steps or _whole_dip(lines, score.sign, longest), longest)
     handles = bands.draw_bands(axes, lines, -max(2, last / 8), last, width=1.0)
     if relative:
         axes.axhline(0, color="0.35", linewidth=0.5, zorder=1)
         unit = f" ({score.difference_unit})" if score.unit else ""
-        label = f"Change in task {task} {score.name}{unit}"
+        label = f"Change in {old_name} {score.name}{unit}"
     else:
-        label = f"Task {task} {score.label}"
-    dress(axes, [0], f"Updates since task {new_task} began", wrapped(label))
+        label = f"{task_label(names_in(groups), task)} {score.label}"
+    dress(axes, [0], printable(f"Updates since {new_name} began"), wrapped(label))
     axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5]))
     return Drawing(handles, spread(measured), notes)
+
+
+def _whole_dip(lines: Sequence[bands.Band], sign: int, longest: int) -> float:
+    """Return the steps to show after the switch, enough to pass the bottom of each deep dip."""
+    dips = []
+    for line in lines:
+        fall = sign * (np.interp(0, line.steps, line.mean) - line.mean)
+        worst = np.where(line.steps > 0, fall, -np.inf).argmax()
+        dips.append((fall[worst], int(line.steps[worst])))
+    deepest, _ = max(dips)
+    latest = max((step for depth, step in dips if depth > deepest / 4), default=0)
+    return max(bands.zoom_length(longest), 2 * latest)
 
 
 def having_task(groups: Sequence[Group[Any]], task: int) -> tuple[list[Group[Any]], list[Problem]]:

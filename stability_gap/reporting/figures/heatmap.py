@@ -9,8 +9,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from stability_gap.analysis.collect import note
+from stability_gap.analysis.default_metrics import is_defined
 from stability_gap.analysis.grids import Grid, Keys, Place, find_grid
 from stability_gap.analysis.pooling import Group, estimate
+from stability_gap.analysis.ranking import is_bound
 from stability_gap.config.identity import show
 from stability_gap.errors import printable
 from stability_gap.metrics.definitions import Metrics, direction, heading
@@ -18,7 +20,7 @@ from stability_gap.reporting.figures.frame import Drawing, metric_label
 from stability_gap.reporting.figures.selection import CannotDraw, Selection
 from stability_gap.reporting.names import spell
 from stability_gap.reporting.plots import AS_TEXT, FONT
-from stability_gap.reporting.table_columns import decimals_of, is_defined
+from stability_gap.reporting.table_columns import decimals_of
 from stability_gap.reporting.tables import Number
 
 _MOST_ROWS = 40  # As many as fill a page.
@@ -49,7 +51,7 @@ def draw_heatmap(
     cell_width = _label_axes(axes, grid)
 
     digits = decimals_of(groups, metric)
-    texts = {place: _cell_text(group, means[place], digits) for place, group in cells.items()}
+    texts = {place: _cell_text(group, metric, digits) for place, group in cells.items()}
     notes = []
     if max(map(len, texts.values())) * _DIGIT_WIDTH > cell_width:
         texts = {place: "*" for place, group in cells.items() if group.faults}
@@ -80,16 +82,18 @@ def _grid(groups: Sequence[Group[Metrics]], x: Keys, y: Keys) -> Grid:
     return grid
 
 
-def _cell_text(group: Group[Metrics], mean: float, digits: int) -> str:
-    return Number(mean, decimals=digits).text() + ("*" if group.faults else "")
+def _cell_text(group: Group[Metrics], metric: str, digits: int) -> str:
+    bound = "≥" if is_bound(group.runs, metric) else ""
+    mean = Number(estimate(group, metric).mean, decimals=digits).text()
+    return bound + mean + ("*" if group.faults else "")
 
 
 def _label_axes(axes: Axes, grid: Grid) -> float:
     """Label the rows and columns, and return the inches that are left for a cell's width."""
     in_row = {row: group for (row, _), group in grid.cells.items()}
     in_column = {column: group for (_, column), group in grid.cells.items()}
-    rows = [_tick(grid.y, row, in_row[row]) for row in grid.rows]
-    columns = [_tick(grid.x, column, in_column[column]) for column in grid.columns]
+    rows = [_tick(grid.y, row, in_row[row], grid) for row in grid.rows]
+    columns = [_tick(grid.x, column, in_column[column], grid) for column in grid.columns]
     for axis, keys, labels in ((axes.yaxis, grid.y, rows), (axes.xaxis, grid.x, columns)):
         axis.set_ticks(np.arange(len(labels)) + 0.5, labels, **AS_TEXT)
         axis.set_label_text(keys[0] if len(keys) == 1 else "", fontsize=FONT, **AS_TEXT)
@@ -105,9 +109,9 @@ def _label_axes(axes: Axes, grid: Grid) -> float:
     return cell_width / axes.figure.dpi
 
 
-def _tick(keys: Keys, place: Place, group: Group[Metrics]) -> str:
+def _tick(keys: Keys, place: Place, group: Group[Metrics], grid: Grid) -> str:
     if len(keys) == 1:
         text = "not set" if place[0] is None else show(place[0])
     else:
-        text = spell(group, keys)
+        text = spell(group, keys, grid.groups)
     return textwrap.fill(printable(text), 28)

@@ -15,6 +15,7 @@ from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.metrics.scores import Score
 from stability_gap.reporting.names import Names, name_groups
+from stability_gap.reporting.panels import ProbeSeries, probe_series
 from stability_gap.reporting.styles import LineStyle, line_styles
 from stability_gap.runs.measuring import measure_run
 
@@ -29,6 +30,7 @@ class Selection:
     names: dict[Group[Metrics], str]  # In the order of the legend.
     styles: dict[Group[Metrics], LineStyle]
     curves: dict[Path, Curves]  # By the run's folder.
+    probes: dict[Path, dict[str, ProbeSeries]]
 
     def score(self) -> Score:
         """Return the score that all runs share, as one pair of axes needs."""
@@ -75,7 +77,7 @@ def select(
     names: Names | None = None,
 ) -> Selection:
     items, problems = collect(
-        roots, lambda run: (measure_run(run, variant, tasks), run.curves), where, tasks
+        roots, lambda run: (measure_run(run, variant, tasks), run), where, tasks
     )
     measured = [item.with_value(item.value[0]) for item in items]
     summary = summarise_items(measured, problems, best, tasks=tasks)
@@ -83,7 +85,8 @@ def select(
         summary,
         name_groups(summary.groups, names),
         dict(zip(summary.groups, line_styles(summary.groups), strict=True)),
-        {item.folder: item.value[1] for item in items},
+        {item.folder: item.value[1].curves for item in items},
+        {item.folder: probe_series(item.value[1].probes) for item in items},
     )
 
 

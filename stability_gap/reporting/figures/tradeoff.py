@@ -10,11 +10,13 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from stability_gap.analysis.collect import note
+from stability_gap.analysis.default_metrics import is_defined
 from stability_gap.analysis.pooling import Group, estimate
+from stability_gap.analysis.ranking import is_bound
 from stability_gap.metrics.definitions import Metrics, heading
 from stability_gap.reporting.figures.frame import Drawing, metric_label
 from stability_gap.reporting.figures.selection import CannotDraw, Selection, spread
-from stability_gap.reporting.plots import dress
+from stability_gap.reporting.plots import FONT, dress
 from stability_gap.reporting.styles import (
     DISTINCT_POINTS,
     MARKERS,
@@ -23,7 +25,6 @@ from stability_gap.reporting.styles import (
     family,
     line_styles,
 )
-from stability_gap.reporting.table_columns import is_defined
 
 _MARKER_SIZE = 5.5
 _BARS: dict[str, Any] = {"linewidth": 0.6, "alpha": 0.6}  # Faint, so that the markers stand out.
@@ -56,11 +57,16 @@ def draw_tradeoff(
         x_error, y_error = (None if math.isnan(e.se) else e.se for e in (x, y))
         axes.errorbar(x.mean, y.mean, y_error, x_error, "none", color=style.colour, **_BARS)
         points.append(axes.add_line(_point([x.mean], [y.mean], style, label)))
+        for name, arrow in ((against, "→"), (metric, "↑")):
+            if is_bound(group.runs, name):
+                axes.text(x.mean, y.mean, f" {arrow}", color=style.colour, size=FONT, va="bottom")
     axes.autoscale_view()
     axes.margins(0.08)
     axes.ticklabel_format(useOffset=False)
     dress(axes, x=metric_label(against, summary, 50), y=metric_label(metric, summary))
-    return Drawing(key or points, spread(groups), notes)
+    has_bounds = any(is_bound(g.runs, name) for g in groups for name in (metric, against))
+    title = spread(groups) + ("\nAn arrow marks a lower bound" if has_bounds else "")
+    return Drawing(key or points, title, notes)
 
 
 def _point(x: Sequence[float], y: Sequence[float], style: LineStyle, label: str) -> Line2D:

@@ -18,7 +18,7 @@ from stability_gap.reporting.page.differences import check_baseline, run_tests
 from stability_gap.reporting.page.experiments import split_experiments, summarise
 from stability_gap.reporting.page.findings import finding_of
 from stability_gap.reporting.page.packing import LineStore, pack_json
-from stability_gap.reporting.page.tables import tables_of
+from stability_gap.reporting.page.tables import about, tables_of
 
 # They share one scope, and each uses only those before it.
 _SCRIPTS = ("dom", "unpack", "state", "lines", "legend", "figures", "chart", "table", "main")
@@ -32,11 +32,12 @@ def build_page(
     metrics: Sequence[str] | None,
     baseline: Where,
     tasks: Tasks = None,
+    tolerance: float | None = None,
 ) -> tuple[str, list[Problem]]:
     """Return the page on the runs below `folders`, and what its maker should be warned of."""
     lines = LineStore()
     runs, run_problems = collect(
-        folders, lambda run: details_of(run, variant, tasks, lines), where, tasks
+        folders, lambda run: details_of(run, variant, tasks, tolerance, lines), where, tasks
     )
     whole = summarise(runs, tasks)
     check_baseline(whole, baseline)
@@ -51,9 +52,10 @@ def build_page(
         texts.append(
             {
                 "settings": experiment.settings,
+                "about": " ".join(about(experiment)),
                 "finding": finding_of(experiment),
                 "notes": [printable(note.detail) for note in notes],
-                "why_no_tests": "" if any(tests.families) else tests.why_none,
+                "why_no_tests": "" if tests.differences else tests.why_none,
             }
         )
         tables = tables_of(experiment, metrics, tests)
@@ -63,7 +65,8 @@ def build_page(
     page = environment.from_string(_asset("page.html")).render(
         title=title,
         variant=variant,
-        tasks=tasks,
+        tasks=whole.chosen_tasks,
+        tolerance=tolerance,
         version=__version__,
         runs=len(runs),
         configurations=len(whole.groups),

@@ -4,6 +4,7 @@ import math
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from stability_gap.errors import printable
@@ -12,11 +13,15 @@ from stability_gap.reporting.tables import UNDEFINED, Cell, Number, Table, to_cs
 
 _NUMBER = re.compile(r"((?:(?<!\w)-)?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
 _SHARE = re.compile(r"(\d+) of ([1-9]\d*)")
+_PAGE_WIDTH = 70  # Characters of a line of LaTeX's article class.
 _WITHOUT_VALUE = {"", UNDEFINED}
 
 
 def table_data(
-    table: Table, headings: Mapping[str, Heading], about: Sequence[Sequence[int]] | None = None
+    table: Table,
+    headings: Mapping[str, Heading],
+    caption: Sequence[str],
+    about: Sequence[Sequence[int]] | None = None,
 ) -> dict[str, Any]:
     """Return the columns and rows of a table that has any.
 
@@ -24,7 +29,7 @@ def table_data(
     for each row the configurations that it concerns.
     """
     csv_head, *csv_rows = to_csv(_records(table)).removesuffix("\n").split("\n")
-    latex = to_latex(table).split("\n")
+    latex = _fitted(replace(table, caption=caption))
     first, last = latex.index(r"\midrule") + 1, latex.index(r"\bottomrule")
     keys = [_sort_keys(column) for column in zip(*table.rows, strict=True)]
     rows = [
@@ -45,6 +50,16 @@ def table_data(
         "csv": {"before": [csv_head], "after": [""]},
         "latex": {"before": latex[:first], "after": latex[last:]},
     }
+
+
+def _fitted(table: Table) -> list[str]:
+    """Return the lines of a table in LaTeX, scaled down if it is wider than a page."""
+    needs, *tabular, _ = to_latex(table).split("\n")
+    columns = zip(table.header, *table.rows, strict=True)
+    if sum(max(len(_text(cell)) for cell in column) + 3 for column in columns) <= _PAGE_WIDTH:
+        return [needs, *tabular, ""]
+    needs = r"% Needs \usepackage{booktabs,graphicx}."
+    return [needs, r"\noindent\resizebox{\linewidth}{!}{%", *tabular[:-1], tabular[-1] + "}", ""]
 
 
 def _column(short: str, headings: Mapping[str, Heading], is_numeric: bool) -> dict[str, Any]:

@@ -11,7 +11,9 @@ import numpy as np
 
 from stability_gap.analysis.collect import Item
 from stability_gap.analysis.comparisons import interval, is_baseline
+from stability_gap.analysis.default_metrics import finals
 from stability_gap.analysis.filters import Where
+from stability_gap.analysis.task_names import Names, names_in, task_label
 from stability_gap.config.identity import show
 from stability_gap.errors import printable
 from stability_gap.reporting.page.details import Details
@@ -32,13 +34,18 @@ def chart_data(experiment: Experiment, baseline: Where) -> dict[str, Any]:
     baselines = [i for i, group in enumerate(experiment.groups) if is_baseline(group, baseline)]
     opening = _opening(experiment, baselines)
     styles = _styles(experiment, opening)
-    can_scatter = not experiment.is_overlay and experiment.defined(["ACC"])
+    level = finals(experiment.groups)[-1:]  # The new task's, where old and new stand apart.
+    can_scatter = level and not experiment.is_overlay
+    namings = names_in(experiment.groups) or [runs[0].value.metrics.names]
     scattered = experiment.defined(SCATTERED) if can_scatter else []
+    tasks = max(len(run.value.metrics.names) for run in runs)
     probes = {name: probe for run in runs for name, probe in run.value.probes.items()}
     return {
         "title": experiment.title,
         "score": {"name": score.name, "label": score.label, "sign": score.sign},
         "tasks": sorted({task for run in runs for task in run.value.curves}),
+        "taskNames": {task: _task_names(namings, task) for task in range(1, tasks + 1)},
+        "level": _level(level[0], experiment, namings) if can_scatter else None,
         "seeds": _seeds(runs),
         "gaps": _gaps(runs),
         "probes": [
@@ -49,10 +56,27 @@ def chart_data(experiment: Experiment, baseline: Where) -> dict[str, Any]:
         "opening": opening,
         "baselines": baselines,
         "configurations": [
-            _configuration(configuration, styles[index], scattered, experiment)
+            _configuration(configuration, styles[index], [*level, *scattered], experiment)
             for index, configuration in enumerate(configurations)
         ],
     }
+
+
+def _task_names(namings: list[Names], task: int) -> dict[str, str]:
+    """Return what to call a task in a menu, at the start of a title, and within one."""
+    nouns = {"option": "", "title": "Task", "words": "task"}
+    return {key: printable(task_label(namings, task, noun)) for key, noun in nouns.items()}
+
+
+def _level(metric: str, experiment: Experiment, namings: list[Names]) -> dict[str, str]:
+    """Describe the final value that a gap is drawn against."""
+    summary = experiment.summary
+    scopes = {
+        "ACC": f"on {summary.chosen_tasks}" if summary.tasks else "over all tasks",
+        "old-ACC": "on old tasks",
+        "new-ACC": f"on {task_label(namings, max(map(len, namings)), 'task')}",
+    }
+    return {"metric": metric, "scope": printable(scopes[metric])}
 
 
 def _opening(experiment: Experiment, baselines: list[int]) -> list[int]:
@@ -112,7 +136,8 @@ def _gaps(runs: list[Item[Details]]) -> list[dict[str, Any]]:
 
 
 def _window_id(task: int, during: int, switch: int) -> str:
-    return f"gap-{task}-{during}-{switch}"
+    """Name the view of a gap. A verdict on a task's own training goes with its other views."""
+    return f"own-{task}" if task == during else f"gap-{task}-{during}-{switch}"
 
 
 def _verdicts(run: Item[Details]) -> dict[str, dict[str, Any]]:
@@ -120,10 +145,9 @@ def _verdicts(run: Item[Details]) -> dict[str, dict[str, Any]]:
 
 
 def _configuration(
-    configuration: Configuration, style: LineStyle, scattered: list[str], experiment: Experiment
+    configuration: Configuration, style: LineStyle, metrics: list[str], experiment: Experiment
 ) -> dict[str, Any]:
     group = configuration.group
-    metrics = ["ACC", *scattered]
     kinds: dict[str, Counter[str]] = defaultdict(Counter)
     for run in configuration.counted_runs:
         for window, verdict in _verdicts(run).items():

@@ -1,6 +1,5 @@
 """What the page keeps of each run."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from stability_gap.analysis.filters import Tasks
 from stability_gap.config.overrides import command_for
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.reporting.page.packing import Line, LineStore
-from stability_gap.reporting.panels import probe_panels
+from stability_gap.reporting.panels import probe_series
 from stability_gap.reporting.verdicts import verdict_records
 from stability_gap.runs.measuring import measure_run
 from stability_gap.runs.store import Run
@@ -31,9 +30,11 @@ class Details:
     probes: dict[str, Probe]
 
 
-def details_of(run: Run, variant: str, tasks: Tasks, lines: LineStore) -> Details:
+def details_of(
+    run: Run, variant: str, tasks: Tasks, tolerance: float | None, lines: LineStore
+) -> Details:
     """Measure and judge `tasks` of a run, and put all its curves and readings into `lines`."""
-    verdicts = verdict_records(run.curves, variant, run.record["diverged_at"])
+    verdicts = verdict_records(run.curves, variant, run.record["diverged_at"], tolerance)
     return Details(
         metrics=measure_run(run, variant, tasks),
         verdicts=[verdict for verdict in verdicts if tasks is None or verdict["task"] in tasks],
@@ -54,10 +55,7 @@ def _curves(run: Run, lines: LineStore) -> dict[int, Line]:
 
 def _probes(run: Run, lines: LineStore) -> dict[str, Probe]:
     probes = {}
-    for panel in probe_panels(run.probes):
-        for series, points in panel.lines.items():
-            # A path ends at another step in each run, so it goes by its start.
-            name = re.sub(r"^(step \d+) to .*", r"\1 on", series)
-            x, y = np.array(sorted(points.items())).T
-            probes[f"{panel.title}: {name}"] = Probe(lines.add(x, y), panel.over_steps)
+    for name, series in probe_series(run.probes).items():
+        x, y = np.array(sorted(series.points.items())).T
+        probes[name] = Probe(lines.add(x, y), series.panel.over_steps)
     return probes

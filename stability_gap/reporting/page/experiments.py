@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stability_gap.analysis.collect import Item
+from stability_gap.analysis.default_metrics import defined
 from stability_gap.analysis.filters import Tasks
 from stability_gap.analysis.pooling import Group, estimate, pool
 from stability_gap.analysis.ranking import like_groups
@@ -15,7 +16,6 @@ from stability_gap.metrics.scores import Score
 from stability_gap.reporting.names import name_groups
 from stability_gap.reporting.page import titles
 from stability_gap.reporting.page.details import Details
-from stability_gap.reporting.table_columns import is_defined
 
 OVERLAY = "All experiments, overlaid"
 
@@ -51,7 +51,7 @@ class Experiment:
 
     def defined(self, metrics: Sequence[str]) -> list[str]:
         """Return those of `metrics` that any run has a value of."""
-        return [name for name in metrics if is_defined(self.groups, name)]
+        return defined(self.groups, metrics)
 
 
 def summarise(runs: Sequence[Item[Details]], tasks: Tasks) -> Summary:

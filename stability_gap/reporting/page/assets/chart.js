@@ -44,6 +44,7 @@ class Chart {
       displayModeBar: false,
       showTips: false,
       showAxisDragHandles: false,
+      doubleClickDelay: 500, // The usual one of a desktop. Plotly's is shorter.
       doubleClick: this.onZoom ? false : "autosize",
     });
     if (this.onZoom && !this.isListening) this.listen();
@@ -71,6 +72,10 @@ class Chart {
       showlegend: true,
       legend: { itemwidth: 45 },
     };
+    for (const name of ["xaxis", "yaxis"]) {
+      const { autorange, range } = this.plot.layout[name];
+      if (!autorange) savedLayout[name].range = [...range]; // The reader has zoomed.
+    }
     const image = await Plotly.toImage(
       { data: traces, layout: savedLayout },
       { format: "svg", imageDataOnly: true, width: SAVED.width + legendWidth, height },

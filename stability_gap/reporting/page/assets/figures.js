@@ -133,23 +133,25 @@ function stepsLayout(experiment, state, yTitle) {
 
 function curvesFigure(experiment, state) {
   const gap = experiment.gaps.find(({ id }) => id === state.view);
+  const { title, words } = experiment.taskNames[state.task || 1];
 
   function remark(configuration, runs) {
     const verdicts = state.seed.startsWith("seed") ? runs[0].verdicts : configuration.verdicts;
-    return [verdicts[state.view] ?? seedNames(runs), ...configuration.faults].join("; ");
+    const verdict = verdicts[gap ? gap.id : `own-${state.task}`];
+    return [verdict ?? seedNames(runs), ...configuration.faults].join("; ");
   }
 
   const source = {
-    name: `task ${state.task}`,
+    name: words,
     lineOf: (run) => run.curves.get(state.task),
     range: stepsShown(experiment, state),
     remark,
   };
-  const subject = `Task ${state.task} ${experiment.score.name}`;
+  const subject = `${title} ${experiment.score.name}`;
   return {
     ...linesFigure(experiment, state, source),
-    title: gap ? `${subject} as task ${gap.during} starts to train` : subject,
-    layout: stepsLayout(experiment, state, `Task ${state.task} ${experiment.score.label}`),
+    title: gap ? `${subject} as ${experiment.taskNames[gap.during].words} starts to train` : subject,
+    layout: stepsLayout(experiment, state, `${title} ${experiment.score.label}`),
   };
 }
 
@@ -168,34 +170,35 @@ function probeFigure(experiment, state) {
   return { ...linesFigure(experiment, state, source), title: probe.name, layout };
 }
 
-function errorBars({ mean, high }) {
-  return { type: "data", array: [high === null ? 0 : high - mean], thickness: 1, width: 2 };
+function errorBars({ mean, low, high }) {
+  const ends = { array: [(high ?? mean) - mean], arrayminus: [mean - (low ?? mean)] };
+  return { type: "data", symmetric: false, ...ends, thickness: 1, width: 2 };
 }
 
 /** Return a small mark for each run, and a large one for their mean. */
-function scatterTraces({ name, style, intervals }, runs, metric) {
+function scatterTraces({ name, style, intervals }, runs, level, metric) {
   const marker = { color: style.colour, symbol: style.marker };
   const shared = { name: asText(`${name} (${seedNames(runs)})`), mode: "markers" };
   const single = {
-    x: runs.map((run) => run.metrics.ACC),
+    x: runs.map((run) => run.metrics[level]),
     y: runs.map((run) => run.metrics[metric]),
     text: runs.map((run) => asText(`seed ${run.seed}`)),
     marker: { ...marker, size: 5, opacity: 0.35 },
     showlegend: false,
   };
   const mean = {
-    x: [intervals.ACC.mean],
+    x: [intervals[level].mean],
     y: [intervals[metric].mean],
-    error_x: errorBars(intervals.ACC),
+    error_x: errorBars(intervals[level]),
     error_y: errorBars(intervals[metric]),
     marker: { ...marker, size: 11 },
   };
   return [{ ...shared, ...single }, { ...shared, ...mean }];
 }
 
-function untickedTrace(configurations, metric) {
+function untickedTrace(configurations, level, metric) {
   return {
-    x: configurations.map(({ intervals }) => intervals.ACC.mean),
+    x: configurations.map(({ intervals }) => intervals[level].mean),
     y: configurations.map(({ intervals }) => intervals[metric].mean),
     text: configurations.map(({ name }) => asText(name)),
     name: "other configurations",
@@ -206,24 +209,25 @@ function untickedTrace(configurations, metric) {
 
 function tradeoffFigure(experiment, state) {
   const { metric, name, unit } = experiment.scattered.find((m) => m.metric === state.metric);
-  const hasPlace = ({ intervals }) => intervals.ACC.n > 0 && intervals[metric].n > 0;
+  const { metric: level, scope } = experiment.level;
+  const hasPlace = ({ intervals }) => intervals[level].n > 0 && intervals[metric].n > 0;
   const ticked = tickedOf(experiment, state);
   const others = experiment.configurations.filter((c) => !ticked.includes(c) && hasPlace(c));
-  const traces = others.length ? [untickedTrace(others, metric)] : [];
+  const traces = others.length ? [untickedTrace(others, level, metric)] : [];
   const entries = [];
   for (const configuration of ticked) {
     const runs = configuration.runs.filter((run) => !run.diverged);
-    if (hasPlace(configuration)) traces.push(...scatterTraces(configuration, runs, metric));
+    if (hasPlace(configuration)) traces.push(...scatterTraces(configuration, runs, level, metric));
     const remarks = hasPlace(configuration) ? [] : ["no value to draw"];
     entries.push({ configuration, remark: [...remarks, ...configuration.faults].join("; ") });
   }
   const grey = others.length ? "; grey rings are the other configurations" : "";
   return {
-    title: `The ${name.replace(/^the /, "")} against the final ${experiment.score.name}`,
+    title: `The ${name.replace(/^the /, "")} against the final ${experiment.score.name} ${scope}`,
     subtitle: `Means with 95% intervals; small marks are single runs${grey}`,
     traces,
     layout: {
-      xaxis: axis(`Final ${experiment.score.label}`),
+      xaxis: axis(`Final ${experiment.score.label} ${scope}`),
       yaxis: axis(unit ? `${metric} (${unit})` : metric),
     },
     entries,

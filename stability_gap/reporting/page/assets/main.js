@@ -24,7 +24,7 @@ class Page {
 
   listen() {
     const onChoice = (id, act) => byId(id).addEventListener("change", () => act(byId(id).value));
-    onChoice("experiment", (experiment) => this.show({ experiment }));
+    onChoice("experiment", (experiment) => this.show({ experiment }, true));
     onChoice("task", (task) => this.change({ task, view: viewForTask(this.experiment, this.state.view, task) }));
     for (const id of ["view", "seed", "probe", "metric"]) {
       onChoice(id, (value) => this.change({ [id]: value }));
@@ -47,14 +47,17 @@ class Page {
   }
 
   change(changes) {
-    return this.show({ ...this.state, ...changes });
+    return this.show({ ...this.state, ...changes }, true);
   }
 
-  async show(wanted) {
+  /** A choice of the reader's gets its own place in the history, so that Back undoes it. */
+  async show(wanted, isChoice = false) {
     document.body.dataset.state = "drawing";
     const previous = this.state;
     this.state = settle(this.experiments, wanted);
-    history.replaceState(null, "", toAddress(this.state));
+    const address = toAddress(this.state);
+    if (isChoice && address !== location.hash) history.pushState(null, "", address);
+    else history.replaceState(null, "", address);
     if (this.state.experiment !== previous?.experiment) this.showExperiment();
     for (const [id, options] of Object.entries(menuOptions(this.experiment, this.state))) {
       fillMenu(byId(id), options, this.state[id]);

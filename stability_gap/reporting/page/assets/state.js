@@ -20,13 +20,13 @@ const gapsOf = (experiment, task) => experiment.gaps.filter((gap) => String(gap.
 function menuOptions(experiment, { task, view }) {
   const views = gapsOf(experiment, task).map((gap) => ({
     value: gap.id,
-    text: `switch to task ${gap.during}, at step ${gap.switch}`,
+    text: `switch to ${experiment.taskNames[gap.during].words}, at step ${gap.switch}`,
   }));
   views.push({ value: WHOLE_RUN, text: "the whole run" });
   const zoom = zoomRange(view);
   if (zoom) views.push({ value: view, text: `steps ${zoom[0]} to ${zoom[1]}` });
   return {
-    task: experiment.tasks.map((number) => ({ value: String(number), text: number })),
+    task: experiment.tasks.map((number) => ({ value: String(number), text: experiment.taskNames[number].option })),
     view: views,
     seed: [
       { value: "mean", text: "mean" },

@@ -4,9 +4,17 @@
 const FIRST_ROWS = 50; // More are put into the document only on request, which keeps it quick.
 const MOST_FLAT_COLUMNS = 9; // With more, errors and intervals go below their means.
 
+const NUMBER = /(?:(?<![\w.])-)?(?<![\d.])\d*\.?\d+(?:e[-+]?\d+)?/g;
+
+/** Return whether a row's text has a word. A number is matched whole: 0.1 is not in 0.15 or 10.1. */
+function hasWord(text, word) {
+  const marked = (words) => words.replace(NUMBER, (number) => `\0${Number(number)}\0`);
+  return marked(text).includes(marked(word));
+}
+
 /** Set a number's error or interval apart from it. */
 function numberParts(text) {
-  const at = text.search(/ [±[]/);
+  const at = text.search(/ [±[(]/);
   return at < 0 ? [text] : [text.slice(0, at), element("small", {}, text.slice(at))];
 }
 
@@ -68,7 +76,7 @@ class DataTable {
     const words = this.part("input").value.toLowerCase().split(/\s+/);
     const rows = this.data.rows.filter(this.isWanted).filter((row) => {
       const text = row.cells.join(" ").toLowerCase();
-      return words.every((word) => text.includes(word));
+      return words.every((word) => hasWord(text, word));
     });
     if (!this.order) return rows;
     const { column, sign } = this.order;
@@ -96,27 +104,38 @@ class DataTable {
 
   rowElement(row) {
     const cells = row.cells.map((text, i) => {
-      const { isNumeric } = this.data.columns[i];
+      const { short, isNumeric } = this.data.columns[i];
       const cell = element("td", { className: isNumeric ? "number" : "" });
       if (i === 0) cell.append(this.firstCell(row));
       else cell.append(...(isNumeric ? numberParts(text) : [text]));
+      if (short === "command" && text) cell.prepend(this.copyButton(text));
       cell.classList.toggle("best", row.bold.includes(i));
       return cell;
     });
     return element("tr", {}, ...cells);
   }
 
+  copyButton(command) {
+    const button = element("input", { type: "button", value: "Copy" });
+    button.addEventListener("click", () => this.toClipboard(command, "the command", "command.txt"));
+    return button;
+  }
+
   /** Copy all listed rows as "csv" or "latex". */
-  async copy(format) {
+  copy(format) {
     const { before, after } = this.data[format];
     const rows = this.listedRows();
     const text = [...before, ...rows.map((row) => row[format]), ...after].join("\n");
+    this.toClipboard(text, `${rows.length} rows`, `${this.id}.${format === "csv" ? "csv" : "tex"}`);
+  }
+
+  async toClipboard(text, what, fileName) {
     try {
       await navigator.clipboard.writeText(text);
-      this.part(".copied").textContent = `Copied ${rows.length} rows.`;
+      this.part(".copied").textContent = `Copied ${what}.`;
     } catch {
       // A page that is served without HTTPS has no clipboard.
-      download(`${this.id}.${format === "csv" ? "csv" : "tex"}`, text, "text/plain");
+      download(fileName, text, "text/plain");
       this.part(".copied").textContent = "The clipboard is not available, so this is saved as a file.";
     }
   }
