@@ -1,19 +1,19 @@
 """`stability-gap measure FILE...`: metrics and a plot for curves logged elsewhere."""
 
 import argparse
+import math
 import re
-import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from stability_gap.cli.logged_runs import measure_logs
 from stability_gap.cli.parser import command_parser
 from stability_gap.cli.terminal import command_line
-from stability_gap.logs.arrays import ROWS
 from stability_gap.logs.assemble import FILES
-from stability_gap.logs.divergence import NANS
-from stability_gap.logs.restarts import REPEATS
-from stability_gap.logs.values import UNITS
+from stability_gap.logs.matrices import ROWS
+from stability_gap.logs.timeline import REPEATS
+from stability_gap.logs.values import NANS, UNITS
 from stability_gap.metrics.definitions import VARIANTS
 
 EXAMPLES = """\
@@ -27,6 +27,13 @@ def _count(text: str) -> int:
     if not re.fullmatch(r"\d{1,12}", text.strip()):
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 0 on")
     return int(text)
+
+
+def _size(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"'{text}' is not a number above 0")
 
 
 def _switches(text: str) -> tuple[int, ...]:
@@ -59,7 +66,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("reading").add_argument
     add("--switches", type=_switches, metavar="A,B", help="where task 2, 3, ... start, or 'none'")
     add("--columns", type=_names, default=(), metavar="A,B", help="the tasks; * matches any text")
-    add("--step-column", metavar="NAME")
+    add("--step-column", metavar="NAME", help="the column of steps")
+    add("--task-column", metavar="NAME", help="the column that says which task a row evaluates")
+    add("--run-columns", type=_names, default=(), metavar="A,B", help="those that tell runs apart")
     add("--every", type=_count, metavar="N", help="steps between rows, in a log without steps")
     add("--offset", type=int, metavar="N", help="added to every step (default: by the layout)")
     add("--end", type=_count, metavar="STEP", help="where the last task ends")
@@ -81,7 +90,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--test-size", type=_count, metavar="N", help="images that they are drawn from")
     add = parser.add_argument_group("output").add_argument
     add("--format", choices=("text", "json", "csv"), default="text")
-    add("--variant", choices=VARIANTS, default="equations", help="for JSON and CSV")
+    add("--variant", choices=VARIANTS, default="equations", help="of the metrics and the verdict")
+    add("--tolerance", type=_size, metavar="X", help="the gap that 'no gap' must rule out")
     add("--details", action="store_true", help="text with all metrics, windows and variants")
     add("--plot", type=Path, metavar="FILE", help=".png, .pdf or .svg (default: NAME.gap.png)")
     add("--no-plot", action="store_true")
@@ -95,7 +105,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if argv is None else argv
     options = _parser().parse_intermixed_args(_with_switches_joined(arguments))
     with command_line():
-        measure_logs(options, shlex.join(["python", "-m", "stability_gap.measure", *arguments]))
+        measure_logs(options, arguments)
 
 
 if __name__ == "__main__":

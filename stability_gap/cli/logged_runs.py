@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -13,19 +14,20 @@ from stability_gap.cli.terminal import warn
 from stability_gap.errors import InputError, printable, suggest
 from stability_gap.logs.assemble import LoggedRun, read_runs
 from stability_gap.logs.keeping import keep
-from stability_gap.logs.series import Choices
+from stability_gap.logs.series import Choices, Unsettled
 from stability_gap.metrics.arrays import checked_sampling, window_records
 from stability_gap.metrics.noise import Sampling, measure_curves
 from stability_gap.metrics.scores import ACCURACY, SCORES, Score
 from stability_gap.reporting import tables
 from stability_gap.reporting.brief import summarise_briefly
 from stability_gap.reporting.summary import cautions, summarise
+from stability_gap.reporting.verdicts import verdict_records
 from stability_gap.runs.store import without_nan
 from stability_gap.utils.files import check_outputs, write_outputs
 
 
-def measure_logs(options: argparse.Namespace, command: str) -> None:
-    """Carry out the command with the parsed `options`. A stored run records `command`."""
+def measure_logs(options: argparse.Namespace, arguments: Sequence[str]) -> None:
+    """Carry out the command, whose `arguments` were parsed into `options`."""
     _check(options)
     sampling = None
     if options.samples is not None:
@@ -39,13 +41,18 @@ def measure_logs(options: argparse.Namespace, command: str) -> None:
         plots = {} if options.no_plot else _plot_paths(runs, options.plot)
         check_outputs(plots)
         if options.format == "text":
-            _print_text(runs, sampling, options.details)
+            _print_text(runs, sampling, options)
         else:
-            _print_records(runs, sampling, options.format, options.variant)
+            _print_records(runs, sampling, options)
             choices.notes.extend(line for run in runs for line in _describe(run))
+    except Unsettled as error:
+        commands = (["stability-gap", "measure", *arguments, *flags] for flags in error.readings)
+        lines = [str(error), *(f"  {shlex.join(command)}" for command in commands)]
+        raise InputError("\n".join(map(printable, lines))) from None
     finally:  # What was decided so far can explain a refusal.
         warn(f"note: {note}" for note in dict.fromkeys(choices.notes))
     if options.store:
+        command = shlex.join(["python", "-m", "stability_gap.measure", *arguments])
         warn(keep(runs, options.store, options.name, options.seed, sampling, command))
     if plots:
         _plot(plots)
@@ -58,6 +65,8 @@ def _check(options: argparse.Namespace) -> None:
         raise InputError("--name and --seed label stored runs. Add --store DIR.")
     if options.every == 0 or abs(options.offset or 0) > 10**12:
         raise InputError("--every must be at least 1, and --offset a number of steps.")
+    if options.tolerance is not None and options.format == "csv":
+        raise InputError("--tolerance is for the verdicts, which only text and JSON have.")
     if options.samples is None and options.test_size is not None:
         raise InputError("--test-size needs --samples.")
 
@@ -109,22 +118,32 @@ def _per_task(run: LoggedRun, sampling: Sampling | None) -> list[Sampling] | Non
     return None if sampling is None else [sampling] * run.curves.tasks
 
 
-def _print_text(runs: Sequence[LoggedRun], sampling: Sampling | None, details: bool) -> None:
+def _print_text(
+    runs: Sequence[LoggedRun], sampling: Sampling | None, options: argparse.Namespace
+) -> None:
+    details = options.details
     summary = summarise if details else summarise_briefly
     for run in runs:
         tasks, how = _describe(run)
         print(printable(f"{run.title}: {tasks}"), printable(how), sep="\n")
         if run.diverged_at is not None and details:  # The brief summary opens with it.
             print(_divergence(run))
-        text = summary(run.curves, _per_task(run, sampling), run.diverged_at)
+        text = summary(
+            run.curves,
+            _per_task(run, sampling),
+            run.diverged_at,
+            tolerance=options.tolerance,
+            variant=options.variant,
+        )
         print(f"\n{text}\n")
     if not details:
         print("--details prints all metrics, and those of each switch.")
 
 
 def _print_records(
-    runs: Sequence[LoggedRun], sampling: Sampling | None, form: str, variant: str
+    runs: Sequence[LoggedRun], sampling: Sampling | None, options: argparse.Namespace
 ) -> None:
+    variant = options.variant
     records = []
     for run in runs:
         metrics = measure_curves(run.curves, _per_task(run, sampling), variant)
@@ -136,15 +155,18 @@ def _print_records(
         record["variant"] = variant
         record["switches"] = tuple(step // run.reading.step_scale for step in run.curves.switches)
         record["task_names"] = run.curves.names
-        if form == "json":
+        if options.format == "json":
             record["by_window"] = window_records(metrics)
+            record["verdicts"] = verdict_records(
+                run.curves, variant, run.diverged_at, options.tolerance
+            )
         record |= asdict(run.reading)
         record["score"] = run.curves.score.name
         record["higher_is_better"] = run.curves.score.higher_is_better
         record["score_unit"] = run.curves.score.unit
         record["diverged_at"] = run.diverged_at
         records.append(record)
-    if form == "json":
+    if options.format == "json":
         print(json.dumps(without_nan(records if len(records) > 1 else records[0]), indent=1))
     else:
         print(tables.to_csv(records), end="")

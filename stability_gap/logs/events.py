@@ -2,8 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +13,9 @@ from stability_gap.logs.series import (
     Choices,
     Layout,
     Log,
-    Points,
-    Series,
     check_names,
     check_size,
+    points_frame,
 )
 
 _FRAME = 16  # Bytes around each record of an event file.
@@ -27,17 +24,13 @@ _MAX_RESTARTS = 1000
 _HPARAMS = "_hparams_/session_start_info"
 
 
-@dataclass
-class _Scalars:
-    """The scalars of one folder so far: for each tag, its (step, value, record) triples."""
-
-    by_tag: dict[str, list[tuple[int, float, int]]]
-    has_hparams: bool = False
+Scalars = dict[str, list[tuple[int, float, int]]]  # For each tag: its steps, values and records.
 
 
 def event_log(path: Path, files: Sequence[Path], choices: Choices) -> Log:
     """Read event files as one run, since each restart begins a new file."""
-    return _log(path, _series(_scalars(files, choices)))
+    scalars, _ = _scalars(files, choices)
+    return _log(path, scalars)
 
 
 def folder_logs(root: Path, choices: Choices) -> list[Log]:
@@ -48,24 +41,31 @@ def folder_logs(root: Path, choices: Choices) -> list[Log]:
             folders.setdefault(file.parent, []).append(file)
     if not folders:
         raise InputError("it is a folder without TensorBoard event files. Name the logs in it.")
-    runs: dict[Path, list[Series]] = {}
+    runs: dict[Path, Scalars] = {}
     for folder, files in folders.items():
-        scalars = _scalars(files, choices)
-        series = _series(scalars)
-        if len(series) == 1 and (group := _scalar_group(root, folder, series[0].name)):
+        scalars, has_hparams = _scalars(files, choices)
+        tags = list(scalars)
+        if len(tags) == 1 and (group := _scalar_group(root, folder, tags[0])):
             run, name = group
-            runs.setdefault(run, []).append(replace(series[0], name=name))
-        elif scalars.has_hparams and all(len(x) == 1 for x in scalars.by_tag.values()):
+            runs.setdefault(run, {})[name] = scalars[tags[0]]
+        elif has_hparams and all(len(points) == 1 for points in scalars.values()):
             choices.notes.append(f"left out {folder}, which holds only what add_hparams writes")
-        elif series:
-            runs.setdefault(folder, []).extend(series)
+        elif scalars:
+            runs.setdefault(folder, {}).update(scalars)
     if not runs:
         raise InputError("its event files hold no scalars.")
-    return [_log(folder, series) for folder, series in runs.items()]
+    return [_log(folder, scalars) for folder, scalars in runs.items()]
 
 
-def _log(path: Path, series: list[Series]) -> Log:
-    return Log(path, series, Layout.TENSORBOARD, "step")
+def _log(path: Path, scalars: Scalars) -> Log:
+    check_names(scalars)
+    tags = [tag for tag, points in scalars.items() for _ in points]
+    triples = [point for points in scalars.values() for point in points]
+    steps, values, records = np.array(triples, float).reshape(-1, 3).T
+    if (np.abs(steps) >= MAX_STEP).any():
+        raise InputError("one of its steps is too large to be a count of updates.")
+    frame = points_frame(tags, steps, values, records).sort_values("record", kind="stable")
+    return Log(path, Layout.TENSORBOARD, "step", list(scalars), frame)
 
 
 def _scalar_group(root: Path, folder: Path, tag: str) -> tuple[Path, str] | None:
@@ -81,21 +81,13 @@ def _scalar_group(root: Path, folder: Path, tag: str) -> tuple[Path, str] | None
     return None
 
 
-def _series(scalars: _Scalars) -> list[Series]:
-    check_names(scalars.by_tag)
-    return [Series(tag, partial(_points, triples)) for tag, triples in scalars.by_tag.items()]
-
-
-def _points(triples: list[tuple[int, float, int]]) -> Points:
-    if any(abs(step) >= MAX_STEP for step, _, _ in triples):
-        raise InputError("one of its steps is too large to be a count of updates.")
-    steps, values, records = np.array(triples, float).reshape(-1, 3).T
-    return Points(steps.astype(np.int64), values, records.astype(np.int64)).finite()
-
-
-def _scalars(files: Sequence[Path], choices: Choices) -> _Scalars:
-    scalars = _Scalars({})
-    record, last_step, restarts = 0, None, 0
+def _scalars(files: Sequence[Path], choices: Choices) -> tuple[Scalars, bool]:
+    """Return the scalars of one folder's files, and whether `add_hparams` wrote to them."""
+    scalars: Scalars = {}
+    has_hparams = False
+    record = 0
+    restarts = 0
+    last_step = None
     for file in sorted(files, key=lambda file: (_start_time(file), file)):
         for event in _events(file, choices.notes):
             if event.session_log.status == event.session_log.START and choices.repeats != "first":
@@ -103,21 +95,21 @@ def _scalars(files: Sequence[Path], choices: Choices) -> _Scalars:
                 check_size(restarts, _MAX_RESTARTS, "restarts")
                 _purge(scalars, event.step, choices)
             for entry in event.summary.value:
-                scalars.has_hparams |= entry.tag == _HPARAMS
+                has_hparams |= entry.tag == _HPARAMS
                 if (value := _scalar(entry)) is None:
                     continue
                 if event.step != last_step:
-                    record, last_step = record + 1, event.step
-                scalars.by_tag.setdefault(entry.tag, []).append((event.step, value, record))
-    return scalars
+                    record += 1
+                    last_step = event.step
+                scalars.setdefault(entry.tag, []).append((event.step, value, record))
+    return scalars, has_hparams
 
 
-def _purge(scalars: _Scalars, start: int, choices: Choices) -> None:
+def _purge(scalars: Scalars, start: int, choices: Choices) -> None:
     """Drop what was logged from step `start` on, as `SummaryWriter(purge_step=start)` asks."""
-    for triples in scalars.by_tag.values():
-        kept = [triple for triple in triples if triple[0] < start]
-        if len(kept) < len(triples):
-            triples[:] = kept
+    for tag, points in scalars.items():
+        scalars[tag] = [point for point in points if point[0] < start]
+        if len(scalars[tag]) < len(points):
             choices.notes.append(f"a restart at step {start} purges what was logged from there on")
 
 

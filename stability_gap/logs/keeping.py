@@ -87,7 +87,9 @@ def keep(
 
 def _is_outdated(stored: store.Run, run: LoggedRun) -> bool:
     """Whether a stored run of the same values lacks something that is now known of them."""
-    return is_unchecked_log(stored) or stored.record["diverged_at"] != run.diverged_at
+    has_new_names = any(run.curves.names) and stored.curves.names != run.curves.names
+    has_new_divergence = stored.record["diverged_at"] != run.diverged_at
+    return is_unchecked_log(stored) or has_new_names or has_new_divergence
 
 
 def _holds_misread(folder: Path, run: LoggedRun) -> bool:

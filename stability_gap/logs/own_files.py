@@ -1,9 +1,10 @@
-"""This package's own `curves.csv`, and the `partial.csv` of a recorded run that did not finish."""
+"""Our own `curves.csv`, and the `partial.csv` of a recording that did not finish."""
 
 import json
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from stability_gap.errors import InputError
 from stability_gap.logs.series import Choices, Tasks, all_steps
@@ -11,17 +12,23 @@ from stability_gap.metrics.scores import ACCURACY, Score, score_of
 from stability_gap.runs import store
 
 _PARTIAL = re.compile(r"partial(\.\d+)?\.csv")  # Shorter attempts at a run have a number.
-_HEADER = re.compile(r"step(,task_\d+)+\r?\n")
+_HEADER = re.compile(r"step(,task_\d+)+\n")
+_ATTEMPT_FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Stated:
-    """What the run.json or the unfinished.json beside one of our files says about its curves."""
+    """What the JSON files beside one of our files say about its curves."""
 
     score: Score | None = None
     switches: tuple[int, ...] | None = None
+    names: tuple[str | None, ...] = ()
     end: int | None = None
     diverged_at: int | None = None
+
+    def name_of(self, column: str) -> str | None:
+        """Return the name of the task in a column such as `task_2`."""
+        return {f"task_{task}": name for task, name in enumerate(self.names, 1)}.get(column)
 
 
 def is_partial(path: Path) -> bool:
@@ -44,33 +51,50 @@ def without_cut_line(path: Path, text: str, choices: Choices) -> str:
 
 
 def read_stated(path: Path, choices: Choices) -> Stated:
-    """Read the record that belongs to a file that `is_own`."""
-    own, other = store.RECORD, store.UNFINISHED
-    if is_partial(path):
-        own, other = other, own
-    source = path.with_name(own if path.with_name(own).exists() else other)
+    """Read what belongs to a file that `is_own`.
+
+    All attempts at a run have one score, but each has its own tasks. unfinished.json describes the
+    latest attempt, so it counts for an attempt without a file of its own only if that is alone.
+    """
+    record = _read(path.with_name(store.RECORD), store.FORMAT_VERSION, choices)
+    unfinished = _read(path.with_name(store.UNFINISHED), store.FORMAT_VERSION, choices)
+    if not is_partial(path):
+        return record or Stated(unfinished.score if unfinished else None)
+    run = unfinished or record or Stated()
+    if attempt := _read(path.with_name(f"tasks.{path.stem}.json"), _ATTEMPT_FORMAT, choices):
+        return replace(attempt, score=run.score)
+    is_alone = sum(map(is_partial, path.parent.iterdir())) == 1
+    if unfinished and is_alone:
+        return unfinished
+    choices.notes.append(f"no record of the attempt in {path} says whether it diverged")
+    return Stated(run.score)
+
+
+def _read(path: Path, newest_format: int, choices: Choices) -> Stated | None:
+    if not path.exists():
+        return None
     try:
-        record = json.loads(source.read_text(encoding="utf-8-sig"))
-        is_newer = record.get("format_version", 1) > store.FORMAT_VERSION
-        score = score_of(record.get("config", {}))
-        switches = tuple(map(int, record["switches"])) if "switches" in record else None
-        end, diverged_at = (record.get(key) for key in ("steps", "diverged_at"))
-        end, diverged_at = (None if step is None else int(step) for step in (end, diverged_at))
-    except (InputError, OSError, ValueError, TypeError, AttributeError, OverflowError):
-        choices.notes.append(f"{source} cannot be read, so it gives neither score nor switches")
-        return Stated()
-    if is_newer:
-        raise InputError(f"its {source.name} has a newer format. Upgrade stability-gap to read it.")
-    if source.name != own:  # Another attempt wrote it, with the same settings.
-        return Stated(score)
-    if is_partial(path) and sum(map(is_partial, path.parent.iterdir())) > 1:
-        choices.notes.append(
-            f"{source} describes only the latest of several attempts, so it may be wrong on "
-            f"whether that of {path.name} diverged"
-        )
-    if not _increase(switches or ()):
-        switches = None
-    return Stated(score, switches, end, diverged_at)
+        record = json.loads(path.read_text(encoding="utf-8-sig"))
+        if record.get("format_version", 1) <= newest_format:
+            return _stated(record)
+    except (OSError, ValueError, TypeError, AttributeError, OverflowError):
+        choices.notes.append(f"{path} cannot be read, so it gives neither score nor switches")
+        return None
+    raise InputError(f"its {path.name} has a newer format. Upgrade stability-gap to read it.")
+
+
+def _stated(record: dict[str, Any]) -> Stated:
+    def step(key: str) -> int | None:
+        return None if record.get(key) is None else int(record[key])
+
+    switches = tuple(map(int, record.get("switches", ())))
+    return Stated(
+        score=score_of(record.get("config", {})),
+        switches=switches if "switches" in record and _increase(switches) else None,
+        names=tuple(None if name is None else str(name) for name in record.get("task_names", ())),
+        end=step("steps"),
+        diverged_at=step("diverged_at"),
+    )
 
 
 def _increase(switches: tuple[int, ...]) -> bool:
@@ -88,9 +112,8 @@ def with_score(stated: Stated, choices: Choices) -> Choices:
             f"its run recorded the {stated.score.label}, of which {direction} is better. "
             "Leave out --score, which says otherwise."
         )
-    if stated.score == ACCURACY:
-        return replace(choices, unit=choices.unit or "percent")
-    return replace(choices, score=stated.score)
+    unit = choices.unit or ("percent" if stated.score == ACCURACY else None)
+    return replace(choices, score=stated.score, unit=unit)
 
 
 def with_switches(stated: Stated, choices: Choices) -> Choices:
@@ -111,7 +134,7 @@ def trained_tasks(tasks: Tasks, stated: Stated, choices: Choices) -> tuple[Tasks
     """
     last = int(all_steps(tasks).max(initial=0))
     choices.notes.append(f"the run did not finish, so it is measured up to step {last}")
-    starts = tuple(int(points.steps.min()) for points in tasks.values() if len(points.steps))
+    starts = tuple(int(points["step"].min()) for points in tasks.values() if len(points))
     if choices.switches is not None or starts[:1] != (0,) or not last:
         return tasks, choices
     switches = starts[1:]
@@ -119,8 +142,8 @@ def trained_tasks(tasks: Tasks, stated: Stated, choices: Choices) -> tuple[Tasks
         switches = (stated.switches or ())[: len(tasks) - 1]
         if len(switches) != len(starts) or switches[:-1] != starts[1:]:
             raise InputError(
-                f"its last task has no values, and no {store.UNFINISHED} of this attempt says "
-                "when it began. Give --switches."
+                "its last task has no values, and no record of this attempt says when it began. "
+                "Give --switches."
             )
     if not _increase(switches):
         return tasks, choices

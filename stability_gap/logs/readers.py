@@ -1,22 +1,53 @@
-"""Open a log by what it holds, whatever it is called. Nothing is ever unpickled."""
+"""Open a log by what it holds, whatever it is called. Nothing is ever unpickled.
 
+Text, workbooks and JSON all become a frame of cells, indexed by line, for `tables` to read.
+"""
+
+import csv
+import io
 import json
+import math
 import re
-from collections.abc import Sequence
+import warnings
+import zipfile
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
 
 from stability_gap.errors import InputError
-from stability_gap.logs.arrays import array_logs, load_npy
-from stability_gap.logs.cells import NoTable, is_text, number, text_rows, workbook_rows
+from stability_gap.logs import own_files
 from stability_gap.logs.events import event_log, folder_logs
-from stability_gap.logs.json_logs import is_json, json_logs
-from stability_gap.logs.layouts import table_logs
-from stability_gap.logs.own_files import is_own, without_cut_line
-from stability_gap.logs.series import MAX_BYTES, MAX_CELLS, Choices, Layout, Log, about, check_size
+from stability_gap.logs.matrices import array_logs, load_npy, matrix_logs
+from stability_gap.logs.series import (
+    MAX_BYTES,
+    MAX_CELLS,
+    MAX_LINES,
+    MAX_NAME,
+    MAX_SERIES,
+    Choices,
+    Layout,
+    Log,
+    NoTable,
+    about,
+    check_size,
+    listing,
+)
+from stability_gap.logs.spelling import Cell, is_text, number
+from stability_gap.logs.tables import table_logs
 
+_MAX_JSON_VALUES = 5_000_000  # Each takes far more memory than a cell of a table.
+_MAX_SHEET_ROWS = 2**20  # The most that the format allows.
 _KINDS = (
     "The kinds of file that are read: CSV, .xlsx, .npy, JSON, JSON Lines and TensorBoard events."
+)
+_JSON_SHAPES = (
+    "JSON is read as a list of records, a record per line, an object with one list of records or "
+    "with equally long lists, or a list of lists."
 )
 _REFUSED = {
     b"\x80": "a pickle, which could run code. Save the curves as .npy or CSV",
@@ -24,7 +55,6 @@ _REFUSED = {
     b"\x1f\x8b": "compressed. Unpack it first",
     b":W&B": "W&B's own journal of a run. Save the run's history as CSV or JSON Lines",
 }
-_WORD_THEN_NUMBER = re.compile(r"[^\W\d]['\"]?[ =:]{1,3}[-.]?\d")  # As in "step 3" or "acc=0.9".
 
 
 def read_logs(paths: Sequence[Path], choices: Choices) -> list[Log]:
@@ -38,72 +68,158 @@ def read_logs(paths: Sequence[Path], choices: Choices) -> list[Log]:
             elif "tfevents" in path.name:
                 events.setdefault(path.parent, []).append(path)
             else:
-                logs += _file(path, choices)
+                logs += _file_logs(path, choices)
     for folder, files in events.items():
         with about(folder):
             logs.append(event_log(folder, files, choices))
     return logs
 
 
-def _file(path: Path, choices: Choices) -> list[Log]:
+def _file_logs(path: Path, choices: Choices) -> list[Log]:
     check_size(path.stat().st_size)
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)  # A pipe or a device has no size to ask for.
     check_size(len(content))
-    for start, what in _REFUSED.items():
+    for start, kind in _REFUSED.items():
         if content.startswith(start):
-            raise InputError(f"it is {what}.")
+            raise InputError(f"it is {kind}.")
     if content.startswith(b"\x93NUMPY"):
-        return _npy(path, choices)
+        return _npy_logs(path, choices)
     if b"brain.Event:" in content[:64]:
         return [event_log(path, [path], choices)]
     if content.startswith(b"PK\x03\x04"):
-        return _workbook(path, content, choices)
-    return _text(path, content.decode(json.detect_encoding(content), errors="replace"), choices)
+        return _workbook_logs(path, content, choices)
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    text = re.sub(r"\r\n?", "\n", text)
+    if "\0" in text:
+        raise InputError(f"it is neither text nor a workbook, an array or an event file. {_KINDS}")
+    return _json_logs(path, text, choices) if _is_json(text) else _text_logs(path, text, choices)
 
 
-def _npy(path: Path, choices: Choices) -> list[Log]:
+def _cells(frame: pd.DataFrame) -> pd.DataFrame:
+    """Return a frame's cells as text or numbers, without its empty rows and columns."""
+    cells = np.vectorize(_cell, otypes=[object])(frame.to_numpy(object))
+    filled = cells != ""
+    return pd.DataFrame(cells, frame.index, dtype=object).loc[
+        filled.any(axis=1), filled.any(axis=0)
+    ]
+
+
+def _cell(value: Any) -> Cell:
+    if isinstance(value, str):
+        return value.strip(" \t\n\xa0\ufeff\x1a")
+    if type(value) in (int, float):
+        return "" if math.isnan(value) else float(value)
+    return "" if value is None else str(value)
+
+
+def _npy_logs(path: Path, choices: Choices) -> list[Log]:
     array = load_npy(path)
     if not array.dtype.names or array.ndim != 1:
         return array_logs(path, array, choices)
     check_size(len(array) * len(array.dtype.names), MAX_CELLS, "cells")
-    rows = [list(array.dtype.names), *([str(x) for x in row] for row in array.tolist())]
-    return table_logs(path, list(enumerate(rows)), choices)
+    records = [dict(zip(array.dtype.names, row, strict=True)) for row in array.tolist()]
+    return table_logs(path, _record_cells(dict(enumerate(records, 1))), choices)
 
 
-def _text(path: Path, text: str, choices: Choices) -> list[Log]:
-    text = without_cut_line(path, text, choices)
-    if "\0" in text:
-        raise InputError(f"it is neither text nor a workbook, an array or an event file. {_KINDS}")
-    if is_json(text):
-        return json_logs(path, text, choices)
+def _text_logs(path: Path, text: str, choices: Choices) -> list[Log]:
+    text = own_files.without_cut_line(path, text, choices)
     try:
-        logs = table_logs(path, text_rows(text, choices), choices)
+        logs = table_logs(path, _text_cells(text, choices), choices)
     except NoTable as error:
-        if _is_prose(text):
+        lines = [line[:1000] for line in text[:100_000].split("\n") if re.search(r"\d", line)]
+        if 2 * sum(map(_is_sentence, lines)) > len(lines):
             raise InputError(f"it is running text, and no table. {_KINDS}") from error
         raise
-    return [replace(log, layout=Layout.OURS) for log in logs] if is_own(path, text) else logs
+    if own_files.is_own(path, text):
+        return [replace(log, layout=Layout.OURS, only_tasks=True) for log in logs]
+    return logs
 
 
-def _is_prose(text: str) -> bool:
-    """Whether the numbers stand between words, as in what a training script prints."""
-    lines = [line for line in text[:100_000].splitlines() if re.search(r"\d", line)]
-    return 2 * sum(_is_sentence(line[:1000]) for line in lines) > len(lines)
+def _text_cells(text: str, choices: Choices) -> pd.DataFrame:
+    check_size(text.count("\n"), MAX_LINES, "lines")
+    separator = _separator(text)
+    if separator == " ":
+        text = re.sub(r"(?m)^# +", "#", text)  # As numpy.savetxt marks its header.
+    lines = text.split("\n")
+    if separator == " ":
+        widths = [len(line.split()) for line in lines]
+        _check_aligned(lines)
+    else:
+        widths = [line.count(separator) + 1 for line in lines]
+        _check_last_line(lines, separator, choices)
+    check_size(max(widths), MAX_SERIES, "columns")
+    check_size(max(widths) * len(lines), MAX_CELLS, "cells")
+    try:
+        frame = pd.read_csv(
+            io.StringIO(text),
+            sep=r"\s+" if separator == " " else separator,
+            names=range(max(*widths, 1)),
+            index_col=False,
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
+        )
+    except pd.errors.ParserError as error:
+        raise NoTable(f"it is not CSV ({str(error).strip()}).") from error
+    return _cells(frame.set_axis(frame.index + 1))
+
+
+def _separator(text: str) -> str:
+    """Return the separator that leaves the most numbers whole. Spaces are the last resort."""
+    lines = [line[:10_000] for line in text.split("\n", 300)[:300]]
+
+    def count_numbers(separator: str) -> float:
+        rows = [next(csv.reader([line], delimiter=separator), []) for line in lines]
+        cells = [cell.strip() for row in rows for cell in row]
+        count = sum(number(cell) is not None and "  " not in cell for cell in cells)
+        # Decimal commas would pass for separators, but they make the rows wider than the header.
+        header = max((len(row) for row in rows if is_text(row)), default=0)
+        too_wide = 0 < header < max(map(len, rows))
+        return count / 2 if too_wide or separator == " " else count
+
+    return max("\t;,| ", key=count_numbers)
+
+
+def _check_aligned(lines: Sequence[str]) -> None:
+    """Spaces cannot mark an empty cell, so only later rows may have more cells: new tasks."""
+    rows = (line.split() for line in lines)
+    widths = [len(row) for row in rows if row and number(row[0]) is not None]
+    if widths != sorted(widths):
+        raise NoTable("spaces do not show which of its cells are empty. Write nan in them.")
+
+
+def _check_last_line(lines: Sequence[str], separator: str, choices: Choices) -> None:
+    """Compare a last line that has no line end with the line before it."""
+    if len(lines) < 3 or number(lines[-1].partition(separator)[0]) is None:
+        return
+    before, last = (line.split(separator) for line in lines[-2:])
+    if len(last) < len(before):
+        raise InputError(f"it is cut off in line {len(lines)}. Remove that line.")
+    if len(last[-1]) < len(before[-1]):
+        choices.notes.append(
+            f"line {len(lines)} has no line end; check that its last value is whole"
+        )
 
 
 def _is_sentence(line: str) -> bool:
-    found = line.split()
-    mostly_numbers = 2 * sum(number(word) is not None for word in found) > len(found)
-    has_cells = not is_text([cell.strip('"') for cell in re.split(r"[,;|\t]", line)])
-    return bool(_WORD_THEN_NUMBER.search(line)) and not mostly_numbers and not has_cells
+    """Whether a line's numbers stand between words, as in "step 3" or "acc=0.9"."""
+    words = line.split()
+    mostly_numbers = 2 * sum(number(word) is not None for word in words) > len(words)
+    has_cells = not is_text(cell.strip('"') for cell in re.split(r"[,;|\t]", line))
+    has_phrase = re.search(r"[^\W\d]['\"]?[ =:]{1,3}[-.]?\d", line)
+    return bool(has_phrase) and not mostly_numbers and not has_cells
 
 
-def _workbook(path: Path, content: bytes, choices: Choices) -> list[Log]:
-    found, refusals = {}, []
-    for name, rows in workbook_rows(content).items():
+def _workbook_logs(path: Path, content: bytes, choices: Choices) -> list[Log]:
+    """Read each sheet that holds a table as a run."""
+    found = {}
+    refusals = []
+    for name, sheet in _sheets(content).items():
         try:
-            found[name] = table_logs(path, rows, choices)
+            found[name] = table_logs(path, _cells(sheet.set_axis(sheet.index + 1)), choices)
         except NoTable as error:
             refusals.append(f"sheet '{name}': {error}")
     if not found:
@@ -114,3 +230,124 @@ def _workbook(path: Path, content: bytes, choices: Choices) -> list[Log]:
         for name, logs in found.items()
         for log in logs
     ]
+
+
+def _sheets(content: bytes) -> dict[str, pd.DataFrame]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            check_size(sum(part.file_size for part in archive.infolist()))
+        with warnings.catch_warnings(action="ignore"):  # About styles and extensions.
+            workbook = pd.ExcelFile(io.BytesIO(content), engine="openpyxl")
+            for sheet in workbook.book.worksheets:  # pandas fills in every cell up to the last.
+                sheet.reset_dimensions()
+                widths = [len(row) for row in islice(sheet.values, _MAX_SHEET_ROWS + 1)]
+                check_size(len(widths), _MAX_SHEET_ROWS, "rows")
+                check_size(len(widths) * max(widths, default=0), MAX_CELLS, "cells")
+            sheets = workbook.parse(None, header=None, dtype=object, na_filter=False)
+    except InputError:
+        raise
+    except Exception as error:  # A damaged archive can raise anything.
+        raise InputError(f"it is not a readable .xlsx workbook ({error}).") from error
+    # Without its filter, pandas gives NaN only for a cell that shows an error.
+    return {name: sheet.fillna("#ERROR") for name, sheet in sheets.items()}
+
+
+def _is_json(text: str) -> bool:
+    """Whether the text starts like JSON, and goes on so: a table's title may be JSON too."""
+    start = text[:100_000].lstrip()
+    second_line = start.partition("\n")[2].lstrip()
+    opens = re.match(r"\{|\[\s*[\[{]", start)
+    return bool(opens) and (not second_line or second_line[0] in '{}[]"')
+
+
+def _json_logs(path: Path, text: str, choices: Choices) -> list[Log]:
+    check_size(text.count(",") + text.count("}"), _MAX_JSON_VALUES, "values and records")
+    layout = Layout.JSON
+    try:
+        records = _json_documents(text, choices)
+        if len(records) == 1:
+            (document,) = records.values()
+            if isinstance(document, dict) and isinstance(document.get("log_history"), list):
+                layout = Layout.TRAINER_STATE
+                document = document["log_history"]
+            elif isinstance(document, dict):
+                document = _records_in(document, choices)
+            records = dict(enumerate(document, 1))
+        cells = _record_cells(records)
+    except RecursionError as error:
+        raise InputError(f"it is nested too deeply. {_JSON_SHAPES}") from error
+    if all(isinstance(record, list) for record in records.values()):
+        cells = cells.iloc[1:]  # Without the header, which only counts the places in a list.
+        if cells.empty or not is_text(cells.iloc[0]):
+            return matrix_logs(path, cells, choices)
+    logs = table_logs(path, cells, choices)
+    return [replace(log, layout=layout) if log.layout == Layout.TABLE else log for log in logs]
+
+
+def _json_documents(text: str, choices: Choices) -> dict[int, Any]:
+    """Return the one document of JSON, or those of JSON Lines, by line."""
+    # NaN stays text, since pandas would take it for an empty cell.
+    decode = json.JSONDecoder(parse_int=float, parse_constant=str).decode
+    try:
+        return {1: decode(text)}
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            message = f"line {error.lineno} is not JSON: {error.msg}. {_JSON_SHAPES}"
+            raise InputError(message) from error
+    lines = text.split("\n")
+    documents = {}
+    for line, content in enumerate(lines, 1):
+        try:
+            if content.strip():
+                documents[line] = decode(content)
+        except json.JSONDecodeError as error:
+            if line < len(lines) or not documents:
+                raise InputError(f"line {line} is not JSON: {error.msg}. {_JSON_SHAPES}") from error
+            choices.notes.append(f"the last line, line {line}, is cut off and is left out")
+    return documents
+
+
+def _records_in(document: dict[str, Any], choices: Choices) -> list[Any]:
+    """Return an object's one list of records, or else a record for each place in its lists."""
+    lists = {name: item for name, item in _flatten(document, dict) if isinstance(item, list)}
+    check_size(len(lists), MAX_SERIES, "columns")
+    kept = lists
+    if len(set(map(len, lists.values()))) > 1:  # Some are settings, such as the tasks' names.
+        records = {name: items for name, items in lists.items() if _all_are(items, dict)}
+        kept = records or {name: items for name, items in lists.items() if not _all_are(items, str)}
+    if len(set(map(len, kept.values()))) != 1:
+        raise InputError(f"it holds no lists, or lists of different lengths. {_JSON_SHAPES}")
+    if left_out := [name for name in lists if name not in kept]:
+        choices.notes.append(f"left out the lists {listing(left_out)}")
+    first, *others = kept.values()
+    if not others and _all_are(first, dict):
+        return first
+    return [dict(zip(kept, row, strict=True)) for row in zip(first, *others, strict=True)]
+
+
+def _all_are(items: list[Any], kind: type) -> bool:
+    return bool(items) and all(isinstance(item, kind) for item in items)
+
+
+def _record_cells(records: dict[int, Any]) -> pd.DataFrame:
+    """Return records as cells under a header: `{"acc": [0.9]}` has the column `acc/0`."""
+    rows = {}
+    header: dict[str, str] = {}
+    for line, record in records.items():
+        if not isinstance(record, dict | list):
+            raise InputError(f"record {line} is not an object with names. {_JSON_SHAPES}")
+        rows[line] = dict(_flatten(record, (dict, list)))
+        header |= {name: name for name in rows[line]}
+        check_size(len(header), MAX_SERIES, "columns")
+        check_size(len(header) * len(records), MAX_CELLS, "cells")
+    return _cells(pd.DataFrame([header, *rows.values()], index=[0, *rows], dtype=object))
+
+
+def _flatten(value: Any, containers: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield what nested `containers` hold, each item with its keys joined by slashes."""
+    check_size(len(name), MAX_NAME, "characters in a name")
+    if not isinstance(value, containers):
+        yield name, value
+        return
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _flatten(item, containers, f"{name}/{key}" if name else str(key))

@@ -1,26 +1,32 @@
-"""What every reader of a log yields, and the choices that settle what a log leaves open."""
+"""What every reader yields, the flags that settle what a log leaves open, and the size limits."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import pandas as pd
 
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Steps
 from stability_gap.metrics.scores import ACCURACY, Score
 
 MAX_BYTES = 100_000_000  # Per file, unpacked. A default run's log has 0.1 MB.
+MAX_LINES = 2_000_000
 MAX_CELLS = 20_000_000
 MAX_SERIES = 50_000
 MAX_TASKS = 1000
+MAX_RUNS = 10_000
 MAX_NAME = 1000  # Characters.
 MAX_NAMES = 2_000_000  # Characters in all of a log's names together.
 MAX_STEP = 2**53  # From here on, a float skips whole numbers.
+_MAX_LISTED = 60
+
+Tasks = dict[str, pd.DataFrame]  # Each task's rows of `Log.frame`, by the name of its series.
 
 
 class Layout(StrEnum):
@@ -39,77 +45,57 @@ class Layout(StrEnum):
 
 
 @dataclass(frozen=True)
-class Points:
-    """The finite values of one series, in the order in which they were logged."""
-
-    steps: Steps
-    values: NDArray[np.float64]
-    records: NDArray[np.int64]  # Values that were logged together, as in one row, share a number.
-    percent: bool = False  # Whether the values were written with a % sign.
-    not_finite: "Points | None" = None  # What was logged as NaN or as infinite.
-
-    def take(self, index: Any) -> Self:
-        """Return the points that a mask or an array of indices selects."""
-        return replace(
-            self, steps=self.steps[index], values=self.values[index], records=self.records[index]
-        )
-
-    def finite(self) -> Self:
-        """Move the values that are NaN or infinite to `not_finite`."""
-        good = np.isfinite(self.values)
-        return self if good.all() else replace(self.take(good), not_finite=self.take(~good))
-
-    def later(self, records: int) -> Self:
-        """Return the points as if so many more records had been logged before them."""
-        not_finite = self.not_finite.later(records) if self.not_finite else None
-        return replace(self, records=self.records + records, not_finite=not_finite)
-
-
-def concatenate(parts: list[Points]) -> Points:
-    """Return the points of all `parts`, one after the other."""
-    not_finite = [part.not_finite for part in parts if part.not_finite]
-    return Points(
-        np.concatenate([part.steps for part in parts]),
-        np.concatenate([part.values for part in parts]),
-        np.concatenate([part.records for part in parts]),
-        all(part.percent for part in parts),
-        concatenate(not_finite) if not_finite else None,
-    )
-
-
-Tasks = dict[str, Points]  # By the name of each task's series.
-
-
-def all_steps(tasks: Tasks) -> Steps:
-    """Return the steps at which any task has a value, sorted."""
-    return np.unique(np.concatenate([points.steps for points in tasks.values()]))
-
-
-@dataclass(frozen=True)
-class Series:
-    """One logged quantity. It is read on demand, so that a column of text is no obstacle."""
-
-    name: str
-    read: Callable[[], Points]
-
-
-@dataclass(frozen=True)
 class Log:
-    """The series of one run in one file. `run` tells it from the file's other runs."""
+    """Everything that one run logged in one file or folder.
+
+    `frame` has a row per value, in the order of logging, with the columns of `points_frame`.
+    """
 
     path: Path
-    series: list[Series]
     layout: Layout
     step_column: str | None  # None where the rows are counted.
-    run: str = ""
+    names: list[str]  # Of all series in the file's order, including those without a number.
+    frame: pd.DataFrame
+    run: str = ""  # What tells it from the file's other runs.
     counts_tasks: bool = False  # Whether a step is a whole task, as in a task matrix.
+    only_tasks: bool = False  # Whether every series is a task, and `names` has them in order.
+    faults: dict[str, str] = field(default_factory=dict)  # Why a series cannot be read.
+    cells: pd.DataFrame | None = None  # The table that it comes from, indexed by record.
 
     @property
     def title(self) -> str:
         return f"{self.path} ({self.run})" if self.run else str(self.path)
 
-    def find(self, name: str) -> Series | None:
-        return next((series for series in self.series if series.name == name), None)
+    @cached_property
+    def rows(self) -> dict[str, Any]:
+        """The positions in `frame` of each series that has a value."""
+        return self.frame.groupby("series", sort=False).indices
+
+    def points(self, name: str) -> pd.DataFrame:
+        """Return the rows of one series. Only the series that are used need to be readable."""
+        return self.frame.iloc[self.rows.get(name, [])]
+
+
+def points_frame(
+    series: Any, step: Any, value: Any, record: Any, percent: Any = False
+) -> pd.DataFrame:
+    """Return the frame of a `Log`.
+
+    Args:
+        series: The name of each value's series.
+        step: Its step, as logged.
+        value: The value, which is NaN or infinite only if it was logged so.
+        record: A number that values share if they were logged together, such as their line.
+        percent: Whether the value was written with a % sign.
+    """
+    columns = {"series": series, "step": step, "value": value, "record": record, "percent": percent}
+    types = {"step": np.int64, "value": np.float64, "record": np.int64, "percent": bool}
+    return pd.DataFrame(columns).astype(types)
+
+
+def all_steps(tasks: Tasks) -> Steps:
+    """Return the steps at which any task has a value, sorted."""
+    return np.unique(np.concatenate([points["step"] for points in tasks.values()]))
 
 
 @dataclass(frozen=True)
@@ -119,6 +105,8 @@ class Choices:
     switches: tuple[int, ...] | None = None
     columns: tuple[str, ...] = ()
     step_column: str | None = None
+    task_column: str | None = None
+    run_columns: tuple[str, ...] = ()
     every: int | None = None
     offset: int | None = None
     end: int | None = None
@@ -147,6 +135,25 @@ class Choices:
         return (self.switches or ())[self.past_tasks :]
 
 
+class Unsettled(InputError):
+    """A log can be read in several ways. Each of `readings` has the flags that choose one."""
+
+    def __init__(self, message: str, readings: Iterable[Sequence[str]]) -> None:
+        super().__init__(message)
+        self.readings = list(readings)
+
+
+class NoTable(InputError):
+    """The cells hold nothing that looks like a log."""
+
+
+def listing(names: Iterable[str]) -> str:
+    """Quote names for a message."""
+    quoted = [f"'{name[:200]}'" for name in names]
+    more = len(quoted) - _MAX_LISTED
+    return ", ".join(quoted[:_MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
 def check_size(size: int, limit: int = MAX_BYTES, what: str = "bytes") -> None:
     """Raise `InputError` if `size` is past the limit."""
     if size > limit:
@@ -168,6 +175,7 @@ def about(subject: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{subject}: {error}") from error
+        error.args = (f"{subject}: {error}",)
+        raise
     except OSError as error:
         raise InputError(f"{subject}: {error.strerror or error}.") from error

@@ -1,4 +1,5 @@
 import json
+import shlex
 
 import pytest
 
@@ -42,5 +43,20 @@ def refused(call):
         done = call(measure.main, *arguments, "--no-plot")
         assert (done.status, done.out) == (2, "")
         return done.err[done.err.index("error: ") :]
+
+    return run
+
+
+@pytest.fixture
+def pasted(refused, measured):
+    """The JSON result of the line that a refusal offers with `flag`, or with a flag's value."""
+
+    def run(*arguments, flag="--columns"):
+        lines = refused(*arguments).splitlines()[1:]
+        commands = [shlex.split(line) for line in lines]
+        added = len(arguments) + 3  # After "stability-gap measure", the arguments and --no-plot.
+        (command,) = (command for command in commands if flag in command[added:])
+        assert command[:2] == ["stability-gap", "measure"]
+        return measured(*command[2:])
 
     return run

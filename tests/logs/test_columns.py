@@ -24,7 +24,6 @@ def numbered(template):
         ("mean", "sem"),
         ("accMean", "accStdDev"),
         ("avg_acc", "acc_ci95"),
-        ("acc", "acc_hi"),
         ("accuracy", "accuracy_sd"),
         ("score", "score_var"),
         ("accuracy", "±"),
@@ -65,8 +64,10 @@ def test_means_and_spreads_in_a_long_table(measured):
     [
         ("photo", "art", "sketch"),
         ("rot0", "rot80", "rot160"),
-        ("adam/task1", "adam/task2", "adam/task3"),
         ("acc_en", "acc_hi", "acc_de"),
+        ("acc_en", "acc_de", "acc_se"),
+        ("news_acc", "glossary_acc", "code_acc"),
+        ("acc_voc", "acc_ms_coco", "acc_id"),
         ("task1_photo", "Task 2 (art)", "task_3"),
         ("0", "80", "160"),
         ("first", "second", "third"),
@@ -85,25 +86,27 @@ def test_tasks_with_names_of_their_own(measured, names):
         (LOSS, numbered("task_{}"), "--score loss"),
         (LOSS / 5, numbered("task_{}"), "--score loss"),
         (100 - TRUTH, numbered("task{}_error"), "--columns"),
-        (100 - TRUTH, numbered("task{}_surprise"), "--score loss"),
-        (100 - TRUTH, numbered("ppl_task{}"), "--columns"),
+        (100 - TRUTH, numbered("task{}_surprise"), "--columns"),
+        (100 - TRUTH, numbered("ppl_task{}"), "--score perplexity"),
         (100 * NOISE, numbered("task{}_items_per_second"), "--columns"),
         (50 + NOISE, numbered("task{}_humidity"), "--columns"),
         (50 + NOISE, ["watts", "decibels", "knots"], "--columns"),
         (np.outer(range(37), [1, 2, 2.5]), ["seen", "done", "progress"], "--columns"),
         (TRUTH, ["avg_acc"], "--columns"),
-        (np.c_[TRUTH[:, 0], 2 * NOISE], ["mean_acc", "wobble_acc"], "--unit"),
-        (np.c_[TRUTH[:, 0], 2 * NOISE], ["photo", "wobble"], "--unit"),
+        (np.c_[TRUTH[:, 0], 2 * NOISE], ["mean_acc", "wobble_acc"], "--columns"),
+        (np.c_[TRUTH[:, 0], 2 * NOISE], ["photo", "wobble"], "--columns"),
         (np.c_[TRUTH, NOISE], numbered("task{}_mean_acc") + numbered("task{}_pm_acc"), "--columns"),
         (TRUTH, ["val_acc", "test_acc"], "--columns"),
+        (TRUTH, ["acc1", "acc5"], "--columns"),
+        (TRUTH, ["acc_mean", "acc_se"], "--columns"),
     ],
 )
 def test_what_is_not_known_to_be_an_accuracy_is_refused(refused, values, names, flag):
     assert flag in refused(save(table(values, *names)), *FLAG, "--partial")
 
 
-@pytest.mark.parametrize("template", ["loss_task{}", "task{}_stderr", "tokens_task{}"])
-def test_naming_another_quantity_needs_the_score(refused, measured, template):
+@pytest.mark.parametrize("template", ["loss_task{}", "task{}_ppl"])
+def test_naming_another_score_needs_the_flag(refused, measured, template):
     name = save(frame(numbered(template)))
     arguments = (name, *FLAG, "--columns", template.format("*"))
     assert "--score accuracy" in refused(*arguments)
@@ -141,8 +144,53 @@ def test_the_order_of_the_columns_is_checked_against_learning(refused, notes, me
     assert "'task_2' comes before 'task_1'" in notes(misnumbered, *FLAG)
 
 
-def test_a_denser_family_that_is_left_out_is_named(notes):
-    log = frame(numbered("train_acc_task{}")).merge(
-        frame(numbered("test_acc_task{}"))[::4], how="left"
-    )
-    assert "'train_acc_task*' has more evaluations" in notes(save(log), *FLAG)
+def test_every_column_that_is_left_out_is_named(notes):
+    log = frame().assign(lr=0.1, remark="fine", train_acc=90, acc_std=0.2, empty=None)
+    assert "left out 'lr', 'remark', 'train_acc', 'acc_std', 'empty';" in notes(save(log), *FLAG)
+    assert "left out" not in notes(save(frame()), *FLAG)
+
+
+def test_columns_of_any_name_must_improve_in_training(refused):
+    assert "not seen to improve" in refused(save(table(50 + NOISE, "a", "b", "c")), *FLAG)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        numbered("adam/task{}"),
+        ["a, b perf", "it's [c] perf", "$(d) perf"],
+    ],
+)
+def test_the_line_that_a_refusal_gives_can_be_pasted(pasted, refused, names):
+    name = save(frame(names), "my log.csv")
+    assert all(f"'{column}'" in refused(name, *FLAG) for column in names)
+    result = pasted(name, *FLAG)
+    assert is_true(result) and result["columns"] == names
+
+
+def test_each_set_that_may_be_the_tasks_gets_its_line(pasted):
+    name = save(table(np.c_[NOISE, TRUTH], *numbered("val_acc_t{}"), *numbered("test_acc_t{}")))
+    assert is_true(pasted(name, *FLAG, flag="test_acc_t*"))
+
+
+def test_a_wrong_order_gets_a_line_with_the_right_one(pasted):
+    log = frame(["wiki_acc", "code_acc", "news_acc"]).sort_index(axis=1)
+    assert is_true(pasted(save(log), *FLAG))
+
+
+@pytest.mark.parametrize(
+    ("columns", "names"),
+    [
+        (("eval_wiki_accuracy", "eval_C4_accuracy", "eval_id_accuracy"), ["wiki", "C4", "id"]),
+        (("val_acc/MNIST", "val_acc/FashionMNIST", "val_acc/ms_coco"), None),
+        (("task1_photo", "Task 2 (art)", "task_3"), ["photo", "art", None]),
+        (("rot0", "rot80", "rot160"), ["rot0", "rot80", "rot160"]),
+        (numbered("val_acc/dataloader_idx_{}"), [None] * 3),
+        (numbered("ema_acc_task{}"), [None] * 3),
+        (numbered("acc/{}"), [None] * 3),
+        (("gap/accuracy/test set", "gap/accuracy/task_2", "gap/accuracy/80"), None),
+    ],
+)
+def test_names_that_say_more_than_a_number_name_the_tasks(measured, columns, names):
+    last_parts = [None if "task_" in column else column.split("/")[-1] for column in columns]
+    assert measured(save(frame(columns)), *FLAG)["task_names"] == (names or last_parts)

@@ -22,6 +22,8 @@ JSON = {
     "long": frame().melt("step", var_name="task").to_json(orient="records", lines=True),
     "list": json.dumps(RECORDS, indent=2),
     "list in an object": json.dumps({"lr": 0.1, "history": RECORDS}),
+    "list beside other lists": json.dumps({"tasks": ["a", "b", "c"], "log": {"rows": RECORDS}}),
+    "rows under a header": json.dumps([list(frame()), *frame().to_numpy().tolist()]),
     "columns": json.dumps(frame().to_dict("list")),
     "matrix": json.dumps(TRUTH.tolist()),
 }
@@ -43,7 +45,7 @@ def test_a_cut_last_line_of_json_is_left_out(notes):
     [
         (JSON["list"][:-30], "is not JSON"),
         (JSON["lines"].replace('{"step": 7,', '{"step" 7,'), "line 8 is not JSON"),
-        (JSON["lines"].replace('{"step": 7,', "{"), "line 8 has values, but '' for a step"),
+        (JSON["lines"].replace('{"step": 7,', "{"), "line 8 has values, but no step"),
         ('{"step": [1, 2], "acc": [0.5]}', "different lengths"),
         ('{"lr": 0.1}', "no lists"),
         (JSON["lines"] + "3\n", "record 38"),
@@ -80,6 +82,9 @@ MATRIX = np.array([[97.0, 12, 9], [75, 94, 11], [61, 82, 91]])  # A row after ea
 SEEN = np.where(np.tri(3), MATRIX, np.nan)
 NAMED = pd.DataFrame(MATRIX, columns=["task_1", "task_2", "task_3"])
 BY_TASK = pd.DataFrame(MATRIX.T, columns=["after_1", "after_2", "after_3"]).rename_axis("task")
+LABELLED = pd.DataFrame(
+    SEEN, ["after_task1", "after_task2", "after_task3"], ["Ants", "Cars", "Bees"]
+)
 
 
 def save_matrix(content):
@@ -106,6 +111,10 @@ def save_matrix(content):
         (NAMED.assign(loss=0.3), "--rows steps"),
         (pd.DataFrame(MATRIX).to_csv(), "--rows steps"),
         (BY_TASK.to_csv(), "--rows tasks"),
+        (BY_TASK.to_csv(), "--switches 1,2 --every 1 --offset 1 --rows tasks"),
+        (LABELLED.to_csv(na_rep="-"), "--rows steps"),
+        (LABELLED.assign(Average=70).to_csv() + "Mean,77,88,91,70\n", "--rows steps"),
+        (LABELLED.T.to_csv(), "--rows tasks"),
         (json.dumps(MATRIX.T.tolist()), "--rows tasks"),
     ],
 )
@@ -127,10 +136,28 @@ def test_task_matrices(measured, content, flags):
         (BY_TASK.to_csv(index=False, header=False), "--every 1 --offset 1 --switches 1,2"),
         (BY_TASK.to_csv(), "--step-column task --offset 1 --switches 1,2"),
         (BY_TASK.to_csv(), ""),
+        (LABELLED.T.to_csv(), "--switches 1,2 --every 1 --offset 1"),
     ],
 )
 def test_a_matrix_that_may_be_transposed_is_refused(refused, content, flags):
     assert "--rows" in refused(save_matrix(content), *flags.split())
+
+
+@pytest.mark.parametrize(("matrix", "rows"), [(LABELLED, "steps"), (LABELLED.T, "tasks")])
+def test_a_matrix_names_its_tasks(measured, matrix, rows):
+    assert measured(save(matrix.to_csv()), "--rows", rows)["task_names"] == ["Ants", "Cars", "Bees"]
+
+
+def test_a_matrix_of_total_forgetting(measured):
+    result = measured(save("after_task,task_1,task_2,task_3\n1,98,,\n2,0,94,\n3,0,0,90\n"))
+    assert (result["FORG"], result["ACC"]) == (96, 30)
+
+
+def test_a_row_without_a_value_keeps_its_place_among_counted_rows():
+    log = frame().drop(columns="step").astype(object)
+    log.loc[14] = "n/a"
+    run = read(save(log), switches=(12, 24), every=1)
+    assert true_steps(run) == [step for step in range(37) if step != 14]
 
 
 def test_a_row_more_than_tasks_is_the_one_before_training(notes):
@@ -149,7 +176,7 @@ def save_partial(text):
 
 def test_a_partial_csv_that_is_cut_anywhere():
     text = frame(seen_only=True).to_csv(index=False)
-    for end in range(text.index("\n23,") + 1, text.index("\n27,")):
+    for end in range(text.index("\n24,") + 1, text.index("\n26,") + 3):
         run = read(save_partial(text[:end]))
         last = text[:end].count("\n") - 2
         assert true_steps(run) == list(range(last + 1))

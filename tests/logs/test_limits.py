@@ -19,6 +19,7 @@ from stability_gap.logs.series import Choices
 
 OUTSIZED = {
     "values and records": lambda: '{"step": [' + "1," * 5_000_001 + "1]}",
+    "2,000,000 lines": lambda: "step,task_1\n" + "1,2\n" * 2_000_001,
     "nested too deeply": lambda: "[" * 100_000,
     "50,000 columns": lambda: '[{"acc": [' + "1," * 50_000 + "1]}]",
     "20,000,000 cells": lambda: "".join(f'{{"step": {i}, "k{i}": 1}}\n' for i in range(20_000)),

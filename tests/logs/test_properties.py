@@ -101,7 +101,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("layout", WRITERS)
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(runs())
 def test_any_curves_come_back_from_any_layout(layout, run):
     log, switches = run

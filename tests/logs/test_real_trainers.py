@@ -54,9 +54,21 @@ def gap_keys(model):
 
 
 def fit_lightning(
-    logger, every=1, *, new="", around=False, seen=False, suffix=True, batches=1, passed_on=False
+    logger,
+    every=1,
+    *,
+    new="",
+    around=False,
+    seen=False,
+    suffix=True,
+    batches=1,
+    passed_on=False,
+    **logged,
 ):
-    """`new` is what each task gets anew: "trainer" or "logger". `around` validates outside fit."""
+    """`new` is what each task gets anew: "trainer" or "logger". `around` validates outside fit.
+
+    `logged` has keywords of `self.log`. With them, each validation has two batches.
+    """
     import lightning
     from lightning.pytorch import loggers
 
@@ -73,7 +85,7 @@ def fit_lightning(
 
         def validation_step(self, batch, index, dataloader_idx=0):
             name = "val_acc" if suffix else f"val_acc_task{dataloader_idx}"
-            self.log(name, self.net(batch[0])[:, 1].mean(), add_dataloader_idx=suffix)
+            self.log(name, self.net(batch[0])[:, 1].mean(), add_dataloader_idx=suffix, **logged)
             self.log("val_loss", self.net.test_loss(batch[0]))
 
         def on_train_batch_end(self, *_):
@@ -100,7 +112,8 @@ def fit_lightning(
                 enable_model_summary=False,
             )
         trainer.fit_loop.max_epochs += 1
-        tests = [DataLoader(examples(t), 100) for t in range(task + 1 if seen else TASKS)]
+        size = 50 if logged else 100
+        tests = [DataLoader(examples(t), size) for t in range(task + 1 if seen else TASKS)]
         if around and task == 0:
             trainer.validate(module, tests, verbose=False)
         trainer.fit(module, DataLoader(examples(task, LENGTH * batches)), tests if every else None)
@@ -145,6 +158,20 @@ def test_lightnings_loss_after_a_switch_at_0(logger, every):
     assert run.reading.columns == tuple(f"val_loss/dataloader_idx_{t}" for t in range(TASKS))
     old = read(*paths, switches=(0,), score=LOSS, columns=("val_loss/*_0",))
     assert true_steps(old) == true_steps(run)
+
+
+@pytest.mark.parametrize("logger", ["CSVLogger", "TensorBoardLogger"])
+def test_lightnings_values_per_batch_are_passed_over(refused, logger):
+    paths = fit_lightning(logger, 4, on_step=True)
+    assert true_steps(read(*paths, switches=SWITCHES)) == list(range(4, END + 1, 4))
+    assert "count validation batches" in refused(*paths, *FLAG, "--columns", "val_acc_step*")
+
+
+@pytest.mark.parametrize("logger", ["CSVLogger", "TensorBoardLogger"])
+@pytest.mark.parametrize("how", [{}, {"seen": True}, {"suffix": False}], ids=str)
+def test_lightnings_values_per_batch_alone_are_refused(refused, logger, how):
+    paths = fit_lightning(logger, on_step=True, on_epoch=False, **how)
+    assert "count validation batches" in refused(*paths, *FLAG)
 
 
 def test_lightnings_step_0_is_no_baseline_without_validate(refused):
@@ -273,7 +300,7 @@ def test_a_dense_and_a_sparse_family_are_both_named(refused):
     train_avalanche(plugin=True)
     message = refused("events", *FLAG)
     dense = "Tracked_Acc/train_phase/train_stream/Task*"
-    assert f"'{dense}' with 36" in message and "Top1_Acc_Exp" in message
+    assert f"--columns '{dense}'" in message and "Top1_Acc_Exp" in message
     for offset in (None, 1):
         run = read("events", columns=(dense,), offset=offset)
         assert (true_steps(run), run.curves.switches) == (list(range(1, END + 1)), SWITCHES)

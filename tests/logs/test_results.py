@@ -2,8 +2,11 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 from logs.truth import EXPECTED, FLAG, LOSSES, SWITCHES, TRUTH, frame, save
 
@@ -128,9 +131,61 @@ def test_our_own_diverged_run_of_accuracies_stays_diverged(call):
     assert stored_record()[1]["diverged_at"] == 20
 
 
-def test_among_several_attempts_a_divergence_is_said_to_be_uncertain(call):
-    save(json.dumps({"switches": [12, 24], "diverged_at": 5}), "run/unfinished.json")
-    path = save(frame(seen_only=True), "run/partial.csv")
-    assert "several attempts" not in call(measure.main, path, "--no-plot").err
-    save(frame(seen_only=True)[:6], "run/partial.1.csv")
-    assert "only the latest of several attempts" in call(measure.main, path, "--no-plot").err
+def attempt(name, switch, steps):
+    """An attempt whose second task has no test data. Task 1 falls from 90 to 60 at the switch."""
+    values = [60 if switch < step <= switch + 3 else 90 for step in range(steps + 1)]
+    return save(pd.DataFrame({"step": range(steps + 1), "task_1": values, "task_2": None}), name)
+
+
+def test_each_attempt_keeps_its_own_switches_and_names(measured, refused):
+    latest = {"switches": [22], "task_names": ["new", None], "diverged_at": 23}
+    save(json.dumps(latest), "run/unfinished.json")
+    short = attempt("run/partial.1.csv", 22, 24)
+    assert measured(short).items() >= latest.items()  # So far, it is the only one.
+    longest = attempt("run/partial.csv", 20, 40)
+    assert "Give --switches" in refused(longest)
+    own = {"switches": [20], "task_names": ["birds", "cars"], "diverged_at": None}
+    save(json.dumps({"format_version": 1} | own), "run/tasks.partial.json")
+    assert measured(longest).items() >= (own | {"depth": 30}).items()
+    save(json.dumps({"format_version": 2} | own), "run/tasks.partial.json")
+    assert "newer format" in refused(longest)
+
+
+def test_names_reach_the_text_the_stored_run_and_its_curves(call, measured):
+    name = save(frame(["acc_birds", "acc_cars", "acc_ships"]))
+    text = call(measure.main, name, *FLAG, "--no-plot", "--store", "runs").out
+    assert "birds" in text.partition("Verdict")[2]
+    path, record = stored_record()
+    assert record["task_names"] == ["birds", "cars", "ships"]
+    assert measured(path.with_name("curves.csv"))["task_names"] == ["birds", "cars", "ships"]
+
+
+def test_a_log_that_was_stored_without_names_gets_them_and_stays_one_run(notes):
+    arguments = (save(frame(["acc_birds", "acc_cars", "acc_ships"])), *FLAG, "--store", "runs")
+    notes(*arguments)
+    path, record = stored_record()
+    del record["task_names"]
+    path.write_text(json.dumps(record | {"format_version": 1}))
+    assert len(stability_gap.load_runs("runs")) == 1
+    notes(*arguments)
+    assert len(stability_gap.load_runs("runs")) == 1
+    assert stored_record()[1]["task_names"] == ["birds", "cars", "ships"]
+
+
+def test_the_variant_holds_in_text_too(call, measured):
+    """Task 1 is at 70 after its own last update, and at 90 otherwise."""
+    values = [70 if step == 20 else 90 for step in range(41)]
+    name = save(pd.DataFrame({"step": range(41), "acc_task1": values, "acc_task2": 80}))
+    for flags, depth in (((), -4), (("--variant", "thesis"), 20)):
+        assert measured(name, "--switches", 20, *flags)["depth"] == depth
+        text = call(measure.main, name, "--switches", 20, "--no-plot", *flags).out
+        assert re.search(rf"depth\)? +{depth}\.00", text)
+
+
+def test_the_tolerance_decides_what_no_gap_must_rule_out(call, measured):
+    jitter = np.random.default_rng(0).normal(0, 0.3, 401)
+    name = save(pd.DataFrame({"step": range(401), "acc_task1": 90 + jitter, "acc_task2": 80}))
+    for flags, kind in (((), "no gap"), (("--tolerance", 0.01), "undecided")):
+        assert measured(name, "--switches", 200, *flags)["verdicts"][0]["kind"] == kind
+        text = call(measure.main, name, "--switches", 200, "--no-plot", *flags).out
+        assert f"Verdict: {kind}" in text

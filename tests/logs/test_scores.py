@@ -96,7 +96,7 @@ def test_long_tables_and_a_column_of_the_task_in_training():
         ({"val_loss": OLD}, (), "--score loss"),
         ({"val_ppl": OLD}, (), "--score perplexity"),
         ({"task_1": 100 * OLD}, (), "give --score"),
-        ({"gap/bleu/task_1": OLD}, (), "--score bleu and --higher"),
+        ({"gap/bleu/task_1": OLD}, (), "--score bleu --higher-is-better"),
         ({"train_loss": OLD, "train_loss_step": OLD}, AS_LOSS, "training batches"),
         ({"val_loss": OLD, "test_loss": OLD}, AS_LOSS, "several sets"),
         ({"f1_task1": OLD, "f1_task2": NEW}, AS_LOSS, "no column that looks like a task's loss"),
@@ -106,7 +106,7 @@ def test_long_tables_and_a_column_of_the_task_in_training():
         ({"val_loss": OLD}, ("--score", "perplexity", "--columns", "val*"), "is no perplexity"),
         ({"a_rouge": OLD, "b_rouge": NEW}, BLEU, "looks like a task's bleu"),
         ({"rouge1": OLD, "rouge2": NEW}, ("--score", "rouge", "--higher-is-better"), "looks like"),
-        ({"task_1": OLD, "task_2": np.linspace(10, 90, 31)}, AS_LOSS, "as accuracies do"),
+        ({"task_1": OLD, "task_2": np.linspace(10, 90, 31)}, AS_LOSS, "gets worse while"),
         ({"task_1": "91%"}, AS_LOSS, "is in %"),
         ({"val_ppl": OLD / 4}, ("--score", "perplexity"), "0.75 at step 0"),
         ({"val_ppl": ["987.5"] * 30 + ["1,234"]}, ("--score", "perplexity"), "thousands"),
@@ -127,9 +127,9 @@ def test_the_trainers_loss_is_no_task(refused):
     assert "training batches" in refused(name, *AS_LOSS, "--switches", 0)
 
 
-def test_a_loss_that_is_taken_for_no_task_is_named(notes):
-    name = log(eval_id_loss=OLD, eval_en_loss=NEW)
-    assert "'eval_id_loss' count as no tasks" in notes(name, *AS_LOSS, "--switches", 0)
+def test_losses_below_1_need_the_score(pasted):
+    name = log(task_1=OLD / 6, task_2=np.linspace(0.55, 0.5, 31))
+    assert pasted(name, *FROM_0, flag="loss")["depth"] == pytest.approx(0.5 / 6)
 
 
 @pytest.mark.parametrize("switches", [["0,0"], [0, 0], [0, 10], ["0,", 10]])
