@@ -58,7 +58,7 @@ def is_bound(runs: Iterable[Item[Metrics]], metric: str) -> bool:
 
 def below_the_bar(groups: Sequence[Group[Metrics]]) -> dict[Group[Metrics], list[str]]:
     """Return the configurations that miss the bar of their like, with the levels that do."""
-    low = {}
+    low: dict[Group[Metrics], list[str]] = {}
     for alike in like_groups(groups):
         missed = _shortfalls(alike, _plain(alike) or alike)
         low |= {group: list(levels) for group, levels in missed.items() if levels}

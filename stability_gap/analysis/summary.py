@@ -180,7 +180,7 @@ def summarise_items(
     """Pool measured runs. `best` names a metric, and keeps each optimizer's best setting by it."""
     groups = pool(items, include_diverged)
     keys = differing(groups)
-    notes = []
+    notes: list[Problem] = []
     if best:
         kept = best_per_optimizer(groups, best)
         notes += map(note, _choice_notes(groups, kept, best, keys))

@@ -232,6 +232,8 @@ def test_a_printed_page_has_whole_tables(open_report, tmp_path):
     (tmp_path / "report.pdf").write_bytes(base64.b64decode(printed["data"]))
     text = "".join(pdf_text(tmp_path / "report.pdf", "-raw").split())
     assert text.count("python-mstability_gap.train") == 120 and text.count("seed=9") == 12
+    pages = pdf_text(tmp_path / "report.pdf", "-raw").split("\f")
+    assert all("folder" in own for own in pages if "multirun" in own)  # The runs' headings.
     assert all(cell.replace(" ", "") in text for cell in page.column("summary", "never recovered"))
 
 

@@ -1,6 +1,5 @@
 """What a probe measured, as a mean curve per configuration."""
 
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -43,7 +42,7 @@ def draw_probe(axes: Axes, selection: Selection, name: str) -> Drawing:
     handles = []
     for group, label in zip(groups, selection.labels(groups), strict=True):
         runs = [series.points for series in complete[group]]
-        places = sorted(reduce(set.intersection, map(set, runs)))
+        places = sorted(set(runs[0]).intersection(*runs))
         table = np.array([[points[x] for x in places] for points in runs])
         mean, se = bands.mean_and_error(table, group)
         style = selection.styles[group]

@@ -141,7 +141,10 @@ def _window_id(task: int, during: int, switch: int) -> str:
 
 
 def _verdicts(run: Item[Details]) -> dict[str, dict[str, Any]]:
-    return {_window_id(v["task"], v["during"], v["switch"]): v for v in run.value.verdicts}
+    bounds = run.settings["bounds"]  # Those of its configuration, which the views go by.
+    return {
+        _window_id(v["task"], v["during"], bounds[v["during"] - 1]): v for v in run.value.verdicts
+    }
 
 
 def _configuration(

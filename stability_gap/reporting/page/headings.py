@@ -66,7 +66,8 @@ _COUNTS_AND_TESTS = {
 VERDICTS = {
     name: Heading(name, remark=remark)
     for name, remark in {
-        "cases": "One for each old task while each later task trains, in each run.",
+        "cases": "In each run, one for each old task while each later task trains, and one for "
+        "any task that got worse in its own training.",
         KINDS["recovered"]: "The curve got worse than its jitter explains, and came back.",
         KINDS["partly recovered"]: "It came back in part.",
         KINDS["forgetting"]: "It stayed worse.",
