@@ -51,7 +51,7 @@ class Muon:
         if not any(weight.requires_grad for weight in hidden):
             warnings.warn(
                 "Muon has no hidden weights to train, so this is AdamW at optimizer.adamw_lr, and "
-                "optimizer.lr has no effect. +optimizer.adamw_weights=[] gives the head to Muon.",
+                "optimizer.lr has no effect. optimizer.adamw_weights=[] gives the head to Muon.",
                 RunWarning,
                 stacklevel=2,
             )

@@ -4,6 +4,7 @@ import multiprocessing
 import platform
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -68,12 +69,15 @@ def _use_full_precision(restore: ExitStack) -> None:
     cudnn = backends.cudnn
     for operation in (backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn):
         restore.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
-    with suppress(RuntimeError):
-        restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-    with suppress(RuntimeError):
-        restore.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
-    torch.set_float32_matmul_precision("highest")
-    cudnn.allow_tf32 = False
+    with warnings.catch_warnings():  # torch 2.9.0 deprecates the older ones, and 2.9.1 does not.
+        warnings.filterwarnings("ignore", "Please use the new API settings to control TF32")
+        with suppress(RuntimeError):
+            precision = torch.get_float32_matmul_precision()
+            restore.callback(torch.set_float32_matmul_precision, precision)
+        with suppress(RuntimeError):
+            restore.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+        torch.set_float32_matmul_precision("highest")
+        cudnn.allow_tf32 = False
     cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
 
 

@@ -21,7 +21,8 @@ def test_every_key_is_in_the_manual():
 
 def test_keys_on_how_a_run_is_made_keep_its_name():
     how = "accelerate=false", "save_weights=true", "overwrite=true", "device=cuda:1", "stack=2"
-    assert folder_name(config("optimizer=rmsprop", *how)).endswith("_seed0_7d282fb7693e")
+    released = "optimizer=rmsprop", "eval.samples=2048", "eval.resample=true"
+    assert folder_name(config(*released, *how)).endswith("_seed0_7d282fb7693e")
 
 
 def test_every_stored_run_keeps_its_name_and_its_config_is_accepted():
