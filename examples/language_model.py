@@ -8,6 +8,7 @@ skips finished runs and resumes the others. docs/language-model.md has the resul
 """
 
 import argparse
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -84,6 +85,14 @@ class SaveAtSwitch(TrainerCallback):
         control.should_save = state.global_step == self.step
 
 
+def find_stored(output_dir: Path, name: str, seed: int, settings: dict[str, Any]) -> Path | None:
+    """Return the folder of a finished run with this name and seed, and these settings."""
+    for path in output_dir.glob(f"{name}_seed{seed}_*/run.json"):
+        if settings.items() <= json.loads(path.read_text("utf-8"))["config"].items():
+            return path.parent
+    return None
+
+
 def run_seed(seed: int, data: dict[str, Any], options: argparse.Namespace) -> None:
     train = {language: rows for language, (rows, _) in data.items()}
     test = {language: {"input_ids": rows} for language, (_, rows) in data.items()}
@@ -96,37 +105,41 @@ def run_seed(seed: int, data: dict[str, Any], options: argparse.Namespace) -> No
     checkpoints = options.checkpoints / "_".join(map(str, [*shared.values(), seed]))
     at_switch = checkpoints / f"checkpoint-{options.before}"
     for german_rows in GERMAN_ROWS:
+        name = f"german_{german_rows}_of_{BATCH}"
+        if folder := find_stored(options.output_dir, name, seed, shared):
+            print(f"\n{folder} is finished.")
+            continue
+        arguments = TrainingArguments(
+            str(checkpoints),
+            max_steps=options.before + options.after,
+            per_device_train_batch_size=BATCH,
+            train_sampling_strategy="sequential",
+            learning_rate=LEARNING_RATE,
+            lr_scheduler_type="constant",
+            bf16=options.precision == "bf16",
+            use_cpu=not torch.cuda.is_available(),
+            seed=seed,
+            report_to="none",
+        )
+        trainer = Trainer(
+            AutoModelForCausalLM.from_pretrained(options.model),
+            arguments,
+            train_dataset=training_rows(train, german_rows, seed, options),
+            callbacks=[SaveAtSwitch(options.before)],
+        )
         gap = GapCallback(
             test,
             switches=[options.before],
+            trainer=trainer,
             score="loss",
             schedule="near_switch",
             output_dir=options.output_dir,
-            name=f"german_{german_rows}_of_{BATCH}",
-            seed=seed,
+            name=name,
             settings=shared,
         )
-        if not (gap.folder / "run.json").exists():
-            arguments = TrainingArguments(
-                str(checkpoints),
-                max_steps=options.before + options.after,
-                per_device_train_batch_size=BATCH,
-                train_sampling_strategy="sequential",
-                learning_rate=LEARNING_RATE,
-                lr_scheduler_type="constant",
-                bf16=options.precision == "bf16",
-                use_cpu=not torch.cuda.is_available(),
-                seed=seed,
-                report_to="none",
-            )
-            trainer = Trainer(
-                AutoModelForCausalLM.from_pretrained(options.model),
-                arguments,
-                train_dataset=training_rows(train, german_rows, seed, options),
-                callbacks=[gap, SaveAtSwitch(options.before)],
-            )
-            is_saved = (at_switch / "trainer_state.json").exists()  # The trainer writes it last.
-            trainer.train(resume_from_checkpoint=str(at_switch) if is_saved else None)
+        trainer.add_callback(gap)
+        is_saved = (at_switch / "trainer_state.json").exists()  # The trainer writes it last.
+        trainer.train(resume_from_checkpoint=str(at_switch) if is_saved else None)
         print(f"\n{gap.folder}\n{gap.summary()}")
     shutil.rmtree(checkpoints, ignore_errors=True)
 

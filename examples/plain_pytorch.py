@@ -28,4 +28,4 @@ with Recorder(model, "outputs", name="plain", samples=2000, overwrite=True) as r
             nn.functional.cross_entropy(model(images), labels).backward()
             optimizer.step()
             recorder.step()  # +
-print(f"{recorder.summary(brief=True)}\n\nThe run is in {recorder.folder}")  # +
+print(f"{recorder.summary()}\n\nThe run is in {recorder.folder}")  # +

@@ -37,4 +37,4 @@ strategy = Cumulative(
 )
 for experience in benchmark.train_stream:
     strategy.train(experience)
-print(f"{gap.summary(brief=True)}\n\nThe run is in {gap.folder}")
+print(f"{gap.summary()}\n\nThe run is in {gap.folder}")

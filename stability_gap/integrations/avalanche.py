@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,18 +17,26 @@ from avalanche.evaluation.metric_results import MetricValue
 from avalanche.models import FeCAMClassifier, NCMClassifier
 from avalanche.models.utils import is_multi_task_module
 from avalanche.training import JointTraining
-from avalanche.training.plugins import BiCPlugin
+from avalanche.training.plugins import BiCPlugin, EvaluationPlugin
 from avalanche.training.templates.problem_type import SupervisedProblem
 from avalanche.training.templates.update_type import MetaUpdate
 from torch import nn
 from torch.utils.data import default_collate
 
 from stability_gap.errors import InputError, RunWarning
-from stability_gap.integrations.base import BaseCallback
+from stability_gap.integrations.base import BaseCallback, Fit
 from stability_gap.integrations.plan import EACH_FIT
-from stability_gap.integrations.resuming import Saved, has_ended
-from stability_gap.recording.calling import FORWARD_ADVICE, Forward
+from stability_gap.integrations.resuming import Saved, clock_of, has_ended, read_saved
+from stability_gap.integrations.trainer_settings import (
+    TrainerSettings,
+    arguments_of,
+    optimizer_settings,
+    relevant,
+)
+from stability_gap.recording.batches import Batch
+from stability_gap.recording.calling import FORWARD_ADVICE
 from stability_gap.recording.evaluator import Evaluator
+from stability_gap.recording.testset import Batching, Collate, collated
 
 _CALLBACKS: WeakValueDictionary[Path, "GapCallback"] = WeakValueDictionary()  # By their folders.
 
@@ -43,7 +52,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         strategy = Naive(model=model, ..., plugins=[GapCallback(benchmark.test_stream)])
     """
 
-    def __init__(self, test_data: Any, **options: Any) -> None:
+    def __init__(self, test_data: Any = None, **options: Any) -> None:
         if options.pop("switches", EACH_FIT) != EACH_FIT:
             raise InputError("In Avalanche each experience is a task, so leave switches out.")
         self._numbers: list[int] = []  # Of a test stream's experiences.
@@ -58,10 +67,12 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         self._optimizer_steps = 0  # Since the last update that was recorded.
         self._counter: Any = None  # The hook that counts them.
         self._final_scores: list[float | None] = []  # Of the task that has just ended.
-        _CALLBACKS[self.folder] = self
+        self._last_evaluator: Evaluator | None = None  # Which has given them.
+        for name in self._settings.names({}):
+            _CALLBACKS[self.folder.with_name(name)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StandIn, (str(self.folder), self._loaded or self._saved(), self._parts)
+        return StandIn, (str(self._plain_folder), self._loaded or self._saved(), self._parts)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
         return StandIn(None, None, 0)
@@ -70,7 +81,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         if not DistributedHelper.is_main_process:
             return
         self._compare_final_scores()
-        _check_strategy(strategy, has_forward=self._forward is not None)
+        _check_strategy(strategy, has_forward=bool(self._forward or self._test_data is None))
         experience = strategy.experience.logging()
         if not isinstance(experience, OnlineCLExperience):
             self._is_task_due = True
@@ -119,10 +130,20 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
             self._first_task_label = int(strategy.mb_task_id[0])
         step = strategy.clock.train_iterations
         if saved:
-            step = saved["first_step"] + saved["recording"]["step"]
+            step = clock_of(saved).trainer_step(saved["recording"]["step"])
         self._refuse_twins(strategy.plugins)
-        loaded = [self._loaded] if self._loaded else []
-        self._begin(strategy.model, step, None, loaded, self._collate)
+        # A strategy changes its own settings as it goes, so only the first ones name the run.
+        settings = saved["recording"]["trainer"] if saved else _settings(strategy)
+        fit = Fit(
+            model=strategy.model,
+            optimizers=[strategy.optimizer] if strategy.optimizer else [],
+            settings=settings,
+            step=step,
+            last_step=None,
+            saved=[self._loaded] if self._loaded else [],
+            batching=_Collating(self._collate),
+        )
+        self._begin(fit)
         self._loaded, self._is_task_due, self._optimizer_steps = None, False, 0
         self._pass_on(strategy)
 
@@ -152,20 +173,17 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
             return (batch[0], batch[-1]), batch[1]
         return batch
 
-    def _forward_function(self) -> Forward | None:
+    def _predict(self, model: nn.Module, batch: Batch, task: int) -> Any:
         if self._first_task_label is None:
-            return self._forward
-        return lambda model, inputs, task: model(*_with_task_labels(inputs))
+            return super()._predict(model, batch, task)
+        return model(*_with_task_labels(batch.inputs))
 
-    def _trial_forward(self) -> Forward | None:
-        if (label := self._first_task_label) is None:
-            return None
-
-        def with_first_head(model: nn.Module, inputs: Any, task: int) -> Any:
-            x, task_labels = _with_task_labels(inputs)
-            return model(x, torch.full_like(task_labels, label))
-
-        return with_first_head
+    def _trial_predict(self, model: nn.Module, batch: Batch, task: int) -> Any:
+        """Use the first task's head, since a later task's does not exist yet."""
+        if self._first_task_label is None:
+            return super()._predict(model, batch, task)
+        x, task_labels = _with_task_labels(batch.inputs)
+        return model(x, torch.full_like(task_labels, self._first_task_label))
 
     def _count(self, *args: Any) -> None:
         self._optimizer_steps += 1
@@ -194,6 +212,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         if self._is_task_due or self._state()["step"] == self._state()["starts"][-1]:
             raise InputError("The strategy's optimizer made no update during this experience.")
         assert self._recorder
+        self._last_evaluator = self._recorder.timeline.evaluator
         self._keep_ended()
         self._pass_on(strategy)
         state = self._state()
@@ -203,10 +222,9 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
     def _compare_final_scores(self) -> None:
         """Warn if the model was changed after a task's last update, as CWR* does."""
         recorded, self._final_scores = self._final_scores, []
-        if not recorded:
+        evaluator, self._last_evaluator = self._last_evaluator, None
+        if not (recorded and evaluator):
             return
-        assert self._recorded_model is not None
-        evaluator = Evaluator(self._recorded_model, self._forward_function(), self._settings.score)
         evaluator.tests = self._tests[: len(recorded)]
         for task, (then, now) in enumerate(zip(recorded, evaluator.evaluate_all(), strict=True)):
             if then is not None and not math.isclose(then, now.value, rel_tol=1e-4):
@@ -234,7 +252,9 @@ class StandIn(SupervisedPlugin, supports_distributed=True):  # type: ignore[call
 
     def __init__(self, folder: str | None, saved: Saved | None, parts: int) -> None:
         super().__init__()
-        self._folder, self._saved, self._parts = folder, saved, parts
+        self._folder = folder
+        self._saved = None if saved is None else read_saved(saved)
+        self._parts = parts
         self._callback = None if folder is None else _callback_for(Path(folder))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -255,6 +275,28 @@ class StandIn(SupervisedPlugin, supports_distributed=True):  # type: ignore[call
         callback._kept, callback._is_stored = None, False
         callback._loaded, callback._parts = self._saved, self._parts
         strategy.plugins[strategy.plugins.index(self)] = callback
+
+
+@dataclass
+class _Collating(Batching):
+    collate: Collate
+
+    def batches(self, dataset: Any, size: int | None) -> Iterable[Any]:
+        return collated(dataset, size, self.collate)
+
+
+def _settings(strategy: Any) -> TrainerSettings:
+    """Return what affects the training, of the strategy, its optimizer and its plugins."""
+    sizes = {name: getattr(strategy, name, None) for name in ("train_mb_size", "train_epochs")}
+    settings = {"strategy": type(strategy).__name__, **relevant(sizes), **arguments_of(strategy)}
+    if strategy.optimizer:
+        settings["optimizer"] = optimizer_settings(strategy.optimizer)
+    for plugin in strategy.plugins:
+        name = type(plugin).__name__
+        only_watches = isinstance(plugin, BaseCallback | EvaluationPlugin)
+        if not only_watches and name not in ("Clock", "PeriodicEval", "StandIn"):
+            settings[name] = arguments_of(plugin) or True
+    return settings
 
 
 def _callback_for(folder: Path) -> GapCallback | None:

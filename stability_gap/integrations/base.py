@@ -1,9 +1,11 @@
 """What the callbacks share: drive a `Recorder` from a trainer's begin, update and end."""
 
+import math
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,23 +13,54 @@ from weakref import WeakValueDictionary
 from torch import nn
 
 from stability_gap.errors import InputError, RunWarning
-from stability_gap.integrations.plan import EACH_FIT, Plan, Switches
-from stability_gap.integrations.resuming import Saved, after_fit, ended, from_checkpoint, has_ended
-from stability_gap.metrics.noise import FIXED
-from stability_gap.recording.calling import Forward
+from stability_gap.integrations.plan import (
+    EACH_FIT,
+    Clock,
+    Plan,
+    Switches,
+    checked_switches,
+    is_each_fit,
+)
+from stability_gap.integrations.resuming import (
+    Saved,
+    after_fit,
+    clock_of,
+    ended,
+    from_checkpoint,
+    has_ended,
+)
+from stability_gap.integrations.trainer_settings import TrainerSettings, with_changes
+from stability_gap.recording.batches import Batch
+from stability_gap.recording.calling import Forward, Predict, predict
 from stability_gap.recording.evaluator import Evaluator
-from stability_gap.recording.recorder import Recorder
+from stability_gap.recording.named_scores import Evaluate
+from stability_gap.recording.recorder import Recorder, summary_of
 from stability_gap.recording.saved import State
-from stability_gap.recording.scoring import UnknownClass
+from stability_gap.recording.scoring import UnknownClass, recordable
 from stability_gap.recording.settings import RecorderSettings
-from stability_gap.recording.testset import Collate, TestSet, Transform
-from stability_gap.reporting.brief import summarise_briefly
-from stability_gap.reporting.summary import summarise
+from stability_gap.recording.testset import Batching, TestSet
+from stability_gap.recording.timeline import Timeline
 from stability_gap.runs.store import UnreadableRun, read_run
-from stability_gap.utils.isolation import preserve_rng_state, seed_global_rngs
+from stability_gap.utils.isolation import Weights
 
 # Not every trainer tells its callbacks of an error, so a failed training may still hold a folder.
 _UNDER_WAY: WeakValueDictionary[Path, "BaseCallback"] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One call of a trainer, which takes it from `step` to `last_step`, if that is known.
+
+    `saved` is what `_saved` returned, in each callback, for the checkpoint that it resumes.
+    """
+
+    model: nn.Module
+    optimizers: Sequence[Any]
+    settings: TrainerSettings
+    step: int
+    last_step: int | None
+    saved: Sequence[Saved] = ()
+    batching: Batching = field(default_factory=Batching)
 
 
 class BaseCallback:
@@ -39,6 +72,8 @@ class BaseCallback:
         switches: The trainer's steps at which the second and each later task start, or
             "each_fit" for a task per call of the trainer. By default the last task starts with
             the training, and the others lie in the past.
+        evaluate: `evaluate(model)` returns scores by name, which take the place of test data.
+            Without `switches`, each is of a task that lies in the past.
         seed: Labels the run. By default it is the trainer's seed, or 0.
         log: Where to pass each evaluation on, under keys such as `gap/loss/english`.
 
@@ -52,7 +87,7 @@ class BaseCallback:
 
     def __init__(
         self,
-        test_data: Any,
+        test_data: Any = None,
         switches: Switches = None,
         *,
         output_dir: str | os.PathLike[str] = "outputs",
@@ -66,11 +101,30 @@ class BaseCallback:
         overwrite: bool = False,
         score: Any = "accuracy",
         schedule: str = "regular",
+        evaluate: Evaluate | None = None,
+        ignore_index: int | None = None,
         log: Any = False,
     ) -> None:
         super().__init__()
-        self._plan = Plan(test_data, switches)
-        self._seed, self._forward, self._overwrite, self._log = seed, forward, overwrite, log
+        if evaluate is None:
+            if test_data is None:
+                raise InputError("Pass test data, or evaluate=, a function that gives the scores.")
+            recordable(score)
+            self._plan = Plan(test_data, switches)
+        elif not callable(evaluate):
+            raise InputError("evaluate must be a function from the model to a dict of scores.")
+        elif test_data is not None and switches is not None:
+            raise InputError(
+                "With switches, pass either test data or evaluate, to one callback each."
+            )
+        self._each_fit = is_each_fit(switches)
+        self._switches = EACH_FIT if self._each_fit else checked_switches(switches)
+        self._test_data = test_data
+        self._evaluate = evaluate
+        self._seed = seed
+        self._forward = forward
+        self._overwrite = overwrite
+        self._log = log
         self._options: dict[str, Any] = {
             "output_dir": Path(output_dir).expanduser().absolute(),
             "name": name,
@@ -81,12 +135,13 @@ class BaseCallback:
             "batch_size": batch_size,
             "score": score,
             "schedule": schedule,
+            "ignore_index": ignore_index,
         }
         self._settings = RecorderSettings(**self._options)
         self._tests: list[TestSet] = []
         self._recorder: Recorder | None = None  # None before and after the recording.
         self._recorded_model: nn.Module | None = None
-        self._first_step = 0  # The trainer's step at the recording's step 0.
+        self._clock = Clock()
         self._last_step: int | None = None  # The trainer's step at the end of this fit, if known.
         self._kept: Saved | None = None  # As the last fit left it. None during a fit.
         self._logged: set[tuple[int, str]] = set()  # Steps and keys.
@@ -94,14 +149,11 @@ class BaseCallback:
 
     @property
     def folder(self) -> Path:
-        """The run's folder. Its name holds the seed, so it is final once the training has begun."""
+        """The run's folder. Its name follows from the trainer's settings, so read it afterwards."""
         return self._settings.folder
 
-    def summary(self, brief: bool = False) -> str:
-        """Measure what has been recorded so far.
-
-        Args:
-            brief: Whether to give only the verdict and the main metrics, as `train` prints them.
+    def summary(self, brief: bool = True, *, tolerance: float | None = None) -> str:
+        """Measure what has been recorded so far. The arguments are those of `Recorder.summary`.
 
         Returns:
             The verdict and a table of the metrics, as text.
@@ -110,10 +162,11 @@ class BaseCallback:
             print(callback.summary())
         """
         if self._recorder:
-            return self._recorder.summary(brief)
+            return self._recorder.summary(brief, tolerance=tolerance)
+        if not self.folder.exists():
+            raise InputError("Nothing was recorded. Add the callback to the trainer, and train.")
         run = read_run(self.folder)
-        write = summarise_briefly if brief else summarise
-        return write(run.curves, [FIXED] * run.curves.tasks, run.record["diverged_at"])
+        return summary_of(run.curves, run.record["diverged_at"], brief, tolerance)
 
     def close(self) -> None:
         """Store the run. The end of the last task does this, so call it only to stop before.
@@ -141,64 +194,70 @@ class BaseCallback:
             self._options["batch_size"] = batch_size
         self._settings = RecorderSettings(**self._options)
 
+    @property
+    def _plain_folder(self) -> Path:
+        """The folder that follows from the user's arguments alone, without the trainer's."""
+        return self._settings.under({}).folder
+
     def _refuse_twins(self, callbacks: Iterable[object]) -> None:
         """Raise `InputError` if another of the trainer's callbacks would record the same run."""
-        for other in callbacks:
-            if (
-                isinstance(other, BaseCallback)
-                and other is not self
-                and other.folder == self.folder
-            ):
-                raise InputError(f"Two callbacks would record to {self.folder}. Give each a name.")
+        others = (c for c in callbacks if isinstance(c, BaseCallback) and c is not self)
+        if any(other._plain_folder == self._plain_folder for other in others):
+            raise InputError("Two callbacks would record to one folder. Give each a name.")
 
-    def _begin(
-        self,
-        model: nn.Module,
-        step: int,
-        last_step: int | None,
-        saved: Sequence[Saved] = (),
-        collate: Collate | None = None,
-        transform: Transform | None = None,
-    ) -> None:
-        """Begin a fit that takes the trainer from `step` to `last_step`, which may be unknown.
-
-        `saved` is what `_saved` returned, in each callback, for the checkpoint that it resumes.
-        """
-        self._plan.check_length(last_step)
-        if not self._tests:
-            self._read_tests(model, collate, transform)
-        state = self._state_to_continue(saved, step)
+    def _begin(self, fit: Fit) -> None:
+        """Begin a fit. What can be refused is refused before the run's folder is touched."""
+        evaluator = self._evaluator(fit)
+        is_first = not self._tests
+        if is_first and self._evaluate:
+            names = evaluator.starting_scores()
+            self._plan = Plan.of_scores(names, self._test_data, self._switches)
+        self._plan.check_length(fit.last_step)
+        if is_first:  # Every task's test data now, so that none fails after hours of training.
+            tasks = enumerate(self._plan.test_data)
+            self._tests = [self._settings.read(d, t, fit.model, fit.batching) for t, d in tasks]
+        loaded = from_checkpoint(fit.saved, fit.step, self._plan, self._settings, self._tests)
+        state = self._state_to_continue(loaded["recording"] if loaded else None)
         if state is None or not self._kept:
-            self._try_out(model, state)
-        self._first_step, self._last_step = step - (state["step"] if state else 0), last_step
-        if not self._plan.each_fit:
-            self._plan.starts(self._first_step)  # Refuses before the folder is touched.
+            self._try_out(fit, state)
+        self._check_evaluation(evaluator)
+        if loaded and not self._each_fit:
+            self._clock = clock_of(loaded)
+        else:
+            self._clock = Clock(fit.step - (state["step"] if state else 0))
+        self._last_step = fit.last_step
+        if not self._each_fit:
+            self._plan.starts(self._clock)
+        self._settings = self._settings.under(self._trainer_settings(fit, state), state)
         try:
-            if not self._holds(model, state):
-                self._open(model, state)
-            if not self._plan.each_fit:
+            self._open(evaluator, fit, state)
+            if not self._each_fit:
                 self._start_due_tasks()
             elif state is None:
                 for _ in range(self._plan.past + 1):
                     self._start_task()
-            elif has_ended(state) and step != last_step:
+            elif has_ended(state) and fit.step != fit.last_step:
                 self._start_task()
         except BaseException as error:
             self._abort(error)
             raise
-        self._kept, self._is_stored = None, False
+        self._kept = None
+        self._is_stored = False
 
     def _update(self) -> None:
-        """Take in an update of the optimizer, and start the task that follows it, if one does."""
+        """Take in a step of the trainer, whose update a gradient scaler may have skipped."""
         assert self._recorder
+        step = self._recorder.timeline.step
         self._recorder.step()
-        self._start_due_tasks()
+        if self._recorder.timeline.step == step:
+            skipped = (*self._clock.skipped, self._clock.trainer_step(step) + 1)
+            self._clock = replace(self._clock, skipped=skipped)
 
     def _end(self) -> None:
         """End a fit, and store the run unless further fits are to come."""
         state = self._state()
         trained = sum(start < state["step"] for start in state["starts"])
-        if self._plan.each_fit and len(state["starts"]) < len(self._tests):
+        if self._each_fit and len(state["starts"]) < len(self._tests):
             self._keep_ended()
             return
         self.close()
@@ -217,7 +276,11 @@ class BaseCallback:
         """Return what a checkpoint of this moment is to hold."""
         if self._kept or not self._recorder:
             return self._kept
-        return Saved(first_step=self._first_step, recording=self._state())
+        return self._with_clock(self._state())
+
+    def _with_clock(self, state: State) -> Saved:
+        skipped = list(self._clock.skipped)
+        return Saved(first_step=self._clock.first, skipped_steps=skipped, recording=state)
 
     def _logs(self, steps_back: int = 0) -> dict[str, float]:
         """Return the scores of this step, or of an earlier one, that the logger has not had."""
@@ -225,7 +288,8 @@ class BaseCallback:
             return {}
         state, logs = self._state(), {}
         step = state["step"] - steps_back
-        for name, value in zip(self._plan.names, state["rows"].get(step, []), strict=False):
+        for task, value in enumerate(state["rows"].get(step, [])):
+            name = self._plan.names[task] or f"task_{task + 1}"
             key = f"gap/{self._settings.score.name}/{name}"
             if value is not None and (step, key) not in self._logged:
                 self._logged.add((step, key))
@@ -234,81 +298,104 @@ class BaseCallback:
 
     def _logs_by_step(self) -> dict[int, dict[str, float]]:
         """Return `_logs` by the number of updates. A task's last steps may be evaluated late."""
-        updates = max(self._first_step, 0) + self._state()["step"]  # Of all trainers so far.
+        step = self._state()["step"]
+        updates = max(self._clock.trainer_step(step), step)  # Of all trainers so far.
         backs = reversed(range(self._settings.rule.final_steps))
         return {updates - back: logs for back in backs if (logs := self._logs(back))}
 
-    def _forward_function(self) -> Forward | None:
-        """Return how to call the model. A subclass adds its trainer's precision, for example."""
-        return self._forward
+    def _predict(self, model: nn.Module, batch: Batch, task: int) -> Any:
+        """Call the model. A subclass adds its trainer's precision, for example."""
+        return predict(self._forward, model, batch, task)
 
-    def _trial_forward(self) -> Forward | None:
-        """Return how to call the model for a task that has not started."""
-        return self._forward_function()
+    def _trial_predict(self, model: nn.Module, batch: Batch, task: int) -> Any:
+        """Call the model for a task that has not started."""
+        return self._predict(model, batch, task)
 
-    def _read_tests(
-        self, model: nn.Module, collate: Collate | None, transform: Transform | None
-    ) -> None:
-        """Read every task's test data, so that none fails after hours of training."""
-        tests = []
-        for task, data in enumerate(self._plan.test_data):
-            with preserve_rng_state(p.device for p in model.parameters()):
-                seed_global_rngs(task)  # A resumed run must shuffle and mask them alike.
-                tests.append(self._settings.read(data, task, collate, transform))
-        self._tests = tests
+    def _averaged_weights(self) -> Weights:
+        """Return the weights that the trainer evaluates in place of the model's own, if any."""
+        return ()
 
-    def _try_out(self, model: nn.Module, state: State | None) -> None:
+    def _check_evaluation(self, evaluator: Evaluator) -> None:
+        """Raise `InputError` if the trainer itself evaluates the test data differently."""
+
+    def _evaluator(self, fit: Fit, call: Predict | None = None) -> Evaluator:
+        score, averaged = self._settings.score, self._averaged_weights
+        evaluator = Evaluator(fit.model, call or self._predict, score, self._evaluate, averaged)
+        evaluator.optimizers.use(fit.optimizers)
+        return evaluator
+
+    def _try_out(self, fit: Fit, state: State | None) -> None:
         """Evaluate the tasks that start later once now, to find what is wrong with them."""
         if self._forward and self._heads_may_grow:  # It may choose one that does not exist yet.
             return
-        evaluator = Evaluator(model, self._trial_forward(), self._settings.score)
+        evaluator = self._evaluator(fit, self._trial_predict)
         has_diverged = state is not None and state["diverged_at"] is not None
         for task in self._plan.later_tasks():
-            with suppress(UnknownClass) if self._heads_may_grow else nullcontext():
-                evaluator.evaluate_new(self._tests[task], task, must_be_finite=not has_diverged)
+            if self._tests[task].batches:
+                with suppress(UnknownClass) if self._heads_may_grow else nullcontext():
+                    evaluator.evaluate_new(self._tests[task], task, not has_diverged)
 
-    def _state_to_continue(self, saved: Sequence[Saved], step: int) -> State | None:
+    def _state_to_continue(self, loaded: State | None) -> State | None:
         """Return the recording that this fit goes on with, or None if it begins a new one."""
-        loaded = from_checkpoint(saved, step, self._plan, self._settings, self._tests)
         if self._is_stored and not loaded:
             advice = (
                 "Every task needs test data."
-                if self._plan.each_fit
+                if self._each_fit
                 else f'For a task per call of the trainer, pass switches="{EACH_FIT}".'
             )
             raise InputError(
                 f"This callback has stored its run in {self.folder}. {advice} For another run, "
                 "make a new callback with another name."
             )
-        if self._plan.each_fit and not self._is_stored and (earlier := self._saved()):
+        if self._each_fit and not self._is_stored and (earlier := self._saved()):
             return after_fit(earlier["recording"], loaded)
         return loaded
 
-    def _holds(self, model: nn.Module, state: State | None) -> bool:
-        """Say whether the recorder of the last fit is still open, at `state` and on `model`."""
-        is_kept = self._kept is not None and state is self._kept["recording"]
-        return is_kept and self._recorder is not None and model is self._recorded_model
+    def _trainer_settings(self, fit: Fit, state: State | None) -> TrainerSettings:
+        """Return the settings that the recording began under, with what has changed since."""
+        if state and state["trainer"]:
+            return with_changes(state["trainer"], fit.settings, state["step"])
+        began_without = state is not None and self._settings.has_made(state)
+        return {} if began_without else fit.settings
 
-    def _open(self, model: nn.Module, state: State | None) -> None:
-        for earlier in (self, _UNDER_WAY.get(self.folder)):
-            if earlier:
-                earlier._abort(InterruptedError("the training was started again"))
+    def _open(self, evaluator: Evaluator, fit: Fit, state: State | None) -> None:
+        """Have a recorder at `state`: that of the last fit if it will do, or else a new one."""
+        earlier = self._recorder
+        goes_on = earlier and state and earlier.timeline.step == state["step"]
+        moves = goes_on and earlier and earlier.folder != self.folder
+        is_kept = self._kept is not None and state is self._kept["recording"]
+        if earlier and is_kept and fit.model is self._recorded_model and not moves:
+            earlier.timeline.evaluator.optimizers.use(fit.optimizers)
+            return
+        holder = _UNDER_WAY.get(self.folder)
+        is_held = holder and holder._recorder and holder._recorder.folder == self.folder
+        for callback in (None if moves else self, holder if is_held else None):
+            if callback:
+                callback._abort(InterruptedError("the training was started again"))
         overwrite = self._overwrite or (state is not None and state["run"] == self.folder.name)
         if state and overwrite and not self._overwrite:
-            _warn_of_replacing(self.folder, state["step"])
-        self._recorder = Recorder(
-            model, forward=self._forward_function(), overwrite=overwrite, **self._options
-        )
-        self._recorded_model, _UNDER_WAY[self.folder] = model, self
+            _warn_of_replacing(self.folder, state)
+        self._recorder = Recorder._from_parts(evaluator, self._settings, overwrite)
+        self._recorded_model = fit.model
+        _UNDER_WAY[self.folder] = self
         self._logged.clear()
-        if state is None:
-            return
+        if state is not None:
+            self._resume(state)
+        if earlier and moves:
+            self._recorder.timeline.partial.save()
+            earlier._discard()
+
+    def _resume(self, state: State) -> None:
+        assert self._recorder
         tasks = len(state["starts"])
-        end = self._plan.end_of(tasks - 1, self._first_step, self._last_step)
-        if end == state["step"] or (self._plan.each_fit and has_ended(state)):
+        end = self._plan.end_of(tasks - 1, self._clock, self._last_step)
+        if end == state["step"] or (self._each_fit and has_ended(state)):
             end = None  # So that this step, the task's last, is evaluated if it has not been.
-        self._recorder.load_state_dict({**state, "end": end}, self._tests[:tasks])
+        names = [a or b for a, b in zip(self._plan.names, state["names"], strict=False)]
+        self._recorder._resume({**state, "end": end, "names": names}, self._tests[:tasks])
         self._logs_by_step()  # The logger had these before the checkpoint.
+        if not state["trainer"] and not has_ended(state):
+            _warn_if_evaluated_otherwise(self._recorder.timeline)
 
     def _state(self) -> State:
         assert self._recorder
@@ -319,13 +406,13 @@ class BaseCallback:
         if self._is_recording:
             assert self._recorder
             self._recorder.end_task()
-            self._kept = Saved(first_step=self._first_step, recording=ended(self._state()))
+            self._kept = self._with_clock(ended(self._state()))
 
     def _start_due_tasks(self) -> None:
-        if self._plan.each_fit:
+        if self._each_fit:
             return
         state = self._state()
-        for start in self._plan.starts(self._first_step)[len(state["starts"]) :]:
+        for start in self._plan.starts(self._clock)[len(state["starts"]) :]:
             if start == state["step"]:
                 self._start_task()
 
@@ -335,15 +422,35 @@ class BaseCallback:
         task = len(state["starts"])
         if task == len(self._tests):
             raise InputError(f"This training would be task {task + 1}, which has no test data.")
-        end = self._plan.end_of(task, self._first_step, self._last_step)
-        self._recorder.start_task(self._tests[task], None if end is None else end - state["step"])
+        end = self._plan.end_of(task, self._clock, self._last_step)
+        steps = None if end is None else end - state["step"]
+        self._recorder.start_task(self._tests[task], steps, name=self._plan.names[task])
 
 
-def _warn_of_replacing(folder: Path, step: int) -> None:
+def _warn_of_replacing(folder: Path, state: State) -> None:
+    """Warn unless the stored run is known to have the same settings, and is no longer."""
     with suppress(UnreadableRun):
-        if (stored := read_run(folder).record["steps"]) > step:
+        stored = read_run(folder).record["steps"]
+        if stored > state["step"] or not state["trainer"]:
             message = (
-                f"The run in {folder} has {stored} steps, and is resumed from step {step}, so it "
-                "will be replaced. To keep both, give the callback another name."
+                f"The run in {folder} has {stored} steps, and is resumed from step "
+                f"{state['step']}, so it will be replaced. To keep both, give the callback another "
+                "name."
             )
             warnings.warn(message, RunWarning, stacklevel=2)
+
+
+def _warn_if_evaluated_otherwise(timeline: Timeline) -> None:
+    """Warn if a recording of state format 1 is not of the outputs or weights that count now."""
+    evaluator, stored = timeline.evaluator, timeline.partial.rows.get(timeline.step)
+    if stored:
+        pairs = zip(stored, evaluator.evaluate_all(), strict=False)
+        differs = any(a and not math.isclose(a, b.value, rel_tol=0.01) for a, b in pairs)
+    else:
+        differs = bool(evaluator.evaluated_weights())
+    if differs:
+        message = (
+            f"The curves until step {timeline.step} are from an earlier release, which did not "
+            "evaluate this model as its trainer does. They jump at that step, so record anew."
+        )
+        warnings.warn(message, RunWarning, stacklevel=2)

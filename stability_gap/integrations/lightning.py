@@ -5,19 +5,30 @@ from __future__ import annotations
 import copy
 import math
 import os
-from dataclasses import replace
-from functools import partial
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from stability_gap.errors import InputError
-from stability_gap.integrations.base import BaseCallback
+from stability_gap.integrations.base import BaseCallback, Fit
+from stability_gap.integrations.lightning_validation import ValidatedOutputs, watch_first_layer
 from stability_gap.integrations.plan import EACH_FIT, Switches
-from stability_gap.integrations.resuming import CHECKPOINT_KEY, Saved, ended
-from stability_gap.recording.batches import map_tensors
-from stability_gap.recording.calling import FORWARD_ADVICE, Forward, call
-from stability_gap.utils.isolation import evaluating
+from stability_gap.integrations.resuming import CHECKPOINT_KEY, Saved, ended, read_saved
+from stability_gap.integrations.trainer_settings import (
+    TrainerSettings,
+    arguments_of,
+    optimizer_settings,
+    relevant,
+)
+from stability_gap.recording.batches import Batch, map_tensors
+from stability_gap.recording.calling import FORWARD_ADVICE
+from stability_gap.recording.state import isolated
+from stability_gap.recording.testset import Batching
+from stability_gap.utils.isolation import Weights, tensors
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -28,28 +39,42 @@ except ModuleNotFoundError:
 class GapCallback(BaseCallback, Callback):
     """Record the stability gap while a `Trainer` fits. `BaseCallback` lists the arguments.
 
-    A step is one of `trainer.global_step`. The module is called as in a validation: with the
-    trainer's precision, on batches that have passed its transfer hooks. With `log=True`, each
-    evaluation also goes to the trainer's loggers.
+    A step is one of `trainer.global_step`. The module is evaluated as in a validation: with the
+    trainer's precision and averaged weights, on batches that have passed its transfer hooks, and
+    by the outputs that its `validation_step` scores. With `log=True`, each evaluation also goes
+    to the trainer's loggers.
 
     Example:
         trainer = Trainer(callbacks=[GapCallback({"old": old_test, "new": new_test})])
     """
 
-    def __init__(self, test_data: Any, switches: Switches = None, **options: Any) -> None:
+    def __init__(self, test_data: Any = None, switches: Switches = None, **options: Any) -> None:
         super().__init__(test_data, switches, **options)
         self._use_defaults(_global_seed())
         self._precision: Any = None  # The trainer's plugin.
         self._loaded: dict[str, Saved] = {}  # From the checkpoint that this fit resumes.
         self._has_begun = False  # Whether this fit has reached its first batch.
         self._had_last_batch = False
+        self._module: Any = None
+        self._averaging: Any = None  # The trainer's `WeightAveraging`.
+        self._fit_settings: TrainerSettings = {}
+        self._outputs = ValidatedOutputs()
+        self._watching = ExitStack()  # Holds a hook during a fit's first training step.
+        # The name of the run's folder, where the process that has spawned this one can read it.
+        self._shared_name = torch.zeros(255, dtype=torch.uint8).share_memory_()
+
+    @property
+    def folder(self) -> Path:
+        """The run's folder. Its name follows from the trainer's settings, so read it afterwards."""
+        name = bytes(self._shared_name.tolist()).rstrip(b"\0").decode()
+        return self._settings.folder.with_name(name) if name else self._settings.folder
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._loaded, self._has_begun, self._had_last_batch = {}, False, False
         if stage != "fit":
             return
         _check_strategy(trainer)
-        if not self._forward and _has_no_forward(pl_module):
+        if self._test_data is not None and not self._forward and _has_no_forward(pl_module):
             raise InputError(
                 f"{type(pl_module).__name__} has no forward method to evaluate it with. Add one, "
                 f"or tell the callback. {FORWARD_ADVICE} the model's output."
@@ -60,6 +85,14 @@ class GapCallback(BaseCallback, Callback):
             self._check_as_copy()
         self._use_defaults(_global_seed())
         self._precision = trainer.precision_plugin
+        self._module = pl_module
+        self._outputs = ValidatedOutputs()
+        self._averaging = next(iter(_callbacks(trainer, "WeightAveraging")), None)
+        if self._averaging:
+            _move_behind(trainer, self, self._averaging)  # It updates the average in the same hook.
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._fit_settings = _settings(trainer)  # Before a checkpoint restores the optimizers.
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -73,11 +106,15 @@ class GapCallback(BaseCallback, Callback):
         if not self._has_begun and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._has_begun = True
             self._begin_fit(trainer, _last_step(trainer, batch_index=args[1]))
+            is_plain_call = self._test_data is not None and not self._forward
+            if self._is_recording and is_plain_call and not self._outputs.are_verified:
+                self._watching = watch_first_layer(pl_module, args[0])
         if self._is_recording:
             self._start_due_tasks()
             self._pass_on(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        self._watching.close()
         in_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         self._had_last_batch = trainer.is_last_batch and in_last_epoch
         self._catch_up(trainer)
@@ -111,7 +148,8 @@ class GapCallback(BaseCallback, Callback):
             self._end()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.folder.name in self._loaded and not self._has_begun:  # Resumed from its very end.
+        states = (read_saved(saved)["recording"] for saved in self._loaded.values())
+        if not self._has_begun and any(map(self._settings.has_made, states)):  # From its very end.
             self._has_begun = True
             self._begin_fit(trainer, trainer.global_step)
             self.on_train_end(trainer, pl_module)
@@ -120,12 +158,13 @@ class GapCallback(BaseCallback, Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        self._watching.close()
         if self._is_recording:
             self._abort(exception)
 
     def _check_as_copy(self) -> None:
         """Refuse what would have to get back to the callback in the main process."""
-        if self._plan.each_fit:
+        if self._each_fit:
             raise InputError(
                 f'switches="{EACH_FIT}" cannot work with a strategy that spawns or forks: each fit '
                 'gets a copy of the callback. Use strategy="ddp", or a list of switches.'
@@ -139,26 +178,41 @@ class GapCallback(BaseCallback, Callback):
     def _begin_fit(self, trainer: Trainer, last_step: int | None) -> None:
         """Begin on the first process. A refusal is raised in all, or the others would wait."""
         refusal = None
+        self._shared_name.zero_()
         try:
             self._refuse_twins(trainer.callbacks)  # type: ignore[attr-defined]
-            self._plan.check_length(last_step)
+            if not self._evaluate:  # Its tasks are not known yet.
+                self._plan.check_length(last_step)
             if _callbacks(trainer, "EarlyStopping", "Timer") and last_step != trainer.global_step:
                 last_step = None
             if trainer.is_global_zero:
-                model, transform = trainer.lightning_module, partial(_transferred, trainer)
-                saved = list(self._loaded.values())
-                self._begin(model, trainer.global_step, last_step, saved, None, transform)
+                self._begin(self._fit(trainer, last_step))
         except InputError as error:
             refusal = error
-        if message := trainer.strategy.broadcast(refusal and str(refusal)):
+        outcome = (refusal and str(refusal), self._settings.folder.name)
+        message, name = trainer.strategy.broadcast(outcome)
+        self._shared_name[: len(name)] = torch.tensor(list(name.encode()))
+        if message:
             raise refusal or InputError(message)
+
+    def _fit(self, trainer: Trainer, last_step: int | None) -> Fit:
+        batch_size = getattr(trainer.train_dataloader, "batch_size", None)
+        return Fit(
+            model=trainer.lightning_module,
+            optimizers=trainer.optimizers,
+            settings=self._fit_settings | ({"batch_size": batch_size} if batch_size else {}),
+            step=trainer.global_step,
+            last_step=last_step,
+            saved=list(self._loaded.values()),
+            batching=_Transferring(trainer),
+        )
 
     def _catch_up(self, trainer: Trainer) -> None:
         """Take in the update since the last call, if there was one."""
         if not self._is_recording:
             return
         assert self._recorder
-        updates = trainer.global_step - self._first_step - self._state()["step"]
+        updates = trainer.global_step - self._clock.trainer_step(self._state()["step"])
         if updates not in (0, 1):
             raise InputError(
                 f"One batch moved trainer.global_step by {updates}, and the model can be "
@@ -166,7 +220,7 @@ class GapCallback(BaseCallback, Callback):
                 "step all but one as `optimizer.optimizer.step()`, which Lightning does not count."
             )
         if updates:
-            self._recorder.step()
+            self._update()
         if self._is_over(trainer):  # Before a checkpoint is written, or weights are averaged.
             self._recorder.end_task()
         self._pass_on(trainer)
@@ -184,15 +238,79 @@ class GapCallback(BaseCallback, Callback):
             for logger in trainer.loggers:
                 logger.log_metrics(logs, step)
 
-    def _forward_function(self) -> Forward:
-        def forward(model: nn.Module, inputs: Any, task: int) -> Any:
-            inputs = self._precision.convert_input(inputs)
-            with self._precision.val_step_context():
-                if self._forward:
-                    return self._forward(model, inputs, task)
-                return call(model, replace(self._tests[task].batches[0], inputs=inputs))
+    def _predict(self, model: nn.Module, batch: Batch, task: int) -> Any:
+        batch = replace(batch, inputs=self._precision.convert_input(batch.inputs))
+        with self._precision.val_step_context():
+            if self._forward:
+                return self._forward(model, batch.inputs, task)
+            return self._outputs.predict(model, batch, task)
 
-        return forward
+    def _averaged_weights(self) -> Weights:
+        if not self._averaging:
+            return ()
+        average = tensors(self._averaging._average_model.module)
+        pairs = zip(tensors(self._module), average, strict=False)
+        return [(tensor, values.detach().to(tensor)) for tensor, values in pairs]
+
+
+@dataclass
+class _Transferring(Batching):
+    """Pass each test batch through the hooks that a validation batch passes."""
+
+    trainer: Trainer
+
+    def kept(self, batch: Any) -> Any:
+        trainer, module = self.trainer, self.trainer.lightning_module
+        # A hook may write into the batch, which from a data loader is a list.
+        batch = map_tensors(Tensor.clone, list(batch) if type(batch) is tuple else batch)
+        stage, trainer.validating = trainer.state.stage, True
+        try:
+            with isolated(module):
+                batch = trainer.precision_plugin.convert_input(batch)
+                batch = module._on_before_batch_transfer(batch)
+                batch = trainer.strategy.batch_to_device(batch, module.device)
+                return map_tensors(Tensor.cpu, batch)
+        finally:
+            trainer.state.stage = stage
+
+
+def _settings(trainer: Trainer) -> TrainerSettings:
+    """Return what affects the training, of the trainer, its optimizers and its schedulers."""
+    names = ["max_epochs", "max_steps", "accumulate_grad_batches", "precision", "world_size"]
+    names += ["gradient_clip_val", "gradient_clip_algorithm", "limit_train_batches"]
+    settings = relevant({name: getattr(trainer, name) for name in names})
+    optimizers = [optimizer_settings(o, has_stepped=False) for o in trainer.optimizers]
+    schedulers = [
+        {"name": type(config.scheduler).__name__, **arguments_of(config.scheduler)}
+        for config in trainer.lr_scheduler_configs
+    ]
+    averaging = _callbacks(trainer, "WeightAveraging", "StochasticWeightAveraging")
+    parts = {
+        "optimizer": optimizers,
+        "scheduler": schedulers,
+        "averaging": list(map(_averaging_settings, averaging)),
+    }
+    for kind, found in parts.items():
+        settings[kind] = found[0] if found else None
+        settings |= {f"{kind}_{number}": part for number, part in enumerate(found[1:], 2)}
+    return settings
+
+
+def _averaging_settings(callback: Any) -> TrainerSettings:
+    settings = {"name": type(callback).__name__, **arguments_of(callback)}
+    if _is_a(callback, "EMAWeightAveraging"):  # It keeps its decay only inside this function.
+        one, zero = torch.ones((), dtype=torch.float64), torch.zeros((), dtype=torch.float64)
+        settings["decay"] = float(callback._kwargs["avg_fn"](one, zero, 1))
+    return settings
+
+
+def _move_behind(trainer: Any, callback: Any, other: Any) -> None:
+    """Make a new list, since Lightning is going through the old one."""
+    callbacks = list(trainer.callbacks)
+    if callbacks.index(callback) < callbacks.index(other):
+        callbacks.remove(callback)
+        callbacks.insert(callbacks.index(other) + 1, callback)
+        trainer.callbacks = callbacks
 
 
 def _global_seed() -> int:
@@ -242,17 +360,3 @@ def _last_step(trainer: Trainer, batch_index: int) -> int | None:
     epoch_start = trainer.global_step - batch_index // trainer.accumulate_grad_batches
     last_step = epoch_start + per_epoch * (trainer.max_epochs - trainer.current_epoch)
     return min(last_step, max_steps or last_step)
-
-
-def _transferred(trainer: Trainer, batch: Any) -> Any:
-    """Pass a test batch through the hooks that a validation batch passes."""
-    module = trainer.lightning_module
-    # A hook may write into the batch, which from a data loader is a list.
-    batch = map_tensors(Tensor.clone, list(batch) if type(batch) is tuple else batch)
-    stage, trainer.validating = trainer.state.stage, True
-    try:
-        with evaluating(module):
-            batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
-            return map_tensors(Tensor.cpu, trainer.strategy.batch_to_device(batch, module.device))
-    finally:
-        trainer.state.stage = stage

@@ -2,11 +2,11 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from stability_gap.errors import InputError, RunWarning
-from stability_gap.integrations.plan import Plan
-from stability_gap.recording.saved import State, check_state, why_unlike
+from stability_gap.integrations.plan import Clock, Plan
+from stability_gap.recording.saved import State, read_state, why_unlike
 from stability_gap.recording.settings import RecorderSettings
 from stability_gap.recording.testset import TestSet
 
@@ -17,7 +17,21 @@ class Saved(TypedDict):
     """What a callback keeps in its trainer's checkpoint."""
 
     first_step: int  # The trainer's step at the recording's step 0.
+    skipped_steps: list[int]  # The trainer's steps whose updates a gradient scaler skipped.
     recording: State
+
+
+def read_saved(saved: Any) -> Saved:
+    """Return what a checkpoint holds in today's format, or raise `InputError`."""
+    return Saved(
+        recording=read_state(saved.get("recording")),
+        first_step=saved["first_step"],
+        skipped_steps=saved.get("skipped_steps", []),
+    )
+
+
+def clock_of(saved: Saved) -> Clock:
+    return Clock(saved["first_step"], tuple(saved["skipped_steps"]))
 
 
 def ended(state: State) -> State:
@@ -35,24 +49,25 @@ def from_checkpoint(
     plan: Plan,
     settings: RecorderSettings,
     tests: Sequence[TestSet],
-) -> State | None:
+) -> Saved | None:
     """Return the recording in a checkpoint of the trainer's `step`, if this run goes on with one.
 
     The run's own recording must fit. That of another run is branched off from if it fits.
     """
-    reasons = [_why_not(one, step, plan, settings, tests) for one in saved]
-    found = [(one["recording"], reason) for one, reason in zip(saved, reasons, strict=True)]
-    for state, reason in found:
-        if state["run"] == settings.folder.name:
-            if reason:
-                raise InputError(
-                    f"The checkpoint's recording cannot go on here: {reason}. For a new recording "
-                    "from this checkpoint, give the callback another name."
-                )
-            return state
-    fitting = [state for state, reason in found if not reason]
+    found = [(one, _why_not(one, step, plan, settings, tests)) for one in map(read_saved, saved)]
+    # A checkpoint also holds what the run was before its trainer's settings were changed.
+    own = [(one, reason) for one, reason in found if settings.has_made(one["recording"])]
+    if own:
+        latest, reason = max(own, key=lambda pair: pair[0]["recording"]["step"])
+        if reason:
+            raise InputError(
+                f"The checkpoint's recording cannot go on here: {reason}. For a new recording "
+                "from this checkpoint, give the callback another name."
+            )
+        return latest
+    fitting = [one for one, reason in found if not reason]
     if not plan.each_fit and plan.switches is None:  # The switch is meant to be at this checkpoint.
-        if fitting and not has_ended(fitting[0]):
+        if fitting and not has_ended(fitting[0]["recording"]):
             _warn(fitting[0], "its name or settings differ, so the baseline is at this checkpoint")
         return None
     if found and not fitting and plan.each_fit:
@@ -60,18 +75,17 @@ def from_checkpoint(
     return fitting[0] if fitting else None
 
 
-def _warn(state: State, reason: str | None) -> None:
-    message = f"The checkpoint's recording, {state['run']}, does not go on here: {reason}."
+def _warn(saved: Saved, reason: str | None) -> None:
+    run = saved["recording"]["run"]
+    message = f"The checkpoint's recording, {run}, does not go on here: {reason}."
     warnings.warn(message, RunWarning, stacklevel=3)
 
 
 def _why_not(
     saved: Saved, step: int, plan: Plan, settings: RecorderSettings, tests: Sequence[TestSet]
 ) -> str | None:
-    state = saved.get("recording")
-    check_state(state)
-    fingerprints = [test.fingerprint for test in tests[: len(state["starts"])]]
-    reason = why_unlike(state, settings.config["eval"], fingerprints)
+    state = saved["recording"]
+    reason = why_unlike(state, settings.evaluation, tests[: len(state["starts"])])
     return reason or _why_other_steps(saved, step, plan)
 
 
@@ -100,11 +114,11 @@ def after_fit(earlier: State, loaded: State | None) -> State | None:
 
 def _why_other_steps(saved: Saved, step: int, plan: Plan) -> str | None:
     state = saved["recording"]
-    if (recorded := saved["first_step"] + state["step"]) != step:
+    if (recorded := clock_of(saved).trainer_step(state["step"])) != step:
         return f"it is from step {recorded}, and the weights are from step {step}"
     if plan.each_fit:
         return None
-    starts = plan.starts(saved["first_step"])
+    starts = plan.starts(clock_of(saved))
     passed = [start for start in starts if start < state["step"]]
     due = [start for start in starts if start <= state["step"]]
     if state["starts"] not in (passed, due):  # A switch at this very step may be yet to come.

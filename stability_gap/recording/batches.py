@@ -2,7 +2,7 @@
 
 import copy
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,14 +20,26 @@ TOKENS = "input_ids"
 
 @dataclass(frozen=True)
 class Batch:
-    """Of a dict, `inputs` is all of it, and `label_key` names the entry that `labels` is."""
+    """Of a dict, `inputs` is all of it, and `label_key` names the entry that `labels` is.
+
+    Of a tuple, `rest` is what follows the labels. A batch that is `for_trainer` is scored by a
+    trainer's own loss, and its labels only count its rows.
+    """
 
     inputs: Any
     labels: Tensor
     label_key: str | None = None
+    rest: tuple[Any, ...] = ()
+    for_trainer: bool = False
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether its rows can be taken apart. Those of packed texts or of pairs cannot."""
+        has_rows = all(len(x) == len(self) for x in tensors_in(self.inputs) if x.ndim)
+        return has_rows and not self.for_trainer and self.get("cu_seq_lens_q") is None
 
     def get(self, key: str) -> Any:
         """Return the input of this name, or None."""
@@ -35,17 +47,29 @@ class Batch:
 
     def select(self, keep: Tensor) -> "Batch":
         """Return the examples for which `keep` is true."""
-        inputs = map_tensors(lambda x: x[keep] if x.ndim else x, self.inputs)
-        return replace(self, inputs=inputs, labels=self.labels[keep])
+        parts = map_tensors(
+            lambda x: x[keep] if x.shape[:1] == keep.shape else x, [self.inputs, self.rest]
+        )
+        return replace(self, inputs=parts[0], labels=self.labels[keep], rest=parts[1])
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], inputs: Any) -> Any:
-    """Apply `function` to each tensor in nested inputs, or in a tokenizer's output."""
-    if isinstance(inputs, UserDict):
-        inputs = copy.copy(inputs)
-        inputs.data = tree_map_only(Tensor, function, inputs.data)
-        return inputs
-    return tree_map_only(Tensor, function, inputs)
+def map_tensors(function: Callable[[Tensor], Any], inputs: Any) -> Any:
+    """Apply `function` to each tensor in nested inputs, among which may be a tokenizer's output."""
+
+    def apply(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        leaf = copy.copy(leaf)
+        leaf.data = map_tensors(function, leaf.data)
+        return leaf
+
+    return tree_map_only((Tensor, UserDict), apply, inputs)
+
+
+def tensors_in(inputs: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, inputs)
+    return found
 
 
 def find_label_key(batch: Mapping[str, Any]) -> str:
@@ -63,12 +87,15 @@ def find_label_key(batch: Mapping[str, Any]) -> str:
 
 def unpack(batch: Any) -> Batch:
     """Check and copy a batch, since the model or the loader may write into the original."""
-    key = None
+    if isinstance(batch, Batch):
+        return batch
+    key, rest = None, ()
     if isinstance(batch, Mapping):
         key = find_label_key(batch)
         inputs, labels = tree_map_only(np.ndarray, torch.as_tensor, dict(batch)), batch[key]
     elif isinstance(batch, tuple | list) and len(batch) > 1:
         inputs, labels = batch[:2]
+        rest = tuple(batch[2:])
     else:
         raise InputError(
             "A test batch must be a dict, or a tuple that begins with inputs and labels, but is a "
@@ -82,7 +109,56 @@ def unpack(batch: Any) -> Batch:
         labels = labels.long()
     if labels.ndim == 0:
         raise InputError("A test batch has one label in all. Pass batches, or else a dataset.")
-    return Batch(map_tensors(lambda x: x.detach().clone(), inputs), labels.detach().clone(), key)
+    inputs, labels, rest = map_tensors(lambda x: x.detach().clone(), [inputs, labels, rest])
+    return Batch(inputs, labels, key, rest)
+
+
+def check_tuples(batches: Sequence[Batch]) -> None:
+    """Raise `InputError` where a longer tuple does not begin with all inputs and the labels."""
+    first = batches[0]
+    if not (first.rest and isinstance(first.inputs, Tensor)):
+        return
+    if first.inputs.ndim == 1 < first.labels.ndim and not first.inputs.is_floating_point():
+        problem = "its first entry looks like an index"
+    elif all(_is_padding_mask(batch.labels, batch) for batch in batches):
+        problem = "its second entry looks like an attention mask"
+    elif any(_drops_a_mask(batches, place) for place in range(len(first.rest))):
+        problem = "a later entry looks like an attention mask, which would be left out"
+    else:
+        return
+    raise InputError(
+        f"Of a test batch's {len(first.rest) + 2} entries, the first is taken for the inputs and "
+        f"the second for the labels, but {problem}. Pass pairs (inputs, labels), or dicts such as "
+        '{"input_ids": ..., "attention_mask": ..., "labels": ...}.'
+    )
+
+
+def _is_padding_mask(values: Any, batch: Batch) -> bool:
+    """Say whether each row is a run of ones along a text, with zeros at one end or at none."""
+    if not isinstance(values, Tensor) or values.ndim != 2 or values.shape[1] < 2:
+        return False
+    if values.shape != batch.inputs.shape[:2] or ((values != 0) & (values != 1)).any():
+        return False
+    changes = values.long().diff(dim=1)
+    return bool(values.any(1).all() and ((changes <= 0).all() or (changes >= 0).all()))
+
+
+def _drops_a_mask(batches: Sequence[Batch], place: int) -> bool:
+    """Say whether an entry marks padding that the labels do not mark too."""
+    masks = [(batch.rest[place], batch) for batch in batches]
+    if not all(_is_padding_mask(mask, batch) for mask, batch in masks):
+        return False
+    return any(
+        (batch.labels[mask == 0] != IGNORED).any()
+        if mask.shape == batch.labels.shape
+        else not mask.all()
+        for mask, batch in masks
+    )
+
+
+def with_ignored(batch: Batch, label: int) -> Batch:
+    """Return the batch with `IGNORED` in place of `label`."""
+    return replace(batch, labels=batch.labels.masked_fill(batch.labels == label, IGNORED))
 
 
 def with_class_numbers(batch: Batch) -> Batch:
@@ -90,8 +166,8 @@ def with_class_numbers(batch: Batch) -> Batch:
     labels = batch.labels.long()
     if (labels != batch.labels).any() or ((labels < 0) & (labels != IGNORED)).any():
         raise InputError(
-            f"The test labels must be class numbers from 0 on, or {IGNORED} to be ignored, not "
-            "fractions. Other labels need a score of your own, such as "
+            "The test labels must be class numbers from 0 on, not fractions. Name a label that "
+            "does not count, as in ignore_index=-1. Other labels need a score of your own, such as "
             'Score("mse", higher_is_better=False, function=torch.nn.functional.mse_loss).'
         )
     return replace(batch, labels=labels)

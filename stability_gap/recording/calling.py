@@ -10,7 +10,13 @@ from stability_gap.errors import InputError
 from stability_gap.recording.batches import LABEL_KEYS, Batch
 
 Forward = Callable[[nn.Module, Any, int], Any]
+Predict = Callable[[nn.Module, Batch, int], Any]  # Like `Forward`, with the whole batch.
 FORWARD_ADVICE = "Pass forward=lambda model, inputs, task: ..., which returns"
+
+
+def predict(forward: Forward | None, model: nn.Module, batch: Batch, task: int) -> Any:
+    """Call the user's `forward` if there is one, and else the model."""
+    return forward(model, batch.inputs, task) if forward else call(model, batch)
 
 
 def call(model: nn.Module, batch: Batch) -> Any:
@@ -18,7 +24,7 @@ def call(model: nn.Module, batch: Batch) -> Any:
     inner = unwrapped(model)
     if batch.label_key is None:
         by_name = isinstance(batch.inputs, Mapping) and _is_of_hugging_face(inner)
-        return model(**batch.inputs) if by_name else model(batch.inputs)
+        return _call_by_name(model, batch.inputs) if by_name else model(batch.inputs)
     parameters = inspect.signature(inner.forward).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -30,7 +36,7 @@ def call(model: nn.Module, batch: Batch) -> Any:
     if is_causal(inner) and any(p.name == "labels" and p.default is None for p in parameters):
         inputs.pop("labels", None)  # It would only compute a loss that is not used.
     if inputs.keys() - LABEL_KEYS:
-        return model(**inputs)
+        return _call_by_name(model, inputs)
     others = [v for k, v in batch.inputs.items() if k != batch.label_key and isinstance(v, Tensor)]
     if len(others) == 1:
         return model(others[0], **inputs)
@@ -38,6 +44,24 @@ def call(model: nn.Module, batch: Batch) -> Any:
         f"The model takes {names}, and a test batch has the keys {list(batch.inputs)}. "
         f"{FORWARD_ADVICE} the model's output for that dict."
     )
+
+
+def _call_by_name(model: nn.Module, inputs: Mapping[str, Any]) -> Any:
+    if "position_ids" in inputs and is_causal(unwrapped(model)):
+        inputs = {**inputs, "use_cache": False}  # With a cache, packed texts attend to each other.
+    return model(**inputs)
+
+
+def without_virtual_tokens(model: nn.Module, outputs: Tensor, batch: Batch) -> Tensor:
+    """Drop the outputs for the tokens that PEFT's prompt tuning puts before each text."""
+    if outputs.ndim != 3 or batch.labels.ndim != 2:
+        return outputs
+    surplus = outputs.shape[1] - batch.labels.shape[1]
+    tuned = (module for module in model.modules() if "prompt_encoder" in module._modules)
+    configs = (getattr(module, "active_peft_config", None) for module in tuned)
+    if surplus > 0 and any(getattr(c, "num_virtual_tokens", 0) == surplus for c in configs):
+        return outputs[:, surplus:]
+    return outputs
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -4,9 +4,29 @@ import warnings
 
 import torch
 
-from stability_gap.errors import RunWarning
+from stability_gap.errors import InputError, RunWarning
 from stability_gap.recording.batches import IGNORED, Batch
 from stability_gap.recording.scoring import Evaluation
+
+_VOID = 255  # What datasets for segmentation give a pixel without a class.
+
+
+def refuse_void_label(batches: list[Batch], evaluation: Evaluation) -> None:
+    """Raise `InputError` if an accuracy would count unlabelled pixels as wrong."""
+    if evaluation.largest_prediction is None:
+        return
+    labels = torch.cat([batch.labels.unique() for batch in batches]).unique().tolist()
+    if evaluation.outputs is not None:
+        classes = evaluation.outputs
+    elif batches[0].labels.ndim > 2:  # The model gives class numbers, for each pixel.
+        classes = max([evaluation.largest_prediction, *labels[:-1]]) + 1
+    else:
+        return
+    if labels[-1] == _VOID > classes and all(label < classes for label in labels[:-1]):
+        raise InputError(
+            f"A test label is {_VOID}, and the model has only the classes 0 to {classes - 1}. If "
+            f"it marks what has no class, pass ignore_index={_VOID}."
+        )
 
 
 class LabelChecks:
@@ -45,7 +65,7 @@ class _LabelCheck:
     def update(self, evaluation: Evaluation) -> None:
         """Take in an evaluation. The latest number of outputs counts, since a head may grow."""
         self._outputs = evaluation.outputs
-        self._largest_prediction = max(self._largest_prediction, evaluation.largest_prediction)
+        self._largest_prediction = max(self._largest_prediction, evaluation.largest_prediction or 0)
 
     def problem(self) -> str | None:
         """Say why some labels cannot be predicted, or return None."""

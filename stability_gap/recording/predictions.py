@@ -12,7 +12,8 @@ from stability_gap.recording.tokens import TokenLayout
 class Prediction:
     """`outputs` are logits [rows, classes] or class numbers [rows], and `labels` are [rows].
 
-    Anything else, such as a regression's outputs or a model's own loss, keeps its shape.
+    Anything else keeps its shape: a regression's outputs, a model's own loss, or the numbers of
+    generated tokens.
     """
 
     outputs: Tensor
@@ -34,7 +35,16 @@ class Prediction:
             return self.labels.numel()
         return int((self.labels != IGNORED).sum())
 
+    @property
+    def is_sequence(self) -> bool:
+        """Whether it has several class numbers per example, such as generated tokens."""
+        is_whole = not self.outputs.is_floating_point()
+        return is_whole and self.labels.ndim > 1 and self.outputs.shape == self.labels.shape
+
     def without_ignored(self) -> "Prediction":
+        """Return the rows that count. Each token of a sequence becomes a row."""
+        if self.is_sequence:
+            return Prediction(self.outputs.flatten(), self.labels.flatten()).without_ignored()
         if self.labels.ndim > 1 or self.labels.is_floating_point() or not self._has_rows:
             return self
         keep = self.labels != IGNORED
@@ -54,7 +64,7 @@ def line_up(outputs: Tensor, batch: Batch, layout: TokenLayout) -> Prediction:
         labels = labels[:, 0]
     if outputs.squeeze().shape == labels.squeeze().shape:
         outputs = outputs.reshape(labels.shape)  # Or [n, 1] and [n] would broadcast to [n, n].
-        if layout.mask_key is None and outputs.is_floating_point():
+        if layout.mask_key is None or not outputs.is_floating_point():
             return Prediction(outputs, labels)
         counted = labels != IGNORED
         return Prediction(outputs[counted], labels[counted])

@@ -1,12 +1,13 @@
 """A recording's state inside a user's checkpoint. docs/format.md describes it."""
 
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from stability_gap.errors import InputError
+from stability_gap.recording.fingerprints import Fingerprint, are_alike
+from stability_gap.recording.testset import TestSet
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 class State(TypedDict):
@@ -15,9 +16,13 @@ class State(TypedDict):
     format_version: int
     run: str  # The name of the run's folder.
     eval: dict[str, Any]  # How it was evaluated, as in its config.
-    tests: list[list[float]]  # Each task's `TestSet.fingerprint`.
+    trainer: dict[str, Any]  # The trainer's settings that are part of the run's name.
+    tests: list[Fingerprint]
+    names: list[str | None]
+    keys: list[str | None]  # Of each task's score among those that `evaluate` returns.
     step: int
     starts: list[int]
+    skipped_updates: list[int]  # By task, how many a gradient scaler skipped.
     end: int | None  # Of the current task, if announced.
     rows: dict[Any, list[float | None]]  # By step, which JSON turns into text.
     skipped: dict[Any, list[float | None]]  # The same for steps that count if the task ends soon.
@@ -26,24 +31,37 @@ class State(TypedDict):
     evaluation_time_s: float
 
 
-def check_state(state: Any) -> None:
-    """Raise `InputError` unless this release can read `state`."""
+def read_state(state: Any) -> State:
+    """Return a saved state in today's format, or raise `InputError`."""
     version = state.get("format_version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > STATE_VERSION:
         raise InputError(f"The saved recording has format {version}. Upgrade stability-gap.")
+    if version == 1:
+        state = _from_format_1(state)
     if version is None or not State.__required_keys__ <= state.keys():
         raise InputError("This is not the state of a recording, or it is damaged.")
+    return cast(State, state)
+
+
+def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    tasks = len(state.get("starts", ()))
+    added = {"names": [None] * tasks, "keys": [None] * tasks, "skipped_updates": [0] * tasks}
+    return {**state, **added, "trainer": {}, "format_version": 2}
 
 
 def why_unlike(
-    state: State, evaluation: Mapping[str, Any], tests: Sequence[list[float]]
+    state: State,
+    evaluation: Mapping[str, Any],
+    tests: Sequence[TestSet],
 ) -> str | None:
-    """Say why a recording with these settings and fingerprints cannot go on from `state`."""
+    """Say why a recording with these settings and tests cannot go on from `state`."""
     if state["eval"] != evaluation:
         return f"it was evaluated with {state['eval']}, not {evaluation}"
     if len(state["tests"]) != len(tests):
         return f"it had begun {len(state['tests'])} tasks, not {len(tests)}"
+    if state["keys"] != (keys := [test.key for test in tests]):
+        return f"its scores from evaluate were {state['keys']}, not {keys}"
     for task, (saved, given) in enumerate(zip(state["tests"], tests, strict=True), 1):
-        if not all(map(math.isclose, saved, given)):
+        if not are_alike(saved, given.fingerprint):
             return f"task {task} had other test data"
     return None

@@ -31,17 +31,19 @@ class Evaluation:
     value: float
     diverged: bool = False
     outputs: int | None = None  # Logits per example, or None where the model gives class numbers.
-    largest_prediction: int = 0
+    largest_prediction: int | None = None
 
 
-def recordable(score: Any) -> Score:
+def recordable(score: Any, needs_function: bool = True) -> Score:
     """Return the score that a user has named, described or given as a torchmetrics metric."""
     if _is_metric(score) and score.higher_is_better is not None:
         return Score(_metric_name(score), higher_is_better=score.higher_is_better, function=score)
     score = as_score(score)
-    if (score.function is None) != (score in SCORES.values()):
-        need = "needs a function" if score.function is None else "is built in: choose another name"
-        raise InputError(f"To be recorded, the score '{score.name}' {need}.")
+    is_built_in = score in SCORES.values()
+    if score.function and is_built_in:
+        raise InputError(f"The score '{score.name}' is built in: choose another name.")
+    if needs_function and not (score.function or is_built_in):
+        raise InputError(f"To be recorded on test data, the score '{score.name}' needs a function.")
     return score
 
 
@@ -55,10 +57,9 @@ def evaluate(score: Score, predictions: Iterator[Prediction]) -> Evaluation:
         value = (
             torch.tensor(loss, dtype=torch.float64).exp().item() if score == PERPLEXITY else loss
         )
-    elif _is_metric(score.function):
-        value = _number(score, _compute_metric(score.function, map(_arguments, predictions)))
     else:
-        value = _number(score, _apply(score.function, map(_arguments, predictions)))
+        compute = _compute_metric if _is_metric(score.function) else _apply
+        value = _number(score, compute(score.function, _arguments(score.function, predictions)))
     return Evaluation(value, diverged=not math.isfinite(value))
 
 
@@ -101,7 +102,8 @@ def _cross_entropy(predictions: Iterator[Prediction]) -> float:
         if (largest := int(labels.max())) >= outputs.shape[1]:
             raise UnknownClass(
                 f"A test label is {largest}, but the model scores only the classes 0 to "
-                f"{outputs.shape[1] - 1}, so the loss is infinite."
+                f"{outputs.shape[1] - 1}, so the loss is infinite. If that label does not count, "
+                f"pass ignore_index={largest}."
             )
         are_probabilities = are_probabilities and _are_probabilities(outputs)
         total += float(
@@ -118,6 +120,16 @@ def _are_probabilities(outputs: Tensor) -> bool:
 
 
 def _wrong_shape(prediction: Prediction, wanted: str) -> InputError:
+    outputs, labels = prediction.outputs, prediction.labels
+    is_binary = labels.ndim == 1 and int(labels.max()) <= 1
+    if is_binary and outputs.is_floating_point() and outputs.shape == labels.shape:
+        return InputError(
+            "The model gives one number for two classes, which may be a logit or a probability. "
+            "For an accuracy, threshold it: pass forward=lambda model, inputs, task: "
+            "(model(inputs) > 0).long(), or > 0.5 for a probability. For a loss, pass "
+            'score=Score("bce", higher_is_better=False, '
+            "function=torch.nn.functional.binary_cross_entropy_with_logits)."
+        )
     return InputError(
         f"For labels of the shape {list(prediction.labels.shape)} the model gave "
         f"{list(prediction.outputs.shape)}, not scores [examples, classes]. Each label must be a "
@@ -130,9 +142,47 @@ def _at_least_float32(outputs: Tensor) -> Tensor:
     return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
 
 
-def _arguments(prediction: Prediction) -> tuple[Tensor, Tensor]:
-    counted = prediction.without_ignored()
-    return _at_least_float32(counted.outputs), counted.labels.clone()
+def _arguments(function: Any, predictions: Iterator[Prediction]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each batch's outputs and labels, as a score's function gets them."""
+    first = next(predictions)
+    predictions = itertools.chain([first], predictions)
+    if first.is_sequence:
+        sequences = list(predictions)
+        if _takes_sequences(function, sequences):
+            yield from (_with_equal_padding(p.outputs, p.labels) for p in sequences)
+            return
+        predictions = iter(sequences)
+    for counted in map(Prediction.without_ignored, predictions):
+        yield _at_least_float32(counted.outputs), counted.labels.clone()
+
+
+def _with_equal_padding(outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    is_ignored = labels == IGNORED
+    if is_ignored.any():
+        outputs = outputs.long().masked_fill(is_ignored, IGNORED)
+    return outputs, labels.clone()
+
+
+def _takes_sequences(function: Any, sequences: list[Prediction]) -> bool:
+    """Say whether a function can be given whole sequences, as an exact match must be.
+
+    One that would count their padding gets a row per token instead. It is found out by padding
+    a sequence that has one wrong token.
+    """
+    if all(p.count == p.labels.numel() for p in sequences):
+        return True
+    if _is_metric(function):
+        return getattr(function, "ignore_index", None) == IGNORED
+    labels = sequences[0].labels
+    outputs = labels.clone()
+    place = tuple((labels != IGNORED).nonzero()[0])
+    outputs[place] = int(labels[place] == 0)
+    longer = [functional.pad(part, (0, 1), value=IGNORED) for part in (outputs, labels)]
+    try:
+        values = function(outputs, labels.clone()), function(*longer)
+    except (ValueError, RuntimeError, IndexError, TypeError):
+        return False
+    return torch.equal(*map(torch.as_tensor, values))
 
 
 def _is_metric(function: Any) -> bool:

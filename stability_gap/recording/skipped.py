@@ -35,13 +35,13 @@ class SkippedSteps:
     def add(self, step: int) -> None:
         """Keep what it takes to evaluate the model of this moment later."""
         if self._trusted and self._control is None:
-            self._control = Snapshot(self._evaluator.model), self._evaluator.first_predictions()
+            self._control = self._evaluator.snapshot(), self._evaluator.first_predictions()
             self._count = 0
         elif self._count.bit_count() == 1:  # Ever more rarely: after 1, 2, 4, 8, ... steps.
             self._check_control()
         self._count += 1
         if self._trusted:
-            self._kept[step] = Snapshot(self._evaluator.model)
+            self._kept[step] = self._evaluator.snapshot()
         else:
             self._kept[step] = self._evaluator.evaluate_all()
 
@@ -59,7 +59,7 @@ class SkippedSteps:
             self._check_control()
         for step, kept in list(self._kept.items()):
             if isinstance(kept, Snapshot) and self._trusted:
-                with kept.restored():
+                with self._evaluator.at(kept):
                     self._kept[step] = self._evaluator.evaluate_all()
             elif isinstance(kept, Snapshot):
                 self.forget(step)
@@ -80,7 +80,7 @@ class SkippedSteps:
             return
         snapshot, predictions = self._control
         try:
-            with snapshot.restored():
+            with self._evaluator.at(snapshot):
                 self._trusted = self._evaluator.first_predictions() == predictions
         except Exception:  # The old model need not even run with what has changed around it.
             self._trusted = False

@@ -1,5 +1,6 @@
 """One task's test data, from tensors, a dataset or a data loader, read once and kept."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,63 +17,132 @@ from torch.utils.data import (
     default_collate,
 )
 
-from stability_gap.errors import InputError
+from stability_gap.errors import InputError, RunWarning
 from stability_gap.recording.batches import (
-    IGNORED,
     LABEL_KEYS,
     TOKENS,
     Batch,
+    check_tuples,
     find_label_key,
     unpack,
 )
-from stability_gap.utils.isolation import preserve_rng_state
+from stability_gap.recording.fingerprints import Fingerprint, fingerprint
+from stability_gap.utils.isolation import preserve_rng_state, seeded
 
 BATCH_SIZE = 1024
 TEXT_BATCH_SIZE = 8  # A language model puts out its whole vocabulary for each token.
+STREAM_START = 10_000  # `samples` of a stream are among this many examples, or ten times `samples`.
+PROBE_SIZE = 256  # The examples that stand for a dataset of which only `samples` are read.
 Collate = Callable[[list[Any]], Any]
-Transform = Callable[[Any], Any]  # From a batch as it is loaded to the batch that is kept.
 
 
 @dataclass(frozen=True)
 class TestSet:
-    """The batches of one task. It has none if the task is not evaluated."""
+    """How one task is evaluated: on `batches`, by the user's score of the name `key`, or not.
+
+    `source` is the fingerprint of the data that the batches are from, whatever the seed.
+    """
 
     batches: list[Batch]
+    source: Fingerprint | None = None
+    key: str | None = None
+
+    @property
+    def is_evaluated(self) -> bool:
+        return bool(self.batches) or self.key is not None
 
     @property
     def size(self) -> int | None:
         return sum(map(len, self.batches)) or None
 
     @cached_property
-    def fingerprint(self) -> list[float]:
-        """The number of labels and their sum, which no order or batch size changes."""
-        labels = [batch.labels[batch.labels != IGNORED].cpu().double() for batch in self.batches]
-        return [sum(map(len, labels)), sum(float(part.nansum()) for part in labels)]
+    def fingerprint(self) -> Fingerprint:
+        return fingerprint(self.batches)
 
 
-def read_batches(
-    data: Any,
-    samples: int | None,
-    batch_size: int | None,
-    rng: np.random.Generator,
-    collate: Collate | None = None,
-    transform: Transform | None = None,
-) -> list[Batch]:
-    """Read all examples of `data`, or `samples` of them chosen by `rng`."""
-    sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
-    sources = (data, getattr(data, "sampler", None), sampler)
-    generators = [getattr(source, "generator", None) for source in sources]
-    with preserve_rng_state(generators=[g for g in generators if isinstance(g, torch.Generator)]):
-        loaded = _batches(data, samples, batch_size, rng, collate or _collate)
-        batches = list(map(unpack, map(transform, loaded) if transform else loaded))
-    sizes = list(map(len, batches))
-    if not sum(sizes):
-        raise InputError("The test data are empty.")
-    if samples is not None and samples < sum(sizes):
+class Batching:
+    """How test data become batches. A callback has a subclass that does it as its trainer does."""
+
+    def batches(self, dataset: Any, size: int | None) -> Iterable[Any]:
+        """Batch a dataset of single examples."""
+        return collated(dataset, size, _collate)
+
+    def kept(self, batch: Any) -> Any:
+        """Return what is kept of a batch, wherever it comes from."""
+        return batch
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Read all of a task's test data, or `samples` of them.
+
+    The global generators are seeded by the task alone, so that shuffling and random transforms
+    give the same data under every seed and after a resume.
+    """
+
+    samples: int | None
+    batch_size: int | None
+    batching: Batching
+    devices: set[torch.device]
+
+    def read(self, data: Any, task: int, rng: np.random.Generator) -> TestSet:
+        """Return the test set, with a subset that `rng` chooses, or raise `InputError`."""
+        with seeded(task, self.devices), preserve_rng_state(generators=_generators(data)):
+            if isinstance(data, IterableDataset):
+                data = self._start_of(data, lambda example: 1)
+            elif not _is_dataset(data):
+                batches = self._unpacked(_batches(data, self.batch_size), _has_length(data))
+                return TestSet(self._subset(batches, rng), fingerprint(batches))
+            if self.samples is None or self.samples >= len(data):
+                batches = self._batched(data)
+                return TestSet(batches, fingerprint(batches))
+            batches = self._batched(_part(data, self.samples, rng))  # Spares reading the rest.
+        with seeded(task, self.devices):
+            probe = _part(data, min(PROBE_SIZE, len(data)), np.random.default_rng(0))
+            return TestSet(batches, [len(data), *fingerprint(self._batched(probe))])
+
+    def _batched(self, dataset: Any) -> list[Batch]:
+        has_examples = len(dataset) > 0
+        return self._unpacked(
+            self.batching.batches(dataset, self.batch_size) if has_examples else []
+        )
+
+    def _unpacked(self, loaded: Iterable[Any], has_end: bool = True) -> list[Batch]:
+        unpacked = map(unpack, map(self.batching.kept, loaded))
+        batches = list(filter(len, unpacked if has_end else self._start_of(unpacked, len)))
+        if not batches:
+            raise InputError("The test data are empty.")
+        check_tuples(batches)
+        return batches
+
+    def _start_of(self, stream: Iterable[Any], size_of: Callable[[Any], int]) -> list[Any]:
+        """Return as much of a stream as `samples` are chosen from, since it may have no end."""
+        if self.samples is None or _has_length(stream):
+            return list(stream)
+        items, count = [], 0
+        for item in stream:
+            if count >= max(STREAM_START, 10 * self.samples):
+                message = (
+                    f"The test data are a stream without a length, so the {self.samples} samples "
+                    f"are among its first {count} examples. If it is sorted, shuffle it."
+                )
+                warnings.warn(message, RunWarning, stacklevel=2)
+                break
+            items.append(item)
+            count += size_of(item)
+        return items
+
+    def _subset(self, batches: list[Batch], rng: np.random.Generator) -> list[Batch]:
+        sizes = list(map(len, batches))
+        if self.samples is None or self.samples >= sum(sizes):
+            return batches
+        if not all(batch.is_divisible for batch in batches):  # The fewest whole ones that suffice.
+            order = rng.permutation(len(batches))
+            count = np.searchsorted(np.cumsum(np.take(sizes, order)), self.samples) + 1
+            return [batches[index] for index in sorted(order[:count])]
         chosen = torch.zeros(sum(sizes), dtype=torch.bool)
-        chosen[_choose(sum(sizes), samples, rng)] = True
-        batches = list(map(Batch.select, batches, chosen.split(sizes)))
-    return [batch for batch in batches if len(batch)]
+        chosen[_choose(sum(sizes), self.samples, rng)] = True
+        return list(filter(len, map(Batch.select, batches, chosen.split(sizes))))
 
 
 def why_incomplete(data: Any) -> str | None:
@@ -104,28 +174,50 @@ def _choose(size: int, samples: int, rng: np.random.Generator) -> list[int]:
     return np.sort(rng.choice(size, samples, replace=False)).tolist()
 
 
-def _batches(
-    data: Any, samples: int | None, size: int | None, rng: np.random.Generator, collate: Collate
-) -> Iterable[Any]:
-    has_items = hasattr(data, "__iter__") or hasattr(data, "__len__")
-    if isinstance(data, Tensor | np.ndarray | str) or not has_items:
+def _part(dataset: Any, size: int, rng: np.random.Generator) -> Any:
+    """Return a subset. A table of Hugging Face stays one, since a trainer may prepare it."""
+    chosen = _choose(len(dataset), size, rng)
+    return dataset.select(chosen) if hasattr(dataset, "column_names") else Subset(dataset, chosen)
+
+
+def _generators(data: Any) -> list[torch.Generator]:
+    sampler = getattr(getattr(data, "batch_sampler", None), "sampler", None)
+    sources = (data, getattr(data, "sampler", None), sampler)
+    generators = [getattr(source, "generator", None) for source in sources]
+    return [generator for generator in generators if isinstance(generator, torch.Generator)]
+
+
+def _has_length(data: Any) -> bool:
+    """A data loader has `__len__` even where its dataset has none."""
+    try:
+        len(data)
+    except TypeError:
+        return False
+    return True
+
+
+def _is_pair(data: Any) -> bool:
+    return isinstance(data, tuple | list) and len(data) == 2 and _are_arrays(data)
+
+
+def _is_dataset(data: Any) -> bool:
+    """Say whether `data` holds single examples, by index."""
+    if isinstance(data, Tensor | np.ndarray | str | Mapping) or _is_pair(data):
+        return False
+    holds_batches = isinstance(data, list | tuple) and len(data) and _holds_batch(data[0])
+    return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not holds_batches
+
+
+def _batches(data: Any, size: int | None) -> Iterable[Any]:
+    """Return the batches of any test data but a dataset."""
+    if isinstance(data, Tensor | np.ndarray | str) or not hasattr(data, "__iter__"):
         raise InputError(
             "Test data must be a pair (inputs, labels), a dict of tensors, a dataset or a data "
             "loader."
         )
     if isinstance(data, Mapping):
         return _split_dict(data, size or _batch_size(data))
-    if isinstance(data, tuple | list) and len(data) == 2 and _are_arrays(data):
-        return _split_pair(data[0], data[1], size or BATCH_SIZE)
-    if isinstance(data, IterableDataset):
-        return _collated(data, size, collate)
-    if hasattr(data, "__getitem__") and hasattr(data, "__len__"):
-        if len(data) and isinstance(data, list | tuple) and _holds_batch(data[0]):
-            return data
-        if samples is not None and samples < len(data):  # Spares reading the rest.
-            data = Subset(data, _choose(len(data), samples, rng))
-        return _collated(data, size, collate)
-    return data
+    return _split_pair(data[0], data[1], size or BATCH_SIZE) if _is_pair(data) else data
 
 
 def is_one_test_set(data: Any) -> bool:
@@ -159,7 +251,7 @@ def _batch_size(example: Any) -> int:
     return TEXT_BATCH_SIZE if isinstance(example, Mapping) and TOKENS in example else BATCH_SIZE
 
 
-def _collated(dataset: Any, size: int | None, collate: Collate) -> Iterator[Any]:
+def collated(dataset: Any, size: int | None, collate: Collate) -> Iterator[Any]:
     examples: list[Any] = []
     for (example,) in DataLoader(dataset, collate_fn=list):
         examples.append(example)

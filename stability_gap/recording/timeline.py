@@ -4,12 +4,9 @@ import math
 import time
 import warnings
 
-from torch import nn
-
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.scores import ACCURACY
-from stability_gap.recording.calling import Forward
 from stability_gap.recording.evaluator import Evaluator
 from stability_gap.recording.labels import LabelChecks
 from stability_gap.recording.partial import PartialCurves
@@ -24,15 +21,14 @@ from stability_gap.runs.store import without_nan
 class Timeline:
     """All of a recording that changes as it goes on."""
 
-    def __init__(
-        self, model: nn.Module, forward: Forward | None, settings: RecorderSettings
-    ) -> None:
-        self.evaluator = Evaluator(model, forward, settings.score)
+    def __init__(self, evaluator: Evaluator, settings: RecorderSettings) -> None:
+        self.evaluator = evaluator
         self.partial = PartialCurves(settings.folder, settings.score)
         self.labels = LabelChecks()
         self.step = 0
-        self.diverged_at: int | None = None
-        self._settings, self.skipped = settings, SkippedSteps(self.evaluator)
+        self.skipped = SkippedSteps(evaluator)
+        self.skipped_updates: list[int] = []  # By task, how many a gradient scaler skipped.
+        self._settings = settings
         self._end: int | None = None  # Of the current task, if it was announced.
         self._began = time.perf_counter()
 
@@ -41,11 +37,15 @@ class Timeline:
         return time.perf_counter() - self._began
 
     @property
+    def diverged_at(self) -> int | None:
+        return self.partial.diverged_at
+
+    @property
     def ends_early(self) -> bool:
         """Whether ending the task now would end it before its announced length, unevaluated."""
         return self.step < (self._end or 0) and self.step not in self.partial.rows
 
-    def start_task(self, test: TestSet, steps: int | None) -> None:
+    def start_task(self, test: TestSet, steps: int | None, name: str | None) -> None:
         """Add a task and evaluate it. If that fails, the task is not added."""
         task = len(self.evaluator.tests)
         evaluation = self.evaluator.evaluate_new(test, task, self.diverged_at is None)
@@ -53,12 +53,18 @@ class Timeline:
         if self._settings.score == ACCURACY and test.batches:
             self.labels.watch(task, test.batches)
         self._inspect(self.step, task, evaluation)
-        self.partial.start_task(self.step, evaluation.value)
+        self.partial.start_task(self.step, evaluation.value, name)
+        self.skipped_updates.append(0)
+        self.evaluator.optimizers.note_task_start()
         self._end = None if steps is None else self.step + steps
 
     def advance(self) -> None:
         """Count an update, and evaluate it now, or keep it in case it is among the task's last."""
+        if self.evaluator.optimizers.take_skipped():
+            self._pass_over_update()
+            return
         self.step += 1
+        self.evaluator.note_update()
         rule = self._settings.rule
         self.skipped.forget(self.step - rule.final_steps)
         if rule.is_due(self.step, self.partial.starts[-1], self._end):
@@ -82,10 +88,14 @@ class Timeline:
         return State(
             format_version=STATE_VERSION,
             run=self._settings.folder.name,
-            eval=self._settings.config["eval"],
+            eval=self._settings.evaluation,
+            trainer=self._settings.trainer,
             tests=[test.fingerprint for test in self.evaluator.tests],
+            names=list(self.partial.names),
+            keys=[test.key for test in self.evaluator.tests],
             step=self.step,
             starts=list(self.partial.starts),
+            skipped_updates=list(self.skipped_updates),
             end=self._end,
             rows=self.partial.rows,
             skipped={
@@ -99,10 +109,15 @@ class Timeline:
 
     def resume(self, state: State, tests: list[TestSet]) -> None:
         """Go on from `state`. The model must have the weights of that step."""
-        self.step, self._end, self.diverged_at = state["step"], state["end"], state["diverged_at"]
-        self.evaluator.tests, self.evaluator.seconds = tests, state["evaluation_time_s"]
+        self.step = state["step"]
+        self._end = state["end"]
+        self.partial.diverged_at = state["diverged_at"]
+        self.skipped_updates = list(state["skipped_updates"])
+        self.evaluator.tests = tests
+        self.evaluator.seconds = state["evaluation_time_s"]
         self._began = time.perf_counter() - state["wall_time_s"]
         self.partial.starts = list(state["starts"])
+        self.partial.names = list(state["names"])
         # The rows are shared with the recorder that made the state, which may have gone on.
         rows = ((int(step), row) for step, row in state["rows"].items())
         self.partial.rows = {step: row[: len(tests)] for step, row in rows if step <= self.step}
@@ -114,6 +129,16 @@ class Timeline:
         if self._end is None and tests and self.step not in {*self.partial.rows, *skipped}:
             self.skipped.add(self.step)
 
+    def _pass_over_update(self) -> None:
+        """Leave out an update that was skipped. The task's announced end comes a step nearer."""
+        self.skipped_updates[-1] += 1
+        if self._end is None or self._end <= self.step:
+            return
+        self._end -= 1
+        is_due = self._settings.rule.is_due(self.step, self.partial.starts[-1], self._end)
+        if is_due and self.step not in self.partial.rows:
+            self._add(self.step, self.evaluator.evaluate_all())
+
     def _add(self, step: int, evaluations: list[Evaluation]) -> None:
         for task, evaluation in enumerate(evaluations):
             self._inspect(step, task, evaluation)
@@ -124,7 +149,7 @@ class Timeline:
         self.labels.update(task, evaluation)
         if not evaluation.diverged or (self.diverged_at is not None and self.diverged_at <= step):
             return
-        self.diverged_at = step
+        self.partial.diverged_at = step
         if not math.isfinite(evaluation.value):
             message = (
                 f"The {self._settings.score.name} of task {task + 1} is {evaluation.value} at step "

@@ -28,6 +28,9 @@ class TokenLayout:
             labels = functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
             if padding is not None:  # Padding is neither predicted nor does it predict.
                 padding = padding | functional.pad(padding[:, 1:], (0, 1))
+            if not with_padding and _fits(places := batch.get("position_ids"), batch):
+                # Nor does the end of one packed text predict the start of the next.
+                labels = labels.masked_fill(functional.pad(places[:, 1:] == 0, (0, 1)), IGNORED)
         return labels if padding is None else labels.masked_fill(padding, IGNORED)
 
 

@@ -45,6 +45,23 @@ def preserve_rng_state(
         yield
 
 
+@contextmanager
+def seeded(seed: int, devices: Iterable[torch.device] = ()) -> Iterator[None]:
+    """Seed the global generators for a while: Python's, NumPy's, the CPU's and those of `devices`.
+
+    `torch.manual_seed` would seed every GPU, also those that are not restored afterwards.
+    """
+    devices = {device for device in devices if device.type not in ("cpu", "meta")}
+    with preserve_rng_state(devices):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        for device in devices:
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield
+
+
 def tensors(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *model.buffers()]
 
@@ -55,6 +72,19 @@ def copied(model: nn.Module) -> list[Tensor]:
 
 def snapshot(model: nn.Module) -> Weights:
     return list(zip(tensors(model), copied(model), strict=True))
+
+
+@contextmanager
+def swapped(weights: Weights) -> Iterator[None]:
+    """Give each tensor its other values, and afterwards its own. Nothing is copied."""
+    originals = [tensor.data for tensor, _ in weights]
+    try:
+        for tensor, values in weights:
+            tensor.data = values
+        yield
+    finally:
+        for (tensor, _), original in zip(weights, originals, strict=True):
+            tensor.data = original
 
 
 @contextmanager
@@ -73,20 +103,16 @@ def evaluating(model: nn.Module, weights: Weights | None = None) -> Iterator[Non
         weights = [(tensor, tensor.detach().clone()) for tensor in written]
     modes = [module.training for module in modules]
     buffers = [(m, *entry) for m in modules for entry in m.named_buffers(recurse=False)]
-    originals = [tensor.data for tensor, _ in weights]
+    devices = [tensor.device for tensor in tensors(model)]
     was_caching = torch.is_autocast_cache_enabled()
     try:
         torch.set_autocast_cache_enabled(False)
         for module in modules:
             module.training = False
-        for tensor, values in weights:
-            tensor.data = values
-        with torch.no_grad(), preserve_rng_state(tensor.device for tensor in tensors(model)):
+        with swapped(weights), torch.no_grad(), preserve_rng_state(devices):
             yield
     finally:
         torch.set_autocast_cache_enabled(was_caching)
-        for (tensor, _), original in zip(weights, originals, strict=True):
-            tensor.data = original
         for module, name, buffer in buffers:
             if getattr(module, name) is not buffer:
                 setattr(module, name, buffer)

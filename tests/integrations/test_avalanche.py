@@ -8,13 +8,14 @@ import dill
 import numpy as np
 import pytest
 import torch
-from integrations.stored import assert_same_curves, curves_of
+from integrations.stored import OLD_SETTINGS, assert_same_curves, curves_of, old_saved
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from stability_gap import InputError, RunWarning
+from stability_gap.runs import store
 
 # Importing Avalanche writes its settings into the home folder.
 with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, HOME=home):
@@ -36,7 +37,7 @@ with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, HOME=hom
     from avalanche.training import MER, Cumulative, CWRStar, GDumb, JointTraining, Naive, Replay
     from avalanche.training.plugins import BiCPlugin, EvaluationPlugin
 
-    from stability_gap.integrations.avalanche import GapCallback
+    from stability_gap.integrations.avalanche import GapCallback, StandIn
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::stability_gap.RunWarning")
 
@@ -280,6 +281,36 @@ def test_a_resumed_run_equals_the_unbroken_one(is_online):
         gap, resumed = script(f"from_{number}", f"whole/{number}.pkl")
         assert_same_weights(resumed, model)
         assert_same_curves(gap, whole)
+
+
+def test_a_recording_of_state_format_1_goes_on_under_its_name():
+    options = {"name": "av", "settings": OLD_SETTINGS}
+    train(whole := loss_gap(output_dir="whole", **options))
+    strategy, gap = train(stream=BENCHMARK.train_stream[:1]), loss_gap(**options)
+    ((name, saved),) = old_saved("avalanche").items()
+    strategy.plugins.append(StandIn(f"elsewhere/{name}", saved, 0))  # As unpickling makes it.
+    strategy.train(BENCHMARK.train_stream[1:])
+    assert gap.folder.name == name
+    np.testing.assert_allclose(curves_of(gap).values, curves_of(whole).values, rtol=1e-4)
+
+
+def test_the_strategys_settings_tell_runs_apart():
+    gaps = loss_gap(), loss_gap()
+    for gap, size in zip(gaps, (8, 16), strict=True):
+        train(gap, kind=Replay, mem_size=size)
+    stored = [store.read_run(gap.folder).config["trainer"] for gap in gaps]
+    assert [settings["ReplayPlugin"]["mem_size"] for settings in stored] == [8, 16]
+    assert (stored[0]["strategy"], stored[0]["optimizer"]["momentum"]) == ("Replay", 0.5)
+
+
+def test_scores_from_a_function_have_an_experience_each():
+    def losses(model):
+        return dict(zip("abc", (loss(model, e) for e in BENCHMARK.test_stream), strict=True))
+
+    gap, copies = loss_gap(None, evaluate=losses), Copies()
+    train(gap, copies)
+    assert_curves(gap, copies.pairs, (4, 8))
+    assert curves_of(gap).names == ("a", "b", "c")
 
 
 def test_a_checkpoint_holds_no_test_data():

@@ -1,17 +1,26 @@
 import copy
 import json
 import os
+import warnings
 
 import lightning
 import numpy as np
 import pandas as pd
 import pytest
 import pytorch_lightning
+import schedulefree
 import torch
 from integrations.lightning_parts import Classifier, Copies, FileDDP
-from integrations.stored import assert_same_curves, curves_of
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, Timer
+from integrations.stored import OLD_SETTINGS, assert_same_curves, curves_of, old_saved
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    EMAWeightAveraging,
+    LambdaCallback,
+    ModelCheckpoint,
+    Timer,
+)
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
@@ -19,6 +28,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import MulticlassAccuracy
 
+import stability_gap
 from stability_gap import InputError, RunWarning
 from stability_gap.integrations.lightning import GapCallback
 from stability_gap.runs import store
@@ -200,6 +210,189 @@ def test_test_batches_pass_the_transfer_hooks_as_in_a_validation():
     fit(gap, copies, model=Hooked(), data=Data())
     assert_curves(gap, copies.nets, 4, score=lambda net, x, y: loss(net, 2 * x + 1, 2 - y))
     assert torch.equal(TESTS[0][0], examples(30, 1)[0])
+
+
+class Validating(Classifier):
+    """Keeps the loss that each of its validations gives."""
+
+    def __init__(self):
+        super().__init__(0)
+        self.losses, self.metric = [], MulticlassAccuracy(3)
+
+    def outputs(self, x):
+        return self(x)
+
+    def validation_step(self, batch, index):
+        outputs = self.outputs(batch[0])
+        self.metric(outputs, batch[1])
+        self.losses.append(functional.cross_entropy(outputs, batch[1]).item())
+        self.log("accuracy", self.metric)
+
+
+class Normalising(Validating):
+    def outputs(self, x):
+        return self.net(3 * x + 1)
+
+
+class OwnAverage(Validating):
+    def __init__(self):
+        super().__init__()
+        self.average = copy.deepcopy(self.net).requires_grad_(False)
+
+    def outputs(self, x):
+        return self.average(x)
+
+    def on_before_zero_grad(self, optimizer):
+        self.average[0].weight.lerp_(self.net[0].weight.detach(), 0.5)
+
+
+class ScheduleFree(Validating):
+    def configure_optimizers(self):
+        self.optimizer = schedulefree.SGDScheduleFree(self.parameters(), lr=0.5)
+        self.optimizer.train()
+        return self.optimizer
+
+    def on_validation_start(self):
+        self.optimizer.eval()
+
+    def on_validation_end(self):
+        self.optimizer.train()
+
+
+def fit_and_validate(model, *callbacks):
+    trainer = make_trainer(*callbacks, max_epochs=1, val_check_interval=1, num_sanity_val_steps=0)
+    trainer.fit(model, Stream(), DataLoader(TensorDataset(*TESTS[0]), 30))
+    return trainer
+
+
+@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize(
+    ("kind", "decay"),
+    [(Validating, 0), (Validating, 0.8), (Normalising, 0), (OwnAverage, 0), (ScheduleFree, 0)],
+)
+def test_the_curve_is_what_the_modules_own_validation_gives(kind, decay, every):
+    def averaging():
+        return [EMAWeightAveraging(decay=decay)] if decay else []
+
+    plain, model, gap = kind(), kind(), loss_gap(every=every)
+    logged = fit_and_validate(plain, *averaging()).callback_metrics
+    assert fit_and_validate(model, gap, *averaging()).callback_metrics == logged
+    assert_same_weights(model, plain)
+    assert model.losses == plain.losses
+    steps, values = curves_of(gap).task(0)
+    assert steps.tolist() == ([0, 1, 2, 3, 4, 5] if every == 1 else [0, 3, 4, 5])
+    np.testing.assert_allclose(values[1:], np.take(plain.losses, steps[1:] - 1), rtol=1e-5)
+
+
+def test_a_validation_on_data_of_its_own_says_nothing_about_the_test_data():
+    class Elsewhere(Classifier):
+        def validation_step(self, batch, index):
+            self.log("loss", functional.cross_entropy(self(TESTS[0][0] + 1), TESTS[0][1]))
+
+    gap, copies = loss_gap(), Copies()
+    fit(gap, copies, model=Elsewhere())
+    assert_curves(gap, copies.nets, 0)
+
+
+class Relabelling(Classifier):
+    def validation_step(self, batch, index):
+        return functional.cross_entropy(self(batch[0]), 2 - batch[1])
+
+
+class NormalisingInTraining(Classifier):
+    def training_step(self, batch, index):
+        return super().training_step(((batch[0] - 1) / torch.arange(1, 5), batch[1]), index)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [(Relabelling, "changes the labels"), (NormalisingInTraining, "scales or shifts the inputs")],
+)
+def test_steps_that_cannot_be_followed_are_refused_before_the_first_update(kind, message):
+    trainer = make_trainer(loss_gap())
+    with pytest.raises(InputError, match=message):
+        trainer.fit(kind(), loader())
+    assert trainer.global_step == 0
+
+
+def test_noise_on_the_training_inputs_is_no_normalisation():
+    class Noisy(Classifier):
+        def training_step(self, batch, index):
+            return super().training_step((batch[0] + torch.randn(8, 4), batch[1]), index)
+
+    gap, copies = loss_gap(), Copies()
+    fit(gap, copies, model=Noisy())
+    assert_curves(gap, copies.nets, 0)
+
+
+def test_an_update_that_the_scaler_skips_is_no_step():
+    def overflow(trainer, module):
+        if trainer.global_step == 2:
+            module.net[0].weight.grad[0, 0] = torch.inf
+
+    scaling = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1.0))
+    gap = loss_gap([4])
+    fit(gap, LambdaCallback(on_after_backward=overflow), plugins=[scaling])
+    run = store.read_run(gap.folder)
+    assert (run.curves.bounds, run.record["skipped_updates"]) == ((0, 3, 9), [1, 0])
+    assert np.diff(run.curves.values[:, 0]).all()
+
+
+def test_the_optimizers_settings_tell_runs_apart():
+    class Tuned(Classifier):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD([{"params": self.parameters(), "lr": self.lr}])
+            return [optimizer], [torch.optim.lr_scheduler.LinearLR(optimizer)]
+
+    for lr, seed in [(1e-4, 0), (1e-4, 1), (1e-2, 0), (1e-2, 1)]:
+        model, model.lr = Tuned(), lr
+        lightning.seed_everything(seed)
+        fit(loss_gap(), model=model, max_epochs=1)
+    with warnings.catch_warnings(action="ignore"):  # The notes on such short runs.
+        table = stability_gap.load_summary("outputs")
+    assert table[["trainer.optimizer.lr", "n"]].values.tolist() == [[1e-4, 2], [1e-2, 2]]
+
+
+def test_scores_from_a_function_are_the_tasks_in_their_order():
+    def losses(module):
+        return {name: loss(module.net, *test) for name, test in zip("ab", TESTS, strict=True)}
+
+    gap, copies = loss_gap([4], None, evaluate=losses), Copies()
+    fit(gap, copies)
+    assert_curves(gap, copies.nets, 4)
+    assert curves_of(gap).names == ("a", "b")
+
+
+def test_more_scores_than_tasks_are_all_followed_through_the_switches():
+    gap = loss_gap([4], None, evaluate=lambda module: dict.fromkeys("abc", 2.0))
+    fit(gap)
+    curves = curves_of(gap)
+    assert (curves.names, curves.switches) == (("a", "b", "c", None, None), (0, 0, 0, 4))
+
+
+def test_the_last_of_two_old_skills_gets_a_verdict_too():
+    x, y = TESTS[1]
+    gap = loss_gap(tests={"german": TESTS[0], "english": (x, (y + 1) % 3)})
+    fit(gap, model=Classifier(0), data=Sized(), max_epochs=15)
+    english = curves_of(gap).values[:, 1]
+    assert english[-1] > 2 * english[0]
+    assert "english" in gap.summary()
+
+
+def test_a_recording_of_state_format_1_goes_on_under_its_name():
+    options = {"tests": dict(zip("ab", TESTS, strict=True)), "name": "pl", "settings": OLD_SETTINGS}
+    whole, resumed = loss_gap(output_dir="whole", **options), loss_gap(**options)
+    fit(whole, all_checkpoints(), model=Classifier(0), data=Sized())
+    saved = old_saved("lightning")
+    (state,) = (one["recording"] for one in saved.values())
+    state["rows"] = {int(step): row for step, row in state["rows"].items()}
+    torch.save(torch.load("saved/step=4.ckpt") | {"stability_gap": saved}, "old.ckpt")
+    fit(resumed, model=Classifier(0), data=Sized(), resume="old.ckpt")
+    assert [resumed.folder.name] == list(saved)
+    np.testing.assert_allclose(curves_of(resumed).values, curves_of(whole).values, rtol=1e-4)
+    with pytest.warns(RunWarning, match="They jump at that step"):
+        gap = loss_gap(output_dir="normalised", **options)
+        fit(gap, model=Normalising(), data=Sized(), resume="old.ckpt", limit_val_batches=0)
 
 
 def test_batches_may_be_dicts():

@@ -1,6 +1,7 @@
 """The callback inside Hugging Face's real `Trainer`."""
 
 import copy
+import importlib
 import json
 import math
 import os
@@ -15,10 +16,11 @@ import pytest
 import torch
 import transformers as hf
 from helpers import ROOT
-from integrations.stored import curves_of
+from integrations.stored import OLD_SETTINGS, curves_of, old_saved
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import stability_gap
 from stability_gap import InputError, RunWarning
 from stability_gap.integrations.transformers import GapCallback
 from stability_gap.runs import store
@@ -51,7 +53,7 @@ def tiny_model():
     return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
 
 
-def make_trainer(folder, *callbacks, model=None, collator=None, **arguments):
+def make_trainer(folder, *callbacks, model=None, collator=None, kind=hf.Trainer, **arguments):
     """With dropout, shuffling, and epochs of 7 batches, which accumulation by 2 does not divide."""
     defaults = {
         "max_steps": STEPS,
@@ -65,7 +67,7 @@ def make_trainer(folder, *callbacks, model=None, collator=None, **arguments):
         "save_strategy": "no",
         "seed": 3,
     }
-    return hf.Trainer(
+    return kind(
         model or tiny_model(),
         hf.TrainingArguments(str(folder), **defaults | arguments),
         collator or hf.DataCollatorForLanguageModeling(tokenizer(), mlm=False),
@@ -77,6 +79,13 @@ def make_trainer(folder, *callbacks, model=None, collator=None, **arguments):
 
 def gap(folder, tests=TESTS, **options):
     return GapCallback(tests, **{"output_dir": folder / "runs", "score": "loss", **options})
+
+
+def train_with(trainer, folder, *args, resume=None, **options):
+    """Train with a callback that knows its trainer."""
+    trainer.add_callback(callback := gap(folder, *args, trainer=trainer, **options))
+    trainer.train(resume)
+    return callback
 
 
 def weights(trainer):
@@ -223,6 +232,170 @@ def test_the_curves_reach_the_trainers_loggers_beside_its_own_logs(tmp_path):
     assert len(events.Scalars("train/loss")) == STEPS
 
 
+class Events(hf.TrainerCallback):
+    def __init__(self):
+        self.seen = []
+
+    def on_evaluate(self, *args, **given):
+        self.seen.append("evaluate")
+
+    def on_prediction_step(self, *args, **given):
+        self.seen.append("predict")
+
+    def on_log(self, *args, logs, **given):
+        self.seen.append(logs.get("loss"))
+
+
+@pytest.mark.parametrize("changes", [{"label_smoothing_factor": 0.3}, {"bf16": True}])
+def test_the_check_against_the_trainer_passes_and_leaves_no_trace(tmp_path, changes):
+    events, copies = (Events(), Events()), Copies()
+    plain = make_trainer(tmp_path, events[0], copies, logging_steps=2, **changes)
+    plain.train()
+    trainer = make_trainer(tmp_path, events[1], logging_steps=2, **changes)
+    callback = train_with(trainer, tmp_path)
+    assert (weights(trainer), events[1].seen) == (weights(plain), events[0].seen)
+    tolerance = 1e-2 if "bf16" in changes else 1e-5
+    np.testing.assert_allclose(curves_of(callback).values[:, 0], copies.losses("old"), tolerance)
+
+
+class Doubling(hf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **options):
+        loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
+        return (2 * loss, outputs) if return_outputs else 2 * loss
+
+
+class Reversing(hf.Trainer):
+    def _prepare_inputs(self, inputs):
+        return {**inputs, "input_ids": inputs["input_ids"].flip(1)}
+
+
+def test_a_trainer_that_evaluates_otherwise_is_refused_with_the_choices(tmp_path):
+    trainer = make_trainer(tmp_path, kind=Reversing)
+    with pytest.raises(InputError, match="other outputs from the model"):
+        train_with(trainer, tmp_path, score="accuracy")
+    trainer = make_trainer(tmp_path, kind=Doubling)
+    with pytest.raises(InputError, match="own_loss=True for the trainer's"):
+        train_with(trainer, tmp_path)
+    assert trainer.state.global_step == 0
+    assert not (tmp_path / "runs").exists()
+
+    trainer = make_trainer(tmp_path, copies := Copies(), kind=Doubling, max_steps=2)
+    own = gap(tmp_path, name="own", trainer=trainer, own_loss=True)
+    trainer.add_callback(own)
+    trainer.add_callback(gap(tmp_path, score="accuracy", trainer=trainer))
+    plain = train_with(trainer, tmp_path, own_loss=False)
+    np.testing.assert_allclose(curves_of(plain).values[:, 0], copies.losses("old"), 1e-5)
+    assert curves_of(own).values[-1, 0] == pytest.approx(trainer.evaluate()["eval_loss"])
+
+
+def test_a_callback_notices_that_its_trainer_is_another(tmp_path):
+    callback = gap(tmp_path, trainer=make_trainer(tmp_path))
+    with pytest.raises(InputError, match=r"gap\.trainer = trainer"):
+        make_trainer(tmp_path, callback).train()
+    with pytest.raises(InputError, match="Add the callback to the trainer"):
+        callback.summary()
+
+
+def test_a_schedule_free_optimizer_is_evaluated_as_the_trainer_evaluates_it(tmp_path):
+    options = {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant", "max_steps": 5}
+    plain = make_trainer(tmp_path, **options)
+    plain.train()
+    trainer = make_trainer(tmp_path, **options)
+    callback = train_with(trainer, tmp_path)
+    assert weights(trainer) == weights(plain)
+    copies = Copies()
+    copies.states = [copy.deepcopy(trainer.model.state_dict())]
+    trainer.evaluate()  # It leaves the averaged weights in the model.
+    copies.states.append(trainer.model.state_dict())
+    in_training, averaged = copies.losses("old")
+    assert curves_of(callback).values[-1, 0] == pytest.approx(averaged) != in_training
+
+
+def test_an_update_that_the_scaler_skips_is_no_step(tmp_path):
+    class Overflow(hf.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **given):
+            if state.global_step in (1, 6):
+                model.lm_head.weight.grad[0, 0] = math.inf
+
+    def make(*callbacks, **options):
+        trainer = make_trainer(tmp_path, Overflow(), *callbacks, max_grad_norm=0, **options)
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")  # As fp16 has it on a GPU.
+        return trainer
+
+    copies, saving = Copies(), {"save_strategy": "steps", "save_steps": 6}
+    whole = train_with(make(copies, **saving), tmp_path, switches=[4])
+    assert curves_of(whole).bounds == (0, 3, 7)
+    expected = np.delete(copies.losses("old"), [2, 7])
+    np.testing.assert_allclose(curves_of(whole).values[:, 0], expected, 1e-5)
+    checkpoint = str(tmp_path / "checkpoint-6")
+    resumed = train_with(make(), tmp_path / "resumed", switches=[4], resume=checkpoint)
+    np.testing.assert_array_equal(curves_of(resumed).values, curves_of(whole).values)
+
+
+def test_the_trainers_settings_tell_runs_apart_and_seeds_and_paths_do_not(tmp_path):
+    for lr, seed in [(1e-4, 0), (1e-4, 1), (1e-2, 0), (1e-2, 1)]:
+        other = {"seed": seed, "data_seed": seed, "run_name": str(seed), "logging_steps": seed + 1}
+        trainer = make_trainer(tmp_path / str(seed), learning_rate=lr, max_steps=2, **other)
+        train_with(trainer, tmp_path, samples=4)
+    table = stability_gap.load_summary(tmp_path / "runs")
+    assert table[["trainer.learning_rate", "n"]].values.tolist() == [[1e-4, 2], [1e-2, 2]]
+
+
+def test_a_later_fit_with_other_settings_is_another_run(tmp_path):
+    for lr in (1e-4, 1e-2):
+        callback, model = gap(tmp_path, switches="each_fit"), tiny_model()
+        make_trainer(tmp_path, callback, model=model, max_steps=2).train()
+        make_trainer(tmp_path, callback, model=model, max_steps=1, learning_rate=lr).train()
+        run = store.read_run(callback.folder)
+        assert run.config["trainer"]["from_step_2"] == {"learning_rate": lr}
+        assert np.isfinite(run.curves.values[:, 0]).tolist() == [True] * 4
+    assert len(store.find_runs([tmp_path])) == 2
+
+
+SECRET = "hf_" + "a1b2" * 6
+
+
+def test_no_secret_reaches_a_run_a_checkpoint_or_a_log(tmp_path):
+    trainer = make_trainer(tmp_path, max_steps=1, save_strategy="steps", hub_token=SECRET)
+    tests = {f"https://me:{SECRET}@host/old": TESTS["old"]}
+    train_with(trainer, tmp_path, tests, settings={"hf_token": SECRET}, log=True)
+    texts = [path.read_text() for path in tmp_path.rglob("*.json")]
+    assert sum("@host/old" in text for text in texts) == 2  # run.json and trainer_state.json.
+    assert not any(SECRET in text for text in texts)
+
+
+def test_a_recording_of_state_format_1_goes_on_under_its_name(tmp_path):
+    """The sample is what the code of that format put into this training's checkpoint."""
+    options = {"switches": [4], "every": 2, "samples": 5, "settings": OLD_SETTINGS}
+    saving = {"save_strategy": "steps", "save_steps": 6}
+    whole = train_with(make_trainer(tmp_path, **saving), tmp_path / "whole", **options)
+    path = tmp_path / "checkpoint-6" / "trainer_state.json"
+    state = json.loads(path.read_text())
+    state["stateful_callbacks"]["stability_gap"] = saved = old_saved("transformers")
+    path.write_text(json.dumps(state))
+    resumed = train_with(make_trainer(tmp_path), tmp_path, resume=str(path.parent), **options)
+    assert [resumed.folder.name] == list(saved)
+    assert curves_of(resumed).names == ("old", "new")
+    np.testing.assert_allclose(curves_of(resumed).values, curves_of(whole).values, 1e-4)
+    with pytest.warns(RunWarning, match="will be replaced"):
+        train_with(make_trainer(tmp_path), tmp_path, resume=str(path.parent), **options)
+
+
+def test_scores_from_a_function_are_named_tasks_in_the_past(tmp_path):
+    def generated(model):
+        text = model.generate(torch.tensor([[5]]), max_new_tokens=6, do_sample=True)
+        return {"sampled": text.float().mean(), "size": model.lm_head.weight.norm()}
+
+    score = stability_gap.Score("value", higher_is_better=True)
+    (plain := make_trainer(tmp_path, copies := Copies())).train()
+    trainer = make_trainer(tmp_path)
+    curves = curves_of(train_with(trainer, tmp_path, None, evaluate=generated, score=score))
+    assert weights(trainer) == weights(plain)
+    assert (curves.names, curves.bounds) == (("sampled", "size", None), (0, 0, 0, STEPS))
+    sizes = [state["lm_head.weight"].norm() for state in copies.states]
+    np.testing.assert_allclose(curves.values[:, 1], sizes, 1e-6)
+
+
 def broken_model():
     model = tiny_model()
     model.transformer.wpe.weight.data[0] = math.nan
@@ -257,7 +430,9 @@ def in_each_process(folder):
     plain.train()
     for name, checkpoint in [("whole", None), ("resumed", str(folder / "checkpoint-6"))]:
         trainer = make_trainer(folder, **options)
-        trainer.add_callback(callback := gap(folder / name, switches=[4], log=trainer))
+        trainer.add_callback(
+            callback := gap(folder / name, switches=[4], log=True, trainer=trainer)
+        )
         trainer.train(checkpoint)
         assert weights(trainer) == weights(plain)
         assert bool(callback.summary()) == trainer.is_world_process_zero()
@@ -265,6 +440,12 @@ def in_each_process(folder):
             found = curves_of(callback).values
             np.testing.assert_allclose(found[:, 0], copies.losses("old"), 1e-5)
         trainer.accelerator.wait_for_everyone()
+    test_trl = importlib.import_module("integrations.test_trl")  # Only these processes need TRL.
+    trainer = test_trl.dpo(folder / "dpo", ddp_backend="gloo")
+    callback = test_trl.record(trainer, test_trl.table(test_trl.pair))
+    if trainer.is_world_process_zero():
+        assert curves_of(callback).values[-1, 0] == test_trl.dpo_loss(trainer.model)
+    trainer.accelerator.wait_for_everyone()
     torch.distributed.destroy_process_group()
 
 
@@ -289,7 +470,7 @@ def test_two_processes_record_one_run_and_resume_it(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
-    assert len(store.find_runs([tmp_path])) == 2
+    assert len(store.find_runs([tmp_path])) == 3
 
 
 def test_a_tiny_version_of_the_example(tmp_path, monkeypatch, capsys):

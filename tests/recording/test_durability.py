@@ -126,6 +126,22 @@ def test_no_attempt_overwrites_another_and_partial_csv_is_the_longest(tmp_path):
     assert sorted(lengths(folder).values()) == [1, 20, 30]
 
 
+def test_each_attempt_keeps_its_own_switches_and_names(tmp_path, call):
+    for name, percents in [("long", [90] * 40), ("short", [90] * 8), ("longest", [90] * 50)]:
+        model = Dial()
+        recorder = Recorder(model, tmp_path)
+        for task in (percents, [60] * 7 + [90] * 18):
+            recorder.start_task(TEST, name=name)
+            turn(model, recorder, task)
+        recorder.abort(KeyboardInterrupt())
+    found = {}
+    for file in recorder.folder.glob("partial*"):
+        tasks = json.loads(file.with_name(f"tasks.{file.stem}.json").read_text())
+        metrics = measured(call, file)
+        found[tasks["task_names"][0]] = (tasks["switches"], metrics["switches"], metrics["depth"])
+    assert found == {"long": ([40], [40], 30), "short": ([8], [8], 30), "longest": ([50], [50], 30)}
+
+
 def test_an_interrupted_sparse_recording_keeps_its_last_steps(tmp_path):
     assert table(crash(tmp_path, 13, every=10) / "partial.csv")[:, 0].tolist() == [0, 10, 12, 13]
 

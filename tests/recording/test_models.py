@@ -1,12 +1,15 @@
 """The recorder on models and loops that are not plain. The loop itself gives the right values."""
 
+import copy
 import os
 import subprocess
 import sys
 import warnings
 from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -180,6 +183,52 @@ def test_inside_an_autocast_block_each_value_is_that_of_its_own_update(tmp_path,
     assert len(set(expected)) > 5
 
 
+class Noisy(Net):
+    """Its own `train` switches the noise, and merges an update into a weight as LoRA layers do."""
+
+    def __init__(self):
+        super().__init__()
+        self.settings = SimpleNamespace(noise=5.0)
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.settings.noise = 5.0 * mode
+            self.head.weight.data += (-0.1 if mode else 0.1) * torch.eye(3, 8)
+            self.body.requires_grad_(False)
+        return super().train(mode)
+
+    def forward(self, inputs):
+        return super().forward(inputs) + self.settings.noise * torch.randn(len(inputs), 3)
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_modules_own_eval_is_called_and_undone(tmp_path, every):
+    torch.manual_seed(0)
+    model = Noisy()
+    plain, expected = copy.deepcopy(model), []
+    with torch.random.fork_rng(), Recorder(model, tmp_path, every=every) as recorder:
+        recorder.start_task((INPUTS, LABELS))
+        for _ in range(5):
+            update(model)
+            recorder.step()
+    for _ in range(5):
+        update(plain)
+        with torch.random.fork_rng():
+            expected.append(accuracy(copy.deepcopy(plain).eval()(INPUTS)))
+    steps, values = store.read_run(recorder.folder).curves.task(0)
+    assert values[1:].tolist() == [expected[step - 1] for step in steps[1:]]
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_a_first_layer_that_accelerate_has_offloaded(tmp_path):
+    model = net()
+    expected = accuracy(model(INPUTS))
+    accelerate.dispatch_model(model, {"body": "disk", "head": "cpu"}, offload_dir=tmp_path / "disk")
+    assert model.body[0].weight.is_meta
+    run = record_one_step(tmp_path, (INPUTS, LABELS), model, every=2)
+    assert run.curves.values[:, 0].tolist() == [expected, expected]
+
+
 def test_the_step_of_divergence_is_the_one_evaluated(tmp_path):
     model = net()
     with Recorder(model, tmp_path, every=10) as recorder:
@@ -238,7 +287,9 @@ DISTRIBUTED = """
 import copy, datetime, sys
 import torch
 from torch import distributed, nn
-from stability_gap import Recorder
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from stability_gap import InputError, Recorder
 from stability_gap.runs import store
 
 rank, folder = int(sys.argv[1]), sys.argv[2]
@@ -274,12 +325,22 @@ def train(**options):
 unrecorded = train()
 assert train(every=1) == unrecorded
 assert train(every=4, forward=lambda model, x, task: model(x) + 0 * model.module(x)) == unrecorded
+sharded = fully_shard(nn.Linear(6, 3), mesh=init_device_mesh("cpu", (2,)))
+if rank == 0:
+    try:
+        Recorder(sharded, folder, name="sharded")
+        sys.exit("A sharded model was accepted.")
+    except InputError as error:
+        assert "sharded" in str(error)
+distributed.barrier()
 distributed.destroy_process_group()
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_a_distributed_model_with_batch_norm_is_recorded_on_rank_0(tmp_path):
+def test_a_distributed_model_with_batch_norm_is_recorded_on_rank_0_and_a_sharded_one_refused(
+    tmp_path,
+):
     settings = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     commands = ([sys.executable, "-c", DISTRIBUTED, rank, tmp_path] for rank in "01")
     ranks = [subprocess.Popen(command, env=os.environ | settings) for command in commands]

@@ -263,4 +263,4 @@ def test_the_examples_record_a_run(tmp_path, monkeypatch, capsys, script, size, 
     assert curves.bounds == bounds
     assert len(curves.steps) == 61
     assert curves.values[0, 0] < 25 < 65 < curves.values[-1, 0]
-    assert "gap depth" in capsys.readouterr().out
+    assert "Verdict: " in capsys.readouterr().out

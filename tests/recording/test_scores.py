@@ -1,5 +1,6 @@
 """Each score, against a calculation on the whole test set, whatever the batches."""
 
+import itertools
 import json
 import math
 
@@ -10,6 +11,7 @@ import torchmetrics
 from sklearn import metrics
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, IterableDataset
 
 from stability_gap import InputError, Recorder, RunWarning, Score, measure
 from stability_gap.recording.scoring import recordable
@@ -170,6 +172,88 @@ def test_bad_input_is_named_at_the_first_evaluation(tmp_path, data, options, cau
         first_value(tmp_path, data, **{"score": "loss", **options})
 
 
+IDS = torch.tensor([[4, 5, 6], [7, 8, 9]])
+MASK = torch.tensor([[1, 1, 1], [1, 1, 0]])
+
+
+@pytest.mark.parametrize(
+    ("entries", "cause"),
+    [
+        ((IDS, MASK, IDS % 3), "second entry looks like an attention mask"),
+        ((IDS, IDS % 3, MASK), "which would be left out"),
+        ((torch.arange(23), X, Y), "first entry looks like an index"),
+    ],
+)
+def test_a_tuple_in_another_order_is_refused(tmp_path, entries, cause):
+    with pytest.raises(InputError, match=cause):
+        first_value(tmp_path, [entries])
+
+
+def test_a_mask_after_the_labels_is_not_needed_where_they_mark_the_padding(tmp_path):
+    tagger = nn.Embedding.from_pretrained(torch.eye(3)[torch.arange(10) % 3])
+    tags = (IDS % 3).masked_fill(MASK == 0, -100)
+    assert first_value(tmp_path, [(IDS, tags, MASK)], tagger) == 100
+
+
+def exact_match(outputs, labels):
+    return (outputs == labels).all(-1).float()
+
+
+def right_tokens(outputs, labels):
+    return (outputs == labels).float().mean()
+
+
+@pytest.mark.parametrize(
+    ("function", "labels", "expected"),
+    [
+        (exact_match, [[4, 5, 0], [0, 8, 9]], 0),
+        (exact_match, [[4, 5, 0], [7, 8, -100]], 1 / 2),
+        (lambda out, y: exact_match(out, y).mean(), [[4, 5, 0], [7, 8, -100]], 1 / 2),
+        (right_tokens, [[4, 5, 0], [0, 8, 9]], 4 / 6),
+        (right_tokens, [[4, 5, 0], [7, 8, -100]], 4 / 5),
+        (torchmetrics.ExactMatch("multiclass", num_classes=10), [[4, 5, 0], [7, 8, 9]], 1 / 2),
+    ],
+)
+def test_generated_tokens_keep_their_shape_and_padding_never_counts(
+    tmp_path, function, labels, expected
+):
+    found = first_value(tmp_path, (IDS, torch.tensor(labels)), score=own(function))
+    assert found == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("score", "expected"), [("accuracy", 100), ("loss", math.log(1 + 2 / math.e))]
+)
+def test_void_pixels_are_refused_until_their_label_is_named(tmp_path, score, expected):
+    labels = (torch.arange(32).view(2, 4, 4) % 3).byte()
+    logits = F.one_hot(labels.long()).movedim(-1, 1) + 1.0
+    labels[:, 0] = 255
+    with pytest.raises(InputError, match="ignore_index=255"):
+        first_value(tmp_path, (logits, labels), score=score)
+    found = first_value(tmp_path, (logits, labels), score=score, ignore_index=255)
+    assert found == pytest.approx(expected)
+
+
+def test_one_logit_is_refused_with_advice_that_works(tmp_path):
+    data = torch.tensor([[-1.0], [0.2], [3.0], [-0.1]]), torch.tensor([0.0, 1, 1, 1])
+    with pytest.raises(InputError, match=r"\(model\(inputs\) > 0\).long\(\)"):
+        first_value(tmp_path, data)
+    assert first_value(tmp_path, data, forward=lambda model, x, task: (model(x) > 0).long()) == 75
+    found = first_value(tmp_path, data, score=own(F.binary_cross_entropy_with_logits))
+    assert found == pytest.approx(metrics.log_loss(data[1], data[0].sigmoid()))
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        return itertools.cycle(zip(torch.eye(3), [0, 1, 2], strict=True))
+
+
+@pytest.mark.parametrize("data", [Endless(), DataLoader(Endless(), 500)])
+def test_samples_of_an_endless_stream(tmp_path, data):
+    with pytest.warns(RunWarning, match="among its first 10000 examples"):
+        assert first_value(tmp_path, data, samples=100) == 100
+
+
 def test_a_loss_that_diverges_later_does_not_stop_the_training(tmp_path):
     model = nn.Linear(3, 3)
     with Recorder(model, tmp_path, score="loss") as recorder:
@@ -183,18 +267,7 @@ def test_a_loss_that_diverges_later_does_not_stop_the_training(tmp_path):
     run = store.read_run(recorder.folder)
     assert run.record["diverged_at"] == 2
     assert np.isfinite(run.curves.values).sum(1).tolist() == [1, 1, 0, 0]
-    assert "diverged" in recorder.summary()
-
-
-def test_only_a_run_that_needs_format_2_gets_it(tmp_path):
-    versions = []
-    for name, score, past in [("a", "accuracy", 0), ("b", "loss", 0), ("c", "accuracy", 1)]:
-        with Recorder(nn.Identity(), tmp_path, name=name, score=score) as recorder:
-            for _ in range(past + 1):
-                recorder.start_task((X, Y))
-            recorder.step()
-        versions.append(json.loads((recorder.folder / "run.json").read_text())["format_version"])
-    assert versions == [1, 2, 2]
+    assert "DIVERGED at step 2" in recorder.summary()
 
 
 def test_measure_reads_the_score_and_the_divergence_of_an_unfinished_recording(tmp_path, call):

@@ -96,6 +96,14 @@ def test_each_form_moves_the_labels_by_one_exactly_once(score, causal, form):
     assert score(causal, data, **options) == own_loss(causal)
 
 
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_flattened_texts_do_not_see_each_other(score, causal, has_labels):
+    batch = hf.DataCollatorWithFlattening()([{"input_ids": text.tolist()} for text in TEXTS])
+    if not has_labels:
+        del batch["labels"]
+    assert score(causal, [batch]) == own_loss(causal)
+
+
 def test_a_prompt_is_ignored_in_the_loss_and_the_accuracy(score, causal):
     tokens = torch.stack([TEXTS[0], TEXTS[3]])
     tokens[0, -1] = causal(tokens).logits[0, -2].argmax()

@@ -3,6 +3,7 @@
 import io
 import json
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -115,11 +116,13 @@ def interrupted(folder):
     return state
 
 
-def sample(state):
-    return json.loads((ROOT / "tests" / "samples" / "recording_state_1.json").read_text())
+def sample(version, state):
+    return json.loads((ROOT / "tests" / "samples" / f"recording_state_{version}.json").read_text())
 
 
-@pytest.mark.parametrize("stored", [dict, through_json, through_torch, sample])
+@pytest.mark.parametrize(
+    "stored", [dict, through_json, through_torch, partial(sample, 1), partial(sample, 2)]
+)
 def test_a_recording_goes_on_from_its_state(tmp_path, stored):
     state, model = stored(interrupted(tmp_path)), clock(9)
     with Recorder(model, tmp_path, score=STEP, every=4) as recorder:
@@ -135,8 +138,9 @@ def test_a_recording_goes_on_from_its_state(tmp_path, stored):
     [
         ({}, [DATA], 4, "had begun 2 tasks, not 1"),
         ({}, [DATA, (DATA[0], 2 * DATA[1])], 4, "task 2 had other test data"),
+        ({}, [DATA, (DATA[0] + 1, DATA[1])], 4, "task 2 had other test data"),
         ({}, [DATA, DATA], 5, "evaluated with"),
-        ({"format_version": 2}, [DATA, DATA], 4, "Upgrade"),
+        ({"format_version": 3}, [DATA, DATA], 4, "Upgrade"),
         ({"format_version": None}, [DATA, DATA], 4, "damaged"),
     ],
 )
