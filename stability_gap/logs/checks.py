@@ -22,7 +22,9 @@ def check_score(series: Sequence[str], curves: Curves, unit: str, choices: Choic
     if vouched_for or all(name.states_score for name in names):
         return
     values = curves.values[:, : len(names)]
-    gains = [_gain_in_training(curves, task) for task in range(curves.past_tasks, len(names))]
+    trained = range(curves.past_tasks, len(names))
+    gains = [gain for task in trained if (gain := _gain_in_training(curves, task)) is not None]
+    improve = min(gains[1:] or gains or [0]) > 0.05  # The first may be learned between evaluations.
     start_one_by_one = len(set(np.isnan(values).argmin(axis=0))) == len(names) > 1
     have_any_names = any(name.number is None and name.rest for name in names)
     if score == ACCURACY and np.nanmax(values, axis=0).min() < _LOWEST_BEST_ACCURACY:
@@ -31,9 +33,7 @@ def check_score(series: Sequence[str], curves: Curves, unit: str, choices: Choic
         doubt = "a pretrained model's losses can lie below 1 too"
     elif min(gains, default=0) < -0.1:
         doubt = "one of them gets worse while its task trains"
-    elif have_any_names and not (
-        choices.columns or start_one_by_one or min(gains, default=0) > 0.05
-    ):
+    elif have_any_names and not (choices.columns or start_one_by_one or improve):
         doubt = "they are not seen to improve while their tasks train"
     else:
         choices.notes.append(f"{listing(series)} count as the {score.name}; --score changes that")
@@ -46,10 +46,14 @@ def check_score(series: Sequence[str], curves: Curves, unit: str, choices: Choic
     raise Unsettled(f"{message} Correct --score, or confirm it:", [columns_flag(series)])
 
 
-def _gain_in_training(curves: Curves, task: int) -> float:
-    """Return how much better a task is late in its training than at first, as a share of that."""
-    values = curves.values[curves.steps <= curves.bounds[task + 1], task]
-    values = values[~np.isnan(values)]
+def _gain_in_training(curves: Curves, task: int) -> float | None:
+    """Return how much better a task is late in its training than before, as a share of that."""
+    start, end = curves.bounds[task : task + 2]
+    known = ~np.isnan(curves.values[:, task]) & (curves.steps <= end)
+    first = max(np.count_nonzero(curves.steps[known] <= start) - 1, 0)
+    values = curves.values[known, task][first:]
+    if len(values) < 2:
+        return None
     late = np.median(values[len(values) // 2 :])
     return curves.score.sign * (late - values[0]) / (abs(values[0]) or curves.magnitude)
 

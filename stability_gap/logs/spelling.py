@@ -11,7 +11,7 @@ Cell = str | float  # An empty cell is "".
 
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "–", "—"}
 _DECORATION = re.compile(r"[\s\ufffd]|^'|%$")  # A spreadsheet marks text with an apostrophe.
-_WRAPPED = re.compile(r"(?:tensor|np\.float\d+)\((.*)\)")
+_WRAPPED = re.compile(r"(?:tensor|np\.float\d+)\(([^,]*)(,.*)?\)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\u2019])\d{3}(?:\1\d{3})*")
 
 
@@ -19,16 +19,16 @@ def number(cell: Cell) -> float | None:
     """Return a cell's number, or None. It may have a decimal comma or a % sign, or be `nan`."""
     if not isinstance(cell, str):
         return cell
-    if not cell or "_" in cell:  # Python would read the label 1_2 as 12.
+    if not cell or ("_" in cell and "(" not in cell):  # Python would read the label 1_2 as 12.
         return None
     try:
         return float(cell)
     except ValueError:
         text = _DECORATION.sub("", unicodedata.normalize("NFKC", cell))
-    text = text.replace(",", ".").replace("−", "-")
-    wrapped = _WRAPPED.fullmatch(text)
+    if wrapped := _WRAPPED.fullmatch(text):
+        text = wrapped[1]
     try:
-        return float(wrapped[1] if wrapped else text)
+        return float(text.replace(",", ".").replace("−", "-"))
     except ValueError:
         return None
 

@@ -55,7 +55,7 @@ _STEPS = (
     _TRAINED_TASK,  # The time of a task matrix.
 )
 _SEEDS = r"seed|trial|repeat"
-_RUNS = rf"{_SEEDS}|run(id|name)?|optimizer|method|experiment|config|model"
+_RUNS = r"run(id|name)?|optimizer|method|experiment|config|model"
 _TASKS = r"task(id|name|index)?|experience|context|domain|dataset"
 _EVALUATED_TASK = r"(eval|test)(task|exp)"
 _LABELS = rf"{_TASKS}|{_EVALUATED_TASK}|split|set|phase|mode|metric(name)?|tag|key|variable"
@@ -84,6 +84,12 @@ class _Table:
         if name not in self.header:
             raise InputError(f"it has no column '{name}'. {suggest(name, self.header[:100])}")
         return self.header.index(name)
+
+    def labels_overlap(self, place: int) -> bool:
+        """Whether a column's labels are in use at the same time, and not one after the other."""
+        spans = self.steps.groupby(self.body[place].map(as_text)).agg(["min", "max"])
+        spans = spans.sort_values("min")
+        return bool((spans["min"] <= spans["max"].shift()).any())
 
 
 def plain(name: str) -> str:
@@ -151,6 +157,7 @@ def _table(cells: pd.DataFrame, header_row: int | None, choices: Choices) -> _Ta
     header = [f"column_{place + 1}" for place in body]
     if header_row is not None:
         names = body.iloc[header_row]
+        _check_one_header(body, names)
         body = body.iloc[header_row + 1 :]
         body = body[(body.to_numpy() != names.to_numpy()).any(axis=1)]
         header = [as_text(name) or f"Unnamed: {place}" for place, name in names.items()]
@@ -182,6 +189,17 @@ def _table(cells: pd.DataFrame, header_row: int | None, choices: Choices) -> _Ta
                 "the columns by semicolons or quote the numbers."
             )
     return _Table(header, body, steps, stepless, step_place)
+
+
+def _check_one_header(cells: pd.DataFrame, header: pd.Series) -> None:
+    """Refuse a header that is repeated with other columns, as when two logs were joined."""
+    names = [name for name in header if name != "" and number(name) is None]
+    alike = cells[cells.isin(names).sum(axis=1) > 1]
+    if len(lines := alike.index[(alike.to_numpy() != header.to_numpy()).any(axis=1)]):
+        raise NoTable(
+            f"line {lines[0]} has a header with other columns than that of line {header.name}. "
+            "Give the file one header, or split it and give --files phases."
+        )
 
 
 def _step_ranks(header: Sequence[Cell], choices: Choices) -> dict[int, int]:
@@ -281,8 +299,11 @@ def _chart_export_logs(template: Log, table: _Table) -> list[Log]:
 
 def _labelled_logs(template: Log, table: _Table, choices: Choices) -> list[Log]:
     """Split the rows into runs, and each run's columns into series, by their labels."""
-    run_places = sorted({*table.places(_RUNS), *map(table.place, choices.run_columns)})
-    varying = [place for place in run_places if table.body[place].nunique() > 1]
+    run_places = {*table.places(_SEEDS), *map(table.place, choices.run_columns)}
+    for place in table.places(_RUNS):  # An `optimizer` may also change within a run.
+        if table.step_place is None or table.labels_overlap(place):
+            run_places.add(place)
+    varying = [place for place in sorted(run_places) if table.body[place].nunique() > 1]
     runs = _labels(table, varying, of_runs=True)
     check_size(runs.nunique(), MAX_RUNS, "runs")
     logs = []
@@ -316,11 +337,9 @@ def _label_places(table: _Table, choices: Choices) -> list[int]:
     is_wide = tasks.has_column_per_task(table.header, choices.measured)
     found = []
     for place in sorted(places):
-        spans = table.steps.groupby(table.body[place].map(as_text)).agg(["min", "max"])
-        spans = spans.sort_values("min")
-        overlap = (spans["min"] <= spans["max"].shift()).any()
-        names_splits = all(map(tasks.is_split, spans.index))
-        if (overlap and (names_splits or not is_wide)) or (has_values and len(spans) == 1):
+        labels = [as_text(label) for label in table.body[place].unique()]
+        may_split = not is_wide or all(map(tasks.is_split, labels))
+        if (may_split and table.labels_overlap(place)) or (has_values and len(labels) == 1):
             found.append(place)
     if choices.task_column:
         found.append(table.place(choices.task_column))

@@ -4,19 +4,18 @@
 2. Candidates whose names differ only in the task form a set.
 3. The tasks are the one set of several series, or else the one single series. Evaluation wins over
    training, `acc_task1` over `avg_acc_task1`, and a statistic such as `std` is never a task.
-4. A log without candidates may consist of its tasks and nothing else.
+4. Without a candidate, all other series are the tasks, if there is one for each.
 
 Whatever this leaves open raises `Unsettled`, with the flags that settle it.
 """
 
 import glob
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
-
-import numpy as np
 
 from stability_gap.errors import InputError
 from stability_gap.logs.series import Choices, Log, Tasks, Unsettled, listing
@@ -33,13 +32,18 @@ _TRAINING = r"train|training"
 _MEAN = r"mean|avg|average"
 _SPREAD = r"std|stddev|stderr|sd|sem|var|ci|lo|lower|upper"
 _STATISTIC = rf"{_SPREAD}|min|max|best|err|error|top.?5"
-_QUALIFIER = rf"{_EVALUATION}|{_TRAINING}|{_MEAN}|{_STATISTIC}|epoch|value|score|column"
+_QUALIFIER = re.compile(
+    rf"(?<![^\W\d_])(?:{_EVALUATION}|{_TRAINING}|{_MEAN}|{_STATISTIC}"
+    r"|epoch|value|score|percent|column)(?![^\W\d_])",
+    re.IGNORECASE,
+)
 _TASK_NUMBER = r"(task|exp|experience|context|domain|dataloader.idx|t)([ _/#=-]{0,5})(\d{1,9})"
-_COUNTER = re.compile(r"(Unnamed: \d+|index|epoch)( |$)", re.IGNORECASE)  # Of rows or of time.
-# A word ends at anything but a letter, at a capital, and after the split in `valacc`.
+# Columns that say when or how a row was logged. In a long table, a label follows.
+_BOOKKEEPING = re.compile(r"(Unnamed: \d+|index|epoch|(wall_)?time|seed|lr|phase)( |$)|task$", re.I)
+# A word ends at anything but a letter, at a capital, and inside `valacc` and `acctask1`.
 _EDGE = (
     r"(?:(?<![^\W\d_])|(?![^\W\d_])|(?<=[a-z])(?=[A-Z])"
-    r"|(?:(?<=val)|(?<=test)|(?<=train))(?=acc|loss))"
+    r"|(?i:(?:(?<=val)|(?<=test)|(?<=train))(?=acc|loss)|(?<=acc)(?=task)))"
 )
 _PUNCTUATION = " _-/.:,@#=%()[]"
 
@@ -87,8 +91,8 @@ def parse(text: str, score: Score) -> Name:
     other_score = None if stated else next(others, None)
     numbers = _word(_TASK_NUMBER).findall(rest)  # Avalanche has two: `Task000/Exp002`.
     rest = _word(_TASK_NUMBER).sub("\0", rest)
-    qualifiers = {word.lower() for word in _word(_QUALIFIER).findall(rest)}
-    parts = (part.strip(_PUNCTUATION) for part in re.split(f"\0|{_word(_QUALIFIER).pattern}", rest))
+    qualifiers = {word.lower() for word in _QUALIFIER.findall(rest)}
+    parts = (part.strip(_PUNCTUATION) for part in _QUALIFIER.sub("\0", rest).split("\0"))
     rest = " ".join(part for part in parts if part)
     number = int(numbers[-1][2]) if numbers else None
     if text.lower() == score.name == LOSS.name:  # What trainers call the loss of their batches.
@@ -113,20 +117,15 @@ def choose(log: Log, candidates: Sequence[str], choices: Choices) -> list[list[s
         return _named_by_flag(log, choices)
     if log.only_tasks:
         return [[name] for name in log.names]
-    names = [parse(name, choices.measured) for name in candidates if not _COUNTER.match(name)]
+    names = [parse(name, choices.measured) for name in candidates if not _BOOKKEEPING.match(name)]
+    curves = [name for name in names if name.text in log.rows and not name.has(_SPREAD)]
     sets = _sets(names)
-    evaluated = [found for found in sets if not found[0].has(_TRAINING)]
-    best = _with_several(evaluated) or _with_several(sets) or evaluated
-    best = _with_several([s for s in best if all(name.is_plain for name in s)]) or best
+    best = _best_sets(sets) if sets else _all_other_series(log, curves, choices)
     if len(best) > 1:
         raise Unsettled(
             f"several sets of its columns may be the tasks. It has {listing(log.names)}. Choose:",
             [columns_flag([name.text for name in found], log.names) for found in best],
         )
-    curves = [name for name in names if name.text in log.rows and not name.has(_SPREAD)]
-    without_means = [name for name in curves if not name.has(_MEAN)] or curves
-    if not sets and _are_only_tasks(log, without_means, choices):
-        best = [without_means]
     # Without a spread beside it, a single mean is one over the tasks, and not over seeds.
     has_spread = any(name.has(_SPREAD) for name in names)
     if not best or (len(best[0]) == 1 and best[0][0].has(_MEAN) and not has_spread):
@@ -141,7 +140,8 @@ def _sets(names: Sequence[Name]) -> list[list[Name]]:
     for name in names:
         is_numbered = name.number is not None or name.rest.isdecimal()
         if (name.states_score or is_numbered) and not (name.other_score or name.has(_STATISTIC)):
-            key = name.states_score, name.qualifiers, is_numbered, is_numbered or bool(name.rest)
+            names_a_task = is_numbered or bool(name.rest)  # Unlike a plain `val_acc`.
+            key = (name.states_score, name.qualifiers, is_numbered, names_a_task)
             groups.setdefault(key, []).append(name)
     sets: list[list[Name]] = []
     for group in groups.values():
@@ -154,27 +154,34 @@ def _sets(names: Sequence[Name]) -> list[list[Name]]:
     return [found for found in sets if found[0].states_score or not _share_a_word(found)]
 
 
-def _with_several(sets: Sequence[list[Name]]) -> list[list[Name]]:
-    return [found for found in sets if len(found) > 1]
+def _best_sets(sets: Sequence[list[Name]]) -> list[list[Name]]:
+    """Return the sets that step 3 of the rule leaves."""
+    evaluated = [names for names in sets if not names[0].has(_TRAINING)]
+    several = [names for names in evaluated if len(names) > 1]
+    several = several or [names for names in sets if len(names) > 1]
+    plain = [names for names in several if all(name.is_plain for name in names)]
+    return plain or several or evaluated
 
 
 def _share_a_word(names: Sequence[Name]) -> bool:
     """Whether all names have one word, which may be another quantity: `lr_task1`, `lr_task2`."""
     words = [set(re.findall(r"[^\W\d_]+", name.rest.lower())) for name in names]
-    return bool(set.intersection(*words))
+    return bool(set.intersection(*words) - {"task"})
 
 
-def _are_only_tasks(log: Log, names: Sequence[Name], choices: Choices) -> bool:
-    """Whether series of any names are the tasks: one for each, or starting one by one."""
-    if not names or any(name.other_score or name.has(_STATISTIC) for name in names):
-        return False
+def _all_other_series(log: Log, curves: Sequence[Name], choices: Choices) -> list[list[Name]]:
+    """Return series of any names as one set, if there is one per task or they start one by one."""
+    names = [name for name in curves if not (name.other_score or name.has(_TRAINING))]
+    names = [name for name in names if not name.has(_MEAN)] or names
+    if not names or any(name.has(_STATISTIC) for name in names):
+        return []
     starts = {log.points(name.text).dropna()["step"].min() for name in names}
     one_per_task = len(names) == len(choices.switches or ()) + 1 and not choices.partial
-    fit = one_per_task or log.counts_tasks or len(starts) == len(names)
+    count_fits = one_per_task or log.counts_tasks or len(starts) == len(names)
     # `rot0, rot80` are tasks. Of other scores, such names may be `rouge1, rouge2`.
     end_in_numbers = all(re.fullmatch(r"\D+\d+", name.rest) for name in names)
-    are_settings = end_in_numbers and choices.measured == ACCURACY
-    return len(names) == 1 or (fit and (are_settings or not _share_a_word(names)))
+    names_fit = not _share_a_word(names) or (end_in_numbers and choices.measured == ACCURACY)
+    return [names] if len(names) == 1 or (count_fits and names_fit) else []
 
 
 def _check_numbers(names: Sequence[Name]) -> None:
@@ -251,18 +258,18 @@ def in_order(tasks: Tasks, choices: Choices) -> tuple[list[str], bool]:
 
     Also return whether numbers or steps settled the whole order.
     """
-    numbers = [parse(name, choices.measured).number for name in tasks]
-    keys: list[tuple[int, ...]] = [(number,) for number in numbers if number is not None]
-    if len(keys) < len(tasks):
-        digits = [re.findall(r"\d{1,9}", name) for name in tasks]
-        last_numbers = [int(found[-1]) if found else -1 for found in digits]
-        if not _count_from_start(last_numbers):
-            last_numbers = [0] * len(tasks)
-        starts = [int(points["step"].min()) for points in tasks.values()]
+    names = [parse(name, choices.measured) for name in tasks]
+    numbers = [name.number for name in names if name.number is not None]
+    bare_numbers = [int(name.rest) for name in names if name.rest.isdecimal()]
+    if len(numbers) == len(tasks):
+        keys = numbers
+    elif len(bare_numbers) == len(tasks) and _count_from_start(bare_numbers):  # Not 0, 80, 160.
+        keys = bare_numbers
+    else:
+        keys = [int(points["step"].min()) for points in tasks.values()]
         if choices.past_tasks:  # An old task that lacks its step 0 must not pass for the new one.
-            first_switch = min(choices.later_switches, default=np.inf)
-            starts = [start if start >= first_switch else 0 for start in starts]
-        keys = list(zip(starts, last_numbers, strict=True))
+            first_switch = min(choices.later_switches, default=math.inf)
+            keys = [start if start >= first_switch else 0 for start in keys]
     key_of = dict(zip(tasks, keys, strict=True))
     return sorted(tasks, key=lambda name: key_of[name]), len(set(keys)) == len(keys)
 

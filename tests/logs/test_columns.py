@@ -71,6 +71,7 @@ def test_means_and_spreads_in_a_long_table(measured):
         ("task1_photo", "Task 2 (art)", "task_3"),
         ("0", "80", "160"),
         ("first", "second", "third"),
+        ("acc_v2", "acc_v1", "acc_v3"),
     ],
 )
 def test_tasks_with_names_of_their_own(measured, names):
@@ -150,7 +151,17 @@ def test_every_column_that_is_left_out_is_named(notes):
     assert "left out" not in notes(save(frame()), *FLAG)
 
 
+def test_columns_of_any_name_beside_a_loops_bookkeeping(measured):
+    log = frame(["photo", "task_art", "HumanEval"]).assign(
+        loss=0.3, lr=0.1, epoch=1, seed=2, task=1
+    )
+    result = measured(save(log), *FLAG)
+    assert is_true(result) and result["task_names"] == ["photo", "task_art", "HumanEval"]
+
+
 def test_columns_of_any_name_must_improve_in_training(refused):
+    one_task = table(TRUTH[:, [0, 0, 0]], "precision", "recall", "kappa")
+    assert "not seen to improve" in refused(save(one_task), *FLAG)
     assert "not seen to improve" in refused(save(table(50 + NOISE, "a", "b", "c")), *FLAG)
 
 

@@ -115,6 +115,7 @@ def save_matrix(content):
         (LABELLED.to_csv(na_rep="-"), "--rows steps"),
         (LABELLED.assign(Average=70).to_csv() + "Mean,77,88,91,70\n", "--rows steps"),
         (LABELLED.T.to_csv(), "--rows tasks"),
+        (LABELLED.fillna(10).to_csv(), "--rows steps"),
         (json.dumps(MATRIX.T.tolist()), "--rows tasks"),
     ],
 )

@@ -12,7 +12,7 @@ LONG = frame().melt("step", var_name="tested", value_name="accuracy")
 LONG = LONG.assign(tested=LONG.tested.str[-1].astype(int), trained=PHASES[LONG.step])
 
 
-@pytest.mark.parametrize("column", ["phase", "task", "dataset", "stage"])
+@pytest.mark.parametrize("column", ["phase", "task", "dataset", "stage", "optimizer"])
 @pytest.mark.parametrize("labels", [PHASES, NAMES[PHASES - 1]], ids=["numbers", "names"])
 def test_a_column_of_the_phase_changes_nothing(measured, column, labels):
     assert is_true(measured(save(WIDE.assign(**{column: labels})), *FLAG))

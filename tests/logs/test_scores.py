@@ -98,6 +98,7 @@ def test_long_tables_and_a_column_of_the_task_in_training():
         ({"task_1": 100 * OLD}, (), "give --score"),
         ({"gap/bleu/task_1": OLD}, (), "--score bleu --higher-is-better"),
         ({"train_loss": OLD, "train_loss_step": OLD}, AS_LOSS, "training batches"),
+        ({"loss": OLD, "grad_norm": OLD, "learning_rate": NEW}, AS_LOSS, "training batches"),
         ({"val_loss": OLD, "test_loss": OLD}, AS_LOSS, "several sets"),
         ({"f1_task1": OLD, "f1_task2": NEW}, AS_LOSS, "no column that looks like a task's loss"),
         ({"val_acc": OLD}, AS_LOSS, "no column that looks like a task's loss"),
