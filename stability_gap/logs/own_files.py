@@ -134,6 +134,7 @@ def trained_tasks(tasks: Tasks, stated: Stated, choices: Choices) -> tuple[Tasks
     """
     last = int(all_steps(tasks).max(initial=0))
     choices.notes.append(f"the run did not finish, so it is measured up to step {last}")
+    choices = replace(choices, end=choices.end or last)
     starts = tuple(int(points["step"].min()) for points in tasks.values() if len(points))
     if choices.switches is not None or starts[:1] != (0,) or not last:
         return tasks, choices

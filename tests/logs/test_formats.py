@@ -184,6 +184,11 @@ def test_a_partial_csv_that_is_cut_anywhere():
         assert run.curves.switches == ((12, 24) if last > 24 else (12,))
 
 
+def test_a_partial_csv_ends_at_its_last_step_though_one_more_would_even_its_tasks():
+    run = read(save_partial(frame(seen_only=True)[:-1].to_csv(index=False)))
+    assert run.curves.bounds == (0, 12, 24, 35)
+
+
 def test_a_cut_line_is_mentioned(notes):
     text = frame(seen_only=True).to_csv(index=False)
     assert "cut off" not in notes(save_partial(text))
