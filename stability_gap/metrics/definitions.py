@@ -74,7 +74,7 @@ class Metrics:
         return {
             window: gap
             for window, gap in self.windows.items()
-            if gap.depth - gap.GD - noise >= max(least, _MISSED_SHARE * gap.depth)
+            if gap.depth - max(gap.GD, 0) - noise >= max(least, _MISSED_SHARE * gap.depth)
         }
 
 

@@ -33,6 +33,7 @@ def test_depth_sees_a_plunge_that_gd_misses():
     assert overall["rel-depth"] == pytest.approx(17 / 90)
     assert "Task 1 during task 2 drops by 17.00 points, where GD is 6.00" in summarise(curves)
     assert "misses" not in summarise(two_tasks([*[84] * 5, *[90] * 25]))
+    assert "misses" not in summarise(two_tasks([91, *[99] * 29]))  # It never drops.
 
 
 def test_sampling_noise_is_no_missed_plunge():
