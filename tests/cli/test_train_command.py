@@ -24,7 +24,7 @@ def test_a_run_reports_and_stores_its_results(call, tmp_path):
     assert result.status == 0
     assert "left]" in result.err
     assert "Verdict: " in result.out and run.folder.name in result.out
-    assert f"{run.record['metrics']['thesis']['ACC']:.2f}" in result.out
+    assert f"{run.record['metrics']['equations']['ACC']:.2f}" in result.out
     assert sorted(os.listdir(run.folder)) == ["curves.csv", "curves.png", "run.json", "summary.txt"]
     assert run.record["switches"] == [6]
     assert run.record["versions"]["torch"] == torch.__version__

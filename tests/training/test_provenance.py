@@ -263,6 +263,14 @@ def test_each_way_to_import_is_followed(statement):
     assert len(digests) == 2
 
 
+def test_a_constant_that_is_set_from_outside_its_module_counts_as_an_edit():
+    digest = code_digest(METHOD)
+    sys.modules["my_tools.numbers"].SCALE = 0.5
+    assert code_digest(METHOD) != digest
+    sys.modules["my_tools.numbers"].SCALE = 0.9
+    assert code_digest(METHOD) == digest
+
+
 def test_what_cannot_change_a_result_does_not_change_the_digest(tmp_path_factory, monkeypatch):
     digest = code_digest(METHOD)
     Path("my_tools/unrelated.py").write_text("VALUE = 1\n")

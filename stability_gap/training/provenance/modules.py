@@ -10,6 +10,7 @@ import json
 import re
 import sys
 import sysconfig
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -32,6 +33,7 @@ class Source:
     digest: str
     edited_at: float
     imports: tuple[str, ...]
+    constants: dict[str, object]  # The numbers and texts that it assigns once, at its top level.
 
 
 @dataclass
@@ -155,6 +157,7 @@ def _read(name: str) -> Source | None:
     edited_at = path.stat().st_mtime
     content = path.read_bytes()
     imports: list[str] = []
+    constants = {}
     try:
         tree = _without_inert_parts(ast.parse(content))
     except (SyntaxError, ValueError):  # A compiled module, or one whose import will say what fails.
@@ -162,8 +165,9 @@ def _read(name: str) -> Source | None:
     else:
         package = name if path.stem == "__init__" else name.rpartition(".")[0]
         imports = [module for found in _imports(tree, package) for module in _with_parents(found)]
+        constants = _constants(tree)
         content = ast.unparse(tree).encode()
-    return Source(path, hashlib.sha256(content).hexdigest(), edited_at, tuple(imports))
+    return Source(path, hashlib.sha256(content).hexdigest(), edited_at, tuple(imports), constants)
 
 
 def _without_inert_parts(tree: ast.Module) -> ast.Module:
@@ -177,6 +181,23 @@ def _without_inert_parts(tree: ast.Module) -> ast.Module:
         ):
             del part.body[0]
     return tree
+
+
+def _constants(tree: ast.Module) -> dict[str, object]:
+    assignments: Counter[str] = Counter()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            assignments[node.id] += 1
+    constants: dict[str, object] = {}
+    for statement in tree.body:
+        match statement:
+            case ast.Assign(
+                [ast.Name(name)], ast.Constant(int() | float() | str() as value)
+            ) | ast.AnnAssign(
+                ast.Name(name), _, ast.Constant(int() | float() | str() as value)
+            ) if assignments[name] == 1:
+                constants[name] = value
+    return constants
 
 
 def _imports(tree: ast.Module, package: str) -> Iterator[str]:

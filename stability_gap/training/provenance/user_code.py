@@ -61,6 +61,7 @@ def read_code(targets: Iterable[str], known: dict[str, Source]) -> Code:
         _last_read[source.path] = modules.digest_of(name)
 
     digests = {name: source.digest for name, source in modules.sources.items()}
+    digests |= _reassigned_constants(modules)
     times = [source.edited_at for source in modules.sources.values()]
     if live:
         digests["__main__"] = live.digest
@@ -68,6 +69,17 @@ def read_code(targets: Iterable[str], known: dict[str, Source]) -> Code:
         times.append(os.path.getmtime(script) if os.path.isfile(script) else time.time())
     digest = hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
     return Code(modules.versions, digest, max(times), live)
+
+
+def _reassigned_constants(modules: Modules) -> dict[str, str]:
+    """Return the constants that were set from outside, as by `my_method.STRENGTH = 3`."""
+    found = {}
+    for name, source in modules.sources.items():
+        for constant, written in source.constants.items():
+            value = getattr(sys.modules.get(name), constant, written)
+            if repr(value) != repr(written):
+                found[f"{name}:{constant}"] = _live_code([value]).digest
+    return found
 
 
 def _is_in_memory(name: str) -> bool:
