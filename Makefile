@@ -32,23 +32,23 @@ benchmark grid split_mnist_replay $(CLOSED) $(STUDIES) $(PAPERS): $(VENV)/.insta
 studies: $(STUDIES)
 
 papers: $(PAPERS)
-	$(PY) -m stability_gap.papers.replications
+	$(PY) -m studies.replications
 
 leaderboard: $(VENV)/.installed
-	$(PY) -m stability_gap.papers.leaderboard run $(ARGS)
+	$(PY) -m stability_gap.leaderboard run $(ARGS)
 
 noise: $(VENV)/.installed
 	$(PY) -m stability_gap.train experiment=whole_test_set $(ARGS)
 	$(PY) -m stability_gap.train experiment=control $(ARGS)
 
 tables figures reproduce reproduce-quick: $(VENV)/.installed
-	$(PY) -m stability_gap.papers.thesis $@ $(ARGS)
+	$(PY) -m studies.thesis $@ $(ARGS)
 
 docs: $(VENV)/.installed
-	$(PY) -m stability_gap.papers.thesis docs --out docs
-	$(PY) -m stability_gap.papers.studies --out docs
-	$(PY) -m stability_gap.papers.replications --out docs
-	$(PY) -m stability_gap.papers.leaderboard page --out docs
+	$(PY) -m studies.thesis docs --out docs
+	$(PY) -m studies.findings --out docs
+	$(PY) -m studies.replications --out docs
+	$(PY) -m stability_gap.leaderboard page --out docs
 	$(PY) -m stability_gap.plot multirun_outputs/benchmark --kind switch --format png \
 		--out docs/images --where optimizer=sgd,rmsprop,adam --best \
 		--name SGD optimizer=sgd --name RMSprop optimizer=rmsprop --name Adam optimizer=adam

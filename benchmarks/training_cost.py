@@ -7,8 +7,8 @@ import sys
 
 from stability_gap.cli.terminal import command_line
 from stability_gap.config.composer import compose
-from stability_gap.papers.leaderboard.cost import measure_costs
-from stability_gap.papers.leaderboard.plan import key_of
+from stability_gap.leaderboard.cost import measure_costs
+from stability_gap.leaderboard.plan import key_of
 
 
 def main() -> None:

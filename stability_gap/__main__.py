@@ -15,7 +15,7 @@ COMMANDS = {
     "compare": ("compare", "test which settings differ, seed by seed"),
     "plot": ("plot", "draw figures for a paper"),
     "report": ("report", "write one HTML page to explore stored runs"),
-    "leaderboard": ("papers.leaderboard.__main__", "rank your remedy against the published ones"),
+    "leaderboard": ("leaderboard.__main__", "rank your remedy against the published ones"),
 }
 EXAMPLES = """\
 stability-gap train optimizer=rmsprop

@@ -11,8 +11,8 @@ from stability_gap import train
 from stability_gap.config.composer import Composer
 from stability_gap.config.identity import folder_name
 from stability_gap.metrics.definitions import METRICS
-from stability_gap.papers.studies.pages import PAGES, render
 from stability_gap.runs import store
+from studies.findings.pages import PAGES, render
 
 DOCS = {
     p: p.read_text(encoding="utf-8") for p in [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]

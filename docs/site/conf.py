@@ -26,6 +26,7 @@ extensions = [
 
 root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "docs/**.md", "stability_gap/**/README.md"]
+include_patterns += ["studies/**/README.md"]
 exclude_patterns = [".*", "build", "*outputs", "results", "reproduction*", "tests"]
 
 myst_enable_extensions = ["dollarmath"]
