@@ -56,10 +56,12 @@ def fit_jitter(steps: Steps, values: Values, example: float = 0.0) -> Jitter:
 
     dof = len(steps) - 2
     variance = float(residuals @ residuals) / dof
-    # Wander passes for noise between distant evaluations, so only the closest pairs count.
+    halved_squares = np.diff(residuals) ** 2 / 2
+    # Between distant evaluations, wander passes for noise. The closest pairs tell the two apart,
+    # but may be few, so noise may be up to twice what they show.
     pauses = np.diff(steps)
-    changes = np.diff(residuals)[pauses <= np.sort(pauses)[_FEWEST_PAIRS - 1]]
-    noise = min(float(changes @ changes) / len(changes) / 2, variance)
+    closest = halved_squares[pauses <= np.sort(pauses)[_FEWEST_PAIRS - 1]]
+    noise = min(float(halved_squares.mean()), 2 * float(closest.mean()), variance)
     slope_variance = variance / float(steps.var()) / len(steps)
     is_falling = -slope > student_quantile(_DRIFT_CHANCE, dof) * math.sqrt(slope_variance)
     return Jitter(

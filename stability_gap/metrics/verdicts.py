@@ -220,8 +220,8 @@ def _decide(
     """Give a window that has a baseline and a known jitter its kind and its thresholds."""
     rounding = _ROUNDING * abs(float(baseline.mean()))
 
-    def limit(risk: float, count: int) -> float:
-        spread = math.sqrt(jitter.variance((window.before, count)))
+    def limit(risk: float, count: int, lag: int = 0) -> float:
+        spread = math.sqrt(jitter.variance((window.before, count), lag))
         return float(student_quantile(risk, jitter.dof)) * spread + rounding
 
     verdict = replace(verdict, lasting_threshold=limit(chance, final_count))
@@ -233,7 +233,7 @@ def _decide(
     if not beyond.any():
         ruled_out = max(verdict.depth + max(median_excess, 0) + limit(ALPHA, 1), 0)
         has_fallen = (scan.falls > scan.jitter_limits).any()
-        ends_worse = verdict.lasting > verdict.lasting_threshold
+        ends_worse = verdict.lasting > limit(chance, final_count, int(lags[-1]))
         steady = jitter.drift > 0 and bool(has_fallen or ends_worse)
         verdict = replace(verdict, threshold=ruled_out, steady=steady)
         if not steady and (verdict.spacing or 0) > SPAN:
