@@ -110,6 +110,12 @@ class Page:
         self.wait(lambda: self.chosen("view").startswith("steps"))
         self.settle()
 
+    def double_click(self):
+        """Click twice on the curves. The clock stands still, as a busy machine clicks slowly."""
+        self.run("window.getTime = Date.prototype.getTime; Date.prototype.getTime = () => 1e13")
+        self.pointer().double_click().perform()
+        self.run("Date.prototype.getTime = window.getTime")
+
     def copy(self, table, form, row=None):
         """Copy a table in a form, or the command of one of its rows."""
         origin = {"permissions": ["clipboardReadWrite", "clipboardSanitizedWrite"]}

@@ -169,7 +169,7 @@ def _compare_alike(
 ) -> tuple[list[Difference], list[str]]:
     pairs = choose_pairs(summary, baseline)
     cases = [(metric, *pair) for metric in metrics for pair in pairs]
-    tests = [_test(first, second, metric) for metric, first, second in cases]
+    tests = [paired_test(first, second, metric) for metric, first, second in cases]
     cautions = {pair: _caution(*pair) for pair in pairs}
     tasks = {pair: _tasks(*pair) for pair in pairs}
     p = np.array([plain for _, plain in tests])
@@ -193,7 +193,9 @@ def _compare_alike(
     return differences, _notes(pairs, differences)
 
 
-def _test(first: Group[Metrics], second: Group[Metrics], metric: str) -> tuple[Interval, float]:
+def paired_test(
+    first: Group[Metrics], second: Group[Metrics], metric: str
+) -> tuple[Interval, float]:
     """Return the paired difference and its p-value. Copies are no evidence, and get neither."""
     sample = paired(first, second, metric)
     tie = TIE

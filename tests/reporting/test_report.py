@@ -100,7 +100,7 @@ def test_the_controls_and_the_chart_agree(open_report):
     assert page.range() == zoom and page.chosen("view") == f"steps {zoom[0]} to {zoom[1]}"
     assert (page.chosen("task"), page.texts("#curves .ytitle")) == ("3", ["Task 3 accuracy (%)"])
 
-    page.pointer().double_click().perform()
+    page.double_click()
     page.wait(lambda: page.chosen("view") == "the whole run")
     page.settle()
     assert page.range() == [0, 2000]
