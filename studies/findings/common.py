@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from stability_gap.analysis.collect import collect
-from stability_gap.analysis.comparisons import LEVEL, interval
+from stability_gap.analysis.comparisons import LEVEL, interval, paired_test
 from stability_gap.analysis.filters import matches
-from stability_gap.analysis.pooling import Group, paired, pool
-from stability_gap.analysis.statistics import holm, p_value, symmetric_interval
+from stability_gap.analysis.pooling import Group, pool
+from stability_gap.analysis.statistics import holm
 from stability_gap.errors import InputError
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.reporting.comparison_tables import with_interval
@@ -69,7 +69,8 @@ def cell(group: Measured, metric: str) -> Number:
 
 
 def difference(first: Measured, second: Measured, metric: str) -> Number:
-    return with_interval(symmetric_interval(paired(first, second, metric)), metric)
+    found, _ = paired_test(first, second, metric)
+    return with_interval(found, metric)
 
 
 def means(title: str, groups: Mapping[str, Measured], metrics: Sequence[str]) -> Table:
@@ -79,7 +80,7 @@ def means(title: str, groups: Mapping[str, Measured], metrics: Sequence[str]) ->
 
 def differences(pairs: Mapping[str, Pair], metrics: Sequence[str]) -> Table:
     """Tabulate differences, in bold where they survive Holm's correction over the table."""
-    p = holm([p_value(paired(*pair, m)) for pair in pairs.values() for m in metrics])
+    p = holm([paired_test(*pair, m)[1] for pair in pairs.values() for m in metrics])
     rows: list[list[Cell]] = []
     for (name, pair), own in zip(pairs.items(), p.reshape(len(pairs), -1), strict=True):
         cells = (difference(*pair, metric) for metric in metrics)

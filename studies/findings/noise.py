@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from stability_gap.analysis.pooling import estimate, noise_floor
+from stability_gap.analysis.pooling import estimate, noise_floor, paired
+from stability_gap.analysis.statistics import symmetric_interval
 from stability_gap.metrics.definitions import DECIMALS, DIRECTION, compute_metrics
 from stability_gap.metrics.noise import FLOORED, Sampling
 from stability_gap.reporting.tables import Cell, Number, Table
@@ -75,7 +76,8 @@ def _noise_table(
         plain_cells = [Number(x, decimals=DECIMALS[metric]) for x in plain]
         both = cell(sampled[name], metric), cell(whole[name], metric)
         moved = difference(sampled[name], whole[name], metric)
-        inside += moved.ends[0] <= simulated[name] <= moved.ends[1]
+        seen = symmetric_interval(paired(sampled[name], whole[name], metric))
+        inside += seen.low <= simulated[name] <= seen.high
         expected = Number(simulated[name], decimals=DECIMALS[metric])
         rows.append([label, *plain_cells, *both, moved, expected])
     header = ["Published", "Floor", "Sampled", "Whole set", "Noise, seen", "Noise, simulated"]
