@@ -1,6 +1,5 @@
 """What the callbacks share: drive a `Recorder` from a trainer's begin, update and end."""
 
-import math
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,6 +27,8 @@ from stability_gap.integrations.resuming import (
     ended,
     from_checkpoint,
     has_ended,
+    warn_if_evaluated_otherwise,
+    warn_of_replacing,
 )
 from stability_gap.integrations.trainer_settings import TrainerSettings, with_changes
 from stability_gap.recording.batches import Batch
@@ -39,8 +40,7 @@ from stability_gap.recording.saved import State
 from stability_gap.recording.scoring import UnknownClass, recordable
 from stability_gap.recording.settings import RecorderSettings
 from stability_gap.recording.testset import Batching, TestSet
-from stability_gap.recording.timeline import Timeline
-from stability_gap.runs.store import UnreadableRun, read_run
+from stability_gap.runs.store import read_run
 from stability_gap.utils.isolation import Weights
 
 # Not every trainer tells its callbacks of an error, so a failed training may still hold a folder.
@@ -361,8 +361,8 @@ class BaseCallback:
     def _open(self, evaluator: Evaluator, fit: Fit, state: State | None) -> None:
         """Have a recorder at `state`: that of the last fit if it will do, or else a new one."""
         earlier = self._recorder
-        goes_on = earlier and state and earlier.timeline.step == state["step"]
-        moves = goes_on and earlier and earlier.folder != self.folder
+        is_at_state = earlier and state and earlier.timeline.step == state["step"]
+        moves = is_at_state and earlier and earlier.folder != self.folder  # By other settings.
         is_kept = self._kept is not None and state is self._kept["recording"]
         if earlier and is_kept and fit.model is self._recorded_model and not moves:
             earlier.timeline.evaluator.optimizers.use(fit.optimizers)
@@ -374,7 +374,7 @@ class BaseCallback:
                 callback._abort(InterruptedError("the training was started again"))
         overwrite = self._overwrite or (state is not None and state["run"] == self.folder.name)
         if state and overwrite and not self._overwrite:
-            _warn_of_replacing(self.folder, state)
+            warn_of_replacing(self.folder, state)
         self._recorder = Recorder._from_parts(evaluator, self._settings, overwrite)
         self._recorded_model = fit.model
         _UNDER_WAY[self.folder] = self
@@ -395,7 +395,7 @@ class BaseCallback:
         self._recorder._resume({**state, "end": end, "names": names}, self._tests[:tasks])
         self._logs_by_step()  # The logger had these before the checkpoint.
         if not state["trainer"] and not has_ended(state):
-            _warn_if_evaluated_otherwise(self._recorder.timeline)
+            warn_if_evaluated_otherwise(self._recorder.timeline)
 
     def _state(self) -> State:
         assert self._recorder
@@ -425,32 +425,3 @@ class BaseCallback:
         end = self._plan.end_of(task, self._clock, self._last_step)
         steps = None if end is None else end - state["step"]
         self._recorder.start_task(self._tests[task], steps, name=self._plan.names[task])
-
-
-def _warn_of_replacing(folder: Path, state: State) -> None:
-    """Warn unless the stored run is known to have the same settings, and is no longer."""
-    with suppress(UnreadableRun):
-        stored = read_run(folder).record["steps"]
-        if stored > state["step"] or not state["trainer"]:
-            message = (
-                f"The run in {folder} has {stored} steps, and is resumed from step "
-                f"{state['step']}, so it will be replaced. To keep both, give the callback another "
-                "name."
-            )
-            warnings.warn(message, RunWarning, stacklevel=2)
-
-
-def _warn_if_evaluated_otherwise(timeline: Timeline) -> None:
-    """Warn if a recording of state format 1 is not of the outputs or weights that count now."""
-    evaluator, stored = timeline.evaluator, timeline.partial.rows.get(timeline.step)
-    if stored:
-        pairs = zip(stored, evaluator.evaluate_all(), strict=False)
-        differs = any(a and not math.isclose(a, b.value, rel_tol=0.01) for a, b in pairs)
-    else:
-        differs = bool(evaluator.evaluated_weights())
-    if differs:
-        message = (
-            f"The curves until step {timeline.step} are from an earlier release, which did not "
-            "evaluate this model as its trainer does. They jump at that step, so record anew."
-        )
-        warnings.warn(message, RunWarning, stacklevel=2)

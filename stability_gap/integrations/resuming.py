@@ -1,7 +1,10 @@
 """Which recording a fit goes on with: its checkpoint's, the last fit's, or none."""
 
+import math
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypedDict
 
 from stability_gap.errors import InputError, RunWarning
@@ -9,6 +12,8 @@ from stability_gap.integrations.plan import Clock, Plan
 from stability_gap.recording.saved import State, read_state, why_unlike
 from stability_gap.recording.settings import RecorderSettings
 from stability_gap.recording.testset import TestSet
+from stability_gap.recording.timeline import Timeline
+from stability_gap.runs.store import UnreadableRun, read_run
 
 CHECKPOINT_KEY = "stability_gap"  # Holds each callback's `Saved`, by the name of its run.
 
@@ -124,3 +129,32 @@ def _why_other_steps(saved: Saved, step: int, plan: Plan) -> str | None:
     if state["starts"] not in (passed, due):  # A switch at this very step may be yet to come.
         return f"its tasks started at the steps {state['starts']}, not {due}"
     return None
+
+
+def warn_of_replacing(folder: Path, state: State) -> None:
+    """Warn unless the stored run is known to have the same settings, and is no longer."""
+    with suppress(UnreadableRun):
+        stored = read_run(folder).record["steps"]
+        if stored > state["step"] or not state["trainer"]:
+            message = (
+                f"The run in {folder} has {stored} steps, and is resumed from step "
+                f"{state['step']}, so it will be replaced. To keep both, give the callback another "
+                "name."
+            )
+            warnings.warn(message, RunWarning, stacklevel=2)
+
+
+def warn_if_evaluated_otherwise(timeline: Timeline) -> None:
+    """Warn if a recording of state format 1 is not of the outputs or weights that count now."""
+    evaluator, stored = timeline.evaluator, timeline.partial.rows.get(timeline.step)
+    if stored:
+        pairs = zip(stored, evaluator.evaluate_all(), strict=False)
+        differs = any(a and not math.isclose(a, b.value, rel_tol=0.01) for a, b in pairs)
+    else:
+        differs = bool(evaluator.evaluated_weights())
+    if differs:
+        message = (
+            f"The curves until step {timeline.step} are from an earlier release, which did not "
+            "evaluate this model as its trainer does. They jump at that step, so record anew."
+        )
+        warnings.warn(message, RunWarning, stacklevel=2)
