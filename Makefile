@@ -10,7 +10,11 @@ CLOSED := closed_gap closed_gap_nag closed_gap_search
 BENCHMARKS := speed start_up exactness conv_exactness scaling frozen intervals growth probe_costs \
 	training_cost subset_size verdicts gpu report_speed
 
-.PHONY: run test lint benchmark grid tables figures docs site reproduce reproduce-quick noise \
+# What `make test-quick` runs: the numbers, the stored formats, and a short run of every part.
+QUICK := metrics runs config data evaluation methods models optimizers probes recording utils \
+	training/test_pinned_runs.py
+
+.PHONY: run test test-quick lint benchmark grid tables figures docs site reproduce reproduce-quick noise \
 	split_mnist_replay $(STUDIES) studies $(PAPERS) papers leaderboard $(CLOSED) \
 	language_model avalanche $(BENCHMARKS)
 
@@ -18,7 +22,10 @@ run: $(VENV)/.installed
 	$(PY) -m stability_gap.train optimizer=rmsprop $(ARGS)
 
 test: $(VENV)/.dev
-	$(PY) -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PY) -m pytest -n auto --maxprocesses 4 --dist worksteal --durations 10 $(ARGS)
+
+test-quick: $(VENV)/.dev
+	$(PY) -m pytest -n auto --maxprocesses 4 --dist worksteal $(addprefix tests/,$(QUICK)) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(PY) -m ruff check .

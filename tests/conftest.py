@@ -7,6 +7,8 @@ from hypothesis import settings
 # Avalanche and the Hugging Face trainer import these libraries, which must not call home.
 os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+# Tests run side by side, so a thread that waits must leave its core to the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
