@@ -5,7 +5,7 @@ import os
 import sys
 from importlib import import_module
 
-from stability_gap.cli.parser import command_parser
+from stability_gap.cli.terminal import command_parser
 
 # Each command's module and job. Only the chosen one is imported, as training needs torch.
 COMMANDS = {

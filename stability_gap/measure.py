@@ -8,8 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stability_gap.cli.logged_runs import measure_logs
-from stability_gap.cli.parser import command_parser
-from stability_gap.cli.terminal import command_line
+from stability_gap.cli.terminal import command_line, command_parser
 from stability_gap.logs.assemble import FILES
 from stability_gap.logs.matrices import ROWS
 from stability_gap.logs.timeline import REPEATS

@@ -3,10 +3,9 @@
 import argparse
 import sys
 
-from stability_gap.cli.parser import PROGRAM, VERSION
 from stability_gap.cli.single import run_single
 from stability_gap.cli.sweep import run_sweep
-from stability_gap.cli.terminal import command_line
+from stability_gap.cli.terminal import PROGRAM, VERSION, command_line
 from stability_gap.config.composer import Composer, answer_hydra_flags, argument_parser
 from stability_gap.errors import InputError
 from stability_gap.metrics.verdicts import check_tolerance

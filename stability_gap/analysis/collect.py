@@ -36,11 +36,10 @@ from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.runs import store
 from stability_gap.runs.corrections import (
     SUPERSEDED,
-    doubt_reason,
-    is_unchecked_log,
     outdated_reason,
 )
 from stability_gap.runs.measuring import chance_of, sizes_of
+from stability_gap.runs.migrations import advice_for_tables
 
 Value = TypeVar("Value")
 
@@ -182,15 +181,8 @@ def _read(run: store.Run, conditions: Conditions, value: Any) -> _Read:
         problems.append(Problem(folder, "collapsed", detail))
     if reason := outdated_reason(run):
         problems.append(Problem(folder, "outdated", f"{reason}. Train it again"))
-    elif reason := doubt_reason(run):
-        detail = f"it may be outdated: {reason}. Run its training command again, which settles it"
-        problems.append(Problem(folder, "note", detail))
-    elif is_unchecked_log(run):
-        detail = (
-            "an earlier release stored it, which misread the steps of Lightning, Avalanche and "
-            "task matrices. Store the log again, which settles it"
-        )
-        problems.append(Problem(folder, "note", detail))
+    elif advice := advice_for_tables(run.record, run.folder):
+        problems.append(Problem(folder, "note", advice))
     sizes, evaluated = sizes_of(run), evaluated_steps(run)
     return _Read(
         Item(run.folder, settings, conditions, curves.score, seed, run.diverged, collapsed, value),

@@ -7,7 +7,7 @@ import numpy as np
 
 from stability_gap.analysis.filters import Tasks
 from stability_gap.metrics.curves import Curves, Steps
-from stability_gap.runs.corrections import outdated_reason, record_with_digests
+from stability_gap.runs.corrections import outdated_reason
 from stability_gap.runs.measuring import sizes_of
 from stability_gap.runs.record import package_versions
 from stability_gap.runs.store import Run
@@ -45,7 +45,7 @@ def conditions_of(run: Run, tasks: Tasks = None) -> Conditions:
     measured = {t: evaluated[t] for t in chosen if len(evaluated[t])}
     sizes = sizes_of(run) or _stated_sizes(run)
     counted = [sizes[t] for t in chosen if t in measured or sizes[t] is not None]
-    record = record_with_digests(run)
+    record = run.record
     digests = {key: record.get(key) for key in CONDITIONS if key.endswith("_sha256")}
     names = tuple(curves.names[t] for t in chosen)
     versions = package_versions(record)

@@ -8,7 +8,7 @@ from typing import Any
 
 from stability_gap.analysis.columns import metric_key
 from stability_gap.analysis.filters import Tasks, checked_tasks, parse_filter, parse_values
-from stability_gap.cli.parser import command_parser
+from stability_gap.cli.terminal import command_parser
 from stability_gap.errors import InputError
 from stability_gap.metrics.definitions import DIRECTION, METRICS, VARIANTS, checked_metrics
 

@@ -1,15 +1,15 @@
 """One run in the terminal: a progress bar, then its verdict, its files and a plot."""
 
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from stability_gap.cli.plotter import plot, plotter
 from stability_gap.reporting.brief import WIDTH, summarise_briefly
 from stability_gap.reporting.summary import summarise
 from stability_gap.runs import store
 from stability_gap.runs.measuring import sampling_of
+from stability_gap.runs.migrations import advice_for_user_code
 from stability_gap.runs.writer import check_writable
 from stability_gap.training.progress import run_with_progress
 from stability_gap.training.run import Job
@@ -29,17 +29,13 @@ _FILES = {
 
 
 def run_single(config: Mapping[str, Any], details: bool, tolerance: float | None) -> None:
+    """Train one run unless it is stored, and print its verdict."""
     job = Job(config)
     if run := job.finished():
         print("This run has finished before, so nothing was trained. overwrite=true redoes it.")
-        if "revision" not in run.record and job.settings.runs_user_code:
-            print(
-                "Redo it if your code changes the model's hooks or attributes during the run: the "
-                "release that made it evaluated a copy without those changes."
-            )
-        _show(run, plot, details, tolerance)
-        return
-    with plotter() as draw:
+        if job.settings.runs_user_code and (advice := advice_for_user_code(run.record)):
+            print(advice)
+    else:
         experiment = job.prepare()
         check_writable(job.folder.parent)
         _announce(job, experiment)
@@ -47,7 +43,7 @@ def run_single(config: Mapping[str, Any], details: bool, tolerance: float | None
         run = run_with_progress(job, experiment)
         if experiment.fallback != fallback:
             print(f"It went on in plain PyTorch, as {experiment.fallback}.")
-        _show(run, draw, details, tolerance)
+    _print_result(run, details, tolerance)
 
 
 def _announce(job: Job, experiment: "Experiment") -> None:
@@ -68,9 +64,7 @@ def _announce(job: Job, experiment: "Experiment") -> None:
     )
 
 
-def _show(
-    run: store.Run, draw: Callable[[store.Run], None], details: bool, tolerance: float | None
-) -> None:
+def _print_result(run: store.Run, details: bool, tolerance: float | None) -> None:
     measured = run.curves, sampling_of(run.record, run.curves.tasks), run.record["diverged_at"]
     write = summarise if details else summarise_briefly
     if run.record.get("resumed_at"):
@@ -82,6 +76,14 @@ def _show(
     if not (run.folder / store.SUMMARY).exists():
         with suppress(OSError):  # A stored run may be read-only, and --details says the same.
             write_atomically(run.folder / store.SUMMARY, f"{summarise(*measured)}\n")
-    draw(run)
+    if not (run.folder / store.PLOT).exists():
+        _save_plot(run)
     files = [f"{name} ({what})" for name, what in _FILES.items() if (run.folder / name).exists()]
     print(textwrap.indent(textwrap.fill(", ".join(files), WIDTH - 2), "  "))
+
+
+def _save_plot(run: store.Run) -> None:
+    from stability_gap.reporting.plots import plot_run, save  # Matplotlib is slow to import.
+
+    title = run.folder.name.rpartition("_")[0]
+    save(plot_run(run.curves, title, run.probes), run.folder / store.PLOT)

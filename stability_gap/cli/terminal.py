@@ -1,13 +1,32 @@
-"""How the commands show errors and warnings."""
+"""What all commands share: their parser, and how they show errors and warnings."""
 
+import argparse
 import io
 import os
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from stability_gap import __version__
 from stability_gap.config.targets import user_traceback
 from stability_gap.errors import InputError, printable, short_warnings
+
+PROGRAM = "stability-gap"
+VERSION = f"{PROGRAM} {__version__}"
+
+
+def command_parser(command: str, description: str, examples: str) -> argparse.ArgumentParser:
+    """Return a parser whose `--help` ends with `examples`, which are laid out as written."""
+    parser = argparse.ArgumentParser(
+        prog=f"{PROGRAM} {command}".rstrip(),
+        description=description,
+        epilog=f"examples:\n{textwrap.indent(examples, '  ')}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=VERSION)
+    return parser
 
 
 @contextmanager

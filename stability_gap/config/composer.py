@@ -36,10 +36,10 @@ from stability_gap.config import job_secrets
 from stability_gap.config.arguments import arguments, is_argument, load_with_arguments, unknown_key
 from stability_gap.config.fields import defaults
 from stability_gap.config.identity import flatten
-from stability_gap.config.masking import Mask
 from stability_gap.config.overrides import CONF, LIST_GROUPS
 from stability_gap.config.paths import quote_path
 from stability_gap.config.schema import NUMBERED_GPUS, Settings
+from stability_gap.config.secrets import Mask
 from stability_gap.config.sweep_loader import SweepLoader
 from stability_gap.errors import InputError, suggest
 

@@ -14,8 +14,7 @@ from hydra.core.utils import env_override
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from stability_gap.config.identity import flatten
-from stability_gap.config.masking import Mask
-from stability_gap.config.secrets import without_secrets
+from stability_gap.config.secrets import Mask, without_secrets
 
 _VARIABLE = "STABILITY_GAP_SECRETS"
 

@@ -89,6 +89,6 @@ def command_for(record: Mapping[str, Any]) -> str:
     if "source" in record["config"]:
         return str(record.get("command") or "")
     words = overrides_for(record["config"])
-    if (threads := record.get("training_threads", 1)) != 1:  # They decide how sums round.
+    if (threads := record["training_threads"]) != 1:  # They decide how sums round.
         words.append(f"threads={threads}")
     return shlex.join(["python", "-m", "stability_gap.train", *words])

@@ -1,8 +1,18 @@
-"""Keep passwords, tokens and keys out of stored runs, which people share."""
+"""Keep passwords, tokens and keys out of stored runs, which people share.
 
+`without_secrets` removes them for good. A `Mask` replaces them by placeholders and can put them
+back, which checkpoints and the jobs of a sweep need.
+"""
+
+import copy
+import hashlib
+import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from stability_gap.config.identity import identity
 
 HIDDEN = "(hidden)"
 
@@ -47,3 +57,70 @@ def without_secrets(value: Any, name: str = "") -> Any:
     if is_secret:
         return HIDDEN
     return _IN_TEXT.sub(lambda match: (match["name"] or "") + HIDDEN, value)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """The secrets of some configs, by their placeholders, which are plain text to Hydra."""
+
+    secrets: dict[str, str]
+
+    @classmethod
+    def of(cls, *configs: Mapping[str, Any]) -> Self:
+        """Collect every text that `without_secrets` would change in these configs."""
+        found = {
+            text for config in configs for text in _hidden_texts(config, without_secrets(config))
+        }
+        longest_first = sorted(found, key=lambda text: (-len(text), text))  # One may hold another.
+        return cls({f"HIDDEN_{number}_": text for number, text in enumerate(longest_first)})
+
+    def hide(self, data: Any) -> Any:
+        """Return `data` with a placeholder wherever one of its texts contains a secret."""
+        return self._replace(data, {text: name for name, text in self.secrets.items()})
+
+    def reveal(self, data: Any) -> Any:
+        """Undo `hide`."""
+        return self._replace(data, self.secrets)
+
+    def _replace(self, data: Any, replacements: dict[str, str]) -> Any:
+        if not replacements:
+            return data
+        pattern = re.compile("|".join(map(re.escape, replacements)))
+        return _map_texts(data, lambda text: pattern.sub(lambda m: replacements[m[0]], text))
+
+
+def hidden_digest(config: Mapping[str, Any]) -> str | None:
+    """Return a digest that tells apart runs whose settings differ only in hidden values.
+
+    A setting such as `model.token=cls` looks like a secret too. The digest gives away no more than
+    the one in the folder's name. It is None if nothing is hidden.
+    """
+    settings = identity(config)
+    if "source" in config or settings == identity(without_secrets(config)):
+        return None
+    return hashlib.sha256(json.dumps(settings | {"seed": None}).encode()).hexdigest()[:12]
+
+
+def _hidden_texts(value: Any, shown: Any) -> Iterator[str]:
+    """Yield the texts of `value` that differ in `shown`, its copy without secrets."""
+    if isinstance(value, Mapping):
+        for key in value:
+            yield from _hidden_texts(value[key], shown[key])
+    elif isinstance(value, list | tuple):
+        for pair in zip(value, shown, strict=True):
+            yield from _hidden_texts(*pair)
+    elif isinstance(value, str) and value != shown:
+        yield value
+
+
+def _map_texts(data: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(data, str):
+        return change(data)
+    if type(data) in (list, tuple):
+        return type(data)(_map_texts(item, change) for item in data)
+    if isinstance(data, dict):
+        changed = copy.copy(data)  # A model's state dict has attributes too.
+        for key, item in data.items():
+            changed[key] = _map_texts(item, change)
+        return changed
+    return data

@@ -4,8 +4,7 @@ import argparse
 import shlex
 from pathlib import Path
 
-from stability_gap.cli.parser import command_parser
-from stability_gap.cli.terminal import command_line
+from stability_gap.cli.terminal import command_line, command_parser
 from stability_gap.errors import InputError
 from stability_gap.leaderboard import tables
 from stability_gap.leaderboard.admission import admit

@@ -17,7 +17,7 @@ from stability_gap.leaderboard.readout import has_other_readout
 from stability_gap.leaderboard.standings import choose, plain_trials
 from stability_gap.leaderboard.storage import Board, Trial
 from stability_gap.metrics.definitions import VARIANTS
-from stability_gap.runs.corrections import latest_correction, record_with_digests
+from stability_gap.runs.corrections import latest_correction
 from stability_gap.runs.store import Run
 from stability_gap.sweeps.sweep import Sweep
 from stability_gap.training.run import Job
@@ -111,5 +111,5 @@ def _trial(entry: Entry, planned: SweepEntry, run: Run) -> Trial:
     keys = set(map(key_of, entry.sweep))
     overrides = tuple(word for word in planned.overrides if key_of(word) in keys)
     scores = {variant: rule.scores_of(run, variant) for variant in VARIANTS}
-    origin = {key: value for key, value in record_with_digests(run).items() if key in _ORIGIN}
+    origin = {key: value for key, value in run.record.items() if key in _ORIGIN}
     return Trial(_name(run.config), overrides, has_other_readout(run.config), scores, origin)

@@ -17,6 +17,7 @@ from stability_gap.errors import InputError, describe
 from stability_gap.leaderboard.plan import Entry, Plan
 from stability_gap.leaderboard.rule import Scores
 from stability_gap.runs import store
+from stability_gap.runs.migrations import migrate_leaderboard_file
 from stability_gap.utils.files import write_atomically
 
 FORMAT_VERSION = 2
@@ -122,17 +123,9 @@ def _reading(path: Path) -> Iterator[dict[str, Any]]:
         content = json.loads(path.read_text(encoding="utf-8"))
         if (version := content["format_version"]) > FORMAT_VERSION:
             raise InputError(f"{path} has format {version}. Upgrade stability-gap to read it.")
-        yield _from_format_1(content) if version == 1 else content
+        yield migrate_leaderboard_file(content)
     except (json.JSONDecodeError, UnicodeError, AttributeError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({describe(error)}). Delete it.") from None
-
-
-def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 has each trial's scores in the variant `thesis` alone, and no digests."""
-    for trial in content.get("trials", ()):
-        trial["scores"] = {"thesis": trial["scores"]}
-        trial["origin"] = {}
-    return content
 
 
 def _write(path: Path, content: Mapping[str, Any]) -> None:

@@ -18,7 +18,7 @@ from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.noise import Sampling
 from stability_gap.metrics.scores import ACCURACY
 from stability_gap.runs import store
-from stability_gap.runs.corrections import is_unchecked_log
+from stability_gap.runs.migrations import is_unchecked_log
 from stability_gap.runs.record import Record
 from stability_gap.runs.writer import RunWriter
 
@@ -89,7 +89,7 @@ def _is_outdated(stored: store.Run, run: LoggedRun) -> bool:
     """Whether a stored run of the same values lacks something that is now known of them."""
     has_new_names = any(run.curves.names) and stored.curves.names != run.curves.names
     has_new_divergence = stored.record["diverged_at"] != run.diverged_at
-    return is_unchecked_log(stored) or has_new_names or has_new_divergence
+    return is_unchecked_log(stored.record) or has_new_names or has_new_divergence
 
 
 def _holds_misread(folder: Path, run: LoggedRun) -> bool:

@@ -9,13 +9,12 @@ from stability_gap.metrics.noise import FIXED, Sampling, measure_curves
 from stability_gap.metrics.scores import ACCURACY, score_of
 from stability_gap.runs.store import Run
 
-_MNIST = 10_000  # The test size of the runs that do not record one.
 _CLASSES = {"embedded_mnist": 10, "fashion_mnist": 10, "kmnist": 10, "cifar10": 10, "cifar100": 100}
 
 
 def sampling_of(record: Mapping[str, Any], tasks: int) -> list[Sampling] | None:
     """Return how each task was evaluated, or None where run.json does not say."""
-    settings, sizes = record["config"].get("eval"), record.get("test_sizes")
+    settings = record["config"].get("eval")
     if not isinstance(settings, dict) or not isinstance(settings.get("resample"), bool):
         return None
     if not settings["resample"] or settings.get("samples") == "all":
@@ -24,16 +23,13 @@ def sampling_of(record: Mapping[str, Any], tasks: int) -> list[Sampling] | None:
         return None
     try:
         samples = int(settings["samples"])
-        found = [None if size is None else int(size) for size in sizes or [_MNIST] * tasks]
+        sizes = [None if size is None else int(size) for size in record["test_sizes"]]
     except (KeyError, TypeError, ValueError):
         return None
-    if (
-        samples < 1
-        or len(found) != tasks
-        or any(n is not None and not 0 < n < 10**9 for n in found)
-    ):
+    are_plausible = all(size is None or 0 < size < 10**9 for size in sizes)
+    if samples < 1 or len(sizes) != tasks or not are_plausible:
         return None
-    return [Sampling(min(samples, size or samples), size) for size in found]
+    return [Sampling(min(samples, size or samples), size) for size in sizes]
 
 
 def measure_run(
@@ -46,8 +42,6 @@ def measure_run(
 def sizes_of(run: Run) -> list[int] | None:
     """Return each task's number of test images, or None where that is unknown."""
     sizes = run.record.get("test_sizes")
-    if sizes is None and _built_in(run) == ("embedded_mnist", "rotated"):
-        return [_MNIST] * run.curves.tasks
     if not isinstance(sizes, list) or len(sizes) != run.curves.tasks:
         return None
     return sizes if all(isinstance(size, int) for size in sizes) else None
@@ -55,14 +49,14 @@ def sizes_of(run: Run) -> list[int] | None:
 
 def chance_of(run: Run) -> float | None:
     """Return the accuracy of guessing in percent, or None where the classes are unknown."""
-    data, scenario = _built_in(run)
+    data, scenario = _built_in_parts(run)
     if data not in _CLASSES or scenario is None:
         return None
     has_heads = flatten(run.config).get("scenario.incremental") == "task"
     return 100 / _CLASSES[data] * (run.curves.tasks if has_heads else 1)
 
 
-def _built_in(run: Run) -> tuple[str | None, str | None]:
+def _built_in_parts(run: Run) -> tuple[str | None, str | None]:
     """Return the names of the run's dataset and scenario, each None unless it is one of ours."""
     if "source" in run.config:
         return None, None

@@ -1,18 +1,127 @@
-"""Bring the `run.json` of an earlier format up to today's, in memory. The file stays as it is."""
+"""Everything that is known about the data that earlier releases stored.
 
+`migrate_record` brings an old `run.json` up to today's format as it is read, so that other code
+sees that format only. The stored files are never changed.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from stability_gap.config.masking import hidden_digest
-from stability_gap.config.secrets import without_secrets
+from stability_gap.config.identity import flatten
+from stability_gap.config.secrets import hidden_digest, without_secrets
+from stability_gap.utils.files import write_atomically
+
+# Files that the training command puts beside an old run.
+FIRST_SEEN = "first_seen.json"  # The digests of the user's code and data, which the run lacks.
+MODEL_CHECKED = ".model_checked"  # Empty. It says that the user's model is a plain perceptron.
+_FIRST_SEEN_VERSION = 1
+_MNIST_TEST_SIZE = 10_000
 
 
-def migrated(record: dict[str, Any]) -> dict[str, Any]:
-    """Return the record as format 3 would hold it. Formats 1 and 2 are laid out alike."""
-    if record["format_version"] >= 3:
+def migrate_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Return the content of `folder`'s run.json with all that today's release would store."""
+    tasks = len(record["switches"]) + 1
+    if record["format_version"] < 3:
+        record = _hide_secrets(record)
+        record["task_names"] = [None] * tasks
+    if "source" in record["config"]:  # A recording or a log.
         return record
+    # Runs without test sizes date from when rotated MNIST was the only experiment.
+    defaults = {"revision": 0, "training_threads": 1, "test_sizes": [_MNIST_TEST_SIZE] * tasks}
+    return defaults | _read_first_seen(folder) | record
+
+
+def _hide_secrets(record: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 stored all settings in plain text."""
     if digest := hidden_digest(record["config"]):
         record = record | {"hidden_sha256": digest}
     record = without_secrets(record)
     if record["config"].get("source") == "recorder":
         record.pop("command", None)  # Any argument of the user's program may be a secret.
-    return record | {"task_names": [None] * (len(record["switches"]) + 1)}
+    return record
+
+
+def _read_first_seen(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        content = json.loads((folder / FIRST_SEEN).read_text(encoding="utf-8"))
+        if content["format_version"] == _FIRST_SEEN_VERSION:
+            return dict(content["digests"])
+    return {}
+
+
+def add_missing_digests(record: dict[str, Any], folder: Path, digests: Mapping[str, Any]) -> None:
+    """Tie a run that has no digest of the user's code to today's `digests`, so that an edit shows.
+
+    Releases up to 0.5.0 stored no such digest. This updates `record`, and writes `FIRST_SEEN`.
+    """
+    content = {"format_version": _FIRST_SEEN_VERSION, "digests": digests}
+    with suppress(OSError):  # The folder may be read-only.
+        write_atomically(folder / FIRST_SEEN, json.dumps(content, indent=1))
+    record.update({**digests, **record})
+
+
+def unchecked_model_reason(record: Mapping[str, Any], folder: Path) -> str | None:
+    """Return why an old run of the user's own model may be outdated, or None.
+
+    The record cannot tell. The training command builds the model, looks at its layers, and writes
+    `MODEL_CHECKED` if they are plain.
+    """
+    if record.get("revision") != 0 or (folder / MODEL_CHECKED).exists():
+        return None
+    target = str(flatten(record["config"]).get("model._target_", "stability_gap."))
+    was_tuned = record.get("engine") in ("tuned", "reference") and not record.get("fallback")
+    if not was_tuned or target.startswith("stability_gap."):
+        return None
+    return (
+        "the tuned path took its model unchecked, and trained another network if that has shared, "
+        "patched or hooked layers"
+    )
+
+
+def is_unchecked_log(record: Mapping[str, Any]) -> bool:
+    """Say whether release 0.2.0 stored this log. That release misread the steps of some tools."""
+    return record["config"].get("source") == "log" and "log" not in record
+
+
+def advice_for_tables(record: Mapping[str, Any], folder: Path) -> str | None:
+    """Return what to tell a user who aggregates a run that an earlier release may have spoilt."""
+    if reason := unchecked_model_reason(record, folder):
+        return f"it may be outdated: {reason}. Run its training command again, which settles it"
+    if is_unchecked_log(record):
+        return (
+            "an earlier release stored it, which misread the steps of Lightning, Avalanche and "
+            "task matrices. Store the log again, which settles it"
+        )
+    return None
+
+
+def advice_for_user_code(record: Mapping[str, Any]) -> str | None:
+    """Return what to tell a user whose training command finds an old run of their own code."""
+    if record["revision"] > 0:
+        return None
+    return (
+        "Redo it if your code changes the model's hooks or attributes during the run: the "
+        "release that made it evaluated a copy without those changes."
+    )
+
+
+def parse_probe_number(text: str) -> float:
+    """Read a number in probes.csv, where release 0.2.0 wrote a tensor as `tensor(0.5000)`."""
+    tensor = re.fullmatch(r"tensor\(\[*([^],)]+)\]*(,.*)?\)", text)
+    return float(tensor[1] if tensor else text)
+
+
+def migrate_leaderboard_file(content: dict[str, Any]) -> dict[str, Any]:
+    """Bring trials.json or costs.json up to format 2.
+
+    Format 1 has each trial's scores in the variant `thesis` alone, and no digests.
+    """
+    if content["format_version"] == 1:
+        for trial in content.get("trials", ()):
+            trial["scores"] = {"thesis": trial["scores"]}
+            trial["origin"] = {}
+    return content

@@ -2,7 +2,8 @@
 
 import csv
 import io
-import re
+
+from stability_gap.runs.migrations import parse_probe_number
 
 Readings = dict[str, dict[str, dict[float, float]]]  # Probe → series → place → value.
 _HEADER = ["probe", "series", "x", "value"]
@@ -32,11 +33,6 @@ def from_csv(text: str) -> Readings:
         raise ValueError("it is cut off, or has another header")
     readings: Readings = {}
     for probe, series, place, value in rows:
-        readings.setdefault(probe, {}).setdefault(series, {})[_number(place)] = _number(value)
+        points = readings.setdefault(probe, {}).setdefault(series, {})
+        points[parse_probe_number(place)] = parse_probe_number(value)
     return readings
-
-
-def _number(text: str) -> float:
-    """Release 0.2.0 wrote a probe's 0-d tensor as torch prints it, such as `tensor(0.5000)`."""
-    printed = re.fullmatch(r"tensor\(\[*([^],)]+)\]*(,.*)?\)", text)
-    return float(printed[1] if printed else text)

@@ -17,7 +17,7 @@ from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.scores import score_of
 from stability_gap.runs import readings
 from stability_gap.runs.curves import from_csv
-from stability_gap.runs.migrations import migrated
+from stability_gap.runs.migrations import migrate_record
 
 FORMAT_VERSION = 3
 RECORD, CURVES, UNFINISHED, LOCK = "run.json", "curves.csv", "unfinished.json", ".lock"
@@ -71,7 +71,7 @@ def _read_record(folder: Path) -> dict[str, Any]:
             raise ValueError(f"'{key}' is missing or of the wrong type")
     if any(type(step) is not int for step in record["switches"]):
         raise ValueError("a switch is not a whole number")
-    record = migrated(record)
+    record = migrate_record(record, folder)
     names = record.get("task_names")
     is_a_name_each = isinstance(names, list) and len(names) == len(record["switches"]) + 1
     if not is_a_name_each or not all(isinstance(name, str | None) for name in record["task_names"]):

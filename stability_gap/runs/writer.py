@@ -11,8 +11,7 @@ from typing import Any, Self
 import numpy as np
 from filelock import FileLock, Timeout
 
-from stability_gap.config.masking import Mask, hidden_digest
-from stability_gap.config.secrets import without_secrets
+from stability_gap.config.secrets import Mask, hidden_digest, without_secrets
 from stability_gap.errors import InputError, describe
 from stability_gap.metrics.arrays import window_records
 from stability_gap.metrics.curves import Curves
@@ -20,9 +19,9 @@ from stability_gap.metrics.definitions import VARIANTS
 from stability_gap.metrics.noise import measure_curves
 from stability_gap.metrics.scores import score_of
 from stability_gap.runs import readings, store
-from stability_gap.runs.corrections import FIRST_SEEN
 from stability_gap.runs.curves import to_csv
 from stability_gap.runs.measuring import sampling_of
+from stability_gap.runs.migrations import FIRST_SEEN
 from stability_gap.runs.record import Record
 from stability_gap.utils.files import staged, write_atomically
 

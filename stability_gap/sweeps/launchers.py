@@ -10,8 +10,8 @@ from typing import Any
 from omegaconf import DictConfig, open_dict
 
 from stability_gap.config.composer import Composer, SweepEntry
-from stability_gap.config.masking import Mask
 from stability_gap.config.schema import Settings
+from stability_gap.config.secrets import Mask
 from stability_gap.errors import InputError
 from stability_gap.sweeps.worker import Outcome, start_worker
 from stability_gap.utils.machine import cores, free_memory

@@ -8,7 +8,6 @@ from pathlib import Path
 from stability_gap.config.composer import Composer, SweepEntry
 from stability_gap.errors import ConfigError, InputError
 from stability_gap.runs import store
-from stability_gap.runs.corrections import record_with_digests
 from stability_gap.runs.writer import RunWriter, check_writable
 from stability_gap.sweeps.dispatch import Stacks, launch_all
 from stability_gap.sweeps.launchers import Launcher
@@ -86,7 +85,7 @@ class Sweep:
             if not (run := job.finished()):
                 failure = outcome.failures.get(job.folder.name, outcome.failure)
                 self.failures[entry] = failure or Failure(_NO_RUN)
-            elif job.origin.code.digest not in (None, record_with_digests(run).get("code_sha256")):
+            elif job.origin.code.digest not in (None, run.record.get("code_sha256")):
                 self.failures[entry] = Failure(_OTHER_CODE)
         except InputError as error:
             self.failures[entry] = Failure.of(error)

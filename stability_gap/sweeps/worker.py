@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import psutil
 
-from stability_gap.config.masking import Mask
+from stability_gap.config.secrets import Mask
 from stability_gap.config.targets import user_traceback
 from stability_gap.errors import InputError, describe, short_warnings
 from stability_gap.runs.writer import Busy, RunWriter, check_writable, read_files

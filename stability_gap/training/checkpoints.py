@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from stability_gap.config.masking import Mask
+from stability_gap.config.secrets import Mask
 from stability_gap.errors import InputError
 from stability_gap.training.provenance.origin import Origin
 from stability_gap.utils.files import write_atomically

@@ -4,7 +4,6 @@ Importing torch takes seconds, so it happens only once something has to be train
 """
 
 import gc
-import json
 import sys
 import time
 import uuid
@@ -18,16 +17,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stability_gap.config.identity import folder_name, identity
-from stability_gap.config.masking import Mask
 from stability_gap.config.schema import Settings, parse_settings
-from stability_gap.config.secrets import without_secrets
+from stability_gap.config.secrets import Mask, without_secrets
 from stability_gap.data import embedded
 from stability_gap.errors import InputError, RunWarning
-from stability_gap.runs import corrections, store
+from stability_gap.runs import corrections, migrations, store
 from stability_gap.runs.record import Record
 from stability_gap.runs.writer import RunWriter
 from stability_gap.training.provenance.origin import Origin, file_digests
-from stability_gap.utils.files import write_atomically
 
 if TYPE_CHECKING:
     from stability_gap.training.build import Experiment
@@ -69,13 +66,14 @@ class Job:
             return None
         if self.settings.save_weights and not (self.folder / store.WEIGHTS).exists():
             return None
-        self._note_first_seen(run)
+        if self.origin.code.digest and "code_sha256" not in run.record:
+            migrations.add_missing_digests(run.record, run.folder, self.origin.record())
         return run
 
     def change_since(self, run: store.Run) -> str | None:
         """Say how the code or the data differ from those that made `run`, or return None."""
         stored_at = (run.folder / store.RECORD).stat().st_mtime
-        return self.origin.change_since(corrections.record_with_digests(run), stored_at)
+        return self.origin.change_since(run.record, stored_at)
 
     def prepare(self, threads: int | None = None, copies: int = 1) -> "Experiment":
         """Build the run's parts. `threads` applies if the config sets none."""
@@ -154,33 +152,22 @@ class Job:
         root = without_secrets(self.config.get("data", {}).get("root"))
         if run.config.get("data", {}).get("root") == root:
             return
-        stored = corrections.record_with_digests(run).get("data_sha256")
+        stored = run.record.get("data_sha256")
         if self.origin.inputs.get("data_sha256", stored) != stored:
             raise InputError(
                 f"The dataset in data.root={root} is not known to be that of the run in "
                 f"{run.folder}. Give it another data.name, or set overwrite=true."
             )
 
-    def _note_first_seen(self, run: store.Run) -> None:
-        """Tie a run without a digest of the user's code to today's, so that a later edit shows."""
-        if not self.origin.code.digest or "code_sha256" in corrections.record_with_digests(run):
-            return
-        content = {
-            "format_version": corrections.FIRST_SEEN_VERSION,
-            "digests": self.origin.record(),
-        }
-        with suppress(OSError):  # The folder may be read-only.
-            write_atomically(self.folder / corrections.FIRST_SEEN, json.dumps(content, indent=1))
-
     def _outdated_reason(self, run: store.Run) -> str | None:
         if reason := corrections.outdated_reason(run):
             return reason
-        if not (doubt := corrections.doubt_reason(run)):
+        if not (doubt := migrations.unchecked_model_reason(run.record, run.folder)):
             return None
         if not self._model_is_plain:
             return doubt
         with suppress(OSError):
-            (self.folder / corrections.MODEL_CHECKED).touch()
+            (self.folder / migrations.MODEL_CHECKED).touch()
         return None
 
     @cached_property

@@ -17,7 +17,7 @@ from targets import blobs
 
 import stability_gap
 from stability_gap import InputError, RunWarning, aggregate, train
-from stability_gap.runs import corrections, store
+from stability_gap.runs import corrections, migrations, store
 from stability_gap.training.run import Job
 
 BASE = (*SMALL, "scenario.angles=[0,50]", "model.hidden=[12]", "accelerate=false")
@@ -377,7 +377,7 @@ def test_a_run_without_digests_does_not_count_for_newer_code(call):
 
 def test_the_sample_of_first_seen_digests_is_read():
     folder = as_of_release_0_5(METHOD)
-    shutil.copy(SAMPLES / "first_seen_1.json", folder / corrections.FIRST_SEEN)
+    shutil.copy(SAMPLES / "first_seen_1.json", folder / migrations.FIRST_SEEN)
     with pytest.warns(RunWarning, match="your code has changed"):
         assert run(METHOD).trained
 

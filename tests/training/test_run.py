@@ -11,7 +11,7 @@ from targets import blobs
 
 from stability_gap import RunWarning, train
 from stability_gap.data.idx import NAMES
-from stability_gap.runs import corrections, store
+from stability_gap.runs import corrections, migrations, store
 from stability_gap.training import checkpoints
 
 TWO = (*SMALL, "scenario.angles=[0,50]", "model.hidden=[12]")
@@ -51,7 +51,7 @@ def test_an_outdated_run_is_kept_marked_and_trained_again(call, tmp_path, overri
 def test_other_runs_of_that_release_are_served(call, tmp_path, overrides):
     old = from_before_the_corrections(tmp_path, *overrides)
     assert "nothing was trained" in call(train.main, *TWO, *overrides).out
-    assert corrections.doubt_reason(old) is None
+    assert migrations.unchecked_model_reason(old.record, old.folder) is None
 
 
 def test_a_checkpoint_from_before_a_correction_is_not_resumed(tmp_path, monkeypatch):
