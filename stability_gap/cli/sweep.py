@@ -53,7 +53,7 @@ def _name(entry: SweepEntry) -> str:
 
 def _has_few_test_images(run: store.Run) -> bool:
     samples = run.config["eval"]["samples"]
-    return samples != "all" and any(size < samples for size in run.record["test_sizes"])
+    return samples != "all" and any(size < samples for size in run.record.get("test_sizes", ()))
 
 
 @contextmanager

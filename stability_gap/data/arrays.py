@@ -39,13 +39,13 @@ def make_task(pairs: Any, split: str, tail: bool, source: str = "") -> Task:
         classes = _count_classes(train, test)
     except InputError as error:
         raise InputError(f"{prefix}{error}") from error
-    for doubt in _doubts(train):
-        warnings.warn(f"{prefix}{doubt}", RunWarning, stacklevel=2)
+    for warning in _warnings_about(train):
+        warnings.warn(f"{prefix}{warning}", RunWarning, stacklevel=2)
     if split == "validation":
-        held = torch.arange(len(train)) >= len(train) - len(train) // _HELD_OUT
+        held_out = torch.arange(len(train)) >= len(train) - len(train) // _HELD_OUT
         if not tail:  # Users' data are often sorted by class.
-            held[train.labels.argsort(stable=True)] = torch.arange(len(train)) % _HELD_OUT == 0
-        train, test = train[~held], train[held]
+            held_out[train.labels.argsort(stable=True)] = torch.arange(len(train)) % _HELD_OUT == 0
+        train, test = train[~held_out], train[held_out]
     return Task(train, test, classes)
 
 
@@ -54,7 +54,10 @@ def _train_and_test(pairs: Any) -> tuple[Examples, Examples]:
         (images, labels), (test_images, test_labels) = pairs
     except (TypeError, ValueError):
         raise InputError("A dataset must return (images, labels), (images, labels).") from None
-    train, test = _examples("training", images, labels), _examples("test", test_images, test_labels)
+    train, test = (
+        _to_examples("training", images, labels),
+        _to_examples("test", test_images, test_labels),
+    )
     if train.shape != test.shape or train.pixels.dtype != test.pixels.dtype:
         kinds = (f"{list(part.shape)} of {part.pixels.dtype}" for part in (train, test))
         raise InputError("The training images are {}, but the test images {}.".format(*kinds))
@@ -74,7 +77,7 @@ def _count_classes(train: Examples, test: Examples) -> int:
     return len(present)
 
 
-def _doubts(train: Examples) -> Iterator[str]:
+def _warnings_about(train: Examples) -> Iterator[str]:
     """Yield the reasons to think that the model will not get the inputs that the user means."""
     pixels, shape = train.pixels.numpy(), train.shape
     if all(np.array_equal(row, pixels[0]) for row in pixels):
@@ -92,7 +95,7 @@ def _doubts(train: Examples) -> Iterator[str]:
         )
 
 
-def _array(what: str, values: Any) -> Any:
+def _to_array(what: str, values: Any) -> Any:
     try:
         if not isinstance(values, torch.Tensor):
             return np.asarray(values)
@@ -102,11 +105,11 @@ def _array(what: str, values: Any) -> Any:
         raise InputError(f"The {what} do not form one array: {error}") from error
 
 
-def _examples(part: str, images: Any, labels: Any) -> Examples:
-    images, labels = _array(f"{part} images", images), _array(f"{part} labels", labels)
+def _to_examples(part: str, images: Any, labels: Any) -> Examples:
+    images, labels = _to_array(f"{part} images", images), _to_array(f"{part} labels", labels)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
-    if labels.ndim != 1 or labels.dtype.kind not in "biuf" or not _all_whole(labels):
+    if labels.ndim != 1 or labels.dtype.kind not in "biuf" or not _are_class_numbers(labels):
         raise InputError(
             f"The {part} labels must be one class number per image, but are {labels.dtype} of "
             f"shape {list(labels.shape)}, or not all whole and from 0 on."
@@ -119,18 +122,18 @@ def _examples(part: str, images: Any, labels: Any) -> Examples:
         images = images[:, None]
     elif images.ndim == 4 and images.shape[1] not in _CHANNELS and images.shape[3] in _CHANNELS:
         images = np.moveaxis(images, 3, 1)
-    pixels = np.require(_pixels(part, images), requirements=["C", "W"]).reshape(len(images), -1)
+    pixels = np.require(_to_pixels(part, images), requirements=["C", "W"]).reshape(len(images), -1)
     classes = torch.from_numpy(labels.astype(np.int64))
     return Examples(torch.from_numpy(pixels), classes, images.shape[1:])
 
 
-def _all_whole(values: Any) -> bool:
+def _are_class_numbers(values: Any) -> bool:
     values = values.astype(np.float64)
     return bool(((values >= 0) & (values < 2**31) & (values == np.floor(values))).all())
 
 
-def _pixels(part: str, images: Any) -> Any:
-    """Integers are bytes, which models get divided by 255. Floats reach them as they are."""
+def _to_pixels(part: str, images: Any) -> Any:
+    """Return integer images as uint8, which is later divided by 255, and others as float32."""
     if images.dtype == np.uint8:
         return images
     if images.dtype.kind in "iu":

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from stability_gap.data.idx import md5
-from stability_gap.data.memory import check_room
 from stability_gap.errors import InputError
+from stability_gap.utils.machine import check_data_fit
 
 _SHAPE = (3, 32, 32)
 
@@ -83,7 +83,7 @@ def read_batch(path: Path, key: str, digest: str | None, advice: str) -> tuple[A
         advice: A sentence to end the refusal of its checksum with.
     """
     try:
-        check_room(path, path.stat().st_size)
+        check_data_fit(path, path.stat().st_size)
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error

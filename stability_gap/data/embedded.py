@@ -14,13 +14,13 @@ _MD5 = (
 )
 
 
-_ahead: list[Future[Pairs]] = []
+_pending_reads: list[Future[Pairs]] = []
 
 
 def read_ahead() -> None:
     """Unpack the files on another core, for the next call of `embedded_mnist`."""
     pool = ThreadPoolExecutor(1)
-    _ahead.append(pool.submit(_read))
+    _pending_reads.append(pool.submit(_read))
     pool.shutdown(wait=False)
 
 
@@ -33,7 +33,7 @@ def embedded_mnist() -> Pairs:
     Example:
         >>> (images, labels), (test_images, test_labels) = embedded_mnist()
     """
-    return _ahead.pop().result() if _ahead else _read()
+    return _pending_reads.pop().result() if _pending_reads else _read()
 
 
 def _read() -> Pairs:

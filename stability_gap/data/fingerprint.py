@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stability_gap.data.listing import TRAIN, list_images
-from stability_gap.data.pictures import survey
+from stability_gap.data.folders import TRAIN, list_images, survey
 from stability_gap.errors import InputError
 
 # Stored runs are found by their digest, so what follows describes release 0.2.0 for good.
@@ -59,8 +58,9 @@ def array_digest(arrays: Iterable[Any]) -> str:
 
 
 def _digest_of_images(root: Path, files: list[Path]) -> str:
+    """Keep the digest that release 0.2.0 gave a folder, unless that release misread the folder."""
     images = list_images(root).images
-    if _read_in_0_2(root, files, images):
+    if _same_files_as_in_0_2(root, files, images):
         try:
             digest = _digest(root, files)
         except OSError:
@@ -73,7 +73,7 @@ def _digest_of_images(root: Path, files: list[Path]) -> str:
     return _digest(root, images, b"revision 1")
 
 
-def _read_in_0_2(root: Path, files: list[Path], images: list[Path]) -> bool:
+def _same_files_as_in_0_2(root: Path, files: list[Path], images: list[Path]) -> bool:
     """Return whether release 0.2.0 took exactly `images` from among `files`."""
     depth = len(root.parts)
     parts = {image.parts[depth] for image in images}

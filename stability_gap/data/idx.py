@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stability_gap.data.memory import check_room
 from stability_gap.errors import InputError
+from stability_gap.utils.machine import check_data_fit
 
 Pairs = tuple[tuple[Any, Any], tuple[Any, Any]]  # Images and labels, for training and for tests.
 NAMES = tuple(
@@ -35,7 +35,7 @@ def read_idx(path: Path, digests: Collection[str], advice: str) -> NDArray[np.ui
     """
     axes = 3 if "images" in path.name else 1
     try:
-        check_room(path, path.stat().st_size)
+        check_data_fit(path, path.stat().st_size)
         stored = path.read_bytes()
         file = io.BytesIO(stored)
         unpacked = gzip.GzipFile(fileobj=file) if stored.startswith(b"\x1f\x8b") else file
@@ -44,7 +44,7 @@ def read_idx(path: Path, digests: Collection[str], advice: str) -> NDArray[np.ui
             raise InputError(f"{path} does not hold the IDX data that its name promises. {advice}")
         shape = np.frombuffer(header, ">u4", offset=4).tolist()
         size = math.prod(shape)
-        check_room(path, size)
+        check_data_fit(path, size)
         values = unpacked.read(size + 1)  # No further, since a small file can unpack to any size.
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path} ({error}). {advice}") from error

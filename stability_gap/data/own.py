@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from stability_gap.data.folders import list_images, read_picture, survey
 from stability_gap.data.idx import Pairs
-from stability_gap.data.listing import list_images
-from stability_gap.data.memory import check_room
-from stability_gap.data.pictures import read_picture, survey
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.utils.checks import check_int
+from stability_gap.utils.machine import check_data_fit
 
 _NAMES = {"x": ("x", "images", "data", "inputs"), "y": ("y", "labels", "targets")}
 
@@ -34,7 +33,7 @@ def npz(path: str) -> Pairs:
     try:
         with zipfile.ZipFile(file) as archive:
             names = [_member(file, archive, k, part) for part in ("train", "test") for k in _NAMES]
-            check_room(file, sum(archive.getinfo(name).file_size for name in names))
+            check_data_fit(file, sum(archive.getinfo(name).file_size for name in names))
             found = [_read_array(archive, name) for name in names]
     except InputError:
         raise
@@ -86,7 +85,7 @@ def image_folder(path: str, size: int | None = None) -> Pairs:
     files = listing.images
     found = survey(files)
     shape = read_picture(files[0], size, found.background).shape
-    check_room(root, shape[0] * shape[1] * shape[2] * len(files))
+    check_data_fit(root, shape[0] * shape[1] * shape[2] * len(files))
     pairs = []
     for part in (listing.train, listing.test):
         labelled = [(file, label) for label, group in enumerate(part.values()) for file in group]

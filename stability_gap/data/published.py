@@ -33,7 +33,7 @@ def lacks_checksums(config: TargetConfig) -> bool:
     return not config.arguments.get("verify", True) or config.target.endswith(".kmnist")
 
 
-def _source(name: str) -> Any:
+def _torchvision_class(name: str) -> Any:
     from torchvision import datasets  # Takes seconds to import.
 
     return getattr(datasets, name)
@@ -48,7 +48,7 @@ def _locate(folders: Sequence[Path], names: Sequence[str]) -> list[Path] | None:
     return None
 
 
-def _files(
+def _find_or_download(
     name: str, root: Any, places: Sequence[str], names: Sequence[str], download: bool
 ) -> list[Path]:
     """Find or download the files in `places` below `root`. torchvision uses the first."""
@@ -67,7 +67,7 @@ def _files(
     except (OSError, RuntimeError, EOFError, tarfile.TarError) as error:
         cause = " ".join(str(error).split())
         raise InputError(f"Cannot download {name} ({cause}). {wanted}") from error
-    return _files(name, base, places, names, download=False)
+    return _find_or_download(name, base, places, names, download=False)
 
 
 def _download(name: str, base: Path, place: str) -> None:
@@ -76,7 +76,7 @@ def _download(name: str, base: Path, place: str) -> None:
     socket.setdefaulttimeout(TIMEOUT)
     try:
         with tempfile.TemporaryDirectory(dir=base, prefix=".download-") as scratch:
-            _source(name)(scratch, download=True)
+            _torchvision_class(name)(scratch, download=True)
             (base / place).mkdir(parents=True, exist_ok=True)
             for file in (Path(scratch) / place).iterdir():
                 file.replace(base / place / file.name)
@@ -84,15 +84,15 @@ def _download(name: str, base: Path, place: str) -> None:
         socket.setdefaulttimeout(before)
 
 
-def _like_mnist(
+def _read_mnist_format(
     name: str, alias: str, unpacked: Sequence[str], root: Any, download: bool, verify: bool
 ) -> Pairs:
-    paths = _files(name, root, [f"{name}/raw", name, alias], NAMES, download)
+    paths = _find_or_download(name, root, [f"{name}/raw", name, alias], NAMES, download)
     arrays = []
     for index, path in enumerate(paths):
         digests = list(unpacked[index : index + 1])
         if not digests and path.suffix == ".gz":
-            digests = [dict(_source(name).resources)[path.name]]
+            digests = [dict(_torchvision_class(name).resources)[path.name]]
         arrays.append(read_idx(path, digests if check_bool("data.verify", verify) else (), _ADVICE))
     return (arrays[0], arrays[1]), (arrays[2], arrays[3])
 
@@ -111,18 +111,18 @@ def fashion_mnist(root: str | None = None, download: bool = True, verify: bool =
     Example:
         (images, labels), (test_images, test_labels) = fashion_mnist()
     """
-    return _like_mnist("FashionMNIST", "fashion-mnist", _FASHION, root, download, verify)
+    return _read_mnist_format("FashionMNIST", "fashion-mnist", _FASHION, root, download, verify)
 
 
 def kmnist(root: str | None = None, download: bool = True, verify: bool = True) -> Pairs:
     """Read Kuzushiji-MNIST. The arguments are those of `fashion_mnist`."""
-    return _like_mnist("KMNIST", "kmnist", (), root, download, verify)
+    return _read_mnist_format("KMNIST", "kmnist", (), root, download, verify)
 
 
-def _cifar(name: str, key: str, root: Any, download: bool, verify: bool) -> Pairs:
-    source = _source(name)
+def _read_cifar(name: str, key: str, root: Any, download: bool, verify: bool) -> Pairs:
+    source = _torchvision_class(name)
     digests = dict(source.train_list + source.test_list)
-    paths = _files(name, root, [source.base_folder], list(digests), download)
+    paths = _find_or_download(name, root, [source.base_folder], list(digests), download)
     checked = check_bool("data.verify", verify)
     *train, test = (
         read_batch(path, key, digests.get(path.name) if checked else None, _ADVICE)
@@ -137,9 +137,9 @@ def _cifar(name: str, key: str, root: Any, download: bool, verify: bool) -> Pair
 
 def cifar10(root: str | None = None, download: bool = True, verify: bool = True) -> Pairs:
     """Read CIFAR-10. The arguments are those of `fashion_mnist`."""
-    return _cifar("CIFAR10", "labels", root, download, verify)
+    return _read_cifar("CIFAR10", "labels", root, download, verify)
 
 
 def cifar100(root: str | None = None, download: bool = True, verify: bool = True) -> Pairs:
     """Read CIFAR-100, with its 100 fine labels. The arguments are those of `fashion_mnist`."""
-    return _cifar("CIFAR100", "fine_labels", root, download, verify)
+    return _read_cifar("CIFAR100", "fine_labels", root, download, verify)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stability_gap.config.identity import flatten
+from stability_gap.config.identity import IMPLIED, flatten
 from stability_gap.config.secrets import hidden_digest, without_secrets
 from stability_gap.utils.files import write_atomically
 
@@ -30,9 +30,17 @@ def migrate_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
         record["task_names"] = [None] * tasks
     if "source" in record["config"]:  # A recording or a log.
         return record
-    # Runs without test sizes date from when rotated MNIST was the only experiment.
-    defaults = {"revision": 0, "training_threads": 1, "test_sizes": [_MNIST_TEST_SIZE] * tasks}
+    defaults: dict[str, Any] = {"revision": 0, "training_threads": 1}
+    if "test_sizes" not in record and _is_rotated_mnist(record["config"]):
+        defaults["test_sizes"] = [_MNIST_TEST_SIZE] * tasks
     return defaults | _read_first_seen(folder) | record
+
+
+def _is_rotated_mnist(config: Mapping[str, Any]) -> bool:
+    """Recognise the only experiment that existed before runs stored their test sizes."""
+    settings = IMPLIED | flatten(config)
+    is_mnist = settings["data._target_"] == "stability_gap.data.embedded_mnist"
+    return is_mnist and settings.get("scenario._target_") == "stability_gap.scenarios.rotated"
 
 
 def _hide_secrets(record: dict[str, Any]) -> dict[str, Any]:

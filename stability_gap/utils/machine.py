@@ -7,6 +7,8 @@ from pathlib import Path
 import joblib
 import psutil
 
+from stability_gap.errors import InputError
+
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -26,6 +28,12 @@ def free_memory() -> int:
         if address_space != psutil.RLIM_INFINITY:
             limits.append(address_space - used.vms)
     return max(0, min(limits))
+
+
+def check_data_fit(path: Path, size: int) -> None:
+    """Raise `InputError` unless the memory holds `size` bytes of data twice, as loading needs."""
+    if 2 * size > free_memory():
+        raise InputError(f"{path} holds {size / 1e9:,.1f} GB of data, too much for the memory.")
 
 
 def _cgroup_limits() -> list[int]:

@@ -159,6 +159,15 @@ def test_hidden_folders_are_skipped_at_any_depth(tmp_path, hidden):
     assert_new_digest(tmp_path)
 
 
+def test_domains_above_the_classes_are_refused(tmp_path):
+    write(write(tmp_path, name="cat/0.png"), name="dog/0.png")
+    with pytest.raises(InputError, match=r"unclear.*\(a, b\).*\(cat, dog\)"):
+        image_folder(tmp_path)
+    for folder in list(tmp_path.glob("*/*/*")):
+        folder.rename(folder.with_name(f"{folder.parent.name}_{folder.name}"))
+    assert_strokes(tmp_path, [200, 200], 40, copies=2)
+
+
 def test_ordinary_folders_keep_their_digest_wherever_they_lie(tmp_path):
     root = write(write(tmp_path / ".cache" / "pets"), name="more/0.bmp")
     for name in ("0.txt", ".DS_Store", "../.ipynb_checkpoints/0.png", "../../spare/a/0.png"):
