@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from stability_gap.reporting.for_papers import (
         format_table,
         plot_bands,
+        plot_curves,
         plot_heatmap,
         plot_switch,
         plot_tradeoff,
     )
-    from stability_gap.reporting.overview import plot_curves
     from stability_gap.reporting.verdicts import verdicts
     from stability_gap.training.api import RunResult, run
     from stability_gap.training.hooks import Hook, HookContext
@@ -77,7 +77,7 @@ _MODULES = {
     "load_summary": "analysis.frames",
     "noise_floor": "metrics.arrays",
     "plot_bands": "reporting.for_papers",
-    "plot_curves": "reporting.overview",
+    "plot_curves": "reporting.for_papers",
     "plot_heatmap": "reporting.for_papers",
     "plot_switch": "reporting.for_papers",
     "plot_tradeoff": "reporting.for_papers",

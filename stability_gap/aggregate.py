@@ -6,8 +6,8 @@ import sys
 from stability_gap.analysis.summary import summarise_runs
 from stability_gap.cli import flags
 from stability_gap.cli.terminal import command_line, warn
-from stability_gap.reporting.chosen_table import render_chosen
-from stability_gap.reporting.formats import FORMATS, render
+from stability_gap.reporting.summary_table import render_records, render_tables
+from stability_gap.reporting.tables import FORMATS, TABLE_FORMATS
 
 EXAMPLES = """\
 stability-gap aggregate outputs
@@ -40,10 +40,13 @@ def main(argv: list[str] | None = None) -> None:
             options.folders, options.variant, where, best, options.include_diverged, tasks
         )
         floors = options.noise_floor or options.format == "text"
-        if columns or names:
-            text, notes = render_chosen(summary, options.format, columns, names, metrics, floors)
+        if options.format in TABLE_FORMATS or columns or names:
+            text, notes = render_tables(
+                summary, options.format, columns, names or None, metrics, floors
+            )
         else:
-            text, notes = render(summary, options.format, options.variant, metrics, floors), []
+            text = render_records(summary, options.format, options.variant, metrics)
+            notes = []
         print(text, end="")
         warn(summary.problems + notes)
         if options.strict and any(problem.kind != "note" for problem in summary.problems):

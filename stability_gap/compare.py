@@ -5,7 +5,7 @@ from stability_gap.analysis.summary import summarise_runs
 from stability_gap.cli.flags import filters, metric_names, runs_parser, task_numbers
 from stability_gap.cli.terminal import command_line, warn
 from stability_gap.reporting.comparison_tables import render_comparison
-from stability_gap.reporting.formats import FORMATS
+from stability_gap.reporting.tables import FORMATS
 
 EXAMPLES = """\
 stability-gap compare outputs

@@ -15,14 +15,18 @@ from stability_gap.cli import flags
 from stability_gap.cli.terminal import command_line, warn
 from stability_gap.errors import InputError, suggest
 from stability_gap.metrics.definitions import METRICS
-from stability_gap.reporting.chosen_table import render_chosen, short_columns
-from stability_gap.reporting.figures.curves import draw_curves, draw_switch
+from stability_gap.reporting.figures.curves import (
+    choose_series,
+    draw_curves,
+    draw_probe,
+    draw_switch,
+)
 from stability_gap.reporting.figures.frame import Drawing, framed
 from stability_gap.reporting.figures.heatmap import draw_heatmap
-from stability_gap.reporting.figures.probes import choose_series, draw_probe
 from stability_gap.reporting.figures.selection import CannotDraw, Selection, select
 from stability_gap.reporting.figures.tradeoff import draw_tradeoff
 from stability_gap.reporting.plots import COLUMN_WIDTH, PAGE_WIDTH, rendered
+from stability_gap.reporting.summary_table import render_tables, short_columns
 from stability_gap.utils.files import write_outputs
 
 EXAMPLES = """\
@@ -166,7 +170,7 @@ def main(argv: list[str] | None = None) -> None:
         }
         if "table" in (options.kind or KINDS):
             shown = columns or short_columns(runs.summary, metrics)
-            table, table_notes = render_chosen(runs.summary, "latex", shown, names)
+            table, table_notes = render_tables(runs.summary, "latex", shown, names)
             files[options.out / "table.tex"] = table
             notes += table_notes
         write_outputs(files)

@@ -9,7 +9,7 @@ from matplotlib.ticker import ScalarFormatter
 from stability_gap.leaderboard import rule
 from stability_gap.leaderboard.standings import Standings
 from stability_gap.leaderboard.tables import interval
-from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.plots import FONT, new_figure, style_axes
 from stability_gap.reporting.styles import OPTIMIZER_COLOURS, PALETTE
 
 MARKERS = "os^vD<>PX*phdH"
@@ -40,7 +40,7 @@ def draw(standings: Standings, names: list[str]) -> Figure:
                 markerfacecolor=colour if rule.qualifies(result.scores, standings.bar) else "none",
             )
         axes.axvline(standings.bar[level], color="0.35", linestyle=":", linewidth=0.9)
-        dress(axes, x=f"{level} (%)", y="Depth (points)" if level == "ACC" else "")
+        style_axes(axes, x=f"{level} (%)", y="Depth (points)" if level == "ACC" else "")
     for name in (name for name in markers if name in present):
         panels[0].plot([], [], markers[name], color="0.4", markersize=5, label=name)
     for name, colour in colours.items():

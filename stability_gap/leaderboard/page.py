@@ -13,8 +13,7 @@ from stability_gap.leaderboard.figure import draw
 from stability_gap.leaderboard.plan import Plan, load_plan
 from stability_gap.leaderboard.standings import Result, Standings
 from stability_gap.reporting.plots import rendered
-from stability_gap.reporting.tables import markdown_text, to_markdown
-from stability_gap.reporting.templates import Parts, fill
+from stability_gap.reporting.tables import Parts, fill, markdown_text, to_markdown
 from stability_gap.utils.files import write_outputs
 
 PAGE = "leaderboard.md"

@@ -17,9 +17,8 @@ from stability_gap.analysis.default_metrics import described
 from stability_gap.analysis.statistics import Interval
 from stability_gap.analysis.summary import Summary
 from stability_gap.metrics.definitions import DECIMALS, heading
-from stability_gap.reporting.formats import FOR_READING, captioned, to_json
-from stability_gap.reporting.table_columns import decimals_of, never_recovered
-from stability_gap.reporting.tables import Cell, Number, Table, to_csv
+from stability_gap.reporting.summary_table import captioned, decimals_of, never_recovered
+from stability_gap.reporting.tables import TABLE_FORMATS, Cell, Number, Table, to_csv, to_json
 
 
 def with_interval(value: Interval, metric: str, decimals: int | None = None) -> Number:
@@ -93,14 +92,14 @@ def render_comparison(
     metrics: Sequence[str] | None,
 ) -> str:
     """Return the intervals of `metrics` and the `differences`, in one of `FORMATS`."""
-    if form in FOR_READING:
+    if form in TABLE_FORMATS:
         shown = []
         for score, part in summary.parts.items():
             intervals = intervals_table(part, metrics or described(part.groups))
             for table in (intervals, differences_table(part, differences)):
                 if table.rows:
                     shown.append(captioned(table, summary, score))
-        return "\n".join(map(FOR_READING[form], shown))
+        return "\n".join(map(TABLE_FORMATS[form], shown))
     records = difference_records(summary, differences)
     if form == "csv":
         return to_csv(records) if records else ""

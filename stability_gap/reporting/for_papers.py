@@ -4,23 +4,41 @@ Each function raises `InputError` for bad input and for runs that give no honest
 `RunWarning` for each run that is left out or needs care.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
 
+from stability_gap.analysis.collect import collect
 from stability_gap.analysis.columns import metric_key
 from stability_gap.analysis.filters import Where, checked_tasks
 from stability_gap.analysis.frames import Folders, TaskChoice, as_filter, as_paths, warn_about
+from stability_gap.analysis.pooling import Group, by_score, pool
 from stability_gap.analysis.summary import summarise_runs
+from stability_gap.analysis.task_names import names_in, task_label
 from stability_gap.errors import InputError
+from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import checked_metrics
-from stability_gap.reporting.chosen_table import render_chosen
-from stability_gap.reporting.figures.curves import draw_curves, draw_switch
-from stability_gap.reporting.figures.frame import framed
+from stability_gap.reporting.figures.curves import (
+    Band,
+    draw_curves,
+    draw_gaps,
+    draw_switch,
+    having_task,
+    mean_band,
+    shared_bounds,
+    unshared_steps,
+)
+from stability_gap.reporting.figures.frame import framed, legend_above
 from stability_gap.reporting.figures.heatmap import draw_heatmap
 from stability_gap.reporting.figures.selection import Selection, select
 from stability_gap.reporting.figures.tradeoff import draw_tradeoff
-from stability_gap.reporting.names import Names
+from stability_gap.reporting.names import Names, name_groups
+from stability_gap.reporting.plots import new_figure, wrapped
+from stability_gap.reporting.styles import line_styles
+from stability_gap.reporting.summary_table import render_tables
 
 
 def plot_bands(
@@ -143,7 +161,7 @@ def plot_tradeoff(
         >>> plot_tradeoff("multirun_outputs/ten_tasks").get_xlabel()
         'ACC: final accuracy, mean of all tasks (%)'
     """
-    y, x = _metric(metric), _metric(against)
+    y, x = _checked_metric(metric), _checked_metric(against)
     selection = _select(folders, where, names, best, variant, task)
     ax, notes = framed(lambda axes: draw_tradeoff(axes, selection, y, x), ax)
     warn_about([*selection.summary.problems, *notes])
@@ -184,9 +202,11 @@ def plot_heatmap(
         >>> ax.get_xlabel(), ax.get_ylabel()
         ('optimizer.lr', 'optimizer.momentum')
     """
-    name = None if metric is None else _metric(metric)
+    name = None if metric is None else _checked_metric(metric)
     selection = _select(folders, where, variant=variant, task=task)
-    ax, notes = framed(lambda axes: draw_heatmap(axes, selection, name, _keys(x), _keys(y)), ax)
+    ax, notes = framed(
+        lambda axes: draw_heatmap(axes, selection, name, _as_tuple(x), _as_tuple(y)), ax
+    )
     warn_about([*selection.summary.problems, *notes])
     return ax
 
@@ -239,8 +259,8 @@ def format_table(
     summary = summarise_runs(
         as_paths(folders), variant, as_filter(where), best, tasks=checked_tasks(task)
     )
-    chosen = columns if isinstance(columns, Mapping) else dict.fromkeys(_keys(columns or ()))
-    text, notes = render_chosen(summary, format, chosen, _names(names))
+    chosen = columns if isinstance(columns, Mapping) else dict.fromkeys(_as_tuple(columns or ()))
+    text, notes = render_tables(summary, format, chosen, _checked_names(names))
     warn_about(summary.problems + notes)
     return text
 
@@ -254,10 +274,10 @@ def _select(
     task: TaskChoice = None,
 ) -> Selection:
     tasks = checked_tasks(task)
-    return select(as_paths(folders), variant, as_filter(where), best, tasks, _names(names))
+    return select(as_paths(folders), variant, as_filter(where), best, tasks, _checked_names(names))
 
 
-def _names(names: Names | None) -> Names:
+def _checked_names(names: Names | None) -> Names:
     names = names or {}
     if not isinstance(names, Mapping) or not all(isinstance(v, Mapping) for v in names.values()):
         raise InputError(
@@ -266,9 +286,63 @@ def _names(names: Names | None) -> Names:
     return {str(name): as_filter(where) for name, where in names.items()}
 
 
-def _metric(name: str) -> str:
+def _checked_metric(name: str) -> str:
     return checked_metrics([metric_key(name)])[0]
 
 
-def _keys(keys: str | Iterable[str]) -> tuple[str, ...]:
+def _as_tuple(keys: str | Iterable[str]) -> tuple[str, ...]:
     return (keys,) if isinstance(keys, str) else tuple(keys)
+
+
+def plot_curves(folders: Folders, *, task: int = 1, where: Where | None = None) -> Figure:
+    """Plot one task's mean curve ± SE per configuration, with zooms on its first gaps.
+
+    Each score gets axes of its own, one below the other.
+
+    Args:
+        folders: One folder of stored runs or several, which are searched at any depth.
+        task: The task whose curve is drawn, counted from 1.
+        where: Keeps only the runs with these settings, as in `load_summary`.
+
+    Returns:
+        A Matplotlib figure, to show in a notebook or to save with its `savefig`.
+
+    Example:
+        >>> figure = plot_curves("multirun_outputs/control", where={"optimizer": ["sgd", "adam"]})
+        >>> figure.axes[0].get_ylabel()
+        'Task 1 accuracy (%)'
+    """
+    items, problems = collect(as_paths(folders), lambda run: run.curves, as_filter(where))
+    warn_about(problems)
+    groups = [group for group in pool(items) if group.runs]
+    if not groups:
+        raise InputError("These runs have all diverged. Choose others with `where`.")
+    having, notes = having_task(groups, task)
+    parts = list(by_score(having).values())
+    lines = [_mean_curves(part, task) for part in parts]
+    for group, line in zip(chain(*parts), chain(*lines), strict=True):
+        notes += unshared_steps(group, task, line)
+    warn_about(notes)
+    heights = [3.8 + 0.17 * math.ceil(len(own) / _legend_columns(own)) for own in lines]
+    figure = new_figure(sum(heights))
+    areas: Sequence[Figure | SubFigure] = [figure]
+    if len(parts) > 1:
+        areas = list(figure.subfigures(len(parts), squeeze=False, height_ratios=heights).flat)
+    for area, part, own in zip(areas, parts, lines, strict=True):
+        label = wrapped(f"{task_label(names_in(part), task)} {part[0].score.label}")
+        main = draw_gaps(area, own, shared_bounds(part), label, score=part[0].score)
+        legend_above(area, main.lines[: len(own)])
+    return figure
+
+
+def _mean_curves(groups: Sequence[Group[Curves]], task: int) -> list[Band]:
+    """Return the labelled curves of configurations that share one pair of axes."""
+    names = name_groups(groups)
+    return [
+        mean_band(group, task - 1, f"{names[group]} (n={len(group.runs)})", style)
+        for group, style in zip(groups, line_styles(groups), strict=True)
+    ]
+
+
+def _legend_columns(lines: Sequence[Band]) -> int:
+    return max(1, 110 // (max(len(line.label) for line in lines) + 8))

@@ -1,4 +1,4 @@
-"""The look of all figures, and the plot of one run."""
+"""The options of all figures, and the plot of one run."""
 
 import io
 import textwrap
@@ -11,12 +11,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
+from matplotlib.lines import Line2D
 from matplotlib.typing import ColorType
+from numpy.typing import ArrayLike
 
 from stability_gap.errors import printable
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.scores import ACCURACY
-from stability_gap.reporting.panels import ALONG, ProbePanel, probe_panels
+from stability_gap.reporting.probe_panels import PATH_AXIS_LABEL, ProbePanel, probe_panels
 from stability_gap.runs.readings import Readings
 from stability_gap.utils.files import write_outputs
 
@@ -40,8 +42,8 @@ def task_colours(tasks: int) -> Sequence[ColorType]:
     return [matplotlib.colormaps["viridis"](x) for x in np.linspace(0, 0.95, tasks)]
 
 
-def dress(axes: Axes, switches: Sequence[int] = (), x: str = "", y: str = "") -> None:
-    """Mark the switches and label the axes. The labels can hold a user's words, and stay text."""
+def style_axes(axes: Axes, switches: Sequence[int] = (), x: str = "", y: str = "") -> None:
+    """Mark the switches, and label the axes. The labels are never parsed as LaTeX."""
     for switch in dict.fromkeys(switches):
         axes.axvline(switch, color="0.35", linestyle=(0, (4, 3)), linewidth=0.7, zorder=1)
     axes.set_xlabel(x, fontsize=FONT, **AS_TEXT)
@@ -50,6 +52,24 @@ def dress(axes: Axes, switches: Sequence[int] = (), x: str = "", y: str = "") ->
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="0.92", linewidth=0.6)
     axes.set_axisbelow(True)
+
+
+def draw_curve(
+    axes: Axes,
+    x: ArrayLike,
+    y: ArrayLike,
+    colour: ColorType,
+    width: float,
+    error: ArrayLike | None = None,
+    **line_options: Any,
+) -> Line2D:
+    """Draw a line, in a band of `error` each way if one is given. All figures' curves use this."""
+    if error is not None:
+        low = np.subtract(y, error)
+        high = np.add(y, error)
+        axes.fill_between(x, low, high, color=colour, alpha=0.28, linewidth=0)
+    (line,) = axes.plot(x, y, color=colour, linewidth=width, **line_options)
+    return line
 
 
 def wrapped(label: str) -> str:
@@ -64,56 +84,56 @@ def label_as_text(legend: Legend, labels: Sequence[str]) -> None:
 
 
 def step_range(bounds: Sequence[int]) -> tuple[float, float]:
-    """Return the steps to show of a whole run. A gap at step 0 must not hide behind the axis."""
+    """Return the x limits for a whole run, with a margin on the left if it switches at step 0."""
     return -0.02 * bounds[-1] if 0 in bounds[1:] else 0, bounds[-1]
 
 
 def plot_run(curves: Curves, title: str = "", probes: Readings | None = None) -> Figure:
     """Plot every task's curve, the old tasks alone at the scale of their gaps, and the probes."""
-    drawn, own = probe_panels(probes or {}), 2 if curves.switches else 1
-    figure = new_figure(1 + 1.8 * (own + len(drawn)))
-    panels = figure.subplots(own + len(drawn), squeeze=False)[:, 0]
+    of_probes = probe_panels(probes or {})
+    score_panels = 2 if curves.switches else 1
+    rows = score_panels + len(of_probes)
+    figure = new_figure(1 + 1.8 * rows)
+    panels = figure.subplots(rows, squeeze=False)[:, 0]
     lines = []
     for task, colour in enumerate(task_colours(curves.tasks)):
         steps, values = curves.task(task)
         if not len(steps):
             continue
-        lines += panels[0].plot(
-            steps, values, color=colour, linewidth=0.8, label=curves.label(task)
-        )
+        lines.append(draw_curve(panels[0], steps, values, colour, 0.8, label=curves.label(task)))
         if task < curves.tasks - 1:
             old = steps >= curves.bounds[task + 1] - 0.1 * curves.bounds[1]
-            panels[1].plot(steps[old], values[old], color=colour, linewidth=0.5, alpha=0.85)
+            draw_curve(panels[1], steps[old], values[old], colour, 0.5, alpha=0.85)
     if curves.score == ACCURACY:
         labels = ("Accuracy (%)", "Accuracy on old tasks (%)")
         panels[0].set_ylim(0, 100)
     else:
         labels = (curves.score.label, f"Old tasks' {curves.score.label}")
-    for axes, label in zip(panels[:own], labels, strict=False):
-        dress(axes, curves.switches, y=wrapped(label))
-    for axes, panel in zip(panels[own:], drawn, strict=True):
+    for axes, label in zip(panels[:score_panels], labels, strict=False):
+        style_axes(axes, curves.switches, y=wrapped(label))
+    for axes, panel in zip(panels[score_panels:], of_probes, strict=True):
         _draw_probe(axes, panel, curves.switches)
-    timed = panels[: own + sum(panel.over_steps for panel in drawn)]
-    for axes in timed[1:]:
+    over_steps_panels = panels[: score_panels + sum(panel.over_steps for panel in of_probes)]
+    for axes in over_steps_panels[1:]:
         axes.sharex(panels[0])
-    timed[-1].set_xlabel("Updates (dashed: task switch)", fontsize=FONT)
+    over_steps_panels[-1].set_xlabel("Updates (dashed: task switch)", fontsize=FONT)
     panels[0].set_xlim(step_range(curves.bounds))
     panels[0].set_title(title, fontsize=FONT + 1, **AS_TEXT)
     columns = 1 + (curves.tasks - 1) // 20
-    look: dict[str, Any] = {"loc": "outside right upper", "fontsize": FONT, "frameon": False}
-    legend = figure.legend(lines, ["-"] * len(lines), ncols=columns, **look)
+    options: dict[str, Any] = {"loc": "outside right upper", "fontsize": FONT, "frameon": False}
+    legend = figure.legend(lines, ["-"] * len(lines), ncols=columns, **options)
     label_as_text(legend, [wrapped(str(line.get_label())) for line in lines])
     return figure
 
 
 def _draw_probe(axes: Axes, panel: ProbePanel, switches: Sequence[int]) -> None:
-    for (name, points), colour in zip(
-        panel.lines.items(), task_colours(len(panel.lines)), strict=True
-    ):
-        axes.plot(*zip(*points.items(), strict=True), color=colour, linewidth=0.7, label=name)
-    dress(
-        axes, switches if panel.over_steps else (), "" if panel.over_steps else ALONG, panel.title
-    )
+    colours = task_colours(len(panel.lines))
+    for (name, points), colour in zip(panel.lines.items(), colours, strict=True):
+        draw_curve(axes, list(points), list(points.values()), colour, 0.7, label=name)
+    if panel.over_steps:
+        style_axes(axes, switches, y=panel.title)
+    else:
+        style_axes(axes, x=PATH_AXIS_LABEL, y=panel.title)
     if panel.logarithmic and any(v > 0 for points in panel.lines.values() for v in points.values()):
         axes.set_yscale("log", nonpositive="mask")
         axes.tick_params(which="minor", labelleft=False)
@@ -122,7 +142,7 @@ def _draw_probe(axes: Axes, panel: ProbePanel, switches: Sequence[int]) -> None:
 
 
 def rendered(figure: Figure, kind: str) -> bytes:
-    """Return a figure as "pdf", "svg" or "png". None holds a date, and PDFs have TrueType fonts."""
+    """Return a figure as "pdf", "svg" or "png", without a date. A PDF has TrueType fonts."""
     content = io.BytesIO()
     undated: dict[str, dict[str, Any]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
     with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "stability-gap"}):

@@ -1,16 +1,23 @@
-"""Tables for the terminal, Markdown, LaTeX and spreadsheets. Text in a cell stays text."""
+"""Tables for the terminal, Markdown, LaTeX and spreadsheets, and pages that are made of them.
+
+A user's text in a cell is escaped in every format.
+"""
 
 import csv
 import io
+import json
 import math
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from string import Template
 from typing import Any
 
 from stability_gap.config.identity import show
 from stability_gap.errors import printable
+from stability_gap.runs.store import without_nan
 
 UNDEFINED = "n/a"
 _LATEX = str.maketrans(
@@ -35,14 +42,13 @@ _CAPTION_WIDTH = 52  # Characters that fit into a paper's column. A tabular brea
 
 @dataclass(frozen=True)
 class Number:
+    """A numeric cell: a mean, with its standard error or its interval."""
+
     mean: float
     se: float = math.nan
     decimals: int = 2
     bold: bool = False
-    ends: tuple[float, float] = (
-        math.nan,
-        math.nan,
-    )  # Of an interval. One that is infinite is open.
+    ends: tuple[float, float] = (math.nan, math.nan)  # Of an interval. An infinite end is open.
     least: float = -math.inf  # What lies below this is shown as "< least".
 
     def as_bound(self) -> "Number":
@@ -80,7 +86,7 @@ class Table:
 
     @property
     def left(self) -> list[int]:
-        """The columns without numbers."""
+        """The indices of the columns without numbers, which are aligned left."""
         columns = range(len(self.header))
         return [i for i in columns if not any(isinstance(row[i], Number) for row in self.rows)]
 
@@ -93,7 +99,7 @@ class Table:
 
 
 def align(rows: Sequence[Sequence[str]], left: Sequence[int]) -> str:
-    """Columns are flush right, except those numbered in `left`."""
+    """Lay out rows of text. Columns are aligned right, except for the indices in `left`."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
         "  ".join(
@@ -110,6 +116,10 @@ def to_text(table: Table) -> str:
     cells = [[c.text() if isinstance(c, Number) else printable(c) for c in row] for row in rows]
     caption = "".join(f"{printable(line)}\n" for line in table.caption)
     return caption + align(cells, table.left) + "\n"
+
+
+def to_json(content: dict[str, Any]) -> str:
+    return json.dumps(without_nan(content), indent=1) + "\n"
 
 
 def markdown_text(text: str) -> str:
@@ -154,7 +164,7 @@ def to_latex(table: Table) -> str:
 
 
 def to_csv(records: Sequence[Mapping[str, Any]]) -> str:
-    """Numbers unrounded. An apostrophe keeps a spreadsheet from running text as a formula."""
+    """Write numbers unrounded, and quote text that a spreadsheet would run as a formula."""
 
     def cell(value: Any) -> str:
         if value is None or (isinstance(value, float) and math.isnan(value)):
@@ -168,3 +178,17 @@ def to_csv(records: Sequence[Mapping[str, Any]]) -> str:
     rows = [list(records[0]), *(list(record.values()) for record in records)]
     csv.writer(out, lineterminator="\n").writerows(map(cell, row) for row in rows)
     return out.getvalue()
+
+
+TABLE_FORMATS = {"text": to_text, "markdown": to_markdown, "latex": to_latex}
+FORMATS = (*TABLE_FORMATS, "csv", "json")
+Parts = Mapping[str, Table | str]
+
+
+def fill(template: Path, parts: Parts) -> str:
+    """Fill in each `$name` of a Markdown template with its text or table."""
+    texts = {
+        name: (part if isinstance(part, str) else to_markdown(part)).rstrip()
+        for name, part in parts.items()
+    }
+    return Template(template.read_text(encoding="utf-8")).substitute(texts)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.ticker import NullFormatter
 
-from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.plots import FONT, new_figure, style_axes
 from stability_gap.reporting.styles import PALETTE
 from stability_gap.reporting.tables import Cell, Table
 from studies.findings.common import Section, Study, cell, differences, marks, means
@@ -44,8 +44,8 @@ def momentum(root: Path) -> Section:
     depth.set_xscale("log")
     depth.set_xticks(STEPS, [f"{step:g}" for step in STEPS])
     depth.xaxis.set_minor_formatter(NullFormatter())
-    dress(depth, x="Effective step, lr / (1 − momentum)", y="Depth (points)")
-    dress(curves, [SWITCH], "Updates, at an effective step of 0.3", "Task 1 accuracy (%)")
+    style_axes(depth, x="Effective step, lr / (1 − momentum)", y="Depth (points)")
+    style_axes(curves, [SWITCH], "Updates, at an effective step of 0.3", "Task 1 accuracy (%)")
     depth.legend(fontsize=FONT, frameon=False)
     rows: list[list[Cell]] = [
         [metric, f"{s:g}", *(cell(groups[s, mu], metric) for mu in MOMENTA)]
@@ -87,9 +87,9 @@ def moments(root: Path) -> Section:
         sizes = [[run.probes["update"]["all layers"][step] for step in steps] for run in runs]
         curves.plot(steps, accuracy, color=colour, linewidth=1, label=name)
         lengths.plot(steps, np.mean(sizes, axis=0), color=colour, linewidth=1)
-    dress(curves, [SWITCH], "Updates", "Task 1 accuracy (%)")
+    style_axes(curves, [SWITCH], "Updates", "Task 1 accuracy (%)")
     lengths.set_yscale("log")
-    dress(lengths, [SWITCH], "Updates", "Length of the update")
+    style_axes(lengths, [SWITCH], "Updates", "Length of the update")
     figure.legend(loc="outside lower center", ncols=4, fontsize=FONT - 1, frameon=False)
     adam, *changed, rmsprop = groups
     pairs = {f"{name}, minus Adam": (groups[name], groups[adam]) for name in changed}

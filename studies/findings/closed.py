@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from stability_gap.analysis.statistics import bootstrap_interval
 from stability_gap.metrics.curves import Curves
-from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.plots import FONT, new_figure, style_axes
 from stability_gap.reporting.styles import OPTIMIZER_COLOURS
 from stability_gap.reporting.tables import Cell, Number, Table
 from stability_gap.runs.store import Run
@@ -121,7 +121,7 @@ def _figure(runs: Mapping[str, list[Run]]) -> Figure:
         old.plot(steps[shown], first[shown], label=name, **look)
         newest = [r.curves.task(task)[1][:200] for r in own for task in range(1, r.curves.tasks)]
         new.plot(np.mean(newest, axis=0), **look)
-    dress(old, switches, "Updates", "Task 1 accuracy (%)")
-    dress(new, x="Updates since the switch", y="Accuracy on the new task (%)")
+    style_axes(old, switches, "Updates", "Task 1 accuracy (%)")
+    style_axes(new, x="Updates since the switch", y="Accuracy on the new task (%)")
     figure.legend(loc="outside lower center", ncols=3, fontsize=FONT - 1, frameon=False)
     return figure

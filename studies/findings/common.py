@@ -17,8 +17,7 @@ from stability_gap.analysis.statistics import holm, p_value, symmetric_interval
 from stability_gap.errors import InputError
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.reporting.comparison_tables import with_interval
-from stability_gap.reporting.tables import Cell, Number, Table
-from stability_gap.reporting.templates import Parts
+from stability_gap.reporting.tables import Cell, Number, Parts, Table
 from stability_gap.runs.measuring import measure_run
 from stability_gap.runs.store import Run
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from stability_gap.analysis.pooling import estimate, mean_and_se, paired
 from stability_gap.metrics.curves import Steps, Values
 from stability_gap.metrics.verdicts import judge
-from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.plots import FONT, new_figure, style_axes
 from stability_gap.reporting.styles import PALETTE
 from stability_gap.reporting.tables import Cell, Number, Table
 from stability_gap.reporting.verdicts import verdict_records
@@ -133,9 +133,9 @@ def _figure(runs: Runs) -> Figure:
         )
         steps, losses = _curves(own, GERMAN)
         _draw(axes["german"], steps - switch, losses, COLOURS[mix])
-    dress(axes["whole"], [switch], "Updates", "English loss (nats)")
-    dress(axes["english"], x="Updates since the switch", y="Change of the English loss (nats)")
-    dress(axes["german"], x="Updates since the switch", y="German loss (nats)")
+    style_axes(axes["whole"], [switch], "Updates", "English loss (nats)")
+    style_axes(axes["english"], x="Updates since the switch", y="Change of the English loss (nats)")
+    style_axes(axes["german"], x="Updates since the switch", y="German loss (nats)")
     axes["whole"].legend(
         title=HEADING,
         ncols=3,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from stability_gap.reporting.templates import fill
+from stability_gap.reporting.tables import fill
 from studies.findings import causes, closed, language, noise, reach, smallest
 
 PAGES = {

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.plots import FONT, new_figure, style_axes
 from stability_gap.reporting.styles import OPTIMIZER_COLOURS, PALETTE
 from stability_gap.reporting.tables import Cell, Table
 from studies.findings.common import Section, Study, cell, differences, marks, means
@@ -35,8 +35,8 @@ def ten_tasks(root: Path) -> Section:
         ends = [np.mean([c.values[c.steps == c.bounds[t], :t] for c in curves]) for t in tasks]
         depth.plot(tasks, depths, "o-", color=colour, markersize=3, linewidth=1, label=name)
         level.plot(tasks, ends, "o-", color=colour, markersize=3, linewidth=1)
-    dress(depth, x="Task in training", y="Depth on the old tasks (points)")
-    dress(level, x="Tasks trained", y="Accuracy on them (%)")
+    style_axes(depth, x="Task in training", y="Depth on the old tasks (points)")
+    style_axes(level, x="Tasks trained", y="Accuracy on them (%)")
     figure.legend(loc="outside lower center", ncols=4, fontsize=FONT, frameon=False)
     sgd, nag, low, rmsprop = groups
     compared = (sgd, low), (sgd, rmsprop), (nag, rmsprop)
@@ -64,7 +64,7 @@ def ranking(root: Path) -> Section:
         axes.set_xticks(range(5), NAMES.values(), rotation=30)
         axes.set_ylim(bottom=0)
         axes.set_title(title, fontsize=FONT)
-        dress(axes, y="Depth (filled), GD (hollow)")
+        style_axes(axes, y="Depth (filled), GD (hollow)")
     parts = {}
     for metric in ("depth", "GD", "area", "ACC"):
         rows: list[list[Cell]] = [

@@ -7,7 +7,7 @@ import numpy as np
 from stability_gap.analysis.pooling import estimate
 from stability_gap.analysis.statistics import bootstrap_interval
 from stability_gap.errors import InputError
-from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.plots import FONT, new_figure, style_axes
 from stability_gap.reporting.styles import OPTIMIZER_COLOURS, PALETTE
 from stability_gap.reporting.tables import Cell, Number, Table
 from studies.findings.common import Measured, Section, Study, differences, means
@@ -60,13 +60,13 @@ def smallest_gap(root: Path) -> Section:
         trade.plot([], [], color=colour, linewidth=4, label=name)
     for label, marker in TRIALS.values():
         trade.plot([], [], marker, color="0.5", markersize=5, label=label)
-    dress(trade, x="ACC on the validation split (%)", y="Depth (points)")
+    style_axes(trade, x="ACC on the validation split (%)", y="Depth (points)")
     figure.legend(loc="outside lower center", ncols=5, fontsize=FONT - 1, frameon=False)
     lines = (rivals, rmsprop, COLOURS["rmsprop"], "RMSprop"), (final, preset, "0.2", "averaged")
     for study, group, colour, label in lines:
         mean = np.mean([run.curves.values[400:, 0] for run in study.runs(group)], axis=0)
         curves.plot(400 + np.arange(len(mean)), mean, color=colour, linewidth=0.7, label=label)
-    dress(curves, [500, 1000, 1500], "Updates", "Task 1 accuracy, whole test set (%)")
+    style_axes(curves, [500, 1000, 1500], "Updates", "Task 1 accuracy, whole test set (%)")
     curves.legend(fontsize=FONT - 1, frameon=False)
 
     rows: list[list[Cell]] = [

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from stability_gap.reporting.tables import Cell, Number, Table
-from stability_gap.reporting.templates import fill
+from stability_gap.reporting.tables import Cell, Number, Table, fill
 from studies.replications.comparisons import REPLICATIONS, Comparison, compare
 from studies.thesis.agreement import LIMIT
 

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from stability_gap.metrics.windows import measure_window, smooth
-from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.plots import FONT, new_figure, style_axes
 from stability_gap.reporting.styles import OPTIMIZER_COLOURS, PALETTE
 
 ANGLES = (0, 50, 100, 150)
@@ -107,7 +107,7 @@ def metric_definitions() -> Figure:
         axes.text(
             first + m / 2, low - 1.1, "m", color="0.35", ha="center", size=FONT, style="italic"
         )
-    dress(axes, [0], "Updates since the task switch", "Accuracy on an old task (%)")
+    style_axes(axes, [0], "Updates since the task switch", "Accuracy on an old task (%)")
     axes.set(xlim=(-switch, end - switch), ylim=(low - 1.4, gap.base + 1.4))
     axes.grid(False)
     axes.legend(fontsize=FONT, frameon=False, loc="lower right")

@@ -9,9 +9,9 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.typing import ColorType
 
-from stability_gap.reporting.bands import band, draw_gaps
-from stability_gap.reporting.plots import FONT, dress, new_figure, task_colours
-from stability_gap.reporting.styles import OPTIMIZER_COLOURS, family
+from stability_gap.reporting.figures.curves import draw_gaps, mean_band
+from stability_gap.reporting.plots import FONT, draw_curve, new_figure, style_axes, task_colours
+from stability_gap.reporting.styles import OPTIMIZER_COLOURS, LineStyle, family
 from studies.thesis import drawings
 from studies.thesis.results import ADAPTIVE, CHOSEN, Results, Setting, momenta
 
@@ -19,13 +19,11 @@ from studies.thesis.results import ADAPTIVE, CHOSEN, Results, Setting, momenta
 def the_gap(results: Results) -> Figure:
     """Draw what evaluation after every update shows, and evaluation after every task misses."""
     group = results.curves[CHOSEN["sgd"]]
-    line = band(group, 0, "evaluated after every update", OPTIMIZER_COLOURS["sgd"])
+    line = mean_band(group, 0, "evaluated after every update", LineStyle(OPTIMIZER_COLOURS["sgd"]))
     bounds = group.setting("bounds")
     figure = new_figure(2.5, 5.6)
     axes = figure.subplots()
-    spread = (line.mean - line.se, line.mean + line.se)
-    axes.fill_between(line.steps, *spread, color=line.colour, alpha=0.28, linewidth=0)
-    axes.plot(line.steps, line.mean, color=line.colour, linewidth=0.8, label=line.label)
+    draw_curve(axes, line.steps, line.mean, line.style.colour, 0.8, line.se, label=line.label)
     ends = np.isin(line.steps, bounds[1:])
     label = "evaluated after every task"
     axes.plot(line.steps[ends], line.mean[ends], "ko:", ms=3.5, lw=1, label=label, clip_on=False)
@@ -35,7 +33,7 @@ def the_gap(results: Results) -> Figure:
         axes, (step + 0.07 * bounds[-1], value), (step + 0.01 * bounds[-1], value), "black"
     )
     axes.text(step + 0.075 * bounds[-1], value, "stability gap", size=FONT + 1, va="center")
-    dress(axes, bounds[1:-1], "Updates (dashed: a new task joins)", "Task 1 accuracy (%)")
+    style_axes(axes, bounds[1:-1], "Updates (dashed: a new task joins)", "Task 1 accuracy (%)")
     axes.set(xlim=(0, bounds[-1]), ylim=(value - 2, min(100, line.mean.max() + 1)))
     _legend(figure, axes, 2)
     return figure
@@ -48,7 +46,7 @@ def on_first_task(
     one_optimizer = len({setting.optimizer for setting in settings}) == 1
     labels = [setting.detail if one_optimizer else setting.name for setting in settings]
     looks = zip(groups, labels, _colours([family(group) for group in groups]), strict=True)
-    bands = [band(group, 0, label, colour) for group, label, colour in looks]
+    bands = [mean_band(group, 0, label, LineStyle(colour)) for group, label, colour in looks]
     main = draw_gaps(figure, bands, groups[0].setting("bounds"), "Task 1 accuracy (%)")
     _legend(figure, main, len(bands))
 
@@ -80,7 +78,12 @@ def on_all_tasks(results: Results, settings: Sequence[Setting]) -> Figure:
         group = results.curves[setting]
         bounds = group.setting("bounds")
         colours = enumerate(task_colours(len(bounds) - 1))
-        rows.append([band(group, task, f"Task {task + 1}", colour) for task, colour in colours])
+        rows.append(
+            [
+                mean_band(group, task, f"Task {task + 1}", LineStyle(colour))
+                for task, colour in colours
+            ]
+        )
     old = [line.mean[line.steps >= bounds[t + 1]] for row in rows for t, line in enumerate(row)]
     limits = np.floor(min(values.min() for values in old)) - 1, 99
     figure = new_figure(1.6 * len(settings) + 0.2)

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from stability_gap.analysis.pooling import Estimate, estimate, mean_and_se, paired
 from stability_gap.metrics.definitions import DECIMALS, THESIS_METRICS
-from stability_gap.reporting.tables import Cell, Number, Table, to_markdown
-from stability_gap.reporting.templates import Parts, fill
+from stability_gap.reporting.tables import Cell, Number, Parts, Table, fill, to_markdown
 from studies.thesis.agreement import (
     LIMIT,
     Comparison,

@@ -5,7 +5,7 @@ from itertools import groupby, pairwise
 
 from stability_gap.analysis.pooling import Group, estimate
 from stability_gap.metrics.definitions import DECIMALS, GAP_METRICS, THESIS_METRICS, Metrics
-from stability_gap.reporting.table_columns import metric_column, never_recovered
+from stability_gap.reporting.summary_table import metric_column, never_recovered
 from stability_gap.reporting.tables import Cell, Number, Table
 from studies.thesis.results import (
     ADAPTIVE,

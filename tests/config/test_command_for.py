@@ -25,7 +25,7 @@ from stability_gap.runs import store
 )
 def test_the_command_composes_its_run_again(overrides):
     wanted = config(*overrides)
-    words = shlex.split(command_for({"config": wanted}))
+    words = shlex.split(command_for({"config": wanted, "training_threads": 1}))
     assert config(*words[3:]) == wanted
 
 

@@ -1,25 +1,170 @@
-"""One task's mean curves: over the whole run, and aligned at a switch."""
+"""Mean curves with standard-error bands: over a whole run, around its switches, and of probes."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from stability_gap.analysis.collect import Problem, note
 from stability_gap.analysis.pooling import Group
 from stability_gap.analysis.task_names import names_in, task_label
 from stability_gap.errors import InputError, printable
-from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.curves import Curves, Steps, Values
 from stability_gap.metrics.definitions import Metrics
-from stability_gap.metrics.scores import ACCURACY
-from stability_gap.reporting import bands
+from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.reporting.figures.frame import Drawing
-from stability_gap.reporting.figures.selection import CannotDraw, Selection, spread
-from stability_gap.reporting.plots import dress, step_range, wrapped
-from stability_gap.reporting.styles import DISTINCT_LINES
+from stability_gap.reporting.figures.selection import CannotDraw, Selection, error_caption
+from stability_gap.reporting.plots import draw_curve, step_range, style_axes, wrapped
+from stability_gap.reporting.probe_panels import PATH_AXIS_LABEL
+from stability_gap.reporting.styles import (
+    DASHES,
+    DISTINCT_LINES,
+    MARKERS,
+    LineStyle,
+)
+
+_MAX_ZOOMS = 4
+_MOST_MARKERS = 30
+
+
+@dataclass(frozen=True)
+class Band:
+    """One configuration's mean curve of one task, with its standard error."""
+
+    label: str
+    style: LineStyle
+    end: int  # The step at which the task's training ended. From there on it is an old task.
+    steps: Steps
+    mean: Values
+    se: Values  # Zero for a single run and among copies, which have none.
+
+
+def mean_band(
+    group: Group[Curves],
+    task: int,
+    label: str,
+    style: LineStyle,
+    offsets: Sequence[float] | None = None,
+) -> Band:
+    """Average one task's curve, counted from 0, over the steps at which all runs evaluated it.
+
+    `offsets` are subtracted first, one from each run.
+    """
+    curves = [run.value.task(task) for run in group.runs]
+    shared_steps = reduce(np.intersect1d, (steps for steps, _ in curves))
+    if len(shared_steps) < min(2, len(curves[0][0])):
+        raise InputError(f"The runs of {label} were evaluated at different steps.")
+    table = np.stack([values[np.isin(steps, shared_steps)] for steps, values in curves])
+    if offsets is not None:
+        table -= np.array(offsets)[:, None]
+    mean, se = _mean_and_error(table, group)
+    end = group.runs[0].value.bounds[task + 1]
+    return Band(label, style, end, shared_steps, mean, se)
+
+
+def _mean_and_error(table: Values, group: Group[Any]) -> tuple[Values, Values]:
+    """Average a `table` that has a row for each run of `group`."""
+    if len(table) == 1 or group.copies:
+        return table.mean(0), np.zeros(table.shape[1])
+    return table.mean(0), table.std(0, ddof=1) / np.sqrt(len(table))
+
+
+def draw_bands(
+    axes: Axes, bands: Sequence[Band], first: float, last: float, width: float
+) -> list[Line2D]:
+    """Draw the steps from `first` to `last`. Where evaluations are few, markers show them."""
+    lines = []
+    for band in bands:
+        # Sparse evaluations may miss the edges, up to which the line still runs.
+        steps = np.union1d(band.steps, [math.ceil(first), math.floor(last)])
+        steps = steps[(steps >= max(first, band.steps[0])) & (steps <= min(last, band.steps[-1]))]
+        mean = np.interp(steps, band.steps, band.mean)
+        se = np.interp(steps, band.steps, band.se)
+        options: dict[str, Any] = {"label": band.label, "linestyle": DASHES[band.style.dash]}
+        marker = {"marker": MARKERS[band.style.marker], "markersize": 2.5}
+        evaluated = np.isin(steps, band.steps)
+        if evaluated.sum() <= _MOST_MARKERS and (np.diff(steps) > 1).any():
+            options |= marker | {"markevery": evaluated}
+        elif len(bands) > DISTINCT_LINES:  # Colours and dashes repeat.
+            options |= marker | {"markevery": 0.15}
+        lines.append(draw_curve(axes, steps, mean, band.style.colour, width, se, **options))
+    axes.set_xlim(first, last)
+    return lines
+
+
+def _zoom_length(length: int) -> float:
+    """Return how many steps to show after the start of a task that trains for `length`."""
+    return min(length, max(20, length / 5))
+
+
+def draw_gaps(
+    figure: Figure | SubFigure,
+    bands: Sequence[Band],
+    bounds: Sequence[int],
+    y_label: str,
+    beside: bool = False,
+    limits: tuple[float, float] | None = None,
+    score: Score = ACCURACY,
+) -> Axes:
+    """Draw the whole run, and below or `beside` it the old tasks around each switch.
+
+    Returns the main axes. `limits` fixes the range of the score, so that panels compare.
+    """
+    switches = sorted(set(bounds[1:-1]))
+    zoomed = [s for s in switches if any(line.end <= s for line in bands)][:_MAX_ZOOMS]
+    if not zoomed:
+        main, zooms = figure.subplots(), []
+    elif beside:
+        main, *zooms = figure.subplots(1, 1 + len(zoomed), width_ratios=[3.4] + [1] * len(zoomed))
+    else:
+        grid = figure.add_gridspec(2, len(zoomed), height_ratios=[1.25, 1])
+        main = figure.add_subplot(grid[0, :])
+        zooms = [figure.add_subplot(grid[1, i]) for i in range(len(zoomed))]
+    draw_bands(main, bands, *step_range(bounds), 0.6)
+    style_axes(main, switches, "Updates", y_label)
+    if limits or score == ACCURACY:
+        main.set_ylim(*(limits or _accuracy_limits(bands, zoomed)))
+    elif zoomed:
+        main.set_ylim(*_limits_from(bands, zoomed[0]))
+    main.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5]))
+    for axes, switch in zip(zooms, zoomed, strict=True):
+        length = min(bound for bound in bounds if bound > switch) - switch
+        first, last = switch - max(2, length / 25), switch + _zoom_length(length)
+        draw_bands(axes, [line for line in bands if line.end <= switch], first, last, 0.9)
+        style_axes(axes, [switch], "Updates", y_label if axes is zooms[0] and not beside else "")
+        axes.xaxis.set_major_locator(MaxNLocator(2 if beside else 3, integer=True, steps=[1, 2, 5]))
+        axes.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5]))
+        main.axvspan(first, last, color="0.93", linewidth=0, zorder=0)
+    for axes in zooms:  # One scale for all zooms, so that depths compare.
+        ranges = np.array([zoom.get_ylim() for zoom in zooms])
+        axes.set_ylim(*(limits or (ranges[:, 0].min(), ranges[:, 1].max())))
+    return main
+
+
+def _accuracy_limits(bands: Sequence[Band], switches: Sequence[int]) -> tuple[float, float]:
+    """Return y limits that cut off the first rise, which would flatten the gaps."""
+    if not switches:
+        return 0, 100
+    low = min(line.mean[line.steps >= min(switches[0] - 1, line.steps[-1])].min() for line in bands)
+    return max(0, low - 3), min(100, max(line.mean.max() for line in bands) + 1)
+
+
+def _limits_from(bands: Sequence[Band], switch: int) -> tuple[float, float]:
+    """Return y limits that fit the curves from `switch` on."""
+    shown = []
+    for line in bands:
+        since = max(int(np.searchsorted(line.steps, switch)) - 1, 0)
+        shown += [(line.mean - line.se)[since:], (line.mean + line.se)[since:]]
+    low, high = min(map(np.min, shown)), max(map(np.max, shown))
+    margin = (high - low) / 10 or abs(high) / 100 or 1
+    return low - margin, high + margin
 
 
 def draw_curves(axes: Axes, selection: Selection, task: int = 1) -> Drawing:
@@ -30,10 +175,10 @@ def draw_curves(axes: Axes, selection: Selection, task: int = 1) -> Drawing:
     lines = []
     for group, label in zip(groups, selection.labels(groups), strict=True):
         runs = selection.with_curves(group)
-        lines.append(bands.styled_band(runs, task - 1, label, selection.styles[group]))
+        lines.append(mean_band(runs, task - 1, label, selection.styles[group]))
         notes += unshared_steps(runs, task, lines[-1])
-    handles = bands.draw_bands(axes, lines, *step_range(bounds), width=0.7)
-    dress(
+    handles = draw_bands(axes, lines, *step_range(bounds), width=0.7)
+    style_axes(
         axes,
         bounds[1:-1],
         "Updates",
@@ -42,9 +187,9 @@ def draw_curves(axes: Axes, selection: Selection, task: int = 1) -> Drawing:
     if len(bounds) > 2:
         axes.set_xlabel("Updates (dashed: task switch)")
     if task < len(bounds) - 1:
-        low, high = bands.limits_from(lines, bounds[task])
+        low, high = _limits_from(lines, bounds[task])
         axes.set_ylim((max(low, 0), min(high, 100.5)) if score == ACCURACY else (low, high))
-    return Drawing(handles, spread(groups), notes)
+    return Drawing(handles, error_caption(groups), notes)
 
 
 def draw_switch(
@@ -78,24 +223,24 @@ def draw_switch(
     for group, label in zip(measured, selection.labels(measured), strict=True):
         runs = selection.with_curves(group)
         offsets = _baselines(group, task, new_task) if relative else None
-        line = bands.styled_band(runs, task - 1, label, selection.styles[group], offsets)
+        line = mean_band(runs, task - 1, label, selection.styles[group], offsets)
         notes += unshared_steps(runs, task, line)
-        lines.append(_aligned(line, group.setting("bounds"), new_task))
+        lines.append(_align_at_switch(line, group.setting("bounds"), new_task))
     longest = max(int(line.steps[-1]) for line in lines)
-    last = min(steps or _whole_dip(lines, score.sign, longest), longest)
-    handles = bands.draw_bands(axes, lines, -max(2, last / 8), last, width=1.0)
+    last = min(steps or _steps_to_show(lines, score.sign, longest), longest)
+    handles = draw_bands(axes, lines, -max(2, last / 8), last, width=1.0)
     if relative:
         axes.axhline(0, color="0.35", linewidth=0.5, zorder=1)
         unit = f" ({score.difference_unit})" if score.unit else ""
         label = f"Change in {old_name} {score.name}{unit}"
     else:
         label = f"{task_label(names_in(groups), task)} {score.label}"
-    dress(axes, [0], printable(f"Updates since {new_name} began"), wrapped(label))
+    style_axes(axes, [0], printable(f"Updates since {new_name} began"), wrapped(label))
     axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5]))
-    return Drawing(handles, spread(measured), notes)
+    return Drawing(handles, error_caption(measured), notes)
 
 
-def _whole_dip(lines: Sequence[bands.Band], sign: int, longest: int) -> float:
+def _steps_to_show(lines: Sequence[Band], sign: int, longest: int) -> float:
     """Return the steps to show after the switch, enough to pass the bottom of each deep dip."""
     dips = []
     for line in lines:
@@ -104,7 +249,7 @@ def _whole_dip(lines: Sequence[bands.Band], sign: int, longest: int) -> float:
         dips.append((fall[worst], int(line.steps[worst])))
     deepest, _ = max(dips)
     latest = max((step for depth, step in dips if depth > deepest / 4), default=0)
-    return max(bands.zoom_length(longest), 2 * latest)
+    return max(_zoom_length(longest), 2 * latest)
 
 
 def having_task(groups: Sequence[Group[Any]], task: int) -> tuple[list[Group[Any]], list[Problem]]:
@@ -121,7 +266,7 @@ def having_task(groups: Sequence[Group[Any]], task: int) -> tuple[list[Group[Any
 
 
 def shared_bounds(groups: Sequence[Group[Any]]) -> tuple[int, ...]:
-    """Return the bounds of the longest of configurations that switch at the same steps."""
+    """Return the task boundaries of the longest configuration. All must switch together."""
     bounds = {group.setting("bounds") for group in groups}
     if len({own[:-1] for own in bounds}) > 1:
         raise CannotDraw(
@@ -131,7 +276,7 @@ def shared_bounds(groups: Sequence[Group[Any]]) -> tuple[int, ...]:
     return max(bounds)
 
 
-def unshared_steps(group: Group[Curves], task: int, line: bands.Band) -> list[Problem]:
+def unshared_steps(group: Group[Curves], task: int, line: Band) -> list[Problem]:
     """Note the evaluations that `line` lacks, because only some of the seeds have them."""
     every = np.unique(np.concatenate([run.value.task(task - 1)[0] for run in group.runs]))
     lost = len(every) - len(line.steps)
@@ -151,14 +296,54 @@ def _checked_new_task(groups: Sequence[Group[Metrics]], task: int, new_task: int
 
 
 def _baselines(group: Group[Metrics], task: int, new_task: int) -> list[float]:
-    """Return each run's baseline, or none unless all were evaluated enough in this window."""
+    """Return each run's baseline, or an empty list if any has too few evaluations in the window."""
     gaps = [run.value.windows.get((task, new_task)) for run in group.runs]
     bases = [gap.base for gap in gaps if gap is not None and gap.recovered is not None]
     return bases if len(bases) == len(gaps) else []
 
 
-def _aligned(line: bands.Band, bounds: Sequence[int], new_task: int) -> bands.Band:
+def _align_at_switch(line: Band, bounds: Sequence[int], new_task: int) -> Band:
     """Count the steps from the start of `new_task`, and cut off the switches around that one."""
     earlier, switch, end = bounds[new_task - 2 : new_task + 1]
     kept = (line.steps >= earlier) & (line.steps <= end)
     return replace(line, steps=line.steps[kept] - switch, mean=line.mean[kept], se=line.se[kept])
+
+
+def choose_series(selection: Selection, words: str | None) -> list[str]:
+    """Name the series whose names contain `words`, by default the first of each quantity."""
+    every = {name: series for own in selection.probes.values() for name, series in own.items()}
+    if words is None:
+        firsts = {series.panel.title: name for name, series in reversed(every.items())}
+        return [name for name in every if name in firsts.values()]
+    chosen = [name for name in every if words.lower() in name.lower()]
+    if not chosen:
+        offered = "; ".join(every) or "none"
+        raise InputError(f"No probe has '{words}' in its name. These runs have: {offered}.")
+    return chosen
+
+
+def draw_probe(axes: Axes, selection: Selection, name: str) -> Drawing:
+    """Draw the series `name` for each configuration, at the places that all its seeds have."""
+    candidates = selection.drawable(DISTINCT_LINES)
+    found = {g: [selection.probes[run.folder].get(name) for run in g.runs] for g in candidates}
+    complete = {group: list(filter(None, own)) for group, own in found.items() if all(own)}
+    groups = list(complete)
+    if not groups:
+        raise CannotDraw(f"No configuration has {name} in all of its runs.")
+    panel = complete[groups[0]][0].panel
+    switches = shared_bounds(groups)[1:-1] if panel.over_steps else ()
+    handles = []
+    for group, label in zip(groups, selection.labels(groups), strict=True):
+        runs = [series.points for series in complete[group]]
+        places = sorted(set(runs[0]).intersection(*runs))
+        table = np.array([[points[x] for x in places] for points in runs])
+        mean, se = _mean_and_error(table, group)
+        style = selection.styles[group]
+        options = {"label": label, "linestyle": DASHES[style.dash]}
+        handles.append(draw_curve(axes, places, mean, style.colour, 0.7, se, **options))
+    x_label = "Updates (dashed: task switch)" if panel.over_steps else PATH_AXIS_LABEL
+    style_axes(axes, switches, x_label, wrapped(name))
+    if panel.logarithmic and axes.dataLim.ymax > 0:
+        axes.set_yscale("log", nonpositive="mask")
+    lacking = (selection.names[group] for group in candidates if group not in complete)
+    return Drawing(handles, error_caption(groups), [note(f"{own} lacks {name}") for own in lacking])

@@ -3,27 +3,40 @@
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.legend import Legend
 
 from stability_gap.analysis.collect import Problem
 from stability_gap.analysis.summary import Summary
 from stability_gap.analysis.task_names import OF_ALL_TASKS, names_in, task_list
 from stability_gap.errors import printable
 from stability_gap.metrics.definitions import heading
-from stability_gap.reporting.legends import legend_above, legend_inside
 from stability_gap.reporting.meanings import meaning, unit
-from stability_gap.reporting.plots import COLUMN_WIDTH, new_figure
+from stability_gap.reporting.plots import COLUMN_WIDTH, FONT, label_as_text, new_figure
 
 _HEIGHT = 2.2  # Inches, without the legend.
 _MOST_NAMES = 3
-_OF_ALL = ", mean of all tasks"  # Ends the meaning of ACC, and is untrue of chosen tasks.
+_MEAN_OF_ALL_TASKS = (
+    ", mean of all tasks"  # Ends the meaning of ACC, and is untrue of chosen tasks.
+)
+_LEGEND_OPTIONS: dict[str, Any] = {
+    "fontsize": FONT - 1,
+    "title_fontsize": FONT - 1,
+    "handlelength": 2.4,
+    "handletextpad": 0.5,
+    "columnspacing": 1.2,
+    "labelspacing": 0.3,
+}
+_MOST_COLUMNS = 6
 
 
 @dataclass(frozen=True)
 class Drawing:
-    """What is left to do once the data are on the axes."""
+    """What a drawing function returns: its legend, its notes, and the height that suits it."""
 
     handles: Sequence[Artist] = ()  # For the legend, each with its label.
     title: str = ""  # Of the legend.
@@ -58,7 +71,7 @@ def metric_label(metric: str, summary: Summary, characters: int = 32) -> str:
     label = meaning(metric, score)
     label = f"{metric}: {label}" if heading(metric, score) == metric else label
     if summary.tasks:
-        label = f"{label.removesuffix(_OF_ALL)}, {summary.chosen_tasks}"
+        label = f"{label.removesuffix(_MEAN_OF_ALL_TASKS)}, {summary.chosen_tasks}"
     elif summary.has_names:
         label += _named_tasks(metric, summary)
     if own_unit := unit(metric, score):
@@ -76,3 +89,41 @@ def _named_tasks(metric: str, summary: Summary) -> str:
     elif metric not in OF_ALL_TASKS:
         tasks = [task for task in tasks if task < last]
     return f": {task_list(namings, tasks)}" if 0 < len(tasks) <= _MOST_NAMES else ""
+
+
+def legend_inside(axes: Axes, handles: Sequence[Artist], title: str = "") -> Legend:
+    labels = [printable(str(handle.get_label())) for handle in handles]
+    return _legend(axes, handles, labels, title, loc="best", edgecolor="none")
+
+
+def legend_above(figure: Figure | SubFigure, handles: Sequence[Artist], title: str = "") -> Legend:
+    """Put a legend above the axes in as few rows as fit, and break labels that are too long."""
+    labels = [printable(str(handle.get_label())) for handle in handles]
+    columns, characters = min(len(labels), _MOST_COLUMNS), max(map(len, labels))
+    while True:
+        lines = [textwrap.fill(label, max(characters, 1)) for label in labels]
+        legend = _legend(
+            figure, handles, lines, title, loc="outside upper center", ncols=columns, frameon=False
+        )
+        share = legend.get_window_extent().width / (0.98 * figure.bbox.width)
+        if share <= 1 or (columns == 1 and characters <= 10):
+            return legend
+        legend.remove()
+        if columns > 1:
+            columns -= 1
+        else:
+            characters = int(characters / share) - 1
+
+
+def _legend(
+    parent: Axes | Figure | SubFigure,
+    handles: Sequence[Artist],
+    labels: Sequence[str],
+    title: str,
+    **options: Any,
+) -> Legend:
+    legend = parent.legend(handles, ["-"] * len(handles), title=title, **_LEGEND_OPTIONS, **options)
+    label_as_text(legend, labels)
+    for line in legend.get_lines():
+        line.set_linewidth(1.4)
+    return legend

@@ -20,7 +20,7 @@ from stability_gap.reporting.figures.frame import Drawing, metric_label
 from stability_gap.reporting.figures.selection import CannotDraw, Selection
 from stability_gap.reporting.names import spell
 from stability_gap.reporting.plots import AS_TEXT, FONT
-from stability_gap.reporting.table_columns import decimals_of
+from stability_gap.reporting.summary_table import decimals_of
 from stability_gap.reporting.tables import Number
 
 _MOST_ROWS = 40  # As many as fill a page.

@@ -15,7 +15,7 @@ from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.metrics.scores import Score
 from stability_gap.reporting.names import Names, name_groups
-from stability_gap.reporting.panels import ProbeSeries, probe_series
+from stability_gap.reporting.probe_panels import ProbeSeries, probe_series
 from stability_gap.reporting.styles import LineStyle, line_styles
 from stability_gap.runs.measuring import measure_run
 
@@ -90,7 +90,7 @@ def select(
     )
 
 
-def spread(groups: Sequence[Group[Any]]) -> str:
+def error_caption(groups: Sequence[Group[Any]]) -> str:
     """Say what the bands or bars of `groups` show."""
     n, *others = {len(group.runs) for group in groups}
     if others:

@@ -15,8 +15,8 @@ from stability_gap.analysis.pooling import Group, estimate
 from stability_gap.analysis.ranking import is_bound
 from stability_gap.metrics.definitions import Metrics, heading
 from stability_gap.reporting.figures.frame import Drawing, metric_label
-from stability_gap.reporting.figures.selection import CannotDraw, Selection, spread
-from stability_gap.reporting.plots import FONT, dress
+from stability_gap.reporting.figures.selection import CannotDraw, Selection, error_caption
+from stability_gap.reporting.plots import FONT, style_axes
 from stability_gap.reporting.styles import (
     DISTINCT_POINTS,
     MARKERS,
@@ -63,9 +63,9 @@ def draw_tradeoff(
     axes.autoscale_view()
     axes.margins(0.08)
     axes.ticklabel_format(useOffset=False)
-    dress(axes, x=metric_label(against, summary, 50), y=metric_label(metric, summary))
+    style_axes(axes, x=metric_label(against, summary, 50), y=metric_label(metric, summary))
     has_bounds = any(is_bound(g.runs, name) for g in groups for name in (metric, against))
-    title = spread(groups) + ("\nAn arrow marks a lower bound" if has_bounds else "")
+    title = error_caption(groups) + ("\nAn arrow marks a lower bound" if has_bounds else "")
     return Drawing(key or points, title, notes)
 
 

@@ -13,12 +13,15 @@ from stability_gap.analysis.collect import Problem, collect
 from stability_gap.analysis.filters import Tasks, Where
 from stability_gap.errors import printable
 from stability_gap.reporting.page.charts import chart_data
-from stability_gap.reporting.page.details import details_of
-from stability_gap.reporting.page.differences import check_baseline, run_tests
+from stability_gap.reporting.page.experiment_tables import (
+    about,
+    check_baseline,
+    run_tests,
+    tables_of,
+)
 from stability_gap.reporting.page.experiments import split_experiments, summarise
 from stability_gap.reporting.page.findings import finding_of
-from stability_gap.reporting.page.packing import LineStore, pack_json
-from stability_gap.reporting.page.tables import about, tables_of
+from stability_gap.reporting.page.run_data import LineStore, details_of, pack_json
 
 # They share one scope, and each uses only those before it.
 _SCRIPTS = ("dom", "unpack", "state", "lines", "legend", "figures", "chart", "table", "main")

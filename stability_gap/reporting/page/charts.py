@@ -16,15 +16,15 @@ from stability_gap.analysis.filters import Where
 from stability_gap.analysis.task_names import Names, names_in, task_label
 from stability_gap.config.identity import show
 from stability_gap.errors import printable
-from stability_gap.reporting.page.details import Details
 from stability_gap.reporting.page.experiments import Configuration, Experiment
 from stability_gap.reporting.page.findings import KINDS, tally
-from stability_gap.reporting.page.headings import spelt_out
-from stability_gap.reporting.panels import ALONG
+from stability_gap.reporting.page.run_data import Details
+from stability_gap.reporting.page.table_data import spelt_out
+from stability_gap.reporting.probe_panels import PATH_AXIS_LABEL
 from stability_gap.reporting.styles import PALETTE, LineStyle, line_styles
 
 SCATTERED = ("depth", "GD", "area")  # The metrics that can be drawn against the final value.
-_MOST_OPENING = len(PALETTE)  # Configurations that are drawn when the page opens.
+_MAX_INITIALLY_SHOWN = len(PALETTE)  # Configurations that are drawn when the page opens.
 _LEAST_STEPS = 100  # That a view of a gap shows after the switch, if the task lasts as long.
 
 
@@ -32,7 +32,7 @@ def chart_data(experiment: Experiment, baseline: Where) -> dict[str, Any]:
     score, configurations = experiment.score, experiment.configurations
     runs = [run for configuration in configurations for run in configuration.runs]
     baselines = [i for i, group in enumerate(experiment.groups) if is_baseline(group, baseline)]
-    opening = _opening(experiment, baselines)
+    opening = _initially_shown(experiment, baselines)
     styles = _styles(experiment, opening)
     level = finals(experiment.groups)[-1:]  # The new task's, where old and new stand apart.
     can_scatter = level and not experiment.is_overlay
@@ -45,18 +45,18 @@ def chart_data(experiment: Experiment, baseline: Where) -> dict[str, Any]:
         "score": {"name": score.name, "label": score.label, "sign": score.sign},
         "tasks": sorted({task for run in runs for task in run.value.curves}),
         "taskNames": {task: _task_names(namings, task) for task in range(1, tasks + 1)},
-        "level": _level(level[0], experiment, namings) if can_scatter else None,
+        "level": _final_metric(level[0], experiment, namings) if can_scatter else None,
         "seeds": _seeds(runs),
-        "gaps": _gaps(runs),
+        "gaps": _gap_views(runs),
         "probes": [
-            {"name": name, "axis": None if probe.over_steps else ALONG}
+            {"name": name, "axis": None if probe.over_steps else PATH_AXIS_LABEL}
             for name, probe in probes.items()
         ],
         "scattered": [{"metric": m, **asdict(spelt_out(m, score))} for m in scattered],
         "opening": opening,
         "baselines": baselines,
         "configurations": [
-            _configuration(configuration, styles[index], [*level, *scattered], experiment)
+            _configuration_data(configuration, styles[index], [*level, *scattered], experiment)
             for index, configuration in enumerate(configurations)
         ],
     }
@@ -68,7 +68,7 @@ def _task_names(namings: list[Names], task: int) -> dict[str, str]:
     return {key: printable(task_label(namings, task, noun)) for key, noun in nouns.items()}
 
 
-def _level(metric: str, experiment: Experiment, namings: list[Names]) -> dict[str, str]:
+def _final_metric(metric: str, experiment: Experiment, namings: list[Names]) -> dict[str, str]:
     """Describe the final value that a gap is drawn against."""
     summary = experiment.summary
     scopes = {
@@ -79,8 +79,8 @@ def _level(metric: str, experiment: Experiment, namings: list[Names]) -> dict[st
     return {"metric": metric, "scope": printable(scopes[metric])}
 
 
-def _opening(experiment: Experiment, baselines: list[int]) -> list[int]:
-    """Choose configurations from all over the ranking, and the one that they are judged against.
+def _initially_shown(experiment: Experiment, baselines: list[int]) -> list[int]:
+    """Choose the configurations that are drawn first: the baseline, and some from all ranks.
 
     Collapsed ones are left out, as an axis that reaches down to chance flattens every gap.
     """
@@ -89,8 +89,8 @@ def _opening(experiment: Experiment, baselines: list[int]) -> list[int]:
     unmitigated = [i for i in candidates if groups[i].setting("mitigation") == "none"]
     reference = (baselines or unmitigated)[:1]
     others = [i for i in candidates if i not in reference]
-    room = min(_MOST_OPENING - len(reference), len(others))
-    spread = [others[round(place)] for place in np.linspace(0, len(others) - 1, room)]
+    count = min(_MAX_INITIALLY_SHOWN - len(reference), len(others))
+    spread = [others[round(place)] for place in np.linspace(0, len(others) - 1, count)]
     return sorted([*reference, *spread])
 
 
@@ -108,7 +108,7 @@ def _seeds(runs: list[Item[Details]]) -> list[str]:
     return [*map(show, numbers), *sorted(map(show, seeds.difference(numbers)))]
 
 
-def _gaps(runs: list[Item[Details]]) -> list[dict[str, Any]]:
+def _gap_views(runs: list[Item[Details]]) -> list[dict[str, Any]]:
     """Return a view of each measured window, long enough to show the usual recovery twice over."""
     lengths, recoveries = defaultdict(list), defaultdict(list)
     for run in runs:
@@ -147,7 +147,7 @@ def _verdicts(run: Item[Details]) -> dict[str, dict[str, Any]]:
     }
 
 
-def _configuration(
+def _configuration_data(
     configuration: Configuration, style: LineStyle, metrics: list[str], experiment: Experiment
 ) -> dict[str, Any]:
     group = configuration.group
@@ -164,7 +164,7 @@ def _configuration(
         "faults": group.faults,
         "intervals": {metric: interval(group, metric)._asdict() for metric in metrics},
         "verdicts": {window: _over_seeds(counts) for window, counts in kinds.items()},
-        "runs": [_run(run, metrics) for run in configuration.runs],
+        "runs": [_run_data(run, metrics) for run in configuration.runs],
     }
 
 
@@ -175,7 +175,7 @@ def _over_seeds(kinds: Counter[str]) -> str:
     return f"{tally(kinds)} of {kinds.total()} seeds"
 
 
-def _run(run: Item[Details], metrics: list[str]) -> dict[str, Any]:
+def _run_data(run: Item[Details], metrics: list[str]) -> dict[str, Any]:
     details = run.value
     return {
         "seed": show(run.seed),

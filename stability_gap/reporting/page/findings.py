@@ -8,7 +8,7 @@ from typing import Any
 from stability_gap.analysis.pooling import estimate
 from stability_gap.metrics.verdicts import ALPHA, Verdict, conclude
 from stability_gap.reporting.page.experiments import Configuration, Experiment
-from stability_gap.reporting.table_columns import decimals_of
+from stability_gap.reporting.summary_table import decimals_of
 from stability_gap.reporting.verdicts import FINDING_WORDS
 
 # Each kind of verdict, in a few words.
@@ -72,7 +72,10 @@ def finding_of(experiment: Experiment) -> Finding:
         )
     findings = [_count_findings(configuration) for configuration in experiment.configurations]
     judged = [counted for counted in findings if counted]
-    sentences = [_runs(experiment, sum(judged, Counter[str]())), _depths(experiment)]
+    sentences = [
+        _sentence_on_runs(experiment, sum(judged, Counter[str]())),
+        _sentence_on_depths(experiment),
+    ]
     if without := len(findings) - len(judged):
         sentences.append(
             f"This leaves out {without} of the {len(findings)} configurations, "
@@ -94,7 +97,7 @@ def _headline(configurations: list[Counter[str]]) -> str:
     return text + "".join(f"; {words} in {count}" for words, count in others) + "."
 
 
-def _runs(experiment: Experiment, findings: Counter[str]) -> str:
+def _sentence_on_runs(experiment: Experiment, findings: Counter[str]) -> str:
     """Count the runs by their finding, with the depth that "no gap" rules out."""
     parts = []
     for words, count in findings.most_common():
@@ -108,17 +111,18 @@ def _runs(experiment: Experiment, findings: Counter[str]) -> str:
 
 def _ruled_out(experiment: Experiment) -> str:
     runs = (run for each in experiment.configurations for run in each.counted_runs)
-    clear = [run.value.verdicts for run in runs if _is_clear(run.value.verdicts)]
-    scale = 10 ** (digits := decimals_of(experiment.groups, "depth"))
+    clear = [run.value.verdicts for run in runs if _has_no_gap(run.value.verdicts)]
+    digits = decimals_of(experiment.groups, "depth")
+    scale = 10**digits
     bound = math.ceil(scale * max(v["threshold"] for verdicts in clear for v in verdicts)) / scale
     return f"{bound:.{digits}f} {experiment.score.difference_unit}".rstrip()
 
 
-def _is_clear(verdicts: list[dict[str, Any]]) -> bool:
+def _has_no_gap(verdicts: list[dict[str, Any]]) -> bool:
     return {verdict["kind"] for verdict in verdicts} == {"no gap"}
 
 
-def _depths(experiment: Experiment) -> str:
+def _sentence_on_depths(experiment: Experiment) -> str:
     """Name the least and the greatest depth among sound runs, each with its final value."""
     sound = [
         configuration
@@ -128,13 +132,13 @@ def _depths(experiment: Experiment) -> str:
     ]
     if not sound:
         return ""
-    least, greatest = (_depth(experiment, sound[end]) for end in (0, -1))
+    least, greatest = (_describe_depth(experiment, sound[end]) for end in (0, -1))
     if len(sound) == 1:
         return f"The mean depth is {least}."
     return f"The mean depth ranges from {least} to {greatest}."
 
 
-def _depth(experiment: Experiment, configuration: Configuration) -> str:
+def _describe_depth(experiment: Experiment, configuration: Configuration) -> str:
     score = experiment.score
     digits = decimals_of(experiment.groups, "depth")
     depth, final = (estimate(configuration.group, metric).mean for metric in ("depth", "ACC"))

@@ -1,28 +1,83 @@
-"""The tables of one experiment. Each starts with the configuration's name, which stays in view."""
+"""The tables of one experiment, and the paired tests that they show.
 
+Each table starts with the configuration's name, which stays in view as the user scrolls.
+"""
+
+import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from stability_gap.analysis.collect import Item
+from stability_gap.analysis import comparisons
+from stability_gap.analysis.collect import Item, Problem, note
+from stability_gap.analysis.comparisons import Difference, is_baseline
 from stability_gap.analysis.conditions import OUTDATED
 from stability_gap.analysis.default_metrics import described, leading, tabulated
+from stability_gap.analysis.filters import Where
 from stability_gap.analysis.ranking import is_bound
 from stability_gap.analysis.summary import Summary
 from stability_gap.config.identity import show
-from stability_gap.errors import printable
-from stability_gap.metrics.definitions import LEVELS, heading
+from stability_gap.errors import InputError, printable
+from stability_gap.metrics.definitions import LEVELS, METRICS, heading
 from stability_gap.reporting.comparison_tables import conclusion, intervals_table, with_interval
-from stability_gap.reporting.formats import summary_table, task_lines
 from stability_gap.reporting.meanings import unit
-from stability_gap.reporting.page.cells import table_data
-from stability_gap.reporting.page.details import Details
-from stability_gap.reporting.page.differences import Tests
 from stability_gap.reporting.page.experiments import Experiment
 from stability_gap.reporting.page.findings import KINDS, count_kinds
-from stability_gap.reporting.page.headings import VERDICTS, headings_of
-from stability_gap.reporting.table_columns import decimals_of, result_column
+from stability_gap.reporting.page.run_data import Details
+from stability_gap.reporting.page.table_data import VERDICTS, headings_of, table_data
+from stability_gap.reporting.summary_table import (
+    build_table,
+    decimals_of,
+    result_column,
+    result_columns,
+    task_lines,
+)
 from stability_gap.reporting.tables import Cell, Number, Table
+
+
+@dataclass(frozen=True)
+class Tests:
+    differences: list[Difference]
+    notes: list[Problem]
+    why_none: str = ""
+
+    @property
+    def count(self) -> int:
+        """How many tests Holm's method corrects for."""
+        return sum(not math.isnan(difference.p) for difference in self.differences)
+
+
+def check_baseline(whole: Summary, baseline: Where) -> None:
+    """Refuse a baseline that some score lacks, in the words of the compare command."""
+    for part in whole.parts.values():
+        if baseline and not any(is_baseline(group, baseline) for group in part.groups):
+            comparisons.compare(whole, baseline=baseline)
+
+
+def run_tests(experiment: Experiment, metrics: Sequence[str] | None, baseline: Where) -> Tests:
+    """Test every pair of configurations, or each configuration against the baseline."""
+    if reason := _why_untested(experiment, baseline):
+        return Tests([], [], reason)
+    try:
+        differences, notes = comparisons.compare(experiment.summary, metrics, baseline)
+    except InputError as error:
+        if baseline:
+            raise
+        return Tests([], [note(f"no comparisons were made. {error}")], str(error))
+    measured = experiment.defined(METRICS)
+    differences = [d for d in differences if d.metric in measured]
+    return Tests(differences, notes, "These runs have no values to compare.")
+
+
+def _why_untested(experiment: Experiment, baseline: Where) -> str:
+    baselines = sum(is_baseline(group, baseline) for group in experiment.groups)
+    if experiment.is_overlay and baselines != 1:
+        return "Unlike experiments are tested only against a --baseline that just one of them has."
+    if baseline and not baselines:
+        return "The baseline is in another experiment."
+    if len(experiment.configurations) == 1:
+        return "There is only one configuration."
+    return ""
 
 
 def about(experiment: Experiment) -> list[str]:
@@ -40,51 +95,54 @@ def tables_of(
     headings = headings_of(experiment.score)
     caption = about(experiment)
     ranked = replace(experiment.summary, groups=experiment.groups)
-    each_own = [[index] for index in range(len(experiment.configurations))]
-    tables = {"key": table_data(_key(experiment, ranked), headings, caption, each_own)}
+    row_subjects = [[index] for index in range(len(experiment.configurations))]
+    tables = {
+        "key": table_data(_key_metrics_table(experiment, ranked), headings, caption, row_subjects)
+    }
     if tests.differences:
-        table, pairs = _differences(experiment, tests)
+        table, pairs = _differences_table(experiment, tests)
         tables["differences"] = table_data(table, headings, caption, pairs)
     if experiment.is_overlay:
         return tables
 
-    settings, means = _settings_and_means(ranked, metrics or tabulated(ranked.groups))
-    intervals = _columns(intervals_table(ranked, metrics or described(ranked.groups)), 1)
-    tables["summary"] = table_data(_named(experiment, means), headings, caption)
-    tables["intervals"] = table_data(_named(experiment, intervals), headings, caption)
-    tables["verdicts"] = table_data(_named(experiment, _verdicts(experiment)), VERDICTS, caption)
-    tables["settings"] = table_data(_named(experiment, settings), {}, caption)
-    tables["runs"] = table_data(_runs(experiment), headings, caption)
+    # The table of `aggregate` is wider than a screen, so its two halves are separate tables.
+    everything = dict.fromkeys(
+        [*ranked.columns.values(), *result_columns(ranked, metrics, floors=True)]
+    )
+    whole = build_table(ranked, everything)
+    settings = _slice_columns(whole, 0, whole.header.index("n"))
+    means = _slice_columns(whole, whole.header.index("n"))
+    intervals = _slice_columns(intervals_table(ranked, metrics or described(ranked.groups)), 1)
+    tables["summary"] = table_data(_with_names(experiment, means), headings, caption)
+    tables["intervals"] = table_data(_with_names(experiment, intervals), headings, caption)
+    tables["verdicts"] = table_data(
+        _with_names(experiment, _verdicts_table(experiment)), VERDICTS, caption
+    )
+    tables["settings"] = table_data(_with_names(experiment, settings), {}, caption)
+    tables["runs"] = table_data(_runs_table(experiment), headings, caption)
     return tables
 
 
-def _columns(table: Table, start: int, stop: int | None = None) -> Table:
+def _slice_columns(table: Table, start: int, stop: int | None = None) -> Table:
     return Table(table.header[start:stop], [row[start:stop] for row in table.rows])
 
 
-def _named(experiment: Experiment, table: Table) -> Table:
+def _with_names(experiment: Experiment, table: Table) -> Table:
     """Put the names before a table that has a row per configuration."""
     pairs = zip(experiment.configurations, table.rows, strict=True)
     return Table(["configuration", *table.header], [[c.name, *row] for c, row in pairs])
 
 
-def _key(experiment: Experiment, ranked: Summary) -> Table:
+def _key_metrics_table(experiment: Experiment, ranked: Summary) -> Table:
     metrics = [] if experiment.is_overlay else leading(ranked.groups)
     columns = [result_column(ranked, metric) for metric in metrics]
     rows = [[column[i] for column in columns] for i in range(len(ranked.groups))]
     table = Table([heading(metric, experiment.score) for metric in metrics], rows)
-    flags = [", ".join(group.flags or ["low"] * (group in ranked.low)) for group in ranked.groups]
-    return _named(experiment, table).with_remarks("flags", flags)
+    flags = [", ".join(g.flags) or ("low" if g in ranked.low else "") for g in ranked.groups]
+    return _with_names(experiment, table).with_remarks("flags", flags)
 
 
-def _settings_and_means(summary: Summary, metrics: Sequence[str]) -> tuple[Table, Table]:
-    """Cut the aggregator's table in two, since it is wider than a screen."""
-    table = summary_table(summary, metrics, floors=True)
-    cut = table.header.index("n")
-    return _columns(table, 0, cut), _columns(table, cut)
-
-
-def _verdicts(experiment: Experiment) -> Table:
+def _verdicts_table(experiment: Experiment) -> Table:
     counts = [count_kinds(configuration) for configuration in experiment.configurations]
     rows = [
         [Number(number, decimals=0) for number in (kinds.total(), *(kinds[k] for k in KINDS))]
@@ -93,7 +151,7 @@ def _verdicts(experiment: Experiment) -> Table:
     return Table(["cases", *KINDS.values()], rows)
 
 
-def _differences(experiment: Experiment, tests: Tests) -> tuple[Table, list[list[int]]]:
+def _differences_table(experiment: Experiment, tests: Tests) -> tuple[Table, list[list[int]]]:
     """Return the table, and the two configurations of each row."""
     labels = [group.label(experiment.summary.keys) for group in experiment.groups]
     index_of = {label: index for index, label in enumerate(labels)}
@@ -125,7 +183,7 @@ def _differences(experiment: Experiment, tests: Tests) -> tuple[Table, list[list
     return Table([*header, "differs"], rows).with_remarks("caution", cautions), pairs
 
 
-def _runs(experiment: Experiment) -> Table:
+def _runs_table(experiment: Experiment) -> Table:
     metrics = tabulated(experiment.groups)
     digits = {metric: decimals_of(experiment.groups, metric) for metric in metrics}
     rows: list[list[Cell]] = [
@@ -150,7 +208,7 @@ def _value(run: Item[Details], metric: str, decimals: int) -> Number:
 
 
 def _command(run: Item[Details], settings: str) -> str:
-    """One program of the user's may make many runs, so a comment says which of them this is."""
+    """Return the run's command. A user's program may make many runs, so a comment names the run."""
     if "source" not in run.settings:
         return run.value.command
     return f"{run.value.command} # {settings} seed={show(run.seed)}".lstrip()

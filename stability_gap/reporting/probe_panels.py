@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stability_gap.runs.readings import Readings
 
-ALONG = "Share of the way from the switch to the recovery"
+PATH_AXIS_LABEL = "Share of the way from the switch to the recovery"
 _TITLES = {
     "loss": "Test loss",
     "classes": "Accuracy per class (%)",
