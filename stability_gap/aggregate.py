@@ -33,9 +33,12 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> None:
     options = _parser().parse_intermixed_args(argv)
     with command_line():
-        metrics, where = flags.metric_names(options.metrics), flags.filters(options.where)
-        best, tasks = flags.best_metric(options), flags.task_numbers(options.task)
-        columns, names = flags.chosen_columns(options), flags.chosen_names(options)
+        metrics = flags.metric_names(options.metrics)
+        where = flags.filters(options.where)
+        best = flags.best_metric(options)
+        tasks = flags.task_numbers(options.task)
+        columns = flags.chosen_columns(options)
+        names = flags.chosen_names(options)
         summary = summarise_runs(
             options.folders, options.variant, where, best, options.include_diverged, tasks
         )

@@ -19,8 +19,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--format", choices=FORMATS, default="text")
     options = parser.parse_intermixed_args(argv)
     with command_line():
-        metrics, tasks = metric_names(options.metrics), task_numbers(options.task)
-        where, baseline = filters(options.where), filters(options.baseline)
+        metrics = metric_names(options.metrics)
+        tasks = task_numbers(options.task)
+        where = filters(options.where)
+        baseline = filters(options.baseline)
         summary = summarise_runs(options.folders, options.variant, where, tasks=tasks)
         differences, notes = compare(summary, metrics, baseline)
         text = render_comparison(

@@ -10,19 +10,19 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from stability_gap.analysis.collect import Problem, note
-from stability_gap.analysis.columns import metric_key
+from stability_gap.analysis.filters import metric_key
 from stability_gap.cli import flags
 from stability_gap.cli.terminal import command_line, warn
 from stability_gap.errors import InputError, suggest
 from stability_gap.metrics.definitions import METRICS
-from stability_gap.reporting.figures.curves import (
+from stability_gap.reporting.figures.frame import Drawing, framed
+from stability_gap.reporting.figures.heatmap import draw_heatmap
+from stability_gap.reporting.figures.mean_curves import (
     choose_series,
     draw_curves,
     draw_probe,
     draw_switch,
 )
-from stability_gap.reporting.figures.frame import Drawing, framed
-from stability_gap.reporting.figures.heatmap import draw_heatmap
 from stability_gap.reporting.figures.selection import CannotDraw, Selection, select
 from stability_gap.reporting.figures.tradeoff import draw_tradeoff
 from stability_gap.reporting.plots import COLUMN_WIDTH, PAGE_WIDTH, rendered
@@ -38,7 +38,8 @@ stability-gap plot outputs --best --width page --columns configuration,ACC=Accur
 KINDS = ("curves", "switch", "tradeoff", "heatmap", "probes", "table")
 FILE_FORMATS = ("pdf", "svg", "png")
 _WIDTHS = {"column": COLUMN_WIDTH, "page": PAGE_WIDTH}
-_LEAST_INCHES, _MOST_INCHES = 1.5, 20
+_LEAST_INCHES = 1.5
+_MOST_INCHES = 20
 _LONGEST_NAME = 60  # Of a probe's file, in characters.
 
 
@@ -68,24 +69,24 @@ def _parser() -> argparse.ArgumentParser:
     add("--metric", type=metric_key, choices=METRICS, metavar="METRIC", help=text)
     text = "on the horizontal axis (default: ACC)"
     add("--against", type=metric_key, choices=METRICS, default="ACC", metavar="METRIC", help=text)
-    add("--x", type=_listed, default=(), metavar="KEY", help="the settings of the columns")
-    add("--y", type=_listed, default=(), metavar="KEY", help="the settings of the rows")
+    add("--x", type=_comma_list, default=(), metavar="KEY", help="the settings of the columns")
+    add("--y", type=_comma_list, default=(), metavar="KEY", help="the settings of the rows")
 
     text = "draw the series with these words in their name (default: the first of each quantity)"
     parser.add_argument_group("probes").add_argument("--probe", metavar="WORDS", help=text)
     return parser
 
 
-def _listed(text: str) -> tuple[str, ...]:
+def _comma_list(text: str) -> tuple[str, ...]:
     return tuple(word.strip() for word in text.split(","))
 
 
 def _some_of(choices: Sequence[str]) -> Callable[[str], tuple[str, ...]]:
     def read(text: str) -> tuple[str, ...]:
-        for word in _listed(text):
+        for word in _comma_list(text):
             if word not in choices:
                 raise argparse.ArgumentTypeError(f"'{word}' is unknown. {suggest(word, choices)}")
-        return _listed(text)
+        return _comma_list(text)
 
     return read
 
@@ -100,9 +101,12 @@ def _inches(text: str) -> float:
     return float(text)
 
 
-def _planned(options: argparse.Namespace, runs: Selection) -> dict[str, Callable[[Axes], Drawing]]:
+def _plan_figures(
+    options: argparse.Namespace, runs: Selection
+) -> dict[str, Callable[[Axes], Drawing]]:
     """Return how to draw each wanted figure, by the name of its files. `--task` is in that name."""
-    kinds, plan = options.kind or KINDS, dict[str, Callable[[Axes], Drawing]]()
+    kinds = options.kind or KINDS
+    plan: dict[str, Callable[[Axes], Drawing]] = {}
     for task in runs.summary.tasks or [1]:
         suffix = f"_task{task}" if runs.summary.tasks else ""
         if "curves" in kinds:
@@ -135,12 +139,13 @@ def _planned(options: argparse.Namespace, runs: Selection) -> dict[str, Callable
     return plan
 
 
-def _figures(
+def _draw_figures(
     options: argparse.Namespace, runs: Selection
 ) -> tuple[dict[str, Figure], list[Problem]]:
     """Draw the figures. One that the runs do not allow is skipped, unless `--kind` asks for it."""
-    figures, notes = {}, list[Problem]()
-    for name, draw in _planned(options, runs).items():
+    figures = {}
+    notes: list[Problem] = []
+    for name, draw in _plan_figures(options, runs).items():
         try:
             axes, own_notes = framed(draw, width=options.width, height=options.height)
         except CannotDraw as reason:
@@ -158,11 +163,14 @@ def _figures(
 def main(argv: list[str] | None = None) -> None:
     options = _parser().parse_intermixed_args(argv)
     with command_line():
-        columns, names = flags.chosen_columns(options), flags.chosen_names(options)
-        metrics, tasks = flags.metric_names(options.metrics), flags.task_numbers(options.task)
-        where, best = flags.filters(options.where), flags.best_metric(options)
+        columns = flags.chosen_columns(options)
+        names = flags.chosen_names(options)
+        metrics = flags.metric_names(options.metrics)
+        tasks = flags.task_numbers(options.task)
+        where = flags.filters(options.where)
+        best = flags.best_metric(options)
         runs = select(options.folders, options.variant, where, best, tasks, names)
-        figures, notes = _figures(options, runs)
+        figures, notes = _draw_figures(options, runs)
         files: dict[Path, str | bytes] = {
             options.out / f"{name}.{form}": rendered(figure, form)
             for name, figure in figures.items()

@@ -48,8 +48,13 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _composer(options: argparse.Namespace) -> Composer:
-    places = options.config_dir, options.config_path, options.config_name
-    return Composer(options.overrides, options.multirun, *places)
+    return Composer(
+        options.overrides,
+        options.multirun,
+        options.config_dir,
+        options.config_path,
+        options.config_name,
+    )
 
 
 def _answer_hydra_flags(arguments: list[str], options: argparse.Namespace) -> None:

@@ -13,12 +13,15 @@ import numpy as np
 from stability_gap.analysis.conditions import (
     CONDITIONS,
     OUTDATED,
+    SCORE_KEYS,
+    SCORE_NAME,
     UNKNOWN_CODE,
     Conditions,
     conditions_of,
     evaluated_steps,
-    like_sets,
     merged,
+    score_settings,
+    split_by_conditions,
 )
 from stability_gap.analysis.filters import (
     Tasks,
@@ -28,7 +31,6 @@ from stability_gap.analysis.filters import (
     short_names,
     with_implied,
 )
-from stability_gap.analysis.scores import SCORE_KEYS, SCORE_NAME, score_settings
 from stability_gap.config.identity import flatten, identity, show
 from stability_gap.errors import InputError, suggest
 from stability_gap.metrics.collapse import has_collapsed
@@ -46,7 +48,10 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Problem:
-    """A run that is left out or needs care, or a `kind` "note". docs/aggregating.md lists all."""
+    """A run that is left out or needs care, or a remark of the `kind` "note".
+
+    docs/aggregating.md lists the kinds.
+    """
 
     folder: str
     kind: str
@@ -62,7 +67,7 @@ def note(text: str) -> Problem:
 
 @dataclass(frozen=True)
 class Item(Generic[Value]):
-    """What is kept of one run. Its curves are let go, so that memory stays small.
+    """One run's settings and measured `value`. Its curves are not kept, to save memory.
 
     Runs may be pooled if they have equal `settings` and equal `conditions`.
     """
@@ -86,8 +91,8 @@ class Item(Generic[Value]):
 
 
 @dataclass(frozen=True)
-class _Read:
-    """An item before it is compared with the other runs."""
+class _Candidate:
+    """An item, with what is needed to compare it with the other runs."""
 
     item: Item[Any]
     problems: list[Problem]
@@ -95,10 +100,10 @@ class _Read:
     steps: bytes  # A digest of when each task was evaluated.
     sizes: tuple[int, ...] | None
     code_edited_at: Any
-    bounds: tuple[int, ...]  # Of its curves, while its settings have the planned ones.
+    bounds: tuple[int, ...]  # The actual task boundaries. `item.settings` has the planned ones.
 
-    def under(self, **changes: Any) -> "_Read":
-        """Return it with other conditions."""
+    def with_conditions(self, **changes: Any) -> "_Candidate":
+        """Return a copy with these conditions changed."""
         return replace(self, item=replace(self.item, conditions=self.item.conditions | changes))
 
 
@@ -112,9 +117,11 @@ def collect(
 
     In `where`, `score` is the score's name, unless a run has a setting of that name.
     """
-    roots, where = list(roots), where or {}
-    found, problems = [], []
-    offered: dict[str, set[str]] = {}
+    roots = list(roots)
+    where = where or {}
+    found = []
+    problems = []
+    seen_values: dict[str, set[str]] = {}
     for folder in store.find_runs(roots):
         if _is_set_aside(folder, roots):
             continue
@@ -127,45 +134,48 @@ def collect(
         known = conditions | with_implied(flatten(run.config)) | score_settings(run.curves.score)
         asked = {setting_name(key, known) for key in where}
         for key, value in known.items():
-            offered.setdefault(key, set()).update([show(value)] if key in asked else [])
+            seen_values.setdefault(key, set()).update([show(value)] if key in asked else [])
         if not matches(known, where):
             continue
         if lacking := set(tasks or ()) - set(conditions["tasks_measured"]):
             detail = f"left out; it has no curve of task {min(lacking)}"
             problems.append(Problem(str(folder), "note", detail))
             continue
-        found.append(_read(run, conditions, measure(run)))
-    if "score" in where and "score" not in offered:
+        found.append(_candidate(run, conditions, measure(run)))
+    if "score" in where and "score" not in seen_values:
         renamed = {SCORE_NAME if key == "score" else key: value for key, value in where.items()}
         return collect(roots, measure, renamed, tasks)
     if not found:
-        raise InputError("\n".join([_why_empty(roots, where, offered), *map(str, problems)]))
+        raise InputError(
+            "\n".join([_no_runs_message(roots, where, seen_values), *map(str, problems)])
+        )
 
-    namesakes: dict[Any, list[_Read]] = {}
+    same_settings: dict[Any, list[_Candidate]] = {}
     for read in found:
-        namesakes.setdefault(_pool_key(read), []).append(read)
+        same_settings.setdefault(_pool_key(read), []).append(read)
     pools = []
-    for runs in map(_mark_older_code, namesakes.values()):
+    for runs in map(_mark_older_code, same_settings.values()):
         if _data_follow_the_seed(runs):
             detail = "each seed that is pooled with it has other test data"
             problems.append(Problem(str(runs[0].item.folder), "note", detail))
-            runs = [read.under(data_sha256=None) for read in runs]
-        pools += like_sets(runs, _pool_key, lambda read: read.item.conditions, CONDITIONS)
+            runs = [read.with_conditions(data_sha256=None) for read in runs]
+        pools += split_by_conditions(runs, _pool_key, lambda read: read.item.conditions, CONDITIONS)
     items = []
     for pool in pools:
-        kept, own_problems = _screen(pool)
+        kept, own_problems = _drop_duplicates(pool)
         items += kept
         problems += own_problems
-    return items, problems + _kept_apart(pools)
+    return items, problems + _unpooled_problems(pools)
 
 
 def _is_set_aside(folder: Path, roots: Iterable[Path]) -> bool:
-    """Say whether the run has been superseded, and was not asked for by its own place."""
+    """Say whether the run is in `.superseded`, and the user has not named that folder."""
     return folder.parent.name == SUPERSEDED and {folder, folder.parent}.isdisjoint(roots)
 
 
-def _read(run: store.Run, conditions: Conditions, value: Any) -> _Read:
-    curves, folder = run.curves, str(run.folder)
+def _candidate(run: store.Run, conditions: Conditions, value: Any) -> _Candidate:
+    curves = run.curves
+    folder = str(run.folder)
     settings = short_names(identity(run.config)) | {"bounds": _planned_bounds(run)}
     if settings.get("eval.samples") == "all":  # Nothing is drawn, whatever the run says.
         settings["eval.resample"] = False
@@ -183,8 +193,9 @@ def _read(run: store.Run, conditions: Conditions, value: Any) -> _Read:
         problems.append(Problem(folder, "outdated", f"{reason}. Train it again"))
     elif advice := advice_for_tables(run.record, run.folder):
         problems.append(Problem(folder, "note", advice))
-    sizes, evaluated = sizes_of(run), evaluated_steps(run)
-    return _Read(
+    sizes = sizes_of(run)
+    evaluated = evaluated_steps(run)
+    return _Candidate(
         Item(run.folder, settings, conditions, curves.score, seed, run.diverged, collapsed, value),
         problems,
         _digest(curves.steps, curves.values),
@@ -208,12 +219,15 @@ def _digest(*arrays: Any) -> bytes:
     return hashlib.sha256(b"".join(np.ascontiguousarray(a).tobytes() for a in arrays)).digest()
 
 
-def _pool_key(read: _Read) -> tuple[str, bool]:
+def _pool_key(read: _Candidate) -> tuple[str, bool]:
     return json.dumps(read.item.settings), read.item.conditions[OUTDATED]
 
 
-def _mark_older_code(runs: Sequence[_Read]) -> list[_Read]:
-    """Keep a run without a digest of its code from joining those whose code was edited after it."""
+def _mark_older_code(runs: Sequence[_Candidate]) -> list[_Candidate]:
+    """Mark runs that have no digest of their code and are older than the code's last edit.
+
+    They are then not pooled with the runs of the edited code.
+    """
     edits = [read.code_edited_at for read in runs if isinstance(read.code_edited_at, float)]
 
     def is_older(item: Item[Any]) -> bool:
@@ -221,10 +235,13 @@ def _mark_older_code(runs: Sequence[_Read]) -> list[_Read]:
             return False
         return (item.folder / store.RECORD).stat().st_mtime < max(edits)
 
-    return [read.under(code_sha256=UNKNOWN_CODE) if is_older(read.item) else read for read in runs]
+    return [
+        read.with_conditions(code_sha256=UNKNOWN_CODE) if is_older(read.item) else read
+        for read in runs
+    ]
 
 
-def _data_follow_the_seed(runs: Sequence[_Read]) -> bool:
+def _data_follow_the_seed(runs: Sequence[_Candidate]) -> bool:
     """Say whether these are recordings of a program that draws its test data by the seed."""
     stated = [read.item for read in runs if read.item.conditions["data_sha256"]]
     if len(stated) < 2 or stated[0].settings.get("source") != "recorder":
@@ -233,14 +250,15 @@ def _data_follow_the_seed(runs: Sequence[_Read]) -> bool:
     return len(digests) == len({item.seed for item in stated}) == len(stated)
 
 
-def _screen(pool: Sequence[_Read]) -> tuple[list[Item[Any]], list[Problem]]:
-    """Among like runs, leave out a second one of a seed, and mark copies."""
+def _drop_duplicates(pool: Sequence[_Candidate]) -> tuple[list[Item[Any]], list[Problem]]:
+    """Keep one run per seed of a pool, and mark those that have another seed's curves."""
     conditions = merged(read.item.conditions for read in pool)
     earliest_bounds = tuple(map(min, zip(*(read.bounds for read in pool), strict=True)))
     settings = pool[0].item.settings | {"bounds": earliest_bounds}
-    by_seed: dict[Any, _Read] = {}
-    by_curves: dict[bytes, _Read] = {}
-    items, problems = [], []
+    by_seed: dict[Any, _Candidate] = {}
+    by_curves: dict[bytes, _Candidate] = {}
+    items = []
+    problems = []
     for read in pool:
         folder = str(read.item.folder)
         first = by_seed.setdefault(read.item.seed, read)
@@ -259,10 +277,10 @@ def _screen(pool: Sequence[_Read]) -> tuple[list[Item[Any]], list[Problem]]:
         problems += read.problems
         is_copy = original is not read
         items.append(replace(read.item, settings=settings, conditions=conditions, copy=is_copy))
-    return items, problems + _small_differences(list(by_seed.values()))
+    return items, problems + _difference_notes(list(by_seed.values()))
 
 
-def _small_differences(pool: Sequence[_Read]) -> list[Problem]:
+def _difference_notes(pool: Sequence[_Candidate]) -> list[Problem]:
     details = []
     if len({read.steps for read in pool}) > 1:
         details.append("were evaluated as densely, but not all at the same steps")
@@ -272,9 +290,9 @@ def _small_differences(pool: Sequence[_Read]) -> list[Problem]:
     return [Problem(folder, "note", f"the runs pooled with it {detail}") for detail in details]
 
 
-def _kept_apart(pools: Sequence[Sequence[_Read]]) -> list[Problem]:
+def _unpooled_problems(pools: Sequence[Sequence[_Candidate]]) -> list[Problem]:
     """Name the runs that have the same settings as others, but other conditions."""
-    firsts: dict[Any, Sequence[_Read]] = {}
+    firsts: dict[Any, Sequence[_Candidate]] = {}
     problems = []
     for pool in pools:
         first = firsts.setdefault(_pool_key(pool[0]), pool)
@@ -295,13 +313,15 @@ def _kept_apart(pools: Sequence[Sequence[_Read]]) -> list[Problem]:
     return problems
 
 
-def _why_empty(roots: list[Path], where: Where, offered: dict[str, set[str]]) -> str:
-    if not offered:
+def _no_runs_message(roots: list[Path], where: Where, seen_values: dict[str, set[str]]) -> str:
+    if not seen_values:
         return f"There is no finished run in {', '.join(map(str, roots))}."
-    keys = [setting_name(key, offered) for key in where]
+    keys = [setting_name(key, seen_values) for key in where]
     for key in keys:
-        if key not in offered:
-            advice = "To measure one task, use --task." if key == "task" else suggest(key, offered)
+        if key not in seen_values:
+            advice = (
+                "To measure one task, use --task." if key == "task" else suggest(key, seen_values)
+            )
             return f"No run has a setting '{key}'. {advice}"
-    found = "; ".join(f"{key} = {', '.join(sorted(offered[key]))}" for key in keys)
+    found = "; ".join(f"{key} = {', '.join(sorted(seen_values[key]))}" for key in keys)
     return "No run passes the filter." + (f" The runs have {found}." if found else "")

@@ -3,18 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
-import numpy as np
-
 from stability_gap.analysis.collect import Item, Problem
+from stability_gap.analysis.conditions import SCORE_NAME, score_columns, with_direction
 from stability_gap.analysis.default_metrics import tested
 from stability_gap.analysis.filters import Where, matches
 from stability_gap.analysis.pooling import Group, count, magnitude, paired
-from stability_gap.analysis.ranking import is_bound, unlike_in
-from stability_gap.analysis.scores import SCORE_NAME, score_columns, with_direction
+from stability_gap.analysis.ranking import differing_aspects, is_bound
 from stability_gap.analysis.statistics import (
     Interval,
     bootstrap_interval,
@@ -68,9 +66,10 @@ class Difference:
 
 
 def interval(group: Group[Metrics], metric: str) -> Interval:
-    """Return a metric's mean with its interval, of which copies leave none.
+    """Return a metric's mean with its interval.
 
-    Where the mean is only a lower bound, the interval has no upper end.
+    The ends are NaN if some runs are copies. The upper end is infinite if the mean is only a lower
+    bound.
     """
     found = bootstrap_interval([run.value.overall[metric] for run in group.runs])
     if group.copies:
@@ -141,16 +140,17 @@ def compare(
     """Test the paired differences within each score, as one family for Holm's correction."""
     if len(summary.scores) > 1:
         _refuse_across_scores(summary, baseline)
-    differences, notes = [], []
+    differences = []
+    notes = []
     for score, part in summary.parts.items():
-        found, texts = _compare_alike(part, metrics or tested(part.groups), baseline)
+        found, texts = _compare_one_score(part, metrics or tested(part.groups), baseline)
         differences += found
         notes += summary.notes_on(score, texts)
     return differences, notes
 
 
 def _refuse_across_scores(summary: Summary, baseline: Where | None) -> None:
-    """Raise `InputError` if what was asked for takes a difference between unlike scores."""
+    """Raise `InputError` if the request could be met only by comparing different scores."""
     for score, part in summary.parts.items():
         if baseline and not any(is_baseline(group, baseline) for group in part.groups):
             raise InputError(
@@ -164,44 +164,51 @@ def _refuse_across_scores(summary: Summary, baseline: Where | None) -> None:
         )
 
 
-def _compare_alike(
+def _compare_one_score(
     summary: Summary, metrics: Sequence[str], baseline: Where | None
 ) -> tuple[list[Difference], list[str]]:
     pairs = choose_pairs(summary, baseline)
-    cases = [(metric, *pair) for metric in metrics for pair in pairs]
-    tests = [_test(first, second, metric) for metric, first, second in cases]
     cautions = {pair: _caution(*pair) for pair in pairs}
     tasks = {pair: _tasks(*pair) for pair in pairs}
-    p = np.array([plain for _, plain in tests])
+    uncorrected = []
+    for metric in metrics:
+        for first, second in pairs:
+            found, p = _test_pair(first, second, metric)
+            uncorrected.append(
+                Difference(
+                    metric=metric,
+                    first=first.label(summary.keys),
+                    second=second.label(summary.keys),
+                    interval=found,
+                    p=p,
+                    p_holm=math.nan,
+                    censored=_censored(first, second) if metric == "TBP" else 0,
+                    caution=cautions[first, second],
+                    score=first.score,
+                    tasks=tasks[first, second],
+                )
+            )
+    corrected = holm([difference.p for difference in uncorrected])
     differences = [
-        Difference(
-            metric,
-            first.label(summary.keys),
-            second.label(summary.keys),
-            found,
-            plain,
-            float(adjusted),
-            _censored(first, second) if metric == "TBP" else 0,
-            cautions[first, second],
-            first.score,
-            tasks[first, second],
-        )
-        for (metric, first, second), (found, plain), adjusted in zip(
-            cases, tests, holm(p), strict=True
-        )
+        replace(difference, p_holm=float(p_holm))
+        for difference, p_holm in zip(uncorrected, corrected, strict=True)
     ]
     return differences, _notes(pairs, differences)
 
 
-def _test(first: Group[Metrics], second: Group[Metrics], metric: str) -> tuple[Interval, float]:
-    """Return the paired difference and its p-value. Copies are no evidence, and get neither."""
+def _test_pair(
+    first: Group[Metrics], second: Group[Metrics], metric: str
+) -> tuple[Interval, float]:
+    """Return the paired difference and its p-value. With copies, its ends and p are NaN."""
     sample = paired(first, second, metric)
     tie = TIE
     if first.score != ACCURACY and metric not in ("TBP", "rel-depth"):  # It has the score's unit.
         tie *= magnitude([first, second]) / 100
-    found, p = symmetric_interval(sample, tie), float(p_value(sample, tie))
+    found = symmetric_interval(sample, tie)
+    p = float(p_value(sample, tie))
     if first.copies or second.copies:
-        found, p = _without_ends(found), math.nan
+        found = _without_ends(found)
+        p = math.nan
     if is_bound(_paired_runs(first, second), metric):
         found = found._replace(high=math.inf)
     if is_bound(_paired_runs(second, first), metric):
@@ -221,7 +228,7 @@ def _tasks(first: Group[Metrics], second: Group[Metrics]) -> dict[str, str]:
 
 def _caution(first: Group[Metrics], second: Group[Metrics]) -> str:
     parts = {
-        "unlike in": unlike_in(first, second),
+        "unlike in": differing_aspects(first, second),
         "first:": first.faults,
         "second:": second.faults,
     }
@@ -242,7 +249,7 @@ def _notes(
         notes.append(f"{few} pairs of configurations share under two seeds and cannot be tested")
     if uneven := sum(a != b and len(a & b) >= 2 for a, b in seeds):
         notes.append(f"{uneven} pairs differ in their seeds; only the shared ones are compared")
-    for aspect, number in Counter(a for pair in pairs for a in unlike_in(*pair)).items():
+    for aspect, number in Counter(a for pair in pairs for a in differing_aspects(*pair)).items():
         notes.append(f"{number} pairs differ in {aspect}, which by itself moves the metrics")
     if any(difference.censored for difference in differences):
         notes.append(

@@ -1,4 +1,7 @@
-"""What a run's numbers depend on beyond its settings, and which runs are alike in that."""
+"""What a run's numbers depend on besides its settings: its score, data, code and evaluation.
+
+Runs are pooled only if they agree in these conditions.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -6,7 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from stability_gap.analysis.filters import Tasks
+from stability_gap.config.identity import flatten
 from stability_gap.metrics.curves import Curves, Steps
+from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.runs.corrections import outdated_reason
 from stability_gap.runs.measuring import sizes_of
 from stability_gap.runs.record import package_versions
@@ -36,14 +41,17 @@ UNKNOWN_CODE = "unknown"
 _REQUIRED = ("eval_spacing", "tasks_measured")  # The others are None if a run does not say.
 _DIGITS = 12  # Of a digest.
 _AFTER_SWITCH = np.arange(1, 11)  # The steps in which a plunge is to be expected.
+SCORE_COLUMNS = ("score", "higher_is_better", "unit")
+SCORE_NAME = "eval.score.name"
 
 
 def conditions_of(run: Run, tasks: Tasks = None) -> Conditions:
     """Return the `CONDITIONS` of a run as far as they concern `tasks`, and `outdated`."""
-    curves, evaluated = run.curves, evaluated_steps(run)
+    curves = run.curves
+    evaluated = evaluated_steps(run)
     chosen = [t for t in range(curves.tasks) if tasks is None or t + 1 in tasks]
     measured = {t: evaluated[t] for t in chosen if len(evaluated[t])}
-    sizes = sizes_of(run) or _stated_sizes(run)
+    sizes = sizes_of(run) or _stored_test_sizes(run)
     counted = [sizes[t] for t in chosen if t in measured or sizes[t] is not None]
     record = run.record
     digests = {key: record.get(key) for key in CONDITIONS if key.endswith("_sha256")}
@@ -66,8 +74,9 @@ def evaluated_steps(run: Run) -> list[Steps]:
 
     A diverged run thus stays in the row of its other seeds, and flags it.
     """
-    curves, evaluated = run.curves, []
-    for task, size in enumerate(_stated_sizes(run)):
+    curves = run.curves
+    evaluated = []
+    for task, size in enumerate(_stored_test_sizes(run)):
         steps, _ = curves.task(task)
         if run.diverged and (len(steps) or size is not None):
             since = max(run.record["diverged_at"], curves.bounds[task])
@@ -76,7 +85,7 @@ def evaluated_steps(run: Run) -> list[Steps]:
     return evaluated
 
 
-def _stated_sizes(run: Run) -> list[int | None]:
+def _stored_test_sizes(run: Run) -> list[int | None]:
     """Return each task's test size, or None for one that is unknown or was never evaluated."""
     sizes = run.record.get("test_sizes")
     if not isinstance(sizes, list) or len(sizes) != run.curves.tasks:
@@ -93,7 +102,8 @@ def _spacing(curves: Curves, tasks: Mapping[int, Steps]) -> int | tuple[int, int
 
     Medians let a log that lacks a row here and there count as evaluated like a whole one.
     """
-    usual, after_switch = [], []
+    usual = []
+    after_switch = []
     for task in [t for t in tasks if t < curves.tasks - 1] or list(tasks):
         steps = tasks[task]
         span = np.linspace(curves.bounds[task] + 1, curves.bounds[-1], 101)
@@ -112,7 +122,7 @@ def _median_spacing(steps: Steps, around: Any, end: int) -> int:
     return int(np.sort(distances)[(len(distances) - 1) // 2])
 
 
-def like_sets(
+def split_by_conditions(
     things: Iterable[Thing],
     settings: Callable[[Thing], Hashable],
     conditions: Callable[[Thing], Mapping[str, Any]],
@@ -120,7 +130,8 @@ def like_sets(
 ) -> list[list[Thing]]:
     """Split `things` into sets that agree in their `settings` and in the conditions `keys`.
 
-    One that leaves a condition open joins those that state it, unless they disagree on it.
+    A condition that is None is unknown. A thing with an unknown condition joins the others if they
+    all have one value of it.
     """
     stated: dict[Hashable, list[tuple[Thing, tuple[Any, ...]]]] = {}
     for thing in things:
@@ -130,14 +141,14 @@ def like_sets(
         stated.setdefault((settings(thing), required), []).append((thing, optional))
     sets: dict[Hashable, list[Thing]] = {}
     for key, members in stated.items():
-        completed = _completed({optional for _, optional in members})
+        completed = _complete_rows({optional for _, optional in members})
         for thing, optional in members:
             sets.setdefault((key, completed[optional]), []).append(thing)
     return list(sets.values())
 
 
-def _completed(rows: set[tuple[Any, ...]]) -> dict[tuple[Any, ...], tuple[Any, ...]]:
-    """Map each row to the one fullest row that agrees with all it states, or else to itself."""
+def _complete_rows(rows: set[tuple[Any, ...]]) -> dict[tuple[Any, ...], tuple[Any, ...]]:
+    """Map each row to the most complete row that agrees with it, or to itself if several do."""
 
     def extends(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
         return a != b and all(y is None or x == y for x, y in zip(a, b, strict=True))
@@ -148,8 +159,33 @@ def _completed(rows: set[tuple[Any, ...]]) -> dict[tuple[Any, ...], tuple[Any, .
 
 
 def merged(conditions: Iterable[Conditions]) -> Conditions:
-    """Return the conditions of a set of like runs: all that any of them states."""
+    """Return the conditions of a pool: for each, the first value that is known."""
     result: Conditions = {}
     for own in conditions:
         result |= {key: value for key, value in own.items() if result.get(key) is None}
     return result
+
+
+def score_settings(score: Score) -> dict[str, Any]:
+    """Return a score under the dotted keys of a stored config."""
+    return flatten(score.to_config(), "eval.score.")
+
+
+SCORE_KEYS = frozenset(score_settings(ACCURACY))
+
+
+def score_columns(score: Score, among: Iterable[Score]) -> dict[str, Any]:
+    """Return the columns that name a row's score, or none if all scores `among` are accuracy."""
+    if all(other == ACCURACY for other in among):
+        return {}
+    return dict(zip(SCORE_COLUMNS, (score.name, score.higher_is_better, score.unit), strict=True))
+
+
+def score_order(score: Score) -> tuple[bool, str, str, bool]:
+    """Make a sort key that puts accuracy first."""
+    return score != ACCURACY, score.name, score.unit, score.higher_is_better
+
+
+def with_direction(score: Score) -> str:
+    """Name a score in full, as in "loss (nats), lower is better"."""
+    return f"{score.label}, {'higher' if score.higher_is_better else 'lower'} is better"

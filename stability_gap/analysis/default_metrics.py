@@ -21,31 +21,32 @@ def defined(groups: Groups, metrics: Iterable[str]) -> list[str]:
 
 
 def finals(groups: Groups) -> list[str]:
-    """Return what says how well the runs end.
+    """Return the metrics of the final score: ACC, or `old-ACC` and `new-ACC`.
 
-    Named tasks, and those of any score but accuracy, may lie on unlike scales. Their mean can then
-    improve while an old task gets worse, so old and new stand apart.
+    Named tasks, and those of any score but accuracy, may lie on different scales. Their mean can
+    improve while an old task gets worse, so they get the two separate metrics.
     """
     apart = has_names(groups) or any(group.score != ACCURACY for group in groups)
     return defined(groups, _OLD_AND_NEW if apart else ["ACC"])
 
 
 def leading(groups: Groups) -> list[str]:
-    """Return the few for a narrow table. A depth says little without the level that was reached."""
+    """Return the metrics of a narrow table: the depth, and the final score."""
     return defined(groups, ["depth", *finals(groups)])
 
 
 def tabulated(groups: Groups) -> list[str]:
+    """Return the metrics of `aggregate`'s table."""
     return defined(groups, ["depth", "ACC", *_OLD_AND_NEW, *MAIN_METRICS])
 
 
 def tested(groups: Groups) -> list[str]:
-    """Return those whose differences are tested. Each further one weakens Holm's tests."""
+    """Return the metrics that `compare` tests. They are few, as each weakens Holm's correction."""
     apart = finals(groups)
     forgetting = [] if apart == ["ACC"] else ["FORG"]
     return defined(groups, ["depth", "ACC", *apart, *forgetting, "min-ACC", "GD", "TBP"])
 
 
 def described(groups: Groups) -> list[str]:
-    """Return those whose means get intervals."""
+    """Return the metrics for which `compare` gives intervals."""
     return defined(groups, [*tested(groups), "rel-depth", "area", "anytime-ACC"])

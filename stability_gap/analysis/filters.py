@@ -10,6 +10,7 @@ import numpy as np
 
 from stability_gap.config.identity import canonical, implied
 from stability_gap.errors import InputError
+from stability_gap.metrics.definitions import LEVELS
 
 Where = Mapping[str, Any]
 Tasks = tuple[int, ...] | None  # Counted from 1. None stands for all.
@@ -57,6 +58,11 @@ def _is_same(first: Any, second: Any) -> bool:
     if isinstance(first, tuple) and isinstance(second, tuple):
         return len(first) == len(second) and all(map(_is_same, first, second))
     return first == second and isinstance(first, _BOOLEAN) == isinstance(second, _BOOLEAN)
+
+
+def metric_key(name: str) -> str:
+    """Accept a metric under its heading in a loss's table too, such as `final` for ACC."""
+    return {shown: key for key, shown in LEVELS.items()}.get(name, name)
 
 
 def checked_tasks(task: int | Iterable[int] | None) -> Tasks:

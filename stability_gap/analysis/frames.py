@@ -16,13 +16,11 @@ import numpy as np
 import pandas as pd
 
 from stability_gap.analysis.collect import Item, Problem, Value, collect
-from stability_gap.analysis.columns import renaming_notes, setting_columns
-from stability_gap.analysis.conditions import CONDITIONS, OUTDATED
+from stability_gap.analysis.conditions import CONDITIONS, OUTDATED, score_columns
 from stability_gap.analysis.filters import Where, checked_tasks
 from stability_gap.analysis.pooling import differing, pool
 from stability_gap.analysis.ranking import is_bound
-from stability_gap.analysis.scores import score_columns
-from stability_gap.analysis.summary import IS_BOUND, summarise_runs
+from stability_gap.analysis.summary import IS_BOUND, renaming_notes, setting_columns, summarise_runs
 from stability_gap.analysis.task_names import task_columns, task_label
 from stability_gap.errors import RunWarning
 from stability_gap.metrics.curves import Curves
@@ -42,7 +40,10 @@ def as_paths(folders: Folders) -> list[Path]:
 
 
 def as_filter(where: Where | None) -> Where:
-    """List the wanted values. A list offers choices, but may also be one value of a setting."""
+    """Turn `where` into a list of wanted values per setting.
+
+    A list means any of its items, or else the list itself as one value, such as `model.hidden`.
+    """
     return {
         key: [*value, list(value)] if isinstance(value, list | range | set) else [value]
         for key, value in (where or {}).items()

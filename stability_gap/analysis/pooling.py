@@ -11,15 +11,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stability_gap.analysis.collect import Item, Value
-from stability_gap.analysis.conditions import CONDITIONS, OUTDATED, Conditions
+from stability_gap.analysis.conditions import (
+    CONDITIONS,
+    OUTDATED,
+    SCORE_KEYS,
+    Conditions,
+    score_order,
+)
 from stability_gap.analysis.filters import with_implied
-from stability_gap.analysis.scores import SCORE_KEYS, score_order
 from stability_gap.config.identity import show
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.metrics.scores import Score
 
-NAMES = ("name", "optimizer")  # What a run from outside and one of our own are known by.
-_ADDED = ("branch.optimizer",)  # Shown even if all that have it agree.
+NAMES = ("name", "optimizer")  # The setting that names a recording or log, and a run of ours.
+_ADDED = ("branch.optimizer",)  # Shown even where all the configurations that have it agree.
 
 
 @dataclass(frozen=True)
@@ -58,14 +63,14 @@ class Group(Generic[Value]):
 
     @property
     def faults(self) -> list[str]:
-        """What is wrong with its runs, in a word or two each."""
+        """What is wrong with its runs, such as "2 diverged"."""
         counts = {"diverged": self.diverged, "collapsed": self.collapsed, "copied": self.copies}
         faults = [f"{number} {what}" for what, number in counts.items() if number]
         return [*faults, OUTDATED] if self.outdated else faults
 
     @property
     def flags(self) -> list[str]:
-        """Why it cannot be the best of a table."""
+        """Its faults, and any other reason why it cannot be the best of a table."""
         return [*self.faults, "single run"] if len(self.runs) == 1 else self.faults
 
     @cached_property
@@ -76,7 +81,7 @@ class Group(Generic[Value]):
         return self.known.get(key)
 
     def label(self, keys: Sequence[str]) -> str:
-        """Name it by the settings `keys`, and by whatever else tells it from its namesakes."""
+        """Name the configuration by the settings `keys` and the conditions that set it apart."""
         pairs = [(key, self.setting(key)) for key in keys if self.setting(key) is not None]
         pairs += [(key, self.conditions[key]) for key in self.apart]
         if self.outdated:
@@ -94,7 +99,7 @@ def mean_and_se(values: ArrayLike) -> Estimate:
 
 
 def estimate(group: Group[Metrics], metric: str) -> Estimate:
-    """Return a metric's mean and standard error. Copies would shrink that, so they leave none."""
+    """Return a metric's mean and standard error. The error is NaN if some runs are copies."""
     found = mean_and_se([run.value.overall[metric] for run in group.runs])
     return replace(found, se=math.nan) if group.copies else found
 
@@ -117,7 +122,7 @@ def count(group: Group[Metrics], what: str) -> int:
 
 
 def magnitude(groups: Iterable[Group[Metrics]]) -> float:
-    """Return the smallest typical value among runs of one score, whose digits must all show."""
+    """Return the smallest typical value of the runs' score, which sets the decimals shown."""
     return min((run.value.magnitude for group in groups for run in group.runs), default=1.0)
 
 
@@ -142,12 +147,12 @@ def _key_order(key: str) -> tuple[bool, bool, bool, str]:
 
 def pool(items: Iterable[Item[Value]], include_diverged: bool = False) -> list[Group[Value]]:
     """Group the runs that agree in their settings and conditions, by score and settings."""
-    namesakes: dict[str, dict[str, list[Item[Value]]]] = {}
+    by_settings: dict[str, dict[str, list[Item[Value]]]] = {}
     for item in sorted(items, key=lambda item: (item.conditions[OUTDATED], value_order(item.seed))):
-        pools = namesakes.setdefault(json.dumps(item.settings), {})
+        pools = by_settings.setdefault(json.dumps(item.settings), {})
         pools.setdefault(json.dumps(item.conditions), []).append(item)
     groups = []
-    for pools in namesakes.values():
+    for pools in by_settings.values():
         for runs in pools.values():
             own = runs[0].conditions
             others = [other[0].conditions for other in pools.values()]

@@ -1,18 +1,30 @@
-"""Which configurations may be ranked against each other, and which is best."""
+"""Which configurations may be ranked against each other, and which is best.
+
+A network that learns little has little to lose, and so has a small gap. A gap can therefore win
+only if its configuration clears the bar: the accuracies of the most accurate candidate, less a
+margin. The leaderboard and `--best` both use that bar.
+"""
 
 import json
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
-from stability_gap.analysis import accuracy_bar
 from stability_gap.analysis.collect import Item
-from stability_gap.analysis.conditions import MEASUREMENT, like_sets
+from stability_gap.analysis.conditions import MEASUREMENT, SCORE_KEYS, split_by_conditions
 from stability_gap.analysis.pooling import Group, by_score, estimate, mean_and_se
-from stability_gap.analysis.scores import SCORE_KEYS
 from stability_gap.errors import InputError
 from stability_gap.metrics.definitions import DIRECTION, Metrics, direction
+from stability_gap.metrics.scores import ACCURACY, Score
 
+Levels = Mapping[str, float]  # A value for each of `BAR_LEVELS`, among any others.
+Bar = Mapping[str, float]  # The worst value that each level may have.
+
+BAR_LEVELS = ("ACC", "baseline", "anytime-ACC")
+# In points, or in percent of the level for a score that is no percentage.
+MARGINS: Mapping[str, float] = {"ACC": 1, "baseline": 1, "anytime-ACC": 2}
+_ROUNDING = 1e-11  # Of a level.
 # The settings that say what is measured, by their keys or the first part of those. All others say
 # how the model trains, which is what a ranking is about. `dataset` and `benchmark` are users'.
 _ASPECTS: dict[str, str | None] = {
@@ -26,6 +38,46 @@ _ASPECTS: dict[str, str | None] = {
 }
 
 
+def levels_of(metrics: Metrics) -> dict[str, float]:
+    """Return a run's `BAR_LEVELS`. `baseline` is the mean level that `depth` is measured from."""
+    bases: dict[int, list[float]] = {}
+    for (task, _), gap in metrics.windows.items():
+        bases.setdefault(task, []).append(gap.base)
+    baseline = fmean(map(fmean, bases.values())) if bases else math.nan
+    values = metrics.overall | {"baseline": baseline}
+    return {level: values[level] for level in BAR_LEVELS}
+
+
+def bar_of(
+    candidates: Sequence[Levels], margins: Mapping[str, float] = MARGINS, score: Score = ACCURACY
+) -> Bar:
+    """Return the levels of the candidate with the best sum of them, less the margins.
+
+    A level that some candidate lacks, as under sparse evaluation, is no part of the bar.
+    """
+    known = [
+        level
+        for level in BAR_LEVELS
+        if not any(math.isnan(candidate[level]) for candidate in candidates)
+    ]
+    best = max(
+        candidates, key=lambda candidate: score.sign * sum(candidate[level] for level in known)
+    )
+    bar = {}
+    for level in known:
+        point = 1 if score.unit == "%" else abs(best[level]) / 100
+        bar[level] = best[level] - score.sign * margins[level] * point
+    return bar
+
+
+def shortfalls(levels: Levels, bar: Bar, score: Score = ACCURACY) -> dict[str, float]:
+    """Return the levels that miss the bar by more than rounding, each with its shortfall."""
+    missing = {level: score.sign * (bar[level] - levels[level]) for level in bar}
+    return {
+        level: amount for level, amount in missing.items() if amount > _ROUNDING * abs(bar[level])
+    }
+
+
 def aspect_of(key: str) -> str | None:
     """Return the aspect of the measurement that a setting describes, or None if it is training."""
     return _ASPECTS.get(key, _ASPECTS.get(key.partition(".")[0]))
@@ -36,14 +88,17 @@ def _measurement(group: Group[Any]) -> dict[str, Any]:
     return {key: value for key, value in known if aspect_of(key) and value is not None}
 
 
-def like_groups(groups: Sequence[Group[Any]]) -> list[list[Group[Any]]]:
+def comparable_groups(groups: Sequence[Group[Any]]) -> list[list[Group[Any]]]:
     """Split the configurations into sets that measure the same thing in the same way."""
-    return like_sets(groups, lambda g: json.dumps(_measurement(g)), lambda g: g.conditions)
+    return split_by_conditions(
+        groups, lambda g: json.dumps(_measurement(g)), lambda g: g.conditions
+    )
 
 
-def unlike_in(first: Group[Any], second: Group[Any]) -> list[str]:
+def differing_aspects(first: Group[Any], second: Group[Any]) -> list[str]:
     """Return the aspects of the measurement in which two configurations are not known to agree."""
-    a, b = _measurement(first), _measurement(second)
+    a = _measurement(first)
+    b = _measurement(second)
     aspects = {aspect_of(key) for key in a.keys() | b.keys() if a.get(key) != b.get(key)}
     for key, aspect in MEASUREMENT.items():
         if len({first.conditions[key], second.conditions[key]} - {None}) > 1:
@@ -57,41 +112,41 @@ def is_bound(runs: Iterable[Item[Metrics]], metric: str) -> bool:
 
 
 def below_the_bar(groups: Sequence[Group[Metrics]]) -> dict[Group[Metrics], list[str]]:
-    """Return the configurations that miss the bar of their like, with the levels that do."""
+    """Return the configurations that miss the bar, each with the levels that it misses."""
     low: dict[Group[Metrics], list[str]] = {}
-    for alike in like_groups(groups):
-        missed = _shortfalls(alike, _plain(alike) or alike)
+    for alike in comparable_groups(groups):
+        missed = _group_shortfalls(alike, _unmitigated(alike) or alike)
         low |= {group: list(levels) for group, levels in missed.items() if levels}
     return low
 
 
-def _plain(groups: Sequence[Group[Metrics]]) -> list[Group[Metrics]]:
-    """Return the sound configurations without a mitigation."""
+def _unmitigated(groups: Sequence[Group[Metrics]]) -> list[Group[Metrics]]:
+    """Return the configurations that have no mitigation and no fault."""
     return [g for g in groups if g.setting("mitigation") in (None, "none") and not g.faults]
 
 
-def _shortfalls(
-    groups: Sequence[Group[Metrics]], setters: Sequence[Group[Metrics]]
+def _group_shortfalls(
+    groups: Sequence[Group[Metrics]], references: Sequence[Group[Metrics]]
 ) -> dict[Group[Metrics], dict[str, float]]:
-    """Return by how much `groups` miss the bar that the most accurate of `setters` sets."""
-    candidates = [g for g in setters if not g.faults] or [g for g in setters if g.runs]
+    """Return by how much `groups` miss the bar that the most accurate of `references` sets."""
+    candidates = [g for g in references if not g.faults] or [g for g in references if g.runs]
     if not candidates:
         return {group: {} for group in groups}
     score = candidates[0].score
-    bar = accuracy_bar.bar_of([_levels(group) for group in candidates], score=score)
-    return {group: accuracy_bar.shortfalls(_levels(group), bar, score) for group in groups}
+    bar = bar_of([_mean_levels(group) for group in candidates], score=score)
+    return {group: shortfalls(_mean_levels(group), bar, score) for group in groups}
 
 
-def _levels(group: Group[Metrics]) -> accuracy_bar.Levels:
-    runs = [accuracy_bar.levels_of(run.value) for run in group.runs]
-    return {level: mean_and_se([run[level] for run in runs]).mean for level in accuracy_bar.LEVELS}
+def _mean_levels(group: Group[Metrics]) -> Levels:
+    runs = [levels_of(run.value) for run in group.runs]
+    return {level: mean_and_se([run[level] for run in runs]).mean for level in BAR_LEVELS}
 
 
 def _can_be_best(group: Group[Metrics], metric: str) -> bool:
     return not group.flags and estimate(group, metric).n > 1
 
 
-def _goodness(group: Group[Metrics], metric: str) -> float:
+def _signed_mean(group: Group[Metrics], metric: str) -> float:
     """Return a metric's mean with the sign under which higher is better."""
     return direction(metric, group.score) * estimate(group, metric).mean
 
@@ -99,28 +154,27 @@ def _goodness(group: Group[Metrics], metric: str) -> float:
 def best_groups(
     groups: Sequence[Group[Metrics]], metric: str, barred: Collection[Group[Metrics]] = ()
 ) -> list[Group[Metrics]]:
-    """Return the best of each set of like configurations that offers a choice.
+    """Return the best of each set of two or more comparable configurations.
 
-    None is flagged, or among `barred`.
+    A configuration that is flagged, or among `barred`, is never the best.
     """
     if metric not in DIRECTION:
         return []
     best = []
-    for rivals in like_groups(groups):
-        means = {group: _goodness(group, metric) for group in rivals}
+    for rivals in comparable_groups(groups):
+        means = {group: _signed_mean(group, metric) for group in rivals}
         if sum(not math.isnan(mean) for mean in means.values()) > 1:
-            sound = [g for g in rivals if _can_be_best(g, metric) and g not in barred]
-            top = max((means[group] for group in sound), default=math.nan)
-            best += [group for group in sound if means[group] == top]
+            eligible = [g for g in rivals if _can_be_best(g, metric) and g not in barred]
+            top = max((means[group] for group in eligible), default=math.nan)
+            best += [group for group in eligible if means[group] == top]
     return best
 
 
 def best_per_optimizer(groups: Sequence[Group[Metrics]], metric: str) -> list[Group[Metrics]]:
-    """Keep the best of the like configurations that differ only in the optimizer's own settings.
+    """Keep the best of the configurations that differ only in their optimizer's settings.
 
-    Unless `metric` is one of the bar's levels, those that clear the bar come first, and the others
-    in the order of their shortfall. Next, a single run ranks below those with several. One with any
-    other flag ranks last.
+    The ranking goes by these rules, in turn: no faults; the least shortfall from the bar, unless
+    `metric` is one of its levels; more than one run; the best mean.
     """
     if metric not in DIRECTION:
         raise InputError(f"Cannot rank by '{metric}'. Choose from: {', '.join(DIRECTION)}.")
@@ -129,27 +183,27 @@ def best_per_optimizer(groups: Sequence[Group[Metrics]], metric: str) -> list[Gr
             runs = f"the runs of {score.label}" if len(parts) > 1 else "these runs"
             raise InputError(f"Cannot rank by {metric}: it is undefined for all of {runs}.")
 
-    def rest(group: Group[Metrics]) -> str:
+    def other_settings(group: Group[Metrics]) -> str:
         return json.dumps(
             {k: v for k, v in group.settings.items() if not k.startswith("optimizer.")}
         )
 
-    like = {group: alike for alike in like_groups(groups) for group in alike}
+    like = {group: alike for alike in comparable_groups(groups) for group in alike}
     return [
-        _winner(rivals, _plain(like[rivals[0]]), metric)
-        for rivals in like_sets(groups, rest, lambda g: g.conditions)
+        _winner(rivals, _unmitigated(like[rivals[0]]), metric)
+        for rivals in split_by_conditions(groups, other_settings, lambda g: g.conditions)
     ]
 
 
 def _winner(
     rivals: Sequence[Group[Metrics]], plain: Sequence[Group[Metrics]], metric: str
 ) -> Group[Metrics]:
-    """Choose among `rivals`. They set the bar too, in case all `plain` ones are far below them."""
-    missed = _shortfalls(rivals, [] if metric in accuracy_bar.LEVELS else [*plain, *rivals])
+    """Choose the best of `rivals`. The bar comes from the best of them and the `plain` ones."""
+    missed = _group_shortfalls(rivals, [] if metric in BAR_LEVELS else [*plain, *rivals])
 
-    def merit(group: Group[Metrics]) -> tuple[bool, bool, float, bool, float]:
-        mean = _goodness(group, metric)
+    def rank_key(group: Group[Metrics]) -> tuple[bool, bool, float, bool, float]:
+        mean = _signed_mean(group, metric)
         shortfall = sum(missed[group].values())
         return not math.isnan(mean), not group.faults, -shortfall, _can_be_best(group, metric), mean
 
-    return max(rivals, key=merit)
+    return max(rivals, key=rank_key)

@@ -11,7 +11,9 @@ from scipy import special, stats
 from stability_gap.errors import InputError
 
 RESAMPLES = 2000
-FEWEST = 8  # With fewer, resamples of near-equal values make an interval many times too long.
+_MIN_FOR_BOOTSTRAP = (
+    8  # With fewer, resamples of near-equal values make an interval many times too long.
+)
 _ROUNDING = 1e-9  # Of the size of the values.
 
 
@@ -49,7 +51,7 @@ def bootstrap_interval(values: ArrayLike, confidence: float = 0.95) -> Interval:
         raise InputError(f"confidence must lie between 0 and 1, not {confidence}.")
     sample = sample[~np.isnan(sample)]
     found = symmetric_interval(sample, _ROUNDING * np.abs(sample).max(initial=0), confidence)
-    if math.isnan(found.low) or not 3 <= found.n < FEWEST:
+    if math.isnan(found.low) or not 3 <= found.n < _MIN_FOR_BOOTSTRAP:
         return found
     low, high = _willink_ends(sample, confidence)
     return found._replace(low=min(found.low, low), high=max(found.high, high))
@@ -66,17 +68,18 @@ def symmetric_interval(values: ArrayLike, tie: float = 1e-9, confidence: float =
     if n < 2 or np.ptp(sample) <= tie:
         return Interval(mean, math.nan, math.nan, n)
     resampled = float(np.quantile(_resampled_t(sample), confidence))
-    margin = max(_student(n, confidence), resampled) * _standard_error(sample)
+    margin = max(_t_quantile(n, confidence), resampled) * _standard_error(sample)
     return Interval(mean, mean - margin, mean + margin, n)
 
 
-def _student(n: int, confidence: float) -> float:
+def _t_quantile(n: int, confidence: float) -> float:
     return float(special.stdtrit(n - 1, (1 + confidence) / 2))
 
 
 def _willink_ends(sample: NDArray[np.float64], confidence: float) -> tuple[float, float]:
     """Return Student's ends, moved by the cubic transformation that takes the skew out of t."""
-    n, mean = len(sample), float(sample.mean())
+    n = len(sample)
+    mean = float(sample.mean())
     standardised = (sample - mean) / sample.std(ddof=1)
     skewness = n * float((standardised**3).sum()) / ((n - 1) * (n - 2))
     a = skewness / (6 * math.sqrt(n))
@@ -86,7 +89,7 @@ def _willink_ends(sample: NDArray[np.float64], confidence: float) -> tuple[float
         # This is (root - 1) / 2a, in a form that holds for a = 0 too.
         return mean - 3 * (t - a) / (root**2 + root + 1) * _standard_error(sample)
 
-    return end(_student(n, confidence)), end(-_student(n, confidence))
+    return end(_t_quantile(n, confidence)), end(-_t_quantile(n, confidence))
 
 
 def _standard_error(sample: NDArray[np.float64]) -> float:
@@ -96,7 +99,7 @@ def _standard_error(sample: NDArray[np.float64]) -> float:
 
 def _resampled_t(sample: NDArray[np.float64]) -> NDArray[np.float64]:
     """Return the sizes of the t statistic over resamples, or just 0 where they say nothing."""
-    if len(sample) < FEWEST:
+    if len(sample) < _MIN_FOR_BOOTSTRAP:
         return np.zeros(1)
 
     def size(resample: NDArray[np.float64], axis: int) -> NDArray[np.float64]:

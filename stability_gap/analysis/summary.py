@@ -1,16 +1,21 @@
 """The pooled metrics of stored runs, with notes on what could mislead a reader of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from stability_gap.analysis import accuracy_bar
 from stability_gap.analysis.collect import Item, Problem, collect, note
-from stability_gap.analysis.columns import renaming_notes, setting_columns
-from stability_gap.analysis.conditions import CONDITIONS, MEASUREMENT, OUTDATED
-from stability_gap.analysis.filters import Tasks, Where
+from stability_gap.analysis.conditions import (
+    CONDITIONS,
+    MEASUREMENT,
+    OUTDATED,
+    SCORE_COLUMNS,
+    score_columns,
+    with_direction,
+)
+from stability_gap.analysis.filters import SETTING_PREFIX, Tasks, Where
 from stability_gap.analysis.pooling import (
     Group,
     by_score,
@@ -22,15 +27,15 @@ from stability_gap.analysis.pooling import (
     pool,
 )
 from stability_gap.analysis.ranking import (
+    BAR_LEVELS,
     aspect_of,
     below_the_bar,
     best_groups,
     best_per_optimizer,
+    comparable_groups,
+    differing_aspects,
     is_bound,
-    like_groups,
-    unlike_in,
 )
-from stability_gap.analysis.scores import SCORE_COLUMNS, score_columns, with_direction
 from stability_gap.analysis.task_names import (
     TASK_COLUMNS,
     has_names,
@@ -53,19 +58,21 @@ from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.runs.measuring import measure_run
 
 IS_BOUND = "TBP_is_bound"
-# Of the rows for programs, and of the tables for reading.
-_OUR_COLUMNS = {
+# The columns of results. A setting with one of these names is shown under another.
+_RESERVED_COLUMNS = {
     *("n", "windows", "never_recovered", "diverged", "collapsed", "copies", OUTDATED),
     *(IS_BOUND, *TASK_COLUMNS),
     *(*METRICS, *(f"{metric}_se" for metric in METRICS), *FLOORS, *CONDITIONS),
     *("never recovered", "flags", *(f"{metric} floor" for metric in FLOORED)),
 }
-_OF_OTHER_SCORES = {*SCORE_COLUMNS, *LEVELS.values()}
+_RESERVED_FOR_OTHER_SCORES = {*SCORE_COLUMNS, *LEVELS.values()}
 _MOST_NAMED = 5  # Configurations, in the notes on one matter.
 
 
 @dataclass(frozen=True)
 class Summary:
+    """The configurations that a command shows, and what to warn its user of."""
+
     groups: list[Group[Metrics]]
     keys: list[str]  # The settings that differ.
     problems: list[Problem]
@@ -82,12 +89,12 @@ class Summary:
 
     @cached_property
     def low(self) -> dict[Group[Metrics], list[str]]:
-        """The accuracies whose gaps are never bold, each with the levels that miss the bar."""
+        """The configurations that miss the accuracy bar, each with the levels that it misses."""
         return below_the_bar([group for group in self.groups if group.score == ACCURACY])
 
     @property
     def chosen_tasks(self) -> str:
-        """Those of `tasks`, in words."""
+        """`tasks` in words, as in "English, task 2"."""
         return task_list(names_in(self.groups), self.tasks or ())
 
     @property
@@ -106,14 +113,18 @@ class Summary:
         return parts
 
     def notes_on(self, score: Score, texts: Iterable[str]) -> list[Problem]:
-        """Make notes on the runs of one score, which they name if there are several."""
+        """Turn texts into notes, which name the `score` if the summary has several."""
         prefix = f"{score.label}: " if len(self.scores) > 1 else ""
         return [note(prefix + text) for text in texts]
 
     @property
     def columns(self) -> dict[str, str]:
         """The column of each of `keys`."""
-        ours = _OUR_COLUMNS if self.only_accuracy else _OUR_COLUMNS | _OF_OTHER_SCORES
+        ours = (
+            _RESERVED_COLUMNS
+            if self.only_accuracy
+            else _RESERVED_COLUMNS | _RESERVED_FOR_OTHER_SCORES
+        )
         return setting_columns(self.keys, ours)
 
     @property
@@ -131,12 +142,14 @@ class Summary:
         return shown
 
     def about(self, group: Group[Metrics]) -> dict[str, Any]:
-        """Return the columns that end a row for programs: any names of tasks, and any score."""
+        """Return a record's last columns: the names of its tasks and its score, where needed."""
         return (tasks_of(group) if self.has_names else {}) | score_columns(group.score, self.scores)
 
     def records(self, metrics: Sequence[str] = METRICS) -> list[dict[str, Any]]:
         """Return a flat row per configuration."""
-        columns, conditions, rows = self.columns, self.conditions, []
+        columns = self.columns
+        conditions = self.conditions
+        rows = []
         for group in self.groups:
             numbers: dict[str, Any] = {"n": len(group.runs)}
             for metric in metrics:
@@ -213,7 +226,7 @@ def _choice_notes(
             f"the best settings were chosen by {metric} on the test data, which flatters their "
             "numbers. Choose on validation data (eval.split=validation), and report other seeds"
         )
-    if metric not in accuracy_bar.LEVELS:
+    if metric not in BAR_LEVELS:
         notes.append(
             f"{metric} chose only among settings that clear the bar: the levels of the most "
             "accurate plain configuration, less a margin"
@@ -225,14 +238,15 @@ def _choice_notes(
 
 
 def _bar_notes(summary: Summary, labels: dict[Group[Metrics], str]) -> list[str]:
-    """Name the configurations that would have the best depth but for the bar."""
+    """Name the configurations that have the least depth but miss the accuracy bar."""
     passed_over = [labels[g] for g in best_groups(summary.groups, "depth") if g in summary.low]
     text = "the least depth is not the best, as its accuracy misses the bar"
     return [f"{text}: {_listed(passed_over)}"] if passed_over else []
 
 
 def _coverage_notes(labels: dict[Group[Metrics], str]) -> list[str]:
-    notes, sparse = [], 1
+    notes = []
+    sparse = 1
     for group, label in labels.items():
         for metric in METRICS:
             if 0 < (n := estimate(group, metric).n) < len(group.runs):
@@ -248,9 +262,9 @@ def _coverage_notes(labels: dict[Group[Metrics], str]) -> list[str]:
 
 def _ranking_notes(labels: dict[Group[Metrics], str], best: str | None) -> list[str]:
     notes = []
-    first, *others = like_groups(list(labels))
+    first, *others = comparable_groups(list(labels))
     if others:
-        aspects = {aspect for other in others for aspect in unlike_in(first[0], other[0])}
+        aspects = {aspect for other in others for aspect in differing_aspects(first[0], other[0])}
         notes.append(
             f"these configurations differ in {', '.join(sorted(aspects))}, "
             "so each is ranked only against its like"
@@ -301,3 +315,24 @@ def _window_name(metrics: Metrics, window: tuple[int, int]) -> str:
 def _listed(names: Sequence[str]) -> str:
     rest = len(names) - _MOST_NAMED
     return "; ".join(names[:_MOST_NAMED]) + (f"; and {rest} more" if rest > 0 else "")
+
+
+def setting_columns(keys: Sequence[str], ours: Collection[str]) -> dict[str, str]:
+    """Map each setting to its column: its name, or `settings.NAME` if `ours` has that name."""
+    columns = {key: key for key in keys}
+    for key in keys:
+        if key in ours:
+            name = SETTING_PREFIX + key
+            while name in columns.values():
+                name = SETTING_PREFIX + name
+            columns[key] = name
+    return columns
+
+
+def renaming_notes(columns: Mapping[str, str]) -> list[Problem]:
+    """Say which settings `setting_columns` has renamed."""
+    return [
+        note(f"the setting '{key}' is in the column '{column}', since '{key}' is one of ours")
+        for key, column in columns.items()
+        if column != key
+    ]

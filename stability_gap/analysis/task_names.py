@@ -12,7 +12,7 @@ Names = Sequence[str | None]  # Of one run's tasks, as its `Curves` and `Metrics
 
 
 def names_in(groups: Iterable[Group[Any]]) -> list[Names]:
-    """Return each distinct naming of the tasks. A run without names takes those of its group."""
+    """Return the distinct lists of task names, of which each configuration has one."""
     namings = ([run.value.names for run in group.runs] for group in groups)
     return list(dict.fromkeys(max(own, key=any) for own in namings if own))
 

@@ -6,8 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stability_gap.analysis.columns import metric_key
-from stability_gap.analysis.filters import Tasks, checked_tasks, parse_filter, parse_values
+from stability_gap.analysis.filters import (
+    Tasks,
+    checked_tasks,
+    metric_key,
+    parse_filter,
+    parse_values,
+)
 from stability_gap.cli.terminal import command_parser
 from stability_gap.errors import InputError
 from stability_gap.metrics.definitions import DIRECTION, METRICS, VARIANTS, checked_metrics
@@ -53,12 +58,13 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_columns(options: argparse.Namespace) -> dict[str, str | None] | None:
-    """Read `a,b=Heading`. A comma within brackets belongs to its heading."""
+    """Read `--columns a,b=Heading`. A comma within brackets is part of a heading."""
     if options.columns is None:
         return None
     if options.metrics:
         raise InputError("--columns lists the metrics too. Leave out --metrics.")
-    parts = [part.partition("=") for part in re.split(r",(?![^(\[]*[)\]])", options.columns)]
+    comma_outside_brackets = r",(?![^(\[]*[)\]])"
+    parts = [part.partition("=") for part in re.split(comma_outside_brackets, options.columns)]
     columns = {key.strip(): heading.strip() if equals else None for key, equals, heading in parts}
     if len(columns) < len(parts):
         raise InputError("--columns names a column twice.")
@@ -66,7 +72,7 @@ def chosen_columns(options: argparse.Namespace) -> dict[str, str | None] | None:
 
 
 def chosen_names(options: argparse.Namespace) -> dict[str, dict[str, list[Any]]]:
-    """Read each name's settings, which spaces separate as in the labels that we print."""
+    """Read each `--name NAME 'key=value key=value'`."""
     names = {
         name: filters(re.split(r"\s+(?=[^\s=]+=)", text.strip())) for name, text in options.name
     }

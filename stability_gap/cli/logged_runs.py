@@ -9,7 +9,7 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from stability_gap.analysis.scores import with_direction
+from stability_gap.analysis.conditions import with_direction
 from stability_gap.cli.terminal import warn
 from stability_gap.errors import InputError, printable, suggest
 from stability_gap.logs.assemble import LoggedRun, read_runs
@@ -73,7 +73,9 @@ def _check(options: argparse.Namespace) -> None:
 
 def _score(options: argparse.Namespace) -> Score | None:
     """Return the score that the flags describe, or None if they name none."""
-    name, higher, unit = options.score, options.higher_is_better, options.score_unit
+    name = options.score
+    higher = options.higher_is_better
+    unit = options.score_unit
     if name is None:
         if higher is not None or unit is not None:
             raise InputError("A direction or a --score-unit needs the score's name. Add --score.")
@@ -98,7 +100,8 @@ def _score(options: argparse.Namespace) -> Score | None:
 
 def _describe(run: LoggedRun) -> tuple[str, str]:
     """Say which columns were taken, and how they were read."""
-    reading, score = run.reading, run.curves.score
+    reading = run.reading
+    score = run.curves.score
     what = f"unit {reading.unit}" if score == ACCURACY else f"score {with_direction(score)}"
     steps = f"'{reading.step_column}'" if reading.step_column else "none (rows are counted)"
     return (

@@ -38,7 +38,7 @@ def run_single(config: Mapping[str, Any], details: bool, tolerance: float | None
     else:
         experiment = job.prepare()
         check_writable(job.folder.parent)
-        _announce(job, experiment)
+        _print_plan(job, experiment)
         fallback = experiment.fallback
         run = run_with_progress(job, experiment)
         if experiment.fallback != fallback:
@@ -46,8 +46,9 @@ def run_single(config: Mapping[str, Any], details: bool, tolerance: float | None
     _print_result(run, details, tolerance)
 
 
-def _announce(job: Job, experiment: "Experiment") -> None:
-    settings, phases = experiment.settings, experiment.phases
+def _print_plan(job: Job, experiment: "Experiment") -> None:
+    settings = experiment.settings
+    phases = experiment.phases
     if (job.folder / store.RECORD).exists() and settings.save_weights and not settings.overwrite:
         print("This run has finished before, but without its weights, so it is trained again.")
     smallest = min(experiment.schedule.sizes)

@@ -17,12 +17,13 @@ from stability_gap.sweeps.sweep import Sweep
 
 
 def run_sweep(composer: Composer) -> bool:
-    """Return whether every run has finished."""
+    """Train the sweep's missing runs, report on all, and return whether all have finished."""
     sweep = Sweep(composer)
     if sweep.pending:
-        with _progress([job.folder for job in sweep.pending.values()], sweep.skipped):
+        with _progress_bar([job.folder for job in sweep.pending.values()], sweep.skipped):
             sweep.launch()
-    finished, failures = sweep.finished_runs(), sweep.failures
+    finished = sweep.finished_runs()
+    failures = sweep.failures
     for reason in sorted(sweep.unstacked_reasons):
         print(f"Seeds trained one by one: {reason}.")
     print(
@@ -36,18 +37,18 @@ def run_sweep(composer: Composer) -> bool:
         print("Tasks with fewer images than eval.samples were evaluated on all.")
     for entry, run in finished.items():
         if run.diverged:
-            print(f"diverged: {_name(entry)}")
+            print(f"diverged: {_label(entry)}")
     if roots := sorted({str(run.folder.parent) for run in finished.values()}):
         print(f"For a table: stability-gap aggregate {shlex.join(roots)}")
         print(f"For the curves: stability-gap report {shlex.join(roots)}")
     for trace in dict.fromkeys(failure.traceback or "" for failure in failures.values()):
         warn(trace.splitlines())
-    warn(f"failed: {_name(entry)}: {why.message}" for entry, why in failures.items())
+    warn(f"failed: {_label(entry)}: {why.message}" for entry, why in failures.items())
     return not failures
 
 
-def _name(entry: SweepEntry) -> str:
-    """Name a run for the output, which a cluster writes to a log."""
+def _label(entry: SweepEntry) -> str:
+    """Name a run by its overrides, without secrets: a cluster keeps the output in a log."""
     return without_secrets(" ".join(entry.overrides))
 
 
@@ -57,10 +58,10 @@ def _has_few_test_images(run: store.Run) -> bool:
 
 
 @contextmanager
-def _progress(folders: Sequence[Path], skipped: int) -> Iterator[None]:
+def _progress_bar(folders: Sequence[Path], skipped: int) -> Iterator[None]:
     """Show one bar for all workers. It watches the folders, and needs nothing from the launcher."""
     stop = threading.Event()
-    before = {folder: _written_at(folder) for folder in folders}
+    before = {folder: _record_mtime(folder) for folder in folders}
     bar = tqdm(
         total=skipped + len(folders),
         initial=skipped,
@@ -70,7 +71,7 @@ def _progress(folders: Sequence[Path], skipped: int) -> Iterator[None]:
     )
 
     def count() -> None:
-        done = skipped + sum(_written_at(f) not in (None, before[f]) for f in folders)
+        done = skipped + sum(_record_mtime(f) not in (None, before[f]) for f in folders)
         if done != bar.n or sys.stderr.isatty():
             bar.n = done
             bar.refresh()
@@ -90,7 +91,7 @@ def _progress(folders: Sequence[Path], skipped: int) -> Iterator[None]:
         bar.close()
 
 
-def _written_at(folder: Path) -> int | None:
+def _record_mtime(folder: Path) -> int | None:
     try:
         return (folder / store.RECORD).stat().st_mtime_ns
     except OSError:

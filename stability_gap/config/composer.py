@@ -33,14 +33,19 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from tqdm import tqdm
 
 from stability_gap.config import job_secrets
-from stability_gap.config.arguments import arguments, is_argument, load_with_arguments, unknown_key
 from stability_gap.config.fields import defaults
 from stability_gap.config.identity import flatten
 from stability_gap.config.overrides import CONF, LIST_GROUPS
-from stability_gap.config.paths import quote_path
 from stability_gap.config.schema import NUMBERED_GPUS, Settings
 from stability_gap.config.secrets import Mask
 from stability_gap.config.sweep_loader import SweepLoader
+from stability_gap.config.typed_overrides import (
+    arguments,
+    is_argument,
+    load_with_arguments,
+    quote_path,
+    unknown_key,
+)
 from stability_gap.errors import InputError, suggest
 
 MAX_RUNS = 100_000  # Of one sweep.
@@ -63,7 +68,8 @@ def answer_hydra_flags(words: Sequence[str]) -> None:
     """Let Hydra answer `--help`, `--cfg`, `--info` or `--shell-completion`."""
     _register_schema()
     # Hydra reads sys.argv, and its shell completion needs a program without subcommands.
-    original, sys.argv = sys.argv, ["stability-gap-train", *words]
+    original = sys.argv
+    sys.argv = ["stability-gap-train", *words]
     try:
         hydra.main(str(CONF), "config", version_base="1.3")(_to_dict)()
     finally:
@@ -73,8 +79,10 @@ def answer_hydra_flags(words: Sequence[str]) -> None:
 def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> dict[str, Any]:
     """Return one run's config, apart from any Hydra application that this process is running."""
     Plugins.instance()  # They register their configs once, which must happen in the real store.
-    store, versions = ConfigStore.instance(), hydra.version.VersionBase.instance()
-    repo, version = store.repo, versions.version_base
+    store = ConfigStore.instance()
+    versions = hydra.version.VersionBase.instance()
+    repo = store.repo
+    version = versions.version_base
     # Hydra would merge the application's stored `config` or `optimizer/adam` into our files.
     store.repo = {name: repo[name] for name in ("hydra", "_dummy_empty_config_.yaml")}
     try:
@@ -83,7 +91,8 @@ def compose(overrides: Sequence[str], config_dir: str | Path | None = None) -> d
             raise InputError("These settings are a sweep. Start it with `stability-gap train`.")
         return composer.single()
     finally:
-        store.repo, versions.version_base = repo, version
+        store.repo = repo
+        versions.version_base = version
 
 
 class Composer:
@@ -100,9 +109,9 @@ class Composer:
         hydra.version.setbase("1.3")
         setup_globals()
         _register_schema()
-        search_path = create_config_search_path(str(_folder(config_path or CONF)))
+        search_path = create_config_search_path(str(_existing_folder(config_path or CONF)))
         if config_dir:
-            extra = f"file://{_folder(config_dir)}"
+            extra = f"file://{_existing_folder(config_dir)}"
             search_path.prepend("command-line", extra, anchor=SearchPathQuery(provider="schema"))
         self._loader = ConfigLoaderImpl(search_path)
         self._parser = OverridesParser.create(config_loader=self._loader)
@@ -126,6 +135,7 @@ class Composer:
         return self._master.hydra
 
     def single(self) -> dict[str, Any]:
+        """Return the config of a single run. Refuse overrides that ask for a sweep."""
         overrides = [quote_path(override, is_sweep=False) for override in self._typed]
         with self._short_errors(overrides):
             for override in self._parser.parse_overrides(overrides):
@@ -138,6 +148,7 @@ class Composer:
         return config
 
     def sweep(self) -> list[SweepEntry]:
+        """Return the overrides and the config of each of the sweep's runs."""
         loader = SweepLoader(self._loader, self._master)
         with tqdm(self._expand(), "Checking settings", delay=2, leave=False, disable=None) as jobs:
             entries = [self._sweep_entry(loader, job) for job in jobs]
@@ -160,16 +171,23 @@ class Composer:
         except Exception as error:
             if unknown_key(error):
                 raise
-        return self._loader.load_sweep_config(self._master, job)  # This words any other error.
+        return self._loader.load_sweep_config(
+            self._master, job
+        )  # Hydra's own path reports any error.
 
     def _check_added(self, config: dict[str, Any], keys: list[str], typed: Sequence[str]) -> None:
+        """Refuse a key that was given a plus for the user, but is no argument of its `_target_`."""
         for key in keys:
             if not is_argument(config, key):
                 siblings = arguments(config, key.rpartition(".")[0])
-                raise InputError(self._unknown_key(key, typed, siblings))
+                raise InputError(self._unknown_key_message(key, typed, siblings))
 
     def _expand(self) -> list[list[str]]:
-        """List each run's overrides. A line of `grid` is a product, and the command line wins."""
+        """List each run's overrides.
+
+        Each line of `grid` is expanded into the product of its values. An override on the command
+        line replaces the line's own for that key.
+        """
         sweeper = self._master.hydra.sweeper
         if not sweeper._target_.endswith(BasicSweeper.__name__):
             raise InputError("Only hydra/sweeper=basic is supported.")
@@ -199,11 +217,11 @@ class Composer:
     ) -> list[Any]:
         """Apply `work` to each entry's config through the launcher, and return the results.
 
-        The secrets of `mask` are not among what the launcher gets, nor in what it gets back.
+        The launcher may write jobs and results to disk, so it never sees the secrets of `mask`.
         """
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=HydraContext(self._loader, Callbacks(self._master)),
-            task_function=partial(_task, work),
+            task_function=partial(_run_job, work),
             config=job_secrets.masked_config(self._master, mask),
         )
         if hasattr(launcher, "joblib"):  # The arguments of `joblib.Parallel`.
@@ -222,16 +240,18 @@ class Composer:
         except (HydraException, OmegaConfBaseException) as error:
             message = str(error).strip()
             if isinstance(error, MissingConfigException) and error.options:
-                message = _unknown_option(error.missing_cfg_file or "", error.options)
+                message = _unknown_option_message(error.missing_cfg_file or "", error.options)
             elif key := unknown_key(error):
-                message = self._unknown_key(key, overrides)
+                message = self._unknown_key_message(key, overrides)
             elif isinstance(error, MissingMandatoryValue):
                 message = f"{error.full_key} has no default. Give it, as in {error.full_key}=..."
             elif override := getattr(error, "override", None):
-                message = _unreadable(override, message)
+                message = _unreadable_override_message(override, message)
             raise InputError(message.splitlines()[0]) from None
 
-    def _unknown_key(self, key: str, overrides: Sequence[str], more: Sequence[str] = ()) -> str:
+    def _unknown_key_message(
+        self, key: str, overrides: Sequence[str], more: Sequence[str] = ()
+    ) -> str:
         if key.startswith("hydra"):
             return f"There is no setting '{key}'. --cfg hydra lists Hydra's own."
         if key.startswith(("branch.optimizer.", "hooks.")):
@@ -266,8 +286,8 @@ def _to_dict(config: DictConfig, resolve: bool = True) -> dict[str, Any]:
     return cast(dict[str, Any], plain)
 
 
-def _task(work: Callable[[dict[str, Any]], Any], config: DictConfig) -> Any:
-    return work(job_secrets.take_config(config, _to_dict(config)))
+def _run_job(work: Callable[[dict[str, Any]], Any], config: DictConfig) -> Any:
+    return work(job_secrets.reveal_in_job(config, _to_dict(config)))
 
 
 def _check_one_option(overrides: Iterable[Override]) -> None:
@@ -301,7 +321,7 @@ def _count_values(override: Override) -> float:
     return max(0, math.ceil(count)) if math.isfinite(count) else math.inf
 
 
-def _unknown_option(path: str, options: Sequence[str]) -> str:
+def _unknown_option_message(path: str, options: Sequence[str]) -> str:
     group, _, option = path.rpartition("/")
     if group == "hydra/launcher" and option in _LAUNCHER_EXTRAS:
         extra = _LAUNCHER_EXTRAS[option]
@@ -309,7 +329,7 @@ def _unknown_option(path: str, options: Sequence[str]) -> str:
     return f"There is no {group} '{option}'. {suggest(option, options)}"
 
 
-def _unreadable(override: str, message: str) -> str:
+def _unreadable_override_message(override: str, message: str) -> str:
     key, equals, text = override.partition("=")
     start = f"Cannot read {override!r} as key=value"
     if "while evaluating" in message and "Unknown function" not in message:
@@ -318,7 +338,7 @@ def _unreadable(override: str, message: str) -> str:
     return f"{start}. If the value is text, write {quoted}." if equals else f"{start}."
 
 
-def _folder(path: str | Path) -> Path:
+def _existing_folder(path: str | Path) -> Path:
     if not Path(path).is_dir():
         raise InputError(f"The config folder {path} does not exist.")
     return Path(path).resolve()

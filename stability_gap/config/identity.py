@@ -46,12 +46,14 @@ IMPLIED = flatten(
 
 
 def implied(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the defaults that a run implies: none, if its `source` is not our own training."""
+    """Return the defaults that a run's identity leaves out. A recording or a log has none."""
     return {} if "source" in settings else IMPLIED
 
 
 def identity(config: Mapping[str, Any]) -> dict[str, Any]:
-    defaults, ignored = implied(config), () if "source" in config else RECORDED_ONLY
+    """Return the flat settings that tell this run from others, without implied defaults."""
+    defaults = implied(config)
+    ignored = () if "source" in config else RECORDED_ONLY
     return {
         key: value
         for key, value in sorted(flatten(config).items())
@@ -70,7 +72,8 @@ def folder_name(config: Mapping[str, Any]) -> str:
     """Name a run, as in `sgd_lr0.1_momentum0.9_seed0_3f2a9c1b7d04`. This must never change."""
     settings = identity(config)
     digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:12]
-    words = [str(settings.get("name", settings.get("optimizer.name", "run")))] + [
+    words = [str(settings.get("name", settings.get("optimizer.name", "run")))]
+    words += [
         f"{key}{show(settings[f'optimizer.{key}'])}"
         for key in ("lr", "momentum", "alpha", "betas")
         if f"optimizer.{key}" in settings

@@ -1,4 +1,4 @@
-"""Take a sweep's secrets to its jobs through the environment, past the launcher's files.
+"""Pass a sweep's secrets to its jobs in an environment variable, and not in the launcher's files.
 
 submitit pickles each job's overrides, the sweep's config and the job's result into `output_dir`.
 """
@@ -52,8 +52,11 @@ def masked_overrides(overrides: Sequence[str], config: Mapping[str, Any], mask: 
     return words
 
 
-def take_config(composed: DictConfig, values: dict[str, Any]) -> dict[str, Any]:
-    """In a job, return `values` with their secrets, and empty what is stored beside its result."""
+def reveal_in_job(composed: DictConfig, values: dict[str, Any]) -> dict[str, Any]:
+    """Return a job's `values` with their secrets.
+
+    This also empties `composed`, which the launcher stores with the job's result.
+    """
     mask = Mask(json.loads(os.environ.get(_VARIABLE, "{}")))
     with open_dict(composed):
         for key in values if mask.secrets else ():

@@ -21,7 +21,7 @@ LIST_GROUPS = ("mitigation", "probe")
 
 
 @cache
-def _yaml(path: Path) -> Any:
+def _load_yaml(path: Path) -> Any:
     return OmegaConf.to_container(OmegaConf.load(path))
 
 
@@ -39,9 +39,10 @@ def typed(value: Any) -> str:
     return "'" + re.sub(r"(\\*)('|\Z)", lambda m: 2 * m[1] + "\\'" * len(m[2]), text) + "'"
 
 
-def _changes(wanted: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
+def _overrides_between(wanted: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
     """Return the overrides that turn the config `given` into `wanted`."""
-    new, old = flatten(wanted, spell=lambda value: value), flatten(given)
+    new = flatten(wanted, spell=lambda value: value)
+    old = flatten(given)
     new = {key: IMPLIED[key] for key in old if key in IMPLIED} | new
     removed = [f"~{key}" for key in old if key not in new and key not in RECORDED_ONLY]
     return removed + [
@@ -52,22 +53,22 @@ def _changes(wanted: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
 
 
 def _listed_options(config: Mapping[str, Any], group: str) -> dict[str, Any]:
-    """Return the defaults of our own options among those that a config has of this group."""
+    """Return the default settings of the built-in mitigations or probes that `config` lists."""
     options: dict[str, Any] = {}
     for name in config.get(group) or ():
         if (path := CONF / group / f"{name}.yaml") in (CONF / group).iterdir():
-            options |= _yaml(path)
+            options |= _load_yaml(path)
     return options
 
 
 def overrides_for(config: Mapping[str, Any]) -> list[str]:
-    """Return the overrides for a run of our own training, without those on where it was made."""
-    entries = _yaml(CONF / "config.yaml")["defaults"]
+    """Return the overrides that compose `config`, except for its output folder and threads."""
+    entries = _load_yaml(CONF / "config.yaml")["defaults"]
     chosen = {k: v for entry in entries if isinstance(entry, dict) for k, v in entry.items()}
     words = []
     for group in (group for group in _GROUPS if group in config):
         options = {
-            path.stem: _changes({group: config[group]}, {group: _yaml(path)})
+            path.stem: _overrides_between({group: config[group]}, {group: _load_yaml(path)})
             for path in sorted((CONF / group).glob("*.yaml"))
         }
         best = min(options, key=lambda name: (len(options[name]), name != chosen[group]))
@@ -81,7 +82,7 @@ def overrides_for(config: Mapping[str, Any]) -> list[str]:
         {"device": "cpu"} | {key: value for key, value in part.items() if key not in skipped}
         for part in (config, defaults(Settings) | lists)
     )
-    return words + _changes(wanted, given)
+    return words + _overrides_between(wanted, given)
 
 
 def command_for(record: Mapping[str, Any]) -> str:

@@ -16,7 +16,8 @@ from stability_gap.config.values import above, integer, one_of, optional
 from stability_gap.errors import ConfigError
 from stability_gap.utils.checks import check_bool, check_mapping
 
-ALWAYS, NEVER = Identity.ALWAYS, Identity.NEVER
+ALWAYS = Identity.ALWAYS
+NEVER = Identity.NEVER
 NUMBERED_GPUS = tuple(f"cuda:{number}" for number in range(16))
 EVAL_SCHEDULES = ("regular", "near_switch")
 _DEVICE = one_of("cpu", "cuda", "mps", "auto", *NUMBERED_GPUS)
@@ -144,7 +145,8 @@ def update_config(settings: Settings, task: int = 1) -> UpdateConfig:
 
 
 def _branch_changes(settings: Settings) -> dict[str, Any]:
-    branch, before = settings.branch, settings.optimizer
+    branch = settings.branch
+    before = settings.optimizer
     changes = {"switch": branch.switch, "clip": branch.clip, **vars(branch.schedule)}
     if "_target_" in branch.optimizer:
         changes["optimizer"] = values.optimizer("branch.optimizer", branch.optimizer)

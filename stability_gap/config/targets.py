@@ -44,7 +44,8 @@ def instantiate(config: TargetConfig, *given: Any, call: Callable[..., Any] | No
     Hydra's own `instantiate` would turn `given` into config nodes, so it makes only the arguments
     that have a `_target_` themselves, and only under `_recursive_: true`.
     """
-    target, arguments = resolve(config), dict(config.arguments)
+    target = resolve(config)
+    arguments = dict(config.arguments)
     if arguments.pop("_recursive_", False):
         arguments = _instantiate_nested(config.group, arguments)
     try:

@@ -54,10 +54,8 @@ def _train_and_test(pairs: Any) -> tuple[Examples, Examples]:
         (images, labels), (test_images, test_labels) = pairs
     except (TypeError, ValueError):
         raise InputError("A dataset must return (images, labels), (images, labels).") from None
-    train, test = (
-        _to_examples("training", images, labels),
-        _to_examples("test", test_images, test_labels),
-    )
+    train = _to_examples("training", images, labels)
+    test = _to_examples("test", test_images, test_labels)
     if train.shape != test.shape or train.pixels.dtype != test.pixels.dtype:
         kinds = (f"{list(part.shape)} of {part.pixels.dtype}" for part in (train, test))
         raise InputError("The training images are {}, but the test images {}.".format(*kinds))
@@ -79,7 +77,8 @@ def _count_classes(train: Examples, test: Examples) -> int:
 
 def _warnings_about(train: Examples) -> Iterator[str]:
     """Yield the reasons to think that the model will not get the inputs that the user means."""
-    pixels, shape = train.pixels.numpy(), train.shape
+    pixels = train.pixels.numpy()
+    shape = train.shape
     if all(np.array_equal(row, pixels[0]) for row in pixels):
         yield "All training images are equal, so there is nothing to learn."
     elif pixels.dtype == np.uint8:
@@ -106,7 +105,8 @@ def _to_array(what: str, values: Any) -> Any:
 
 
 def _to_examples(part: str, images: Any, labels: Any) -> Examples:
-    images, labels = _to_array(f"{part} images", images), _to_array(f"{part} labels", labels)
+    images = _to_array(f"{part} images", images)
+    labels = _to_array(f"{part} labels", labels)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.ndim != 1 or labels.dtype.kind not in "biuf" or not _are_class_numbers(labels):

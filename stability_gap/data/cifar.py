@@ -19,7 +19,8 @@ class _Dtype:
     """Stands in for a pickled `np.dtype`, whose own `__setstate__` crashes on a damaged state."""
 
     def __init__(self, code: str, *flags: object) -> None:
-        self.code, self.byte_order = code, "="
+        self.code = code
+        self.byte_order = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.byte_order = state[1]
@@ -92,7 +93,8 @@ def read_batch(path: Path, key: str, digest: str | None, advice: str) -> tuple[A
     try:
         raw = _ArraysOnly(io.BytesIO(content), encoding="latin1").load()
         batch = {k.decode() if isinstance(k, bytes) else k: value for k, value in raw.items()}
-        images, labels = _to_numpy(batch["data"]), _to_numpy(batch[key])
+        images = _to_numpy(batch["data"])
+        labels = _to_numpy(batch[key])
     except Exception as error:  # A damaged pickle can raise anything.
         raise InputError(f"{path} is cut off, or no CIFAR batch ({error!r:.200}).") from error
     if images.shape[1:] not in (_SHAPE, (np.prod(_SHAPE),)) or images.dtype.kind not in "iuf":

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from stability_gap.cli.terminal import command_line, command_parser
 from stability_gap.errors import InputError
-from stability_gap.leaderboard import tables
 from stability_gap.leaderboard.admission import admit
 from stability_gap.leaderboard.campaign import Campaign
-from stability_gap.leaderboard.page import PAGE, output_paths, write_page
+from stability_gap.leaderboard.page import PAGE, output_paths, ranking_table, write_page
 from stability_gap.leaderboard.plan import DEFAULT, PLAIN, Recipe, load_plan
 from stability_gap.leaderboard.standings import plain_trials, standings
 from stability_gap.leaderboard.storage import Board
@@ -90,7 +89,8 @@ def main(argv: list[str] | None = None) -> None:
     with command_line():
         plan = load_plan(options.plan)
         check_outputs(output_paths(plan, options.out))
-        ours, users = Board(plan, options.runs), Board(plan, options.out / "entries")
+        ours = Board(plan, options.runs)
+        users = Board(plan, options.out / "entries")
         if options.command == "run":
             _run(ours, options)
         elif options.command == "add":
@@ -101,7 +101,7 @@ def main(argv: list[str] | None = None) -> None:
         write_page(plan, boards, options.out, _flags(options))
         for scenario, board in boards.items():
             if board.results and options.command != "page":
-                print(f"\n{plan.scenarios[scenario].title}\n{to_text(tables.ranking(board))}")
+                print(f"\n{plan.scenarios[scenario].title}\n{to_text(ranking_table(board))}")
         print(f"Wrote {options.out / PAGE} and its images.")
 
 

@@ -10,7 +10,7 @@ from stability_gap.errors import InputError
 from stability_gap.leaderboard.plan import Entry, Plan, key_of
 from stability_gap.training.run import Job
 
-# How the network learns is an entry's choice. What it learns from, and how it is tested, is not.
+# An entry may set these keys, which say how the network learns. The data and the tests are fixed.
 FREE = (
     *("mitigation", "optimizer", "hooks", "switch", "schedule"),
     *("clip", "normalise", "branch", "eval.average"),

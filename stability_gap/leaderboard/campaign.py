@@ -28,7 +28,10 @@ _ORIGIN = ("code_sha256", "data_sha256", "tasks_sha256", "init_weights_sha256", 
 
 @dataclass(frozen=True)
 class Campaign:
-    """Each step skips what is stored. The trials' own runs go to `scratch`."""
+    """The training of a board's entries. Each step skips what is already stored.
+
+    The runs of the tuning trials go to `scratch`.
+    """
 
     board: Board
     scratch: Path
@@ -52,17 +55,19 @@ class Campaign:
             self._sweep(overrides, self.board.folder(entry) / best.id)
         known = self.board.costs()
         for optimizer in dict.fromkeys(entry.optimizer for entry in entries):
-            alike = {e: t for e, t in chosen.items() if e.optimizer == optimizer}
-            if untimed := {e: trial for e, trial in alike.items() if trial.id not in known}:
-                self._time(untimed)
+            with_optimizer = {e: t for e, t in chosen.items() if e.optimizer == optimizer}
+            if untimed := {
+                e: trial for e, trial in with_optimizer.items() if trial.id not in known
+            }:
+                self._measure_costs(untimed)
 
     def _tune(self, entry: Entry) -> list[Trial]:
         if self.is_tuned(entry):
             return self.board.trials(entry)
         planned = planned_trials(self.board.plan, entry, self.config_dir)
         runs = self._sweep(self.board.plan.tuning(entry), self.scratch)
-        by_name = {_name(run.config): run for run in runs}
-        trials = [_trial(entry, trial, by_name[_name(trial.config)]) for trial in planned]
+        by_name = {_trial_name(run.config): run for run in runs}
+        trials = [_trial(entry, trial, by_name[_trial_name(trial.config)]) for trial in planned]
         self.board.write_trials(entry, trials)
         return trials
 
@@ -70,7 +75,7 @@ class Campaign:
         """Say whether the stored trials are the planned ones, from today's code and data."""
         stored = self.board.trials(entry)
         planned = planned_trials(self.board.plan, entry, self.config_dir)
-        if [trial.run for trial in stored] != [_name(trial.config) for trial in planned]:
+        if [trial.run for trial in stored] != [_trial_name(trial.config) for trial in planned]:
             return False
         return not any(
             Job(wanted.config).origin.change_since(trial.origin, self.board.tuned_at(entry))
@@ -89,7 +94,7 @@ class Campaign:
             raise ChildProcessError(f"{' '.join(failed.overrides)} failed: {failure.message}")
         return list(sweep.finished_runs().values())
 
-    def _time(self, chosen: dict[Entry, Trial]) -> None:
+    def _measure_costs(self, chosen: dict[Entry, Trial]) -> None:
         """Time trials of one scenario and optimizer, beside that optimizer alone."""
         entry, trial = next(iter(chosen.items()))
         print(f"Timing {entry.optimizer} on {entry.scenario}", flush=True)
@@ -103,7 +108,7 @@ class Campaign:
         self.board.add_costs(dict(zip(ids, measure_costs(plain, others), strict=True)))
 
 
-def _name(config: dict[str, Any]) -> str:
+def _trial_name(config: dict[str, Any]) -> str:
     return f"{folder_name(config)} revision {latest_correction(config)[0]}"
 
 
@@ -112,4 +117,4 @@ def _trial(entry: Entry, planned: SweepEntry, run: Run) -> Trial:
     overrides = tuple(word for word in planned.overrides if key_of(word) in keys)
     scores = {variant: rule.scores_of(run, variant) for variant in VARIANTS}
     origin = {key: value for key, value in run.record.items() if key in _ORIGIN}
-    return Trial(_name(run.config), overrides, has_other_readout(run.config), scores, origin)
+    return Trial(_trial_name(run.config), overrides, has_other_readout(run.config), scores, origin)

@@ -1,23 +1,41 @@
-"""Fill page.md, which has the prose for any plan, with the standings.
+"""The leaderboard's page, with its tables and figures.
 
-built_in.md adds what holds only for our own plan.
+page.md has the prose for any plan, and built_in.md adds what holds only for our own plan.
 """
 
+import math
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import cycle
 from pathlib import Path
 
-from stability_gap.leaderboard import rule, tables
-from stability_gap.leaderboard.figure import draw
-from stability_gap.leaderboard.plan import Plan, load_plan
+from matplotlib.figure import Figure
+from matplotlib.ticker import ScalarFormatter
+
+from stability_gap.analysis.ranking import Bar, shortfalls
+from stability_gap.analysis.statistics import Interval, bootstrap_interval
+from stability_gap.leaderboard import rule
+from stability_gap.leaderboard.plan import Plan, key_of, load_plan
 from stability_gap.leaderboard.standings import Result, Standings
-from stability_gap.reporting.plots import rendered
-from stability_gap.reporting.tables import Parts, fill, markdown_text, to_markdown
+from stability_gap.reporting.comparison_tables import with_interval
+from stability_gap.reporting.plots import FONT, new_figure, rendered, style_axes
+from stability_gap.reporting.styles import OPTIMIZER_COLOURS, PALETTE
+from stability_gap.reporting.tables import (
+    UNDEFINED,
+    Cell,
+    Number,
+    Parts,
+    Table,
+    fill,
+    markdown_text,
+    to_markdown,
+)
 from stability_gap.utils.files import write_outputs
 
 PAGE = "leaderboard.md"
 _LINK_TO_MANUAL = re.compile(r"\[([^][\\]+)\]\([\w-]+\.md[^)]*\)")
+_MARKERS = "os^vD<>PX*phdH"
 
 
 def render(plan: Plan, boards: Mapping[str, Standings], flags: Sequence[str] = ()) -> str:
@@ -35,8 +53,8 @@ def render(plan: Plan, boards: Mapping[str, Standings], flags: Sequence[str] = (
         "config_dir": "" if has_config_dir else " --config-dir my_conf",
         "rankings": "\n\n".join(_section(plan, *item) for item in boards.items()),
         "variants": _variants(results),
-        "scenarios": tables.scenarios(plan),
-        "entries": tables.entries(plan),
+        "scenarios": _scenarios_table(plan),
+        "entries": _entries_table(plan),
         "budget": str(plan.budget),
         "tuning_seed": str(plan.tuning_seed),
         "result_seeds": ", ".join(map(str, plan.result_seeds)),
@@ -74,8 +92,8 @@ def _section(plan: Plan, scenario: str, standings: Standings) -> str:
     blocks += [
         f"![Depth against final and anytime accuracy]({_image(scenario)})",
         f"The bar: {bar}.",
-        to_markdown(tables.ranking(standings)).rstrip(),
-        to_markdown(tables.choices(standings.results)).rstrip(),
+        to_markdown(ranking_table(standings)).rstrip(),
+        to_markdown(_choices_table(standings.results)).rstrip(),
     ]
     if standings.missing:
         names = (f"`{entry.name}` with `{entry.optimizer}`" for entry in standings.missing)
@@ -97,5 +115,112 @@ def write_page(
     files: dict[Path, str | bytes] = {out / PAGE: render(plan, boards, flags)}
     for scenario, standings in boards.items():
         if standings.results:
-            files[out / _image(scenario)] = rendered(draw(standings, list(plan.entries)), "png")
+            files[out / _image(scenario)] = rendered(
+                _draw_ranking(standings, list(plan.entries)), "png"
+            )
     write_outputs(files)
+
+
+def _interval(result: Result, metric: str) -> Interval:
+    return bootstrap_interval([seed.values[metric] for seed in result.seeds])
+
+
+def ranking_table(standings: Standings) -> Table:
+    rows: list[list[Cell]] = []
+    remarks = []
+    for place, result in enumerate(standings.results, 1):
+        rank = str(place) if rule.qualifies(result.scores, standings.bar) else "–"
+        values = [
+            with_interval(_interval(result, metric), metric, 0 if metric == "area" else 2)
+            for metric in rule.METRICS
+        ]
+        cost = Number(result.cost.ratio) if result.cost else UNDEFINED
+        rows.append([rank, result.entry.name, result.entry.optimizer, *values, cost])
+        remarks.append("; ".join(_remarks(result, standings.bar)))
+    header = ["Rank", "Entry", "Optimizer", *rule.METRICS, "Cost"]
+    return Table(header, rows).with_remarks("Remarks", remarks)
+
+
+def _remarks(result: Result, bar: Bar) -> list[str]:
+    remarks = ["yours"] if result.is_users else []
+    if result.chosen.trial.other_readout:
+        remarks.append("other readout")
+    for fault in result.scores.faults:
+        remarks.append(f"{sum(fault in seed.faults for seed in result.seeds)} {fault}")
+    if low := shortfalls(result.scores.values, bar):
+        remarks.append(f"low {', '.join(low)}")
+    return remarks
+
+
+def _choices_table(results: Sequence[Result]) -> Table:
+    """Tabulate each entry's chosen values of the keys that it has tuned."""
+    cells = {(r.entry.name, r.entry.optimizer): _choice(r) for r in results}
+    names, optimizers = (sorted(set(column)) for column in zip(*cells, strict=True))
+    rows = [[name, *(cells.get((name, o), "") for o in optimizers)] for name in names]
+    return Table(["Chosen trial", *optimizers], rows)
+
+
+def _choice(result: Result) -> str:
+    tuned = [word for word in result.chosen.trial.overrides if word not in result.entry.sweep]
+    words = (f"{key_of(word).rpartition('.')[2]} {word.partition('=')[2]}" for word in tuned)
+    return ", ".join(words) or "not tuned"
+
+
+def _scenarios_table(plan: Plan) -> Table:
+    rows = [["all", plan.shared, ""]] if plan.shared else []
+    rows += [
+        [name, scenario.overrides, ", ".join(f"{o} {lr:g}" for o, lr in scenario.lr.items())]
+        for name, scenario in plan.scenarios.items()
+    ]
+    return Table(["Scenario", "Overrides", "Middle learning rate"], rows)
+
+
+def _entries_table(plan: Plan) -> Table:
+    rows = [
+        [name, recipe.sweep, ", ".join(f"{rate:g}" for rate in recipe.rates or plan.rates)]
+        for name, recipe in plan.entries.items()
+    ]
+    only = [", ".join(recipe.scenarios) for recipe in plan.entries.values()]
+    table = Table(["Entry", "Sweep", "Multiples of the middle rate"], rows)
+    return table.with_remarks("Only on", only)
+
+
+def _draw_ranking(standings: Standings, names: list[str]) -> Figure:
+    """Draw the sound results. `names` are the plan's entries, which keep their markers."""
+    results = [result for result in standings.results if not result.scores.faults]
+    present = dict.fromkeys(result.entry.name for result in results)
+    markers = dict(zip(dict.fromkeys(names) | present, cycle(_MARKERS)))
+    optimizers = sorted({result.entry.optimizer for result in results})
+    taken = [OPTIMIZER_COLOURS.get(name) for name in optimizers]
+    spare = cycle(colour for colour in reversed(PALETTE) if colour not in taken)
+    colours = {name: OPTIMIZER_COLOURS.get(name) or next(spare) for name in optimizers}
+    figure = new_figure(3.9)
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, level in zip(panels, ("ACC", "anytime-ACC"), strict=True):
+        for result in results:
+            x = _interval(result, level)
+            y = _interval(result, "depth")
+            colour = colours[result.entry.optimizer]
+            axes.vlines(x.mean, y.low, y.high, colour, linewidth=0.5, alpha=0.4)
+            axes.plot(
+                x.mean,
+                y.mean,
+                markers[result.entry.name],
+                color=colour,
+                markersize=5,
+                markerfacecolor=colour if rule.qualifies(result.scores, standings.bar) else "none",
+            )
+        axes.axvline(standings.bar[level], color="0.35", linestyle=":", linewidth=0.9)
+        style_axes(axes, x=f"{level} (%)", y="Depth (points)" if level == "ACC" else "")
+    for name in (name for name in markers if name in present):
+        panels[0].plot([], [], markers[name], color="0.4", markersize=5, label=name)
+    for name, colour in colours.items():
+        panels[0].plot([], [], color=colour, linewidth=4, label=name)
+    panels[0].set_yscale("symlog", linthresh=1, linscale=0.5)
+    panels[0].set_yticks([0, 0.5, 1, 2, 5, 10, 20, 50])
+    panels[0].yaxis.set_major_formatter(ScalarFormatter())
+    depths = [result.scores.values["depth"] for result in results]
+    depths += filter(math.isfinite, (_interval(result, "depth").high for result in results))
+    panels[0].set_ylim(min(0, min(depths) - 0.2), 1.2 * max(*depths, 1))
+    figure.legend(loc="outside lower center", ncols=5, fontsize=FONT - 1, frameon=False)
+    return figure

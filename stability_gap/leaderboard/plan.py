@@ -9,7 +9,7 @@ from typing import cast
 
 from omegaconf import OmegaConf
 
-from stability_gap.analysis.accuracy_bar import LEVELS
+from stability_gap.analysis.ranking import BAR_LEVELS
 from stability_gap.errors import InputError
 from stability_gap.utils.checks import check_choice, check_float
 
@@ -26,7 +26,10 @@ class Scenario:
 
 @dataclass
 class Recipe:
-    """What is crossed with the scenarios and optimizers. An empty list means the plan's."""
+    """An entry's sweep, which is run on each scenario with each optimizer.
+
+    Empty `rates` or `scenarios` stand for all of the plan's.
+    """
 
     sweep: str
     rates: list[float] = field(default_factory=list)
@@ -82,15 +85,19 @@ class Plan:
         rates = [check_float("A rate", r, 0, ends=False) for r in recipe.rates or self.rates]
         entries = []
         for scenario in dict.fromkeys(recipe.scenarios or self.scenarios):
-            middles = self.scenarios[check_choice("The scenario", scenario, *self.scenarios)].lr
-            for optimizer in [given["optimizer"]] if "optimizer" in given else middles:
+            middle_rates = self.scenarios[
+                check_choice("The scenario", scenario, *self.scenarios)
+            ].lr
+            for optimizer in [given["optimizer"]] if "optimizer" in given else middle_rates:
                 added = [] if "optimizer" in given else [f"optimizer={optimizer}"]
-                if optimizer in middles and "optimizer.lr" not in given:
-                    values = ",".join(f"{middles[optimizer] * rate:g}" for rate in rates)
+                if optimizer in middle_rates and "optimizer.lr" not in given:
+                    values = ",".join(f"{middle_rates[optimizer] * rate:g}" for rate in rates)
                     added.append(f"optimizer.lr={values}")
                 elif recipe.rates:
                     raise InputError(f"{name} has learning rates of its own, so it takes no rates.")
-                entries.append(Entry(scenario, _name(name), _name(optimizer), (*added, *words)))
+                entries.append(
+                    Entry(scenario, _checked_name(name), _checked_name(optimizer), (*added, *words))
+                )
         return entries
 
 
@@ -98,7 +105,7 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def _name(text: str) -> str:
+def _checked_name(text: str) -> str:
     if not re.fullmatch(r"\w[\w+.-]{0,39}", text, re.ASCII):
         raise InputError(
             f"{text!r} cannot name a scenario, an entry or its one optimizer. "
@@ -116,10 +123,10 @@ def load_plan(path: Path = DEFAULT) -> Plan:
     seeds = [plan.tuning_seed, *plan.result_seeds]
     if len(set(seeds)) < max(len(seeds), 3):
         raise InputError(f"{path} needs two or more result_seeds, and no seed twice.")
-    if set(plan.margins) != set(LEVELS):
-        raise InputError(f"{path} needs margins for exactly {', '.join(LEVELS)}.")
+    if set(plan.margins) != set(BAR_LEVELS):
+        raise InputError(f"{path} needs margins for exactly {', '.join(BAR_LEVELS)}.")
     if PLAIN not in plan.entries or plan.entries[PLAIN].scenarios:
         raise InputError(f"{path} needs an entry '{PLAIN}' on all scenarios, to set the bar.")
     for scenario in plan.scenarios:  # Folders and images are named by it.
-        _name(scenario)
+        _checked_name(scenario)
     return plan

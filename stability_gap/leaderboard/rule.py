@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Protocol, TypeVar
 
-from stability_gap.analysis import accuracy_bar
-from stability_gap.analysis.accuracy_bar import LEVELS, Bar, levels_of, shortfalls
+from stability_gap.analysis import ranking
+from stability_gap.analysis.ranking import BAR_LEVELS, Bar, levels_of, shortfalls
 from stability_gap.errors import InputError
 from stability_gap.metrics.collapse import has_collapsed
 from stability_gap.runs.corrections import outdated_reason
 from stability_gap.runs.measuring import chance_of, measure_run
 from stability_gap.runs.store import Run
 
-METRICS = ("depth", "area", *LEVELS)
+METRICS = ("depth", "area", *BAR_LEVELS)
 VARIANT = "equations"  # Of the metrics in a ranking.
 
 
@@ -46,7 +46,7 @@ def scores_of(run: Run, variant: str = VARIANT) -> Scores:
         "collapsed": not run.diverged and has_collapsed(run.curves, chance_of(run)),
         "outdated": outdated_reason(run),
     }
-    return Scores(values, tuple(fault for fault, holds in faults.items() if holds))
+    return Scores(values, tuple(fault for fault, is_present in faults.items() if is_present))
 
 
 def pooled(seeds: Sequence[Scores]) -> Scores:
@@ -60,7 +60,7 @@ def bar_of(plain: Iterable[Candidate], margins: Mapping[str, float]) -> Bar:
     sound = [candidate.scores.values for candidate in plain if not candidate.scores.faults]
     if not sound:
         raise InputError("No plain entry has trained soundly, so nothing sets the bar.")
-    return accuracy_bar.bar_of(sound, margins)
+    return ranking.bar_of(sound, margins)
 
 
 def qualifies(scores: Scores, bar: Bar) -> bool:
@@ -70,9 +70,9 @@ def qualifies(scores: Scores, bar: Bar) -> bool:
 def ranked(candidates: Iterable[Ranked], bar: Bar) -> list[Ranked]:
     """Sort those that qualify by depth, then the others by their shortfall, and the faulty last."""
 
-    def place(candidate: Candidate) -> tuple[bool, float, float]:
+    def sort_key(candidate: Candidate) -> tuple[bool, float, float]:
         scores = candidate.scores
         shortfall = sum(shortfalls(scores.values, bar).values())
         return bool(scores.faults), shortfall, scores.values["depth"]
 
-    return sorted(candidates, key=place)
+    return sorted(candidates, key=sort_key)

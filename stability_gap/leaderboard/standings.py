@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stability_gap.analysis.accuracy_bar import Bar
+from stability_gap.analysis.ranking import Bar
 from stability_gap.config.identity import identity
 from stability_gap.errors import InputError
 from stability_gap.leaderboard import rule

@@ -21,7 +21,8 @@ from stability_gap.runs.migrations import migrate_leaderboard_file
 from stability_gap.utils.files import write_atomically
 
 FORMAT_VERSION = 2
-TRIALS, COSTS = "trials.json", "costs.json"
+TRIALS = "trials.json"
+COSTS = "costs.json"
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ class Board:
 
     def write_trials(self, entry: Entry, trials: Sequence[Trial]) -> None:
         """Store an entry's trials, and forget any costs of theirs: the code may have changed."""
-        costs, ids = self.costs(), {trial.id for trial in trials}
+        costs = self.costs()
+        ids = {trial.id for trial in trials}
         if ids & costs.keys():
             self._write_costs({key: cost for key, cost in costs.items() if key not in ids})
         content = {"sweep": entry.sweep, "overrides": self.plan.tuning(entry)}

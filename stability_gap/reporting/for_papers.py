@@ -12,8 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
 from stability_gap.analysis.collect import collect
-from stability_gap.analysis.columns import metric_key
-from stability_gap.analysis.filters import Where, checked_tasks
+from stability_gap.analysis.filters import Where, checked_tasks, metric_key
 from stability_gap.analysis.frames import Folders, TaskChoice, as_filter, as_paths, warn_about
 from stability_gap.analysis.pooling import Group, by_score, pool
 from stability_gap.analysis.summary import summarise_runs
@@ -21,7 +20,9 @@ from stability_gap.analysis.task_names import names_in, task_label
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import checked_metrics
-from stability_gap.reporting.figures.curves import (
+from stability_gap.reporting.figures.frame import framed, legend_above
+from stability_gap.reporting.figures.heatmap import draw_heatmap
+from stability_gap.reporting.figures.mean_curves import (
     Band,
     draw_curves,
     draw_gaps,
@@ -31,8 +32,6 @@ from stability_gap.reporting.figures.curves import (
     shared_bounds,
     unshared_steps,
 )
-from stability_gap.reporting.figures.frame import framed, legend_above
-from stability_gap.reporting.figures.heatmap import draw_heatmap
 from stability_gap.reporting.figures.selection import Selection, select
 from stability_gap.reporting.figures.tradeoff import draw_tradeoff
 from stability_gap.reporting.names import Names, name_groups
@@ -161,7 +160,8 @@ def plot_tradeoff(
         >>> plot_tradeoff("multirun_outputs/ten_tasks").get_xlabel()
         'ACC: final accuracy, mean of all tasks (%)'
     """
-    y, x = _checked_metric(metric), _checked_metric(against)
+    y = _checked_metric(metric)
+    x = _checked_metric(against)
     selection = _select(folders, where, names, best, variant, task)
     ax, notes = framed(lambda axes: draw_tradeoff(axes, selection, y, x), ax)
     warn_about([*selection.summary.problems, *notes])

@@ -1,13 +1,12 @@
-"""What a configuration is called in a legend or a table's row: by the user, or else in short."""
+"""The names of configurations in legends and tables: the user's own, or short default ones."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from stability_gap.analysis.conditions import OUTDATED
+from stability_gap.analysis.conditions import OUTDATED, score_settings
 from stability_gap.analysis.filters import Where, matches, setting_name
 from stability_gap.analysis.pooling import Group, differing, varying
 from stability_gap.analysis.ranking import aspect_of
-from stability_gap.analysis.scores import score_settings
 from stability_gap.config.identity import show
 from stability_gap.errors import InputError, suggest
 
@@ -23,9 +22,9 @@ def name_groups(groups: Sequence[Group[Any]], names: Names | None = None) -> dic
     """
     named: dict[Group[Any], str] = {}
     for name, where in (names or {}).items():
-        picked = [g for g in groups if g not in named and matches(_known(g), where)]
+        picked = [g for g in groups if g not in named and matches(_selectable_settings(g), where)]
         if not picked:
-            raise InputError(_why_unused(name, where, groups))
+            raise InputError(_unused_name_message(name, where, groups))
         for group, rest in short_names(picked, varying(picked, differing(picked))).items():
             named[group] = f"{name} {rest}".rstrip()
     defaults = short_names(groups, differing(groups))
@@ -33,27 +32,30 @@ def name_groups(groups: Sequence[Group[Any]], names: Names | None = None) -> dic
 
 
 def short_names(groups: Sequence[Group[Any]], keys: Sequence[str]) -> dict[Group[Any], str]:
-    """Name configurations by the parts that they use and by what is measured, among `keys`.
+    """Name configurations by their parts and by what is measured, as far as `keys` has those.
 
-    Other settings, such as a learning rate, appear only where two would have one name without.
+    Other keys, such as a learning rate, are added only where two names would be equal.
     """
     main = [key for key in keys if "." not in key or aspect_of(key)]
-    namesakes: dict[str, list[Group[Any]]] = {}
+    by_name: dict[str, list[Group[Any]]] = {}
     for group in groups:
-        namesakes.setdefault(spell(group, main, groups), []).append(group)
+        by_name.setdefault(spell_settings(group, main, groups), []).append(group)
     names = {}
-    for alike in namesakes.values():
+    for alike in by_name.values():
         details = [key for key in varying(alike, keys) if key not in main]
         for group in alike:
             apart = [f"{key}={show(group.conditions[key])}" for key in group.apart]
             outdated = [f"{OUTDATED}=true"] if group.outdated else []
-            words = [spell(group, [*main, *details], groups), *apart, *outdated]
+            words = [spell_settings(group, [*main, *details], groups), *apart, *outdated]
             names[group] = " ".join(filter(None, words))
     return names
 
 
-def spell(group: Group[Any], keys: Sequence[str], among: Sequence[Group[Any]]) -> str:
-    """Spell some settings of one of `among` in short, as in "sgd curriculum lr=0.1"."""
+def spell_settings(group: Group[Any], keys: Sequence[str], among: Sequence[Group[Any]]) -> str:
+    """Write the settings `keys` in short, as in "sgd curriculum lr=0.1".
+
+    A class is written without its module, unless another of `among` has a class of that name.
+    """
     words = []
     for key in keys:
         value = group.setting(key)
@@ -74,21 +76,24 @@ def _class_name(path: str, paths: Collection[str]) -> str:
     return name if sum(other.rpartition(".")[2] == name for other in paths) == 1 else path
 
 
-def _known(group: Group[Any]) -> dict[str, Any]:
-    """Return all that a name can pick a configuration by, which is what a filter can."""
+def _selectable_settings(group: Group[Any]) -> dict[str, Any]:
+    """Return the settings and conditions that a name, like a filter, can select by."""
     return (
         {"score": group.score.name} | score_settings(group.score) | group.conditions | group.known
     )
 
 
-def _why_unused(name: str, where: Where, groups: Sequence[Group[Any]]) -> str:
-    known = {key: None for group in groups for key in _known(group)}
+def _unused_name_message(name: str, where: Where, groups: Sequence[Group[Any]]) -> str:
+    known = {key: None for group in groups for key in _selectable_settings(group)}
     for key in where:
         if setting_name(key, known) not in known:
             return f"No run has the setting '{key}' of the name '{name}'. {suggest(key, known)}"
-    if any(matches(_known(group), where) for group in groups):
+    if any(matches(_selectable_settings(group), where) for group in groups):
         return f"Earlier names have taken all that '{name}' fits. Put the narrower name first."
     keys = [setting_name(key, known) for key in where]
-    values = {key: sorted({show(_known(group).get(key)) for group in groups}) for key in keys}
+    values = {
+        key: sorted({show(_selectable_settings(group).get(key)) for group in groups})
+        for key in keys
+    }
     found = "; ".join(f"{key} = {', '.join(own)}" for key, own in values.items())
     return f"The name '{name}' fits no configuration. They have {found}."

@@ -1,4 +1,4 @@
-"""The options of all figures, and the plot of one run."""
+"""The look of all figures, and the plot of one run."""
 
 import io
 import textwrap

@@ -70,6 +70,7 @@ def family(group: Group[Any]) -> str:
 
 def _style(number: int) -> LineStyle:
     """Count through the colours first, and then the dashes. The markers run alongside."""
-    lap, colour = divmod(number, len(PALETTE))
-    dash, marker = list(DASHES)[lap % len(DASHES)], list(MARKERS)[number % len(MARKERS)]
+    round_number, colour = divmod(number, len(PALETTE))
+    dash = list(DASHES)[round_number % len(DASHES)]
+    marker = list(MARKERS)[number % len(MARKERS)]
     return LineStyle(PALETTE[colour], dash, marker)

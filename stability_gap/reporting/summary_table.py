@@ -5,13 +5,11 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from stability_gap.analysis.collect import Problem, note
-from stability_gap.analysis.columns import metric_key
-from stability_gap.analysis.conditions import CONDITIONS
+from stability_gap.analysis.conditions import CONDITIONS, with_direction
 from stability_gap.analysis.default_metrics import leading, tabulated
-from stability_gap.analysis.filters import setting_name
+from stability_gap.analysis.filters import metric_key, setting_name
 from stability_gap.analysis.pooling import Group, count, estimate, magnitude, noise_floor
 from stability_gap.analysis.ranking import best_groups, is_bound
-from stability_gap.analysis.scores import with_direction
 from stability_gap.analysis.summary import Summary
 from stability_gap.analysis.task_names import OF_ALL_TASKS, TASK_COLUMNS, tasks_of
 from stability_gap.config.identity import show
@@ -136,7 +134,8 @@ def short_columns(summary: Summary, metrics: Sequence[str] | None = None) -> Col
 
 def captioned(table: Table, summary: Summary, score: Score) -> Table:
     """Add a caption that names the score and the tasks. Unnamed accuracies need none."""
-    part, lines = summary.parts[score], []
+    part = summary.parts[score]
+    lines = []
     if not summary.only_accuracy:
         unit = f", in {score.difference_unit}," if score.unit else ""
         lines.append(f"Score: {with_direction(score)}. A gap{unit} is positive when it got worse.")
@@ -211,7 +210,8 @@ def result_columns(summary: Summary, metrics: Sequence[str] | None, floors: bool
 
 def _column(summary: Summary, key: str) -> tuple[str, Sequence[Cell]]:
     """Return the heading and the cells of a column, for a `summary` of one score."""
-    groups, (score,) = summary.groups, summary.scores
+    groups = summary.groups
+    (score,) = summary.scores
     settings = {name: setting for setting, name in summary.columns.items()}
     if key in settings:
         return key, [_text(group.setting(settings[key])) for group in groups]

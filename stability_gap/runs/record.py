@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-# What every run stands on. Their versions change how sums round, and make no other result.
+# The packages that every run uses. Their versions affect only rounding, so they split no runs.
 PLATFORM = ("stability-gap", "python", "torch", "torchvision", "numpy", "numba")
 
 

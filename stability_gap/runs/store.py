@@ -20,9 +20,23 @@ from stability_gap.runs.curves import from_csv
 from stability_gap.runs.migrations import migrate_record
 
 FORMAT_VERSION = 3
-RECORD, CURVES, UNFINISHED, LOCK = "run.json", "curves.csv", "unfinished.json", ".lock"
-PROBES, CHECKPOINT, WEIGHTS = "probes.csv", "checkpoint.pt", "weights.pt"
-PLOT, SUMMARY = "curves.png", "summary.txt"  # For people. Nothing reads them.
+RECORD = "run.json"
+CURVES = "curves.csv"
+UNFINISHED = "unfinished.json"
+LOCK = ".lock"
+PROBES = "probes.csv"
+CHECKPOINT = "checkpoint.pt"
+WEIGHTS = "weights.pt"
+# These two are for people. Nothing reads them.
+PLOT = "curves.png"
+SUMMARY = "summary.txt"
+_REQUIRED_KEYS: dict[str, Any] = {
+    "config": dict,
+    "switches": list,
+    "steps": int,
+    "evaluations": int,
+    "diverged_at": int | None,
+}
 
 
 class UnreadableRun(InputError):
@@ -30,13 +44,16 @@ class UnreadableRun(InputError):
 
     def __init__(self, folder: Path, kind: str, detail: str) -> None:
         super().__init__(f"{folder} ({kind}): {detail}")
-        self.kind, self.detail = kind, detail
+        self.kind = kind
+        self.detail = detail
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """A finished run. `record` is its run.json, brought up to today's format."""
+
     folder: Path
-    record: dict[str, Any]  # The content of run.json.
+    record: dict[str, Any]
     curves: Curves
     probes: readings.Readings = field(default_factory=dict)
 
@@ -65,16 +82,17 @@ def _read_record(folder: Path) -> dict[str, Any]:
     if record["format_version"] > FORMAT_VERSION:
         detail = f"it has format {record['format_version']}; upgrade stability-gap to read it"
         raise UnreadableRun(folder, "newer format", detail)
-    kinds: dict[str, Any] = {"config": dict, "switches": list, "steps": int, "evaluations": int}
-    for key, kind in (kinds | {"diverged_at": int | None}).items():
+    for key, kind in _REQUIRED_KEYS.items():
         if key not in record or not isinstance(record[key], kind):
             raise ValueError(f"'{key}' is missing or of the wrong type")
     if any(type(step) is not int for step in record["switches"]):
         raise ValueError("a switch is not a whole number")
     record = migrate_record(record, folder)
     names = record.get("task_names")
-    is_a_name_each = isinstance(names, list) and len(names) == len(record["switches"]) + 1
-    if not is_a_name_each or not all(isinstance(name, str | None) for name in record["task_names"]):
+    has_one_per_task = isinstance(names, list) and len(names) == len(record["switches"]) + 1
+    if not has_one_per_task or not all(
+        isinstance(name, str | None) for name in record["task_names"]
+    ):
         raise ValueError("'task_names' must hold a name or null for each task")
     return record
 
@@ -88,7 +106,8 @@ def _why_unfinished(folder: Path) -> str:
 
 def read_run(folder: Path) -> Run:
     """Read a whole, finished run, or raise `UnreadableRun`."""
-    name, probes = RECORD, {}
+    name = RECORD
+    probes = {}
     try:
         record = _read_record(folder)
         score = score_of(record["config"])
@@ -123,7 +142,8 @@ def find_runs(roots: Iterable[Path]) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.")
 
-    found, visited = [], set()
+    found = []
+    visited = set()
     for root in roots:
         for path, children, files in os.walk(root, onerror=refuse, followlinks=True):
             if (real := os.path.realpath(path)) in visited:

@@ -50,7 +50,9 @@ class RunWriter:
     """
 
     def __init__(self, folder: Path, config: Mapping[str, Any], wait: bool = True) -> None:
-        self.folder, self._config, self._wait = folder, config, wait
+        self.folder = folder
+        self._config = config
+        self._wait = wait
         self._lock = FileLock(folder / store.LOCK, thread_local=False)
         self._under_way = False
 
@@ -144,7 +146,7 @@ class RunWriter:
         return other
 
     def _set_aside(self, suffix: str) -> None:
-        """Give one suffix to all of the run's files, and to any of the user's under their names."""
+        """Rename the run's files by adding one suffix that none of them has taken yet."""
         kept = free_paths([self.folder / f"{name}.{suffix}" for name in _RUN_FILES])
         for name, path in zip(reversed(_RUN_FILES), reversed(kept), strict=True):
             with suppress(FileNotFoundError):

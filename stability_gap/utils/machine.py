@@ -9,7 +9,8 @@ import psutil
 
 from stability_gap.errors import InputError
 
-_MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMBERSHIPS = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def cores() -> int:

@@ -10,7 +10,8 @@ from stability_gap.reporting.styles import PALETTE
 from stability_gap.reporting.tables import Cell, Table
 from studies.findings.common import Section, Study, cell, differences, marks, means
 
-STEPS, MOMENTA = (0.1, 0.3, 1.0), (0, 0.5, 0.9)
+STEPS = (0.1, 0.3, 1.0)
+MOMENTA = (0, 0.5, 0.9)
 SWITCH = 500
 
 

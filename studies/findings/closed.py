@@ -17,7 +17,8 @@ from stability_gap.runs.store import Run
 from studies.findings.common import Measured, Section, Study
 
 LEARNT = 90  # The accuracy at which a new task counts as learnt.
-BEFORE, STEPS = "Accuracy before a switch", f"Steps to {LEARNT}%"
+BEFORE = "Accuracy before a switch"
+STEPS = f"Steps to {LEARNT}%"
 GOALS = {
     "depth": "at most 0.5",
     "ACC": "at least 96.7",
@@ -25,7 +26,8 @@ GOALS = {
     STEPS: "at most 100",
 }
 DECIMALS = {"depth": 2, "ACC": 2, BEFORE: 2, STEPS: 0, "area": 0, "anytime-ACC": 2}
-PRESET, CHEAPER = "closed_gap", "closed_gap_nag"
+PRESET = "closed_gap"
+CHEAPER = "closed_gap_nag"
 PLAIN = {"NAG": "nag", "RMSprop": "rmsprop"}
 COLOURS = {PRESET: "0.1", **{label: OPTIMIZER_COLOURS[name] for label, name in PLAIN.items()}}
 
@@ -115,8 +117,10 @@ def _figure(runs: Mapping[str, list[Run]]) -> Figure:
     old, new = figure.subplots(1, 2)
     switches = runs[PRESET][0].curves.switches
     for name, colour in COLOURS.items():
-        own, look = runs[name], {"color": colour, "linewidth": 0.8}
-        steps, first = own[0].curves.steps, np.mean([r.curves.values[:, 0] for r in own], axis=0)
+        own = runs[name]
+        look = {"color": colour, "linewidth": 0.8}
+        steps = own[0].curves.steps
+        first = np.mean([r.curves.values[:, 0] for r in own], axis=0)
         shown = steps >= switches[0] - 100
         old.plot(steps[shown], first[shown], label=name, **look)
         newest = [r.curves.task(task)[1][:200] for r in own for task in range(1, r.curves.tasks)]

@@ -21,10 +21,12 @@ from stability_gap.runs.store import Run
 from studies.findings.common import Measured, Section, Study
 
 MIXES = {"8 : 0": "german_0_of_8", "4 : 4": "german_4_of_8", "1 : 7": "german_7_of_8"}
-CONTROL, LITTLE_ENGLISH = "8 : 0", "1 : 7"
+CONTROL = "8 : 0"
+LITTLE_ENGLISH = "1 : 7"
 COLOURS = dict(zip(MIXES, ("0.35", PALETTE[0], PALETTE[4]), strict=True))
 HEADING = "English : German"
-ENGLISH, GERMAN = 0, 1
+ENGLISH = 0
+GERMAN = 1
 Runs = Mapping[str, Sequence[Run]]  # By mix, in the order of the seeds.
 
 
@@ -106,7 +108,8 @@ def _cost(runs: Sequence[Run]) -> dict[str, str]:
     whole, evaluating = (
         np.array([run.record[key] for run in runs]) for key in ("wall_time_s", "evaluation_time_s")
     )
-    shares, curves = evaluating / (whole - evaluating), runs[0].curves
+    shares = evaluating / (whole - evaluating)
+    curves = runs[0].curves
     made = runs[0].record["evaluations"]
     dense = sum(curves.bounds[-1] - start + 1 for start in curves.bounds[:-1])
     return {

@@ -33,7 +33,8 @@ def five(study: Study, where: Mapping[str, object] | None = None) -> dict[str, M
 
 def _with_noise(study: Study, group: Measured) -> dict[str, float]:
     """Return the mean metrics of whole-set curves with sampling noise simulated on top."""
-    rng, found = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    found = []
     for run in study.runs(group):
         known = ~np.isnan(run.curves.values)
         for _ in range(REPEATS):
@@ -104,7 +105,8 @@ def _control_table(whole: Mapping[str, Measured], control: Mapping[str, Measured
 
 def section(root: Path) -> Section:
     whole_runs = Study(root, "whole_test_set", variant=VARIANT)
-    whole, control = five(whole_runs), five(Study(root, "control", variant=VARIANT))
+    whole = five(whole_runs)
+    control = five(Study(root, "control", variant=VARIANT))
     seeds = [run.seed for run in whole["sgd"].runs]
     chosen = Study(root, "benchmark", {"seed": seeds}, VARIANT)
     chosen.groups = [g for g in chosen.groups if g.setting("optimizer.momentum") in (None, 0.9)]

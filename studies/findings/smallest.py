@@ -48,7 +48,8 @@ def smallest_gap(root: Path) -> Section:
     least = _score(trials["rmsprop", ("keep", 0, None)])[0]
     accurate = [group for group in trials.values() if _score(group)[0] >= least]
     winners = [min(accurate, key=lambda g: estimate(g, m).mean) for m in ("GD", "depth", "area")]
-    (preset,), rmsprop = final.groups, rivals.one({"optimizer": "rmsprop"})
+    (preset,) = final.groups
+    rmsprop = rivals.one({"optimizer": "rmsprop"})
     if any(w.setting(key) != preset.setting(key) for w in winners for key in ("optimizer", *KEYS)):
         raise InputError("The runs of smallest_gap are not those of the search's winner.")
 

@@ -93,7 +93,9 @@ def published(name: str) -> dict[tuple[str, str], Estimate]:
 
 
 def compare(root: Path, name: str) -> list[Comparison]:
-    replication, study, measured = REPLICATIONS[name], Study(root, name), {}
+    replication = REPLICATIONS[name]
+    study = Study(root, name)
+    measured = {}
     for row, wanted in replication.rows.items():
         groups = [g for g in study.groups if tuple(map(g.setting, replication.keys)) == wanted]
         if len(groups) != 1:

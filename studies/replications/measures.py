@@ -18,7 +18,8 @@ def depths(curves: Curves, variant: str) -> list[float]:
 
     Under `thesis` the model is evaluated before each update, and under `equations` after it.
     """
-    found, shift = [], FIRST_TIME[variant] - 1
+    found = []
+    shift = FIRST_TIME[variant] - 1
     for switch, end in zip(curves.switches, curves.bounds[2:], strict=True):
         (before,) = _first_task(curves, switch + shift, switch + shift)
         found.append(before - min(_first_task(curves, switch + shift + 1, end + shift)))
@@ -27,7 +28,8 @@ def depths(curves: Curves, variant: str) -> list[float]:
 
 def reuss(curves: Curves) -> dict[str, float]:
     """His min-ACC leaves out the first update after the switch, and his depth does not."""
-    (depth,), (_, switch, end) = depths(curves, "equations"), curves.bounds
+    (depth,) = depths(curves, "equations")
+    (_, switch, end) = curves.bounds
     return {
         "depth": max(depth, 0),
         "min-ACC": min(_first_task(curves, switch + 2, end)),

@@ -43,13 +43,16 @@ def task_samples() -> Figure:
 
 def momentum_steps() -> Figure:
     """Draw one update of each optimizer on the same quadratic loss, with the same velocity."""
-    curvature, rate = np.array([0.35, 1.0]), 0.55
-    start, carried = np.array([-3.2, -0.9]), np.array([1.0, 2.2])
+    curvature = np.array([0.35, 1.0])
+    rate = 0.55
+    start = np.array([-3.2, -0.9])
+    carried = np.array([1.0, 2.2])
     x, y = np.meshgrid(np.linspace(-4.6, 0.8, 80), np.linspace(-1.5, 2.3, 80))
     figure = new_figure(2.8)
     panels = (("sgd", "(a) SGD with momentum", start), ("nag", "(b) NAG", start + carried))
     for axes, (name, title, probe) in zip(figure.subplots(1, 2), panels, strict=True):
-        descent, colour = -rate * curvature * probe, OPTIMIZER_COLOURS[name]
+        descent = -rate * curvature * probe
+        colour = OPTIMIZER_COLOURS[name]
         end = start + carried + descent
         height = np.sqrt(curvature[0] * x**2 + curvature[1] * y**2)
         axes.contour(x, y, height, 9, colors="0.87", linewidths=0.6)
@@ -75,13 +78,16 @@ def momentum_steps() -> Figure:
 
 def metric_definitions() -> Figure:
     """Draw a made-up curve, marked with what the `equations` metrics measure on it."""
-    switch, end = 25, 165
+    switch = 25
+    end = 165
     steps = np.arange(end + 1)
     time = np.maximum(steps - switch, 0)
     values = 95 - 6 * (time / 20) ** 1.6 * np.exp(1.6 * (1 - time / 20)) + time / 190
     values += np.random.default_rng(0).normal(0, 0.1, len(steps))
     gap = measure_window(steps, values, switch, end, "equations")
-    m, r, low = gap.time_of_minimum, gap.TBP, gap.base - gap.GD
+    m = gap.time_of_minimum
+    r = gap.TBP
+    low = gap.base - gap.GD
     blue, orange, green, _, red = PALETTE[:5]
 
     figure = new_figure(2.8, 5.6)

@@ -9,7 +9,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.typing import ColorType
 
-from stability_gap.reporting.figures.curves import draw_gaps, mean_band
+from stability_gap.reporting.figures.mean_curves import draw_gaps, mean_band
 from stability_gap.reporting.plots import FONT, draw_curve, new_figure, style_axes, task_colours
 from stability_gap.reporting.styles import OPTIMIZER_COLOURS, LineStyle, family
 from studies.thesis import drawings
@@ -28,7 +28,8 @@ def the_gap(results: Results) -> Figure:
     label = "evaluated after every task"
     axes.plot(line.steps[ends], line.mean[ends], "ko:", ms=3.5, lw=1, label=label, clip_on=False)
     lowest = np.where(line.steps > bounds[1], line.mean, np.inf).argmin()
-    step, value = line.steps[lowest], line.mean[lowest]
+    step = line.steps[lowest]
+    value = line.mean[lowest]
     drawings.arrow(
         axes, (step + 0.07 * bounds[-1], value), (step + 0.01 * bounds[-1], value), "black"
     )
@@ -119,7 +120,8 @@ def _colours(names: Sequence[str]) -> list[ColorType]:
     """Give each optimizer its colour, and several settings of one shades from light to dark."""
     colours: list[ColorType] = []
     for i, name in enumerate(names):
-        place, total = names[:i].count(name), names.count(name)
+        place = names[:i].count(name)
+        total = names.count(name)
         shade = float(np.linspace(0.52, -0.75, total)[place]) if total > 1 else 0
         red, green, blue = (
             c + (1 - c) * shade if shade > 0 else c * (1 + shade)

@@ -43,7 +43,8 @@ def _cells(comparisons: Sequence[Comparison]) -> Table:
 
 
 def agreement(results: Results) -> Table:
-    six, seven = compare(results.benchmark, TABLE6), compare(results.grid, TABLE7)
+    six = compare(results.benchmark, TABLE6)
+    seven = compare(results.grid, TABLE7)
     rows: list[list[Cell]] = []
     for name, cells in (("Table 6", six), ("Table 7", seven), ("Both", six + seven)):
         plain = sum(abs(cell.plain) <= LIMIT for cell in cells)
@@ -55,7 +56,8 @@ def agreement(results: Results) -> Table:
 def _initialisation(results: Results) -> Table:
     rows: list[list[Cell]] = []
     for setting, group in results.one_initialisation.items():
-        varied, pinned = estimate(results.grid[setting], "ACC"), estimate(group, "ACC")
+        varied = estimate(results.grid[setting], "ACC")
+        pinned = estimate(group, "ACC")
         published = TABLE7[setting]["ACC"]
         spreads = [spread(value) for value in (varied, pinned, published)]
         spreads += [initialisation_spread(varied, other) for other in (pinned, published)]
@@ -97,9 +99,11 @@ def _changes(changed: Groups, default: Groups, settings: Sequence[Setting]) -> T
 
 
 def render_page(results: Results) -> str:
-    six, seven = compare(results.benchmark, TABLE6), compare(results.grid, TABLE7)
+    six = compare(results.benchmark, TABLE6)
+    seven = compare(results.grid, TABLE7)
     outliers = [cell for cell in six + seven if abs(cell.allowed) > LIMIT]
-    five, twelve = list(CHOSEN.values()), list(TABLE6)
+    five = list(CHOSEN.values())
+    twelve = list(TABLE6)
     parts: Parts = {
         "agreement": agreement(results),
         "initialisation": _initialisation(results),

@@ -50,11 +50,13 @@ def _measure(run: Run) -> _Measured:
 
 def check(new: Path, stored: Path) -> Agreement:
     """Compare new runs with stored ones, and their means too, since other CPUs round otherwise."""
-    (fresh, problems), (old, _) = collect([new], _measure), collect([stored], _measure)
+    (fresh, problems) = collect([new], _measure)
+    (old, _) = collect([stored], _measure)
     for problem in problems:
         print(problem, file=sys.stderr)
     references = {str(group.settings): group for group in pool(old)}
-    identical, scores = 0, []
+    identical = 0
+    scores = []
     for group in pool(fresh):
         if (reference := references.get(str(group.settings))) is None:
             raise InputError(f"{new} has runs with settings that no run in {stored} has.")

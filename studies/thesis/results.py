@@ -81,7 +81,8 @@ def _table7() -> Published:
     return table
 
 
-TABLE6, TABLE7 = _table6(), _table7()
+TABLE6 = _table6()
+TABLE7 = _table7()
 
 
 def momenta(optimizer: str) -> list[Setting]:

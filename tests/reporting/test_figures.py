@@ -21,7 +21,7 @@ from stability_gap import (
     plot_tradeoff,
 )
 from stability_gap.metrics.scores import ACCURACY
-from stability_gap.reporting.figures.curves import draw_probe
+from stability_gap.reporting.figures.mean_curves import draw_probe
 from stability_gap.reporting.figures.selection import select
 from stability_gap.runs import store
 from stability_gap.runs.writer import RunWriter

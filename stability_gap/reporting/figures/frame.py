@@ -58,7 +58,8 @@ def framed(
         return axes, drawing.notes
     figure = new_figure(height or _HEIGHT, width)
     axes = figure.subplots()
-    drawing, above = draw(axes), 0.0
+    drawing = draw(axes)
+    above = 0.0
     if drawing.handles:
         above = legend_above(figure, drawing.handles, drawing.title).get_window_extent().height
     figure.set_figheight((height or drawing.height) + above / figure.dpi)
@@ -99,7 +100,8 @@ def legend_inside(axes: Axes, handles: Sequence[Artist], title: str = "") -> Leg
 def legend_above(figure: Figure | SubFigure, handles: Sequence[Artist], title: str = "") -> Legend:
     """Put a legend above the axes in as few rows as fit, and break labels that are too long."""
     labels = [printable(str(handle.get_label())) for handle in handles]
-    columns, characters = min(len(labels), _MOST_COLUMNS), max(map(len, labels))
+    columns = min(len(labels), _MOST_COLUMNS)
+    characters = max(map(len, labels))
     while True:
         lines = [textwrap.fill(label, max(characters, 1)) for label in labels]
         legend = _legend(

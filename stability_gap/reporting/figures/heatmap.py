@@ -1,8 +1,10 @@
-"""One metric over a grid of settings."""
+"""Lay configurations out as a grid of their settings, and colour each cell by a metric."""
 
 import math
 import textwrap
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -10,34 +12,126 @@ from matplotlib.axes import Axes
 
 from stability_gap.analysis.collect import note
 from stability_gap.analysis.default_metrics import is_defined
-from stability_gap.analysis.grids import Grid, Keys, Place, find_grid
-from stability_gap.analysis.pooling import Group, estimate
+from stability_gap.analysis.filters import setting_name
+from stability_gap.analysis.pooling import Group, differing, estimate, value_order, varying
 from stability_gap.analysis.ranking import is_bound
 from stability_gap.config.identity import show
-from stability_gap.errors import printable
+from stability_gap.errors import InputError, printable, suggest
 from stability_gap.metrics.definitions import Metrics, direction, heading
 from stability_gap.reporting.figures.frame import Drawing, metric_label
 from stability_gap.reporting.figures.selection import CannotDraw, Selection
-from stability_gap.reporting.names import spell
+from stability_gap.reporting.names import spell_settings
 from stability_gap.reporting.plots import AS_TEXT, FONT
 from stability_gap.reporting.summary_table import decimals_of
 from stability_gap.reporting.tables import Number
 
+Keys = tuple[str, ...]
+Place = tuple[Any, ...]  # A value for each key of an axis.
 _MOST_ROWS = 40  # As many as fill a page.
-_ROW_HEIGHT, _MARGINS = 0.2, 1.1  # Inches.
+_ROW_HEIGHT = 0.2  # Inches.
+_MARGINS = 1.1  # Inches.
 _DIGIT_WIDTH = 0.64 * (FONT - 2) / 72  # Inches.
+
+
+@dataclass(frozen=True)
+class Grid:
+    x: Keys
+    y: Keys
+    groups: Sequence[Group[Any]]
+
+    @property
+    def columns(self) -> list[Place]:
+        return sorted({_place(group, self.x) for group in self.groups}, key=value_order)
+
+    @property
+    def rows(self) -> list[Place]:
+        return sorted({_place(group, self.y) for group in self.groups}, key=value_order)
+
+    @property
+    def cells(self) -> dict[tuple[Place, Place], Group[Any]]:
+        """The configuration in each row and column that has one."""
+        return {(_place(g, self.y), _place(g, self.x)): g for g in self.groups}
+
+    @property
+    def filled(self) -> float:
+        """The share of its cells that hold a configuration."""
+        return len(self.cells) / (len(self.rows) * len(self.columns))
+
+    @property
+    def other_keys(self) -> list[str]:
+        """The settings that differ, but are on neither axis."""
+        keys = varying(self.groups, differing(self.groups))
+        return [key for key in keys if key not in (*self.x, *self.y)]
+
+
+def find_grid(groups: Sequence[Group[Any]], x: Keys = (), y: Keys = ()) -> Grid | None:
+    """Return the fullest grid with these axes, or None if there is none.
+
+    An axis that is not given gets one of the other settings, or all of them. If neither is given,
+    the grid must be at least 2 by 2 and more than half full.
+    """
+    x = _checked_keys(groups, x)
+    y = _checked_keys(groups, y)
+    if set(x) & set(y):
+        raise InputError(f"{min(set(x) & set(y))} cannot be on both axes of a heat map.")
+    keys = [key for key in varying(groups, differing(groups)) if key not in (*x, *y)]
+    grids = []
+    for x_keys in [x] if x else _axis_choices(keys) if y else [(key,) for key in keys]:
+        for y_keys in [y] if y else _axis_choices([key for key in keys if key not in x_keys]):
+            grids.append(Grid(x_keys, y_keys, groups))
+    valid = [grid for grid in grids if len(grid.cells) == len(groups)]
+    if not (x or y):
+        valid = [g for g in valid if len(g.rows) > 1 and len(g.columns) > 1 and g.filled > 0.5]
+    elif not valid:
+        raise InputError(_shared_cell_message(grids[-1]))
+    return max(valid, key=_preference, default=None)
+
+
+def _place(group: Group[Any], keys: Keys) -> Place:
+    return tuple(group.setting(key) for key in keys)
+
+
+def _axis_choices(keys: Sequence[str]) -> list[Keys]:
+    return [*((key,) for key in keys), tuple(keys)]
+
+
+def _preference(grid: Grid) -> tuple[float, int, int]:
+    """Prefer a full grid, then few settings per axis, then few columns."""
+    return grid.filled, -len(grid.x + grid.y), -len(grid.columns)
+
+
+def _checked_keys(groups: Sequence[Group[Any]], keys: Keys) -> Keys:
+    known = {key: None for group in groups for key in group.known}
+    for key in keys:
+        if setting_name(key, known) not in known:
+            raise InputError(f"No run has a setting '{key}'. {suggest(key, known)}")
+    return tuple(setting_name(key, known) for key in keys)
+
+
+def _shared_cell_message(grid: Grid) -> str:
+    cells = grid.cells
+    lost = next(group for group in grid.groups if group not in cells.values())
+    pair = [lost, cells[_place(lost, grid.y), _place(lost, grid.x)]]
+    conditions = [key for key, value in lost.conditions.items() if pair[1].conditions[key] != value]
+    return (
+        "Several configurations would share a cell of the heat map, and they are never averaged. "
+        f"They differ in {', '.join(varying(pair, grid.other_keys) or conditions)}: keep one value "
+        "with a filter, or add the setting to an axis."
+    )
 
 
 def draw_heatmap(
     axes: Axes, selection: Selection, metric: str | None = None, x: Keys = (), y: Keys = ()
 ) -> Drawing:
-    """Colour a cell per configuration by its mean, by default of depth, or without that of ACC."""
-    score, groups = selection.score(), selection.summary.groups
-    grid = _grid(groups, x, y)
+    """Colour a cell per configuration by `metric`: by default depth, or ACC if there is none."""
+    score = selection.score()
+    groups = selection.summary.groups
+    grid = _checked_grid(groups, x, y)
     metric = metric or ("depth" if is_defined(groups, "depth") else "ACC")
     if not is_defined(groups, metric):
         raise CannotDraw(f"{heading(metric, score)} is undefined for all of these runs.")
-    rows, columns = grid.rows, grid.columns
+    rows = grid.rows
+    columns = grid.columns
     cells = {(rows.index(r), columns.index(c)): group for (r, c), group in grid.cells.items()}
     means = np.full((len(rows), len(columns)), np.nan)
     for place, group in cells.items():
@@ -60,8 +154,16 @@ def draw_heatmap(
         mean = means[row, column]
         red, green, blue, _ = colours(mesh.norm(mean))
         dark = not math.isnan(mean) and 0.3 * red + 0.59 * green + 0.11 * blue < 0.5
-        ink = "white" if dark else "black"
-        axes.text(column + 0.5, row + 0.5, text, color=ink, size=FONT - 2, ha="center", va="center")
+        text_colour = "white" if dark else "black"
+        axes.text(
+            column + 0.5,
+            row + 0.5,
+            text,
+            color=text_colour,
+            size=FONT - 2,
+            ha="center",
+            va="center",
+        )
     if grid.other_keys:
         notes.append(f"the cells of the heat map also differ in {', '.join(grid.other_keys)}")
     if any(group.faults for group in groups):
@@ -70,7 +172,7 @@ def draw_heatmap(
     return Drawing(notes=[note(text) for text in notes], height=height)
 
 
-def _grid(groups: Sequence[Group[Metrics]], x: Keys, y: Keys) -> Grid:
+def _checked_grid(groups: Sequence[Group[Metrics]], x: Keys, y: Keys) -> Grid:
     grid = find_grid(groups, x, y)
     if grid is None:
         raise CannotDraw("These configurations form no grid. To draw one anyway, name its axes.")
@@ -113,5 +215,5 @@ def _tick(keys: Keys, place: Place, group: Group[Metrics], grid: Grid) -> str:
     if len(keys) == 1:
         text = "not set" if place[0] is None else show(place[0])
     else:
-        text = spell(group, keys, grid.groups)
+        text = spell_settings(group, keys, grid.groups)
     return textwrap.fill(printable(text), 28)

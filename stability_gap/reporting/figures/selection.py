@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from stability_gap.analysis.collect import collect
+from stability_gap.analysis.conditions import with_direction
 from stability_gap.analysis.filters import Tasks, Where
 from stability_gap.analysis.pooling import Group
-from stability_gap.analysis.scores import with_direction
 from stability_gap.analysis.summary import Summary, summarise_items
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
@@ -21,11 +21,13 @@ from stability_gap.runs.measuring import measure_run
 
 
 class CannotDraw(InputError):
-    """The request is sound, but these runs give no honest figure of its kind."""
+    """The request is valid, but these runs do not allow a figure of that kind."""
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The configurations to draw, each with its name and style, and their runs' data."""
+
     summary: Summary
     names: dict[Group[Metrics], str]  # In the order of the legend.
     styles: dict[Group[Metrics], LineStyle]
@@ -76,6 +78,7 @@ def select(
     tasks: Tasks = None,
     names: Names | None = None,
 ) -> Selection:
+    """Read, measure and pool the runs below `roots`, and keep their curves."""
     items, problems = collect(
         roots, lambda run: (measure_run(run, variant, tasks), run), where, tasks
     )

@@ -35,7 +35,8 @@ def draw_tradeoff(
     axes: Axes, selection: Selection, metric: str = "depth", against: str = "ACC"
 ) -> Drawing:
     """Draw a point per configuration, with bars of one standard error each way."""
-    score, summary = selection.score(), selection.summary
+    score = selection.score()
+    summary = selection.summary
     candidates = selection.drawable(DISTINCT_POINTS)
     groups = [g for g in candidates if estimate(g, metric).n and estimate(g, against).n]
     for name in (metric, against):
@@ -53,7 +54,8 @@ def draw_tradeoff(
     styles, key = _crossed_styles(groups, labels) or ([selection.styles[g] for g in groups], [])
     points: list[Artist] = []
     for group, label, style in zip(groups, labels, styles, strict=True):
-        x, y = estimate(group, against), estimate(group, metric)
+        x = estimate(group, against)
+        y = estimate(group, metric)
         x_error, y_error = (None if math.isnan(e.se) else e.se for e in (x, y))
         axes.errorbar(x.mean, y.mean, y_error, x_error, "none", color=style.colour, **_BARS)
         points.append(axes.add_line(_point([x.mean], [y.mean], style, label)))
@@ -86,9 +88,10 @@ def _point(x: Sequence[float], y: Sequence[float], style: LineStyle, label: str)
 def _crossed_styles(
     groups: Sequence[Group[Metrics]], labels: Sequence[str]
 ) -> tuple[list[LineStyle], list[Artist]] | None:
-    """Give each optimizer a colour and the rest of each label a marker, with their legend.
+    """Style points by optimizer (colour) and by the rest of their label (marker).
 
-    Returns None unless there are more configurations than colours, and this legend is shorter.
+    Returns the styles and a legend of the colours and markers. Returns None if the configurations
+    can each have a colour, or if that legend would be no shorter than one entry for each.
     """
     families = [family(group) for group in groups]
     pairs = list(zip(families, labels, strict=True))

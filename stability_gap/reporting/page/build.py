@@ -46,7 +46,8 @@ def build_page(
     check_baseline(whole, baseline)
 
     problems = [*run_problems, *whole.problems]
-    texts, data = [], []
+    texts = []
+    data = []
     for experiment in split_experiments(runs, whole):
         tests = run_tests(experiment, metrics, baseline)
         prefix = f"{experiment.title}: " if experiment.title else ""

@@ -29,7 +29,8 @@ _LEAST_STEPS = 100  # That a view of a gap shows after the switch, if the task l
 
 
 def chart_data(experiment: Experiment, baseline: Where) -> dict[str, Any]:
-    score, configurations = experiment.score, experiment.configurations
+    score = experiment.score
+    configurations = experiment.configurations
     runs = [run for configuration in configurations for run in configuration.runs]
     baselines = [i for i, group in enumerate(experiment.groups) if is_baseline(group, baseline)]
     opening = _initially_shown(experiment, baselines)
@@ -110,7 +111,8 @@ def _seeds(runs: list[Item[Details]]) -> list[str]:
 
 def _gap_views(runs: list[Item[Details]]) -> list[dict[str, Any]]:
     """Return a view of each measured window, long enough to show the usual recovery twice over."""
-    lengths, recoveries = defaultdict(list), defaultdict(list)
+    lengths = defaultdict(list)
+    recoveries = defaultdict(list)
     for run in runs:
         bounds = run.settings["bounds"]
         for (task, during), gap in run.value.metrics.windows.items():

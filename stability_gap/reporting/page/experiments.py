@@ -11,7 +11,7 @@ from stability_gap.analysis.collect import Item
 from stability_gap.analysis.default_metrics import defined
 from stability_gap.analysis.filters import Tasks
 from stability_gap.analysis.pooling import Group, estimate, pool
-from stability_gap.analysis.ranking import aspect_of, like_groups
+from stability_gap.analysis.ranking import aspect_of, comparable_groups
 from stability_gap.analysis.summary import Summary, summarise_items
 from stability_gap.config.identity import show
 from stability_gap.errors import printable
@@ -73,7 +73,7 @@ def split_experiments(runs: Sequence[Item[Details]], whole: Summary) -> list[Exp
 
 
 def _split_one_score(runs: Sequence[Item[Details]], summary: Summary) -> list[Experiment]:
-    sets = like_groups(pool(runs, include_diverged=True))
+    sets = comparable_groups(pool(runs, include_diverged=True))
     if len(sets) == 1:
         return [_experiment("", runs, summary.tasks)]
     run_sets = [[run for group in groups for run in group.runs] for groups in sets]

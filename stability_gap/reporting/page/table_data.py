@@ -122,7 +122,8 @@ def table_data(
     """
     csv_head, *csv_rows = to_csv(_records(table)).removesuffix("\n").split("\n")
     latex = _latex_lines(replace(table, caption=caption))
-    first, last = latex.index(r"\midrule") + 1, latex.index(r"\bottomrule")
+    first = latex.index(r"\midrule") + 1
+    last = latex.index(r"\bottomrule")
     keys = [_sort_keys(column) for column in zip(*table.rows, strict=True)]
     rows = [
         {

@@ -120,7 +120,8 @@ def draw_gaps(
     switches = sorted(set(bounds[1:-1]))
     zoomed = [s for s in switches if any(line.end <= s for line in bands)][:_MAX_ZOOMS]
     if not zoomed:
-        main, zooms = figure.subplots(), []
+        main = figure.subplots()
+        zooms = []
     elif beside:
         main, *zooms = figure.subplots(1, 1 + len(zoomed), width_ratios=[3.4] + [1] * len(zoomed))
     else:
@@ -136,7 +137,8 @@ def draw_gaps(
     main.yaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5]))
     for axes, switch in zip(zooms, zoomed, strict=True):
         length = min(bound for bound in bounds if bound > switch) - switch
-        first, last = switch - max(2, length / 25), switch + _zoom_length(length)
+        first = switch - max(2, length / 25)
+        last = switch + _zoom_length(length)
         draw_bands(axes, [line for line in bands if line.end <= switch], first, last, 0.9)
         style_axes(axes, [switch], "Updates", y_label if axes is zooms[0] and not beside else "")
         axes.xaxis.set_major_locator(MaxNLocator(2 if beside else 3, integer=True, steps=[1, 2, 5]))
@@ -162,7 +164,8 @@ def _limits_from(bands: Sequence[Band], switch: int) -> tuple[float, float]:
     for line in bands:
         since = max(int(np.searchsorted(line.steps, switch)) - 1, 0)
         shown += [(line.mean - line.se)[since:], (line.mean + line.se)[since:]]
-    low, high = min(map(np.min, shown)), max(map(np.max, shown))
+    low = min(map(np.min, shown))
+    high = max(map(np.max, shown))
     margin = (high - low) / 10 or abs(high) / 100 or 1
     return low - margin, high + margin
 

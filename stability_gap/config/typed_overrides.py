@@ -1,14 +1,19 @@
-"""Let an argument of a `_target_` be set without Hydra's plus, although no config file has it.
+"""Accept two kinds of override that Hydra would refuse or misread.
 
-Listing all arguments in the files instead would change the identity of every stored run.
+An argument of a `_target_` needs no plus, although no config file lists it. Listing all arguments
+in the files instead would change the identity of every stored run. And a path needs no quotes,
+although Hydra's grammar would read some paths as something else.
 """
 
 import inspect
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hydra.errors import ConfigCompositionException
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import ConfigCompositionException, HydraException
 from omegaconf import DictConfig
 
 from stability_gap.config.fields import declared
@@ -16,9 +21,11 @@ from stability_gap.config.identity import flatten
 from stability_gap.config.overrides import LIST_GROUPS
 from stability_gap.config.schema import ScenarioConfig, Settings
 from stability_gap.config.targets import TargetConfig, resolve
+from stability_gap.errors import InputError
 
 _GROUPS = (name for name, key in declared(Settings).items() if key.is_group)
 _WITH_TARGETS = tuple(f"{name}." for name in (*_GROUPS, "hooks", "branch.optimizer"))
+PATH_KEYS = ("output_dir", "init_weights", "data.path", "data.root")
 
 
 def unknown_key(error: Exception) -> str | None:
@@ -72,3 +79,38 @@ def arguments(config: Mapping[str, Any], parent: str) -> list[str]:
     parameters = inspect.signature(resolve(TargetConfig(parent, target, {}))).parameters.values()
     names += [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     return [f"{parent}.{name}" for name in names]
+
+
+def quote_path(override: str, is_sweep: bool) -> str:
+    """Quote a path that Hydra would refuse, or read as a number such as 2025_01_15.
+
+    In a sweep, commas separate several paths. Elsewhere they are refused, since either was meant.
+    """
+    key, equals, text = override.partition("=")
+    if key.lstrip("+") not in PATH_KEYS or not equals or text.startswith(("'", '"')):
+        return override
+    if "," not in text:
+        return override if _reads_as_typed(text) else f"{key}={_quoted(text)}"
+    if "${" in text or "'" in text or '"' in text:  # The user is writing Hydra's grammar.
+        return override
+    if not is_sweep:
+        raise InputError(
+            f"{key} has several values. To sweep, add --multirun. For one path with a comma, "
+            f"write {shlex.quote(f'{key}={_quoted(text)}')}."
+        )
+    if text.startswith(("choice(", "range(")):
+        return override
+    paths = (path.strip() for path in text.split(","))
+    return f"{key}={','.join(path if _reads_as_typed(path) else _quoted(path) for path in paths)}"
+
+
+def _reads_as_typed(text: str) -> bool:
+    try:
+        value = OverridesParser.create().parse_override(f"path={text}").value()
+    except HydraException:
+        return False
+    return value is None or isinstance(value, str) or (type(value) is int and str(value) == text)
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.double).with_quotes()
