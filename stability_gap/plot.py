@@ -96,7 +96,7 @@ def _inches(text: str) -> float:
         return _WIDTHS[text]
     if not (text.replace(".", "", 1).isdecimal() and _LEAST_INCHES <= float(text) <= _MOST_INCHES):
         raise argparse.ArgumentTypeError(
-            f"'{text}' is no number of inches from {_LEAST_INCHES} to {_MOST_INCHES}"
+            f"'{text}' is not a number of inches from {_LEAST_INCHES} to {_MOST_INCHES}"
         )
     return float(text)
 

@@ -25,7 +25,7 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_intermixed_args(argv)
     with command_line():
         if options.out.suffix.lower() not in (".html", ".htm"):
-            raise InputError(f"--out must name an .html file, unlike {options.out}.")
+            raise InputError(f"--out must name an .html file, not {options.out}.")
         check_tolerance(options.tolerance)
         check_outputs([options.out])
         page, problems = build_page(

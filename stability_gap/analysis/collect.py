@@ -283,9 +283,9 @@ def _drop_duplicates(pool: Sequence[_Candidate]) -> tuple[list[Item[Any]], list[
 def _difference_notes(pool: Sequence[_Candidate]) -> list[Problem]:
     details = []
     if len({read.steps for read in pool}) > 1:
-        details.append("were evaluated as densely, but not all at the same steps")
+        details.append("were evaluated equally often, but not all at the same steps")
     if len({read.sizes for read in pool} - {None}) > 1:
-        details.append("have as many test images, but share them out otherwise among the tasks")
+        details.append("have equally many test images, but divided differently among the tasks")
     folder = str(pool[0].item.folder)
     return [Problem(folder, "note", f"the runs pooled with it {detail}") for detail in details]
 

@@ -154,12 +154,12 @@ def _refuse_across_scores(summary: Summary, baseline: Where | None) -> None:
     for score, part in summary.parts.items():
         if baseline and not any(is_baseline(group, baseline) for group in part.groups):
             raise InputError(
-                "Unlike scores cannot be compared, and the baseline names no configuration with "
+                "Different scores cannot be compared, and the baseline names no configuration with "
                 f"the score {score.label}. Keep one score with --where {SCORE_NAME}=NAME."
             )
     if len(summary.groups) == len(summary.scores):
         raise InputError(
-            "Unlike scores cannot be compared, and no two of these configurations share one: "
+            "Different scores cannot be compared, and no two of these configurations share one: "
             f"{'; '.join(map(with_direction, summary.scores))}."
         )
 

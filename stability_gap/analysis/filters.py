@@ -71,7 +71,7 @@ def checked_tasks(task: int | Iterable[int] | None) -> Tasks:
         return None
     listed = list(task) if isinstance(task, Iterable) else [task]
     if not listed or any(not isinstance(t, Integral) or int(t) < 1 for t in listed):
-        raise InputError(f"Tasks are whole numbers from 1 on, unlike {task!r}.")
+        raise InputError(f"Tasks are whole numbers from 1 on, not {task!r}.")
     return tuple(sorted(set(map(int, listed))))
 
 

@@ -26,8 +26,8 @@ from stability_gap.errors import RunWarning
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import Metrics, checked_metrics
 from stability_gap.metrics.scores import ACCURACY
+from stability_gap.runs.csv_files import Readings
 from stability_gap.runs.measuring import measure_run
-from stability_gap.runs.readings import Readings
 
 Folder = str | os.PathLike[str]
 Folders = Folder | Iterable[Folder]

@@ -201,7 +201,7 @@ def summarise_items(
     summary = Summary(groups, keys, problems, tasks)
     if len(summary.scores) > 1:
         names = "; ".join(map(with_direction, summary.scores))
-        notes.append(note(f"unlike scores are never pooled, ranked or compared: {names}"))
+        notes.append(note(f"different scores are never pooled, ranked or compared: {names}"))
     for score, part in summary.parts.items():
         labels = {group: group.label(keys) for group in part.groups}
         texts = [*_coverage_notes(labels), *_ranking_notes(labels, best), *_metric_notes(labels)]
@@ -233,7 +233,7 @@ def _choice_notes(
         )
         low = below_the_bar(offered)
         if nearest := [group.label(keys) for group in kept if group in low]:
-            notes.append(f"no setting clears the bar, so the nearest stands in: {_listed(nearest)}")
+            notes.append(f"no setting clears the bar, so the nearest is shown: {_listed(nearest)}")
     return notes
 
 
@@ -267,13 +267,13 @@ def _ranking_notes(labels: dict[Group[Metrics], str], best: str | None) -> list[
         aspects = {aspect for other in others for aspect in differing_aspects(first[0], other[0])}
         notes.append(
             f"these configurations differ in {', '.join(sorted(aspects))}, "
-            "so each is ranked only against its like"
+            "so each is ranked only against those that were measured in the same way"
         )
     if single := [label for group, label in labels.items() if len(group.runs) == 1]:
         notes.append(f"a single run has no standard error, and is never bold: {_listed(single)}")
     if best and (flagged := [label for group, label in labels.items() if group.flags]):
         notes.append(
-            f"no setting qualifies as the best, so a flagged one stands in: {_listed(flagged)}"
+            f"no setting qualifies as the best, so a flagged one is shown: {_listed(flagged)}"
         )
     return notes
 
@@ -332,7 +332,7 @@ def setting_columns(keys: Sequence[str], ours: Collection[str]) -> dict[str, str
 def renaming_notes(columns: Mapping[str, str]) -> list[Problem]:
     """Say which settings `setting_columns` has renamed."""
     return [
-        note(f"the setting '{key}' is in the column '{column}', since '{key}' is one of ours")
+        note(f"the setting '{key}' is in the column '{column}', since '{key}' names a result")
         for key, column in columns.items()
         if column != key
     ]

@@ -60,7 +60,7 @@ def measure_logs(options: argparse.Namespace, arguments: Sequence[str]) -> None:
 
 def _check(options: argparse.Namespace) -> None:
     if options.plot and options.plot.suffix.lower() not in (".png", ".pdf", ".svg"):
-        raise InputError(f"--plot must end in .png, .pdf or .svg, unlike {options.plot}.")
+        raise InputError(f"--plot must end in .png, .pdf or .svg, not {options.plot}.")
     if not options.store and (options.name or options.seed is not None):
         raise InputError("--name and --seed label stored runs. Add --store DIR.")
     if options.every == 0 or abs(options.offset or 0) > 10**12:

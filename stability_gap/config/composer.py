@@ -255,7 +255,7 @@ class Composer:
         if key.startswith("hydra"):
             return f"There is no setting '{key}'. --cfg hydra lists Hydra's own."
         if key.startswith(("branch.optimizer.", "hooks.")):
-            return f"There is no setting '{key}'. Write +{key}=... to pass it all the same."
+            return f"There is no setting '{key}'. Write +{key}=... to add it."
         groups = self._loader.list_groups("")
         chosen = [o for o in overrides if o.partition("=")[0] in groups and "," not in o]
         config = self._loader.load_configuration(self._name, chosen, RunMode.RUN)

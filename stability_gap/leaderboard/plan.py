@@ -119,7 +119,7 @@ def load_plan(path: Path = DEFAULT) -> Plan:
         merged = OmegaConf.merge(OmegaConf.structured(Plan), OmegaConf.load(path))
         plan = cast(Plan, OmegaConf.to_object(merged))
     except Exception as error:  # Of the file, its YAML, or a key or type in it.
-        raise InputError(f"{path} is no plan: {' '.join(str(error).split())}") from None
+        raise InputError(f"{path} is not a valid plan: {' '.join(str(error).split())}") from None
     seeds = [plan.tuning_seed, *plan.result_seeds]
     if len(set(seeds)) < max(len(seeds), 3):
         raise InputError(f"{path} needs two or more result_seeds, and no seed twice.")

@@ -59,7 +59,9 @@ def bar_of(plain: Iterable[Candidate], margins: Mapping[str, float]) -> Bar:
     """Return the levels of the sound candidate whose levels sum highest, less the margins."""
     sound = [candidate.scores.values for candidate in plain if not candidate.scores.faults]
     if not sound:
-        raise InputError("No plain entry has trained soundly, so nothing sets the bar.")
+        raise InputError(
+            "All plain entries are diverged, collapsed or outdated, so there is no bar."
+        )
     return ranking.bar_of(sound, margins)
 
 

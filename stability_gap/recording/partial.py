@@ -12,7 +12,7 @@ import numpy as np
 from stability_gap.errors import RunWarning
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.scores import Score
-from stability_gap.runs.curves import csv_row, to_csv
+from stability_gap.runs.csv_files import csv_row, curves_to_csv
 from stability_gap.runs.store import without_nan
 from stability_gap.utils.files import write_atomically
 
@@ -82,7 +82,7 @@ class PartialCurves:
             if self._path is None:
                 self._path = self._unused_path()
                 _tasks_path(self._path).unlink(missing_ok=True)
-            write_atomically(self._path, to_csv(curves))
+            write_atomically(self._path, curves_to_csv(curves))
             if self._overtakes(end):
                 with suppress(FileNotFoundError):
                     _rename(self._longest, self._unused_path())

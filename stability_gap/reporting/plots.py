@@ -19,7 +19,7 @@ from stability_gap.errors import printable
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.scores import ACCURACY
 from stability_gap.reporting.probe_panels import PATH_AXIS_LABEL, ProbePanel, probe_panels
-from stability_gap.runs.readings import Readings
+from stability_gap.runs.csv_files import Readings
 from stability_gap.utils.files import write_outputs
 
 # Tasks take Paul Tol's muted colours, so that none looks like an optimizer.

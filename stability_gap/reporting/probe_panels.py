@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from stability_gap.runs.readings import Readings
+from stability_gap.runs.csv_files import Readings
 
 PATH_AXIS_LABEL = "Share of the way from the switch to the recovery"
 _TITLES = {

@@ -98,11 +98,11 @@ def is_unchecked_log(record: Mapping[str, Any]) -> bool:
 def advice_for_tables(record: Mapping[str, Any], folder: Path) -> str | None:
     """Return what to tell a user who aggregates a run that an earlier release may have spoilt."""
     if reason := unchecked_model_reason(record, folder):
-        return f"it may be outdated: {reason}. Run its training command again, which settles it"
+        return f"it may be outdated: {reason}. Run its training command again to find out"
     if is_unchecked_log(record):
         return (
             "an earlier release stored it, which misread the steps of Lightning, Avalanche and "
-            "task matrices. Store the log again, which settles it"
+            "task matrices. Store the log again to correct it"
         )
     return None
 

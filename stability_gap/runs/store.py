@@ -15,8 +15,12 @@ from stability_gap.config.secrets import without_secrets
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.scores import score_of
-from stability_gap.runs import readings
-from stability_gap.runs.curves import from_csv
+from stability_gap.runs.csv_files import (
+    Readings,
+    count_readings,
+    curves_from_csv,
+    readings_from_csv,
+)
 from stability_gap.runs.migrations import migrate_record
 
 FORMAT_VERSION = 3
@@ -55,7 +59,7 @@ class Run:
     folder: Path
     record: dict[str, Any]
     curves: Curves
-    probes: readings.Readings = field(default_factory=dict)
+    probes: Readings = field(default_factory=dict)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -113,15 +117,17 @@ def read_run(folder: Path) -> Run:
         score = score_of(record["config"])
         name = CURVES
         text = (folder / CURVES).read_text(encoding="utf-8-sig")
-        curves = from_csv(text, tuple(record["switches"]), score, tuple(record["task_names"]))
+        curves = curves_from_csv(
+            text, tuple(record["switches"]), score, tuple(record["task_names"])
+        )
         if curves.steps[-1] != record["steps"]:
             raise ValueError(f"it ends at step {curves.steps[-1]}, not {record['steps']}")
         if (found := np.isfinite(curves.values).sum()) != record["evaluations"]:
             raise ValueError(f"it has {found} values, not {record['evaluations']}")
         if "readings" in record:
             name = PROBES
-            probes = readings.from_csv((folder / PROBES).read_text(encoding="utf-8-sig"))
-            if (found := readings.count(probes)) != record["readings"]:
+            probes = readings_from_csv((folder / PROBES).read_text(encoding="utf-8-sig"))
+            if (found := count_readings(probes)) != record["readings"]:
                 raise ValueError(f"it has {found} readings, not {record['readings']}")
     except UnreadableRun:
         raise

@@ -18,8 +18,13 @@ from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import VARIANTS
 from stability_gap.metrics.noise import measure_curves
 from stability_gap.metrics.scores import score_of
-from stability_gap.runs import readings, store
-from stability_gap.runs.curves import to_csv
+from stability_gap.runs import store
+from stability_gap.runs.csv_files import (
+    Readings,
+    count_readings,
+    curves_to_csv,
+    readings_to_csv,
+)
 from stability_gap.runs.measuring import sampling_of
 from stability_gap.runs.migrations import FIRST_SEEN
 from stability_gap.runs.record import Record
@@ -98,12 +103,12 @@ class RunWriter:
         self,
         curves: Curves,
         record: Record,
-        probes: readings.Readings | None = None,
+        probes: Readings | None = None,
         weights: bytes | None = None,
     ) -> None:
         """Store the run, with its metrics for whoever opens run.json."""
         assert curves.score == score_of(self._config)
-        files: dict[str, str | bytes] = {store.CURVES: to_csv(curves)}
+        files: dict[str, str | bytes] = {store.CURVES: curves_to_csv(curves)}
         content: dict[str, Any] = {
             "switches": curves.switches,
             "task_names": curves.names,
@@ -111,8 +116,8 @@ class RunWriter:
             "evaluations": int(np.isfinite(curves.values).sum()),
         }
         if probes:
-            content["readings"] = readings.count(probes)
-            files[store.PROBES] = readings.to_csv(probes)
+            content["readings"] = count_readings(probes)
+            files[store.PROBES] = readings_to_csv(probes)
         if weights is not None:
             files[store.WEIGHTS] = weights
         content |= {"config": self._config, "diverged_at": None, **record}

@@ -137,7 +137,7 @@ def test_a_tiny_score_keeps_its_digits_and_its_tests(call, tmp_path):
 
 
 def test_a_comparison_across_scores_is_refused(call, mixed):
-    with pytest.raises(InputError, match="Unlike scores cannot be compared"):
+    with pytest.raises(InputError, match="Different scores cannot be compared"):
         stability_gap.compare_runs(mixed, where={"name": "a"})
     scored_run(mixed, "c")
     for command in (compare, report):

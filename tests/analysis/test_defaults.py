@@ -97,7 +97,7 @@ def test_an_optimizer_below_the_bar_enters_with_its_nearest_and_is_not_bold(call
         ["| adam", "0.1", "2", "2.00 ± 0.00"],
         ["| sgd", "0.1", "2", "**8.00 ± 0.00**"],
     ]
-    assert "nearest stands in: optimizer=adam" in done.err
+    assert "nearest is shown: optimizer=adam" in done.err
     assert "misses the bar: optimizer=adam" in done.err
 
 

@@ -100,7 +100,7 @@ def test_bold_and_best_are_among_like_rows(call, tmp_path, key):
     assert [row["optimizer.lr"] for row in table(call, "--by=depth")[0]] == [1, 11]
     rows, done = table(call)
     assert (done.status, key in rows[0]) == (0, True)
-    assert "ranked only against its like" in done.err
+    assert "ranked only against those that were measured" in done.err
     compared = call(compare.main, ".", "--metrics=depth")
     assert compared.out.count("unlike in") == 4 and "4 pairs differ in" in compared.err
 
@@ -189,7 +189,7 @@ def test_small_differences_pool_with_a_note(call, tmp_path):
     keep(tmp_path, log(), (1,), change=lambda c: thinned(c, holes), test_sizes=[105, 95])
     rows, done = table(call)
     assert ([row["n"] for row in rows], done.status) == ([2], 0)
-    assert "not all at the same steps" in done.err and "share them out" in done.err
+    assert "not all at the same steps" in done.err and "divided differently" in done.err
 
 
 def test_a_hole_after_the_switch_is_another_schedule(call, tmp_path):
@@ -247,7 +247,7 @@ def test_a_flagged_row_is_never_bold_or_best(call, tmp_path, flag, flawed, statu
     assert done.out.splitlines()[-1].endswith(flag) and flag.split()[-1] in done.err
     assert done.status == status
     assert flag in call(compare.main, ".").out
-    assert "a flagged one stands in" in table(call, "--best", "--where=optimizer.lr=1")[1].err
+    assert "a flagged one is shown" in table(call, "--best", "--where=optimizer.lr=1")[1].err
 
 
 def test_outdated_runs_open_apart_from_current_ones(call, tmp_path):

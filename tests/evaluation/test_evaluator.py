@@ -3,7 +3,7 @@ from dataclasses import replace
 from helpers import small, trained
 
 from stability_gap.evaluation.evaluator import AlternatingEvaluator
-from stability_gap.runs.curves import to_csv
+from stability_gap.runs.csv_files import curves_to_csv
 
 
 def test_evaluating_in_rounds_changes_neither_curves_nor_weights():
@@ -13,5 +13,5 @@ def test_evaluating_in_rounds_changes_neither_curves_nor_weights():
     assert isinstance(evaluator, AlternatingEvaluator)
     rounds.make_evaluator = lambda: evaluator
     ours, theirs = trained(rounds), trained(direct)  # Two whole rounds, and one evaluation more.
-    assert to_csv(ours.curves) == to_csv(theirs.curves)
+    assert curves_to_csv(ours.curves) == curves_to_csv(theirs.curves)
     assert ours.record["weights_sha256"] == theirs.record["weights_sha256"]

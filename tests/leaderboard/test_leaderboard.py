@@ -139,7 +139,7 @@ def test_an_unfair_or_senseless_entry_is_refused(board, tmp_path, words, cause):
     ("old", "new", "cause"),
     [
         ("tuning_seed: 7", "tuning_seed: 1", "no seed twice"),
-        ("budget: 2", "budget: many", "is no plan"),
+        ("budget: 2", "budget: many", "is not a valid plan"),
         ("budget: 2", "\tbudget: 2", "line 2"),
         ("    title: Tiny\n", "", "scenarios.tiny.title"),
         ("budget: 2", "budget: 1", "the budget is 1"),

@@ -32,7 +32,7 @@ def test_one_sound_plain_candidate_sets_the_whole_bar():
         candidate("diverged", 0, final=99, faults=("diverged",)),
     ]
     assert rule.bar_of(plain, MARGINS) == BAR
-    with pytest.raises(InputError, match="No plain entry has trained soundly"):
+    with pytest.raises(InputError, match="so there is no bar"):
         rule.bar_of(plain[2:], MARGINS)
 
 

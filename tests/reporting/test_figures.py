@@ -225,7 +225,7 @@ def test_a_diverged_run_is_left_out_and_named(tmp_path):
 def test_unlike_scores_never_share_axes(tmp_path):
     scored_run(tmp_path, "a")
     scored_run(tmp_path, "b", score=ACCURACY, level=90)
-    with pytest.raises(InputError, match="Unlike scores"):
+    with pytest.raises(InputError, match="Different scores"):
         plot_tradeoff(tmp_path)
     assert legend(plot_tradeoff(tmp_path, where={"score": "loss"})) == ["a"]
 

@@ -13,18 +13,20 @@ from stability_gap.config.identity import folder_name
 from stability_gap.metrics.definitions import VARIANTS, compute_metrics
 from stability_gap.metrics.scores import LOSS, Score
 from stability_gap.runs import store
-from stability_gap.runs.curves import from_csv, to_csv
+from stability_gap.runs.csv_files import curves_from_csv, curves_to_csv
 
 
 @given(st.lists(st.floats(0, 100), min_size=5, max_size=30))
 def test_curves_are_stored_losslessly(values):
     curves = curves_of(values, values[1:], values[2:], values[3:], switches=[1, 2, 3])
-    np.testing.assert_array_equal(from_csv(to_csv(curves), (1, 2, 3)).values, curves.values)
+    np.testing.assert_array_equal(
+        curves_from_csv(curves_to_csv(curves), (1, 2, 3)).values, curves.values
+    )
 
 
 def test_csv_layout():
     curves = curves_of([10, 96.533203125, 50], [1 / 3, 2], switches=[1])
-    assert to_csv(curves).splitlines() == [
+    assert curves_to_csv(curves).splitlines() == [
         "step,task_1,task_2",
         "0,10.0,",
         "1,96.533203125,0.3333333333333333",
@@ -43,6 +45,17 @@ def test_the_sample_of_format_1_opens_and_keeps_its_name():
         metrics = compute_metrics(run.curves, variant)
         today, stored = store.without_nan(metrics.overall | metrics.counts), run.record["metrics"]
         assert {key: today[key] for key in stored[variant]} == pytest.approx(stored[variant])
+
+
+def test_an_old_record_gets_the_keys_that_it_lacks(tmp_path):
+    path = fake_run(tmp_path) / store.RECORD
+    record = json.loads(path.read_text()) | {"format_version": 1}
+    del record["revision"], record["task_names"]
+    path.write_text(text := json.dumps(record))
+    found = store.read_run(path.parent).record
+    assert (found["revision"], found["training_threads"]) == (0, 1)
+    assert (found["test_sizes"], found["task_names"]) == ([10_000, 10_000], [None, None])
+    assert path.read_text() == text
 
 
 def test_the_sample_of_format_2_opens_with_its_score():

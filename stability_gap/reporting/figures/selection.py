@@ -40,7 +40,7 @@ class Selection:
         if others:
             listed = "; ".join(map(with_direction, self.summary.scores))
             raise CannotDraw(
-                f"Unlike scores cannot share a figure: {listed}. "
+                f"Different scores cannot share a figure: {listed}. "
                 f"Keep one with a filter, such as score={first.name}."
             )
         return first
