@@ -189,7 +189,7 @@ def test_plot_shows_each_mean_curve(runs):
 
 def test_analysis_imports_neither_torch_nor_hydra(runs):
     code = (
-        "import sys, stability_gap.aggregate as a, studies.thesis.__main__\n"
+        "import sys, stability_gap, stability_gap.aggregate as a, studies.thesis.__main__\n"
         "a.main(sys.argv[1:]); stability_gap.plot_curves(sys.argv[1])\n"
         "print({'torch', 'hydra', 'numba'} & set(sys.modules))"
     )

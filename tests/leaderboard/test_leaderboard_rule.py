@@ -73,7 +73,7 @@ def test_one_faulty_seed_spoils_the_mean():
 
 def test_the_baseline_is_averaged_over_a_tasks_windows_and_then_over_tasks(tmp_path):
     curves = curves_of([90] * 11 + [80] * 20, [60] * 21, [70] * 11, switches=[10, 20])
-    run = store.Run(tmp_path, {"config": config(), "diverged_at": None}, curves)
+    run = store.Run(tmp_path, {"config": config(), "diverged_at": None, "revision": 0}, curves)
     values = rule.scores_of(run).values
     assert (values["baseline"], values["depth"]) == pytest.approx(((85 + 60) / 2, (5 + 0) / 2))
 

@@ -275,7 +275,7 @@ def test_a_users_words_are_drawn_as_text(call, tmp_path):
     ("flags", "message"),
     [
         (["--kind", "curve"], "Did you mean 'curves'"),
-        (["--width", "900"], "no number of inches from 1.5 to 20"),
+        (["--width", "900"], "not a number of inches from 1.5 to 20"),
         (["--kind", "probes"], "These runs have none"),
         (["--steps", "0"], "whole number from 1"),
         (["--task", "3"], "task 3"),
