@@ -1,13 +1,14 @@
 """Labelled images, kept as bytes and transformed when a batch is drawn."""
 
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-Rows = NDArray[np.intp]
+from stability_gap.data.batches import Batch, Rows, Source
+from stability_gap.data.fingerprint import array_digest
 
 
 def as_inputs(images: Tensor) -> Tensor:
@@ -15,13 +16,8 @@ def as_inputs(images: Tensor) -> Tensor:
     return images if images.is_floating_point() else images.float().div_(255)
 
 
-def mask_logits(logits: Tensor, outputs: Tensor | None) -> Tensor:
-    """Set the classes that `outputs` does not allow to minus infinity."""
-    return logits if outputs is None else logits.masked_fill(~outputs, -torch.inf)
-
-
 @dataclass(frozen=True, eq=False)
-class Examples:
+class Examples(Source):
     """Labelled images. Index them by rows to get a part.
 
     Attributes:
@@ -50,6 +46,15 @@ class Examples:
     def __getitem__(self, rows: slice | Tensor) -> "Examples":
         return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
+    def fetch(self, rows: Rows, rng: np.random.Generator | None) -> Batch:
+        picks = torch.from_numpy(rows).to(self.labels.device)
+        outputs = None if self.outputs is None else self.outputs.expand(len(picks), -1)
+        return Batch(as_inputs(self.take(picks)), self.labels.index_select(0, picks), outputs)
+
+    def digest(self) -> str:
+        tensors = (self.pixels, self.labels, self.source, self.outputs)
+        return array_digest([tensor.numpy(force=True) for tensor in tensors if tensor is not None])
+
     def take(self, rows: Tensor) -> Tensor:
         """Return the images `[rows, *shape]`."""
         if self.source is None:
@@ -69,8 +74,11 @@ class Examples:
         return replace(self, **moved)  # type: ignore[arg-type]
 
 
+SourceT = TypeVar("SourceT", bound=Source)
+
+
 @dataclass(frozen=True)
-class Task:
+class Task(Generic[SourceT]):
     """One task's data.
 
     Attributes:
@@ -83,12 +91,12 @@ class Task:
         >>> mirrored = task.moved(torch.arange(784).view(28, 28).flip(1).flatten())
     """
 
-    train: Examples
-    test: Examples
+    train: SourceT
+    test: SourceT
     classes: int
     name: str | None = None
 
-    def moved(self, source: Tensor) -> "Task":
+    def moved(self: "Task[Examples]", source: Tensor) -> "Task[Examples]":
         """Return the task with pixel i taken from pixel `source[i]`, or black for -1."""
 
         def move(part: Examples) -> Examples:

@@ -1,62 +1,12 @@
-"""Batches, and the method that all others change: training on the newest task alone."""
+"""The method that all others change: training on the newest task alone."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
-from stability_gap.data.examples import Examples, Rows, as_inputs, mask_logits
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The examples of one update.
-
-    Attributes:
-        inputs: float32 `[examples, *shape]`.
-        labels: A class number per example.
-        outputs: If given, [examples, classes]: the classes that each example may be given.
-        weights: Each example's share of the loss. The shares are equal if it is None.
-        memories: Batches of old examples that a method compares this one with.
-        sizes: How many examples are from each task that `of` was given, in that order.
-
-    Example:
-        >>> batch = Batch.of(tasks[-1:], [rng.choice(len(tasks[-1]), 128)])
-        >>> batch.loss(model(batch.inputs))
-    """
-
-    inputs: Tensor
-    labels: Tensor
-    outputs: Tensor | None = None
-    weights: Tensor | None = None
-    memories: tuple["Batch", ...] = ()
-    sizes: tuple[int, ...] = ()
-
-    @classmethod
-    def of(cls, tasks: Sequence[Examples], rows: Sequence[Rows]) -> Self:
-        """Make a batch of the examples `rows[i]` of each `tasks[i]`."""
-        device = tasks[0].labels.device
-        parts = [(t, torch.from_numpy(r).to(device)) for t, r in zip(tasks, rows, strict=True)]
-        outputs = [t.outputs.expand(len(r), -1) for t, r in parts if t.outputs is not None]
-        return cls(
-            as_inputs(torch.cat([task.take(picks) for task, picks in parts])),
-            torch.cat([task.labels.index_select(0, picks) for task, picks in parts]),
-            torch.cat(outputs) if outputs else None,
-            sizes=tuple(map(len, rows)),
-        )
-
-    def allowed(self, logits: Tensor) -> Tensor:
-        return mask_logits(logits, self.outputs)
-
-    def loss(self, logits: Tensor) -> Tensor:
-        """Return the cross-entropy, within each example's `outputs`."""
-        if self.weights is None:
-            return cross_entropy(self.allowed(logits), self.labels)
-        return cross_entropy(self.allowed(logits), self.labels, reduction="none") @ self.weights
+from stability_gap.data.batches import Batch, Rows, Source
 
 
 def epochs(examples: int, size: int, rng: np.random.Generator) -> Iterator[Rows]:
@@ -96,12 +46,12 @@ class Method:
     first_order_only = True
     rehearses = False
 
-    def pool(self, tasks: Sequence[Examples]) -> Sequence[Examples]:
+    def pool(self, tasks: Sequence[Source]) -> Sequence[Source]:
         """Return the tasks that batches are drawn from."""
         return tasks[-1:]
 
     def batches(
-        self, tasks: Sequence[Examples], size: int, rng: np.random.Generator
+        self, tasks: Sequence[Source], size: int, rng: np.random.Generator
     ) -> Iterator[Batch]:
         """Yield a batch of `size` per update of the newest task, without end, drawn by `rng`."""
         pool = self.pool(tasks)
@@ -110,7 +60,7 @@ class Method:
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return the loss that an update descends on."""
-        return batch.loss(model(batch.inputs))
+        return batch.mean(batch.objective.loss(model, batch))
 
     def backward(self, model: nn.Module, batch: Batch) -> Tensor:
         """Leave the gradient in the parameters' empty `grad`, and return the loss.
@@ -122,7 +72,7 @@ class Method:
         return loss
 
     def end_task(
-        self, model: nn.Module, tasks: Sequence[Examples], rng: np.random.Generator
+        self, model: nn.Module, tasks: Sequence[Source], rng: np.random.Generator
     ) -> None:
         """Act at a switch, when `tasks[-1]` has just been trained."""
 

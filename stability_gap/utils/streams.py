@@ -16,6 +16,7 @@ class Stream(IntEnum):
     PROBE = 5
     SCENARIO = 6
     MITIGATION = 7
+    BATCH = 8  # What a source draws for a training batch, such as its augmentation.
 
 
 def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:
