@@ -16,12 +16,12 @@ from stability_gap.cli.terminal import command_line
 from stability_gap.config.composer import compose
 from stability_gap.data.examples import Rows
 from stability_gap.errors import InputError
-from stability_gap.evaluation.reference import ReferenceEngine
+from stability_gap.evaluation.reference import PredictingEngine
 from stability_gap.training.run import Job
 from stability_gap.training.single_run import train
 
 
-class BothEngines(ReferenceEngine):
+class BothEngines(PredictingEngine):
     def __init__(self, tuned: ConvolutionEngine) -> None:
         super().__init__(tuned.tests)
         self.tuned, self.counts = tuned, Counter[str]()

@@ -14,14 +14,15 @@ from torch import Tensor, nn
 from stability_gap.accel.kernels.int8 import Network
 from stability_gap.cli.terminal import command_line
 from stability_gap.config.composer import compose
-from stability_gap.data.examples import Rows, as_inputs, mask_logits
+from stability_gap.data.examples import Rows, as_inputs
 from stability_gap.errors import InputError
-from stability_gap.evaluation.reference import ReferenceEngine
+from stability_gap.evaluation.reference import PredictingEngine, ReferenceEngine
+from stability_gap.objectives.classification import mask_logits
 from stability_gap.training.run import Job
 from stability_gap.training.single_run import train
 
 
-class BothEngines(ReferenceEngine):
+class BothEngines(PredictingEngine):
     def __init__(self, tuned: ReferenceEngine) -> None:
         super().__init__(tuned.tests)
         self.tuned = tuned

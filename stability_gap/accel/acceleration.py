@@ -24,7 +24,8 @@ class Acceleration:
         self.engine = TunedEngine([task.test for task in self.tasks], self.guard)
         self.optimizer_calls = QuickOptimizerCalls(self.guard)
         self.sparse_model = SparsePerceptron(model, self.guard, _product_threads(settings, tasks))
-        self._model, self._watch_model = model, settings.runs_user_code
+        self._model = model
+        self._watch_model = settings.runs_user_code
         # Not inherited: a subclass may take second derivatives where its base takes none.
         self._trains_sparsely = vars(type(method)).get("first_order_only", False)
 

@@ -16,7 +16,8 @@ from stability_gap.evaluation.reference import ReferenceEngine
 from stability_gap.methods.base import Batch
 from stability_gap.methods.gradients import trained
 
-TRAINING_IMAGES, TEST_IMAGES = 32, 256
+TRAINING_IMAGES = 32
+TEST_IMAGES = 256
 TOLERANCE = 1e-4  # Of a tensor's length. Float32 sums in another order differ by about 1e-7.
 
 
@@ -55,7 +56,8 @@ def _training_agrees(model: nn.Module, sparse: nn.Module, examples: Examples) ->
     smooth = _away_from_kinks(model, Batch.of([examples], [rows]).inputs).numpy()
     if not smooth.any():
         return False
-    batch, results = Batch.of([examples], [rows[smooth]]), []
+    batch = Batch.of([examples], [rows[smooth]])
+    results = []
     for network in (sparse, model):
         logits = network(batch.inputs)
         results.append([logits, *torch.autograd.grad(batch.loss(logits), trained(model))])
@@ -77,7 +79,8 @@ def _away_from_kinks(model: nn.Module, values: Tensor) -> Tensor:
 @torch.no_grad()
 def _predictions_agree(model: nn.Module, engine: ReferenceEngine) -> bool:
     picks = [_spread(engine.tests[0], TEST_IMAGES)]
-    (ours,), (theirs,) = engine.predict(model, picks), ReferenceEngine.predict(engine, model, picks)
+    (ours,) = engine.predict(model, picks)
+    (theirs,) = ReferenceEngine.predict(engine, model, picks)
     return torch.equal(ours, theirs)
 
 

@@ -11,13 +11,13 @@ from stability_gap.accel.guard import Guard
 from stability_gap.accel.kernels.images import Images, Picks
 from stability_gap.accel.kernels.int8 import Network
 from stability_gap.data.examples import Examples, Rows
-from stability_gap.evaluation.reference import BATCH, ReferenceEngine
+from stability_gap.evaluation.reference import BATCH, PredictingEngine
 from stability_gap.models.normalising import Normalise, split_normalising
 
 REGROUP_EVERY = 100_000  # Images. Regrouping the units takes as long as evaluating 1,000.
 
 
-class TunedEngine(ReferenceEngine):
+class TunedEngine(PredictingEngine):
     """Evaluate a plain perceptron. docs/speed.md explains the method.
 
     Threads may evaluate different models at once.
@@ -35,14 +35,6 @@ class TunedEngine(ReferenceEngine):
     def predict(self, model: nn.Module, picks: Sequence[Rows]) -> list[Tensor]:
         return [torch.from_numpy(part) for part in self._predict(model, picks)]
 
-    def correct(self, model: nn.Module, picks: Sequence[Rows]) -> Tensor:
-        """Count in NumPy, whose small operations hold up the training thread less than torch's."""
-        parts = zip(self._predict(model, picks), self.tests, picks, strict=False)
-        counts = [
-            np.count_nonzero(found == test.labels.numpy()[pick]) for found, test, pick in parts
-        ]
-        return torch.from_numpy(np.array(counts, np.int64))
-
     def _predict(self, model: nn.Module, picks: Sequence[Rows]) -> list[Rows]:
         if self._guard.active:
             with self._guard.catching():
@@ -55,7 +47,8 @@ class TunedEngine(ReferenceEngine):
         if len(layers) < 2:
             return [part.numpy() for part in super().predict(model, picks)]
         sets = [self._listed(task, layers[-1].out_features) for task in range(len(picks))]
-        picked, follower = Picks(sets, picks), self._follower(model, layers)
+        picked = Picks(sets, picks)
+        follower = self._follower(model, layers)
         if not follower.update(picked):
             return [part.numpy() for part in super().predict(model, picks)]
         classes, _ = follower.network.verify(picked, *follower.network.logits(picked))
@@ -92,7 +85,9 @@ class _Follower:
     def __init__(self, layers: Sequence[nn.Linear], normalise: Normalise | None) -> None:
         weights = [layer.weight.detach() for layer in layers]
         biases = [layer.bias.detach() for layer in layers]
-        self._normalise, self._first, self._until_regrouping = normalise, (weights[0], biases[0]), 0
+        self._normalise = normalise
+        self._first = (weights[0], biases[0])
+        self._until_regrouping = 0
         if normalise:
             weights[0], biases[0] = self._folded = weights[0].clone(), biases[0].clone()
         self.network = Network([w.numpy() for w in weights], [b.numpy() for b in biases])
@@ -100,7 +95,8 @@ class _Follower:
     def update(self, picks: Picks) -> bool:
         """Take in the weights as they are now. Return False if 8 bits cannot hold them."""
         if self._normalise:
-            (weight, bias), (folded_weight, folded_bias) = self._first, self._folded
+            weight, bias = self._first
+            folded_weight, folded_bias = self._folded
             mean, spread = self._normalise.per_input(weight.shape[1])
             torch.div(weight, spread, out=folded_weight)
             torch.addmv(bias, folded_weight, mean, alpha=-1, out=folded_bias)

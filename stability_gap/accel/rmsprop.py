@@ -25,13 +25,16 @@ def quick_step(optimizer: torch.optim.RMSprop, guard: Guard) -> bool:
     group, *others = optimizer.param_groups
     if others or any(map(group.get, _OPTIONS)) or torch.get_num_threads() > 1:
         return False
-    states, rows = [optimizer.state.get(weights, {}) for weights in group["params"]], []
+    states = [optimizer.state.get(weights, {}) for weights in group["params"]]
+    rows = []
     for weights, state in zip(group["params"], states, strict=True):
-        tensors, size = (weights, weights.grad, state.get("square_avg")), weights.numel()
+        tensors = (weights, weights.grad, state.get("square_avg"))
+        size = weights.numel()
         if not all(_dense(tensor, size) for tensor in tensors):
             return False
         rows.append((size, *(tensor.data_ptr() for tensor in tensors)))
-    alpha, eps = group["alpha"], group["eps"]
+    alpha = group["alpha"]
+    eps = group["eps"]
     floor = (eps * 2.0**-26) ** 2  # Its root vanishes beside eps.
     settings = np.array((alpha, 1 - alpha, floor, eps, group["lr"]), RMSPROP)
     given = np.array(rows, TENSOR), len(rows), settings

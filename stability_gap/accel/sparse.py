@@ -40,8 +40,10 @@ class SparsePerceptron(nn.Sequential):
         values = inputs.flatten(1)
         if isinstance(normalise := self[0], Normalise):
             # The mean goes into the bias, so that black pixels stay zero.
-            (weight, bias), (mean, spread) = layers[0], normalise.per_input(values.shape[1])
-            values, layers[0] = values / spread, (weight, bias - weight @ (mean / spread))
+            weight, bias = layers[0]
+            mean, spread = normalise.per_input(values.shape[1])
+            values = values / spread
+            layers[0] = (weight, bias - weight @ (mean / spread))
         for wide, group in groupby(layers[:-1], lambda layer: len(layer[0]) >= WIDTH):
             if wide:
                 values = _HiddenLayers.apply(self._multiply, values, *chain(*group))
@@ -58,7 +60,9 @@ class _HiddenLayers(torch.autograd.Function):
     def forward(
         context: Any, multiply: Callable[..., None], inputs: Tensor, *weights_and_biases: Tensor
     ) -> Tensor:
-        weights, biases, values = weights_and_biases[::2], weights_and_biases[1::2], [inputs]
+        weights = weights_and_biases[::2]
+        biases = weights_and_biases[1::2]
+        values = [inputs]
         for weight, bias in zip(weights, biases, strict=True):
             values.append(inputs.new_empty(len(inputs), len(weight)))
             multiply(values[-2], weight.T, values[-1], bias)
@@ -72,8 +76,11 @@ class _HiddenLayers(torch.autograd.Function):
             raise RuntimeError(
                 "A method that sets first_order_only cannot take second derivatives."
             )
-        multiply, saved, found = context.multiply, context.saved_tensors, list[Tensor]()
-        weights, values = saved[: len(saved) // 2], saved[len(saved) // 2 :]
+        multiply = context.multiply
+        saved = context.saved_tensors
+        found = list[Tensor]()
+        weights = saved[: len(saved) // 2]
+        values = saved[len(saved) // 2 :]
         for number, weight in reversed(list(enumerate(weights))):
             of_sums = torch.ops.aten.threshold_backward.default(gradient, values[number + 1], 0)
             found[:0] = torch.empty_like(weight), of_sums.sum(0)

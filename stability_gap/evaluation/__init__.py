@@ -1,1 +1,1 @@
-"""Accuracy after an update: when, on which images, and at which weights."""
+"""The one evaluator: when it runs, on which data, at which weights, and by which engine."""

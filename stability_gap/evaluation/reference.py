@@ -1,48 +1,94 @@
-"""The reference engine: plain PyTorch, for any model on any device."""
+"""The reference engine for our trainer: plain PyTorch, for any model, data and objective."""
 
 from collections.abc import Sequence
+from typing import Generic
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stability_gap.data.examples import Examples, Rows, as_inputs, mask_logits
+from stability_gap.data.batches import Rows
+from stability_gap.data.examples import Examples, SourceT, as_inputs
+from stability_gap.evaluation.evaluator import Evaluation
 from stability_gap.models.perceptron import linear_layers
+from stability_gap.objectives.classification import mask_logits
 
 BATCH = 2048
 IMAGE_BATCH = 128  # For models other than perceptrons, whose activations are far larger.
 
 
-class ReferenceEngine:
+class ReferenceEngine(Generic[SourceT]):
+    """Score the picked rows of each task's test data by the objective of those data."""
+
     name = "reference"
-    fallback: str | None = None  # Why a quicker engine has left its work to this one's methods.
+    fallback: str | None = None  # Why a quicker engine has left its work to plain PyTorch.
 
-    def __init__(self, tests: Sequence[Examples]) -> None:
+    def __init__(self, tests: Sequence[SourceT]) -> None:
         self.tests = tests
-        self._applied: dict[Examples, Examples] = {}
-        self.tasks_are_equal = all(test is tests[0] for test in tests)  # As in a control run.
+        self._applied: dict[int, SourceT] = {}  # By the id of the test set.
 
-    def test(self, task: int) -> Examples:
-        """Return a task's test set with its pixels in place, made when it is first needed."""
+    def test(self, task: int) -> SourceT:
+        """Return a task's test set. Images get their pixels in place when they are first needed."""
         test = self.tests[task]
-        if test not in self._applied:
-            self._applied.setdefault(test, test.applied())
-        return self._applied[test]
+        if id(test) not in self._applied:
+            applied = test.applied() if isinstance(test, Examples) else test
+            self._applied.setdefault(id(test), applied)  # type: ignore[arg-type]
+        return self._applied[id(test)]
 
-    def predict(self, model: nn.Module, picks: Sequence[Rows]) -> list[Tensor]:
+    def evaluate(self, model: nn.Module, picks: Sequence[Rows]) -> list[Evaluation]:
+        """Score the first `len(picks)` tasks. The tasks of a control run share one score."""
+        pairs = zip(self.tests, picks, strict=False)
+        if all(test is self.tests[0] and _are_equal(pick, picks[0]) for test, pick in pairs):
+            return [Evaluation(self._scores(model, picks[:1])[0])] * len(picks)
+        return list(map(Evaluation, self._scores(model, picks)))
+
+    def predict(
+        self: "ReferenceEngine[Examples]", model: nn.Module, picks: Sequence[Rows]
+    ) -> list[Tensor]:
         """Classify the picked images of the first `len(picks)` tasks."""
         return [self.classes(model, task, pick) for task, pick in enumerate(picks)]
 
-    def correct(self, model: nn.Module, picks: Sequence[Rows]) -> Tensor:
-        """Count each task's right predictions."""
-        counts = []
-        for found, test, pick in zip(self.predict(model, picks), self.tests, picks, strict=False):
-            rows = torch.from_numpy(pick).to(found.device)
-            counts.append((found == test.labels.index_select(0, rows)).sum())
-        return torch.stack(counts)
-
-    def classes(self, model: nn.Module, task: int, pick: Rows) -> Tensor:
+    def classes(
+        self: "ReferenceEngine[Examples]", model: nn.Module, task: int, pick: Rows
+    ) -> Tensor:
+        """Classify the picked images of one task in plain PyTorch."""
         test = self.test(task)
-        size = IMAGE_BATCH if test.labels.is_cpu and linear_layers(model) is None else BATCH
-        batches = torch.from_numpy(pick).to(test.labels.device).split(size)
+        batches = (torch.from_numpy(rows).to(test.labels.device) for rows in _split(pick, model))
         logits = [model(as_inputs(test.take(rows))) for rows in batches]
         return mask_logits(torch.cat(logits), test.outputs).argmax(-1)
+
+    def _scores(self, model: nn.Module, picks: Sequence[Rows]) -> list[float]:
+        scores = []
+        for task, pick in enumerate(picks):
+            test = self.test(task)
+            batches = (test.fetch(rows, None) for rows in _split(pick, model))
+            sums, counts = zip(*(test.objective.evaluate(model, b) for b in batches), strict=True)
+            scores.append(float(_total(sums) / _total(counts)))
+        return scores
+
+
+class PredictingEngine(ReferenceEngine[Examples]):
+    """Score the accuracy on images by `predict`, which the engines of accel/ make quicker."""
+
+    def _scores(self, model: nn.Module, picks: Sequence[Rows]) -> list[float]:
+        """Count in NumPy, whose small operations hold up the training thread less than torch's."""
+        scores = []
+        for classes, test, pick in zip(self.predict(model, picks), self.tests, picks, strict=False):
+            is_right = classes.cpu().numpy() == test.labels.cpu().numpy()[pick]
+            scores.append(100 * int(np.count_nonzero(is_right)) / len(pick))
+        return scores
+
+
+def _split(pick: Rows, model: nn.Module) -> list[Rows]:
+    """Split rows into batches whose activations are of a size that suits the model's device."""
+    is_on_cpu = all(parameter.is_cpu for parameter in model.parameters())
+    size = IMAGE_BATCH if is_on_cpu and linear_layers(model) is None else BATCH
+    return np.split(pick, range(size, len(pick), size))
+
+
+def _are_equal(first: Rows, second: Rows) -> bool:
+    return first is second or np.array_equal(first, second)
+
+
+def _total(values: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(values)).cpu().double().sum()

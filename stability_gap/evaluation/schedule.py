@@ -8,9 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from stability_gap.config.schema import EvalConfig
-from stability_gap.data.examples import Rows
+from stability_gap.data.batches import Rows
 from stability_gap.evaluation.steps import StepRule
-from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.curves import Curves, Values
+from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.utils.streams import Stream, generator
 
 
@@ -18,9 +19,12 @@ class EvalSchedule:
     """`bounds` are the steps at which tasks start and end, and `sizes` their numbers of images."""
 
     def __init__(self, config: EvalConfig, bounds: Sequence[int], sizes: Sequence[int]) -> None:
-        self.config, self.bounds, self.sizes = config, bounds, sizes
+        self.config = config
+        self.bounds = bounds
+        self.sizes = sizes
         self.samples = [min(config.samples or size, size) for size in sizes]
-        rule, steps = StepRule(config.schedule, config.every), [0]
+        rule = StepRule(config.schedule, config.every)
+        steps = [0]
         for start, end in pairwise(bounds):
             steps += [step for step in range(start + 1, end + 1) if rule.is_due(step, start, end)]
         self.steps = np.array(steps)
@@ -32,18 +36,29 @@ class EvalSchedule:
 
     def images(self, seed: int, step: int, task: int) -> Rows:
         """Return the rows of the test images that evaluate `task` at `step`."""
-        size, samples = self.sizes[task], self.samples[task]
+        size = self.sizes[task]
+        samples = self.samples[task]
         if samples == size:
             return np.arange(size)
         if self.config.resample:
             return _choose(seed, size, samples, task, step)
         return _choose_once(seed, size, samples, task)
 
-    def curves(self, correct: Tensor, names: Sequence[str | None] = ()) -> Curves:
-        """Turn counts of right answers [evaluated steps, tasks], -1 before a task, into curves."""
+    def picks(self, seed: int, step: int) -> list[Rows]:
+        """Return the rows of each task that has started by `step`."""
+        return [self.images(seed, step, task) for task in self.tasks_at(step)]
+
+    def accuracies(self, correct: Tensor) -> Values:
+        """Turn counts of right answers [evaluated steps, tasks], -1 before a task, into percent."""
         counts = correct.cpu().numpy()
-        accuracy = np.where(counts < 0, np.nan, 100 * counts / np.array(self.samples))
-        return Curves(self.steps, accuracy, tuple(self.bounds[1:-1]), names=tuple(names))
+        return np.where(counts < 0, np.nan, 100 * counts / np.array(self.samples))
+
+    def curves(
+        self, scores: Values, names: Sequence[str | None] = (), score: Score = ACCURACY
+    ) -> Curves:
+        """Turn scores [evaluated steps, tasks] into curves. One that is not finite is left out."""
+        values = np.where(np.isfinite(scores), scores, np.nan)
+        return Curves(self.steps, values, tuple(self.bounds[1:-1]), score, tuple(names))
 
 
 def _choose(seed: int, size: int, samples: int, *place: int) -> Rows:

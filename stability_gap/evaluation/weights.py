@@ -1,101 +1,95 @@
-"""The weights that are evaluated, where they are not those in training."""
+"""The weights that a run of our trainer is evaluated at, where they are not those in training."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stability_gap.models.copying import copy_model, eval_copy
 from stability_gap.optimizers.updater import Updater
-from stability_gap.utils.isolation import preserve_rng_state, tensors
+from stability_gap.utils.isolation import Weights, eval_mode, isolated, swapped
 
 
 class EvaluatedWeights:
-    """Keep `model`, the network that the curves describe.
+    """Follow a schedule-free optimizer's evaluation point, and an average of the weights.
 
     Args:
-        trained: The model in training. It is `model` too, unless the next two call for a copy.
+        model: The model in training.
         average: The decay of an exponential average over all updates so far, corrected for its
             start as Adam's moments are. It covers batch norm's statistics too.
-        schedule_free: Whether an optimizer of the run is evaluated elsewhere than it trains.
-        is_static: Says whether nothing but the values of the model's tensors can have changed,
-            so that a copy can be brought up to date instead of made anew.
-        readout: Changes the weights of each copy that is measured, as a mitigation may.
     """
 
-    def __init__(
-        self,
-        trained: nn.Module,
-        average: float | None = None,
-        schedule_free: bool = False,
-        is_static: Callable[[], bool] = lambda: True,
-        readout: Callable[[nn.Module], None] | None = None,
-    ) -> None:
-        self._readout = readout
-        self.trained, self.is_static, self._average = trained, is_static, average
-        self._point = eval_copy(trained) if schedule_free else trained
-        self.model = copy_model(trained) if average else self._point
+    def __init__(self, model: nn.Module, average: float | None = None) -> None:
+        self._model = model
+        self._decay = average
+        self._values = _copy_tensors(model) if average else {}  # By the names of the tensors.
+
+    def current(self) -> Weights:
+        """Pair the model's tensors with their evaluated values. One that is new keeps its own."""
+        if not self._values:
+            return ()
+        return [
+            (tensor, self._values[name])
+            for name, tensor in _named_tensors(self._model).items()
+            if self._has_values(name, tensor)
+        ]
 
     @torch.no_grad()
-    def follow(self, updater: Updater, step: int, inputs: Tensor) -> None:
+    def follow(self, updater: Updater, step: int, inputs: Any) -> None:
         """Take in an update, which was made on `inputs`."""
-        if self._point is not self.trained:
-            with updater.evaluation_point():
-                self._point = eval_copy(self.trained, self._point if self.is_static() else None)
-            if updater.is_schedule_free:
-                _estimate_batch_norm(self._point, inputs)
-        if not self._average:
-            self.model = self._point
+        point = self._evaluation_point(updater)
+        if point:
+            point |= self._batch_norm_statistics(point, inputs)
+        if not self._decay:
+            self._values = point
             return
-        if not self.is_static():
-            self.model = _with_tensors_of(self.model, copy_model(self._point))
-        share = (1 - self._average) / (1 - self._average**step)
-        for mean, new in zip(tensors(self.model), tensors(self._point), strict=True):
-            if mean.is_floating_point():
-                mean.lerp_(new, share)
+        share = (1 - self._decay) / (1 - self._decay**step)
+        for name, new in (point or _named_tensors(self._model)).items():
+            if self._has_values(name, new) and new.is_floating_point():
+                self._values[name].lerp_(new, share)
             else:
-                mean.copy_(new)
+                self._values[name] = new.detach().clone()
 
-    def copy(self, spare: nn.Module | None = None) -> nn.Module:
-        """Return a copy to measure. `spare` is an earlier one, if only the tensors have changed."""
-        copy = eval_copy(self.model, spare)
-        if self._readout:
-            self._readout(copy)
-        return copy
+    def state_dict(self) -> dict[str, Any]:
+        """Return the model's state dict at the evaluated weights."""
+        with swapped(self.current()):
+            return self._model.state_dict()
 
-    def final(self) -> nn.Module:
-        """Return the network that the curves end on."""
-        return self.copy() if self._readout else self.model
+    def load_state_dict(self, average: dict[str, Any] | None, updater: Updater) -> None:
+        """Go on from a checkpoint that the model and `updater` have loaded, and its `average`."""
+        if average is None:
+            self._values = self._evaluation_point(updater)
+            return
+        with swapped(self.current()):
+            self._model.load_state_dict(average)
 
-    def keep(self) -> None:
-        """Keep `model` as it is now, whatever happens to the one in training."""
-        self.model = copy_model(self.model)
+    def _has_values(self, name: str, tensor: Tensor) -> bool:
+        return name in self._values and self._values[name].shape == tensor.shape
 
-    def resume(self, updater: Updater) -> None:
-        """Take in the trained weights of a checkpoint, which may not hold the evaluated ones."""
-        if self._point is not self.trained and not self._average:
-            with updater.evaluation_point():
-                self.model = self._point = eval_copy(self.trained)
+    def _evaluation_point(self, updater: Updater) -> dict[str, Tensor]:
+        """Return the weights of a schedule-free optimizer's eval mode, and none for another."""
+        if not updater.is_schedule_free:
+            return {}
+        with updater.evaluation_point():
+            return _copy_tensors(self._model)
+
+    def _batch_norm_statistics(self, point: dict[str, Tensor], inputs: Any) -> dict[str, Tensor]:
+        """Estimate the buffers at `point`, since the model's belong to the weights in training."""
+        model = self._model
+        norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+        if not norms:
+            return {}
+        weights = [(tensor, point[name]) for name, tensor in _named_tensors(model).items()]
+        with isolated(model, weights), eval_mode(model):
+            for norm in norms:
+                norm.train()
+                norm.momentum = 1.0
+            model(inputs)
+            return {name: buffer.detach() for name, buffer in model.named_buffers()}
 
 
-def _with_tensors_of(source: nn.Module, target: nn.Module) -> nn.Module:
-    """Give `target` those tensors of `source` that it has under the same name and shape."""
-    known = dict([*source.named_parameters(), *source.named_buffers()])
-    for name, tensor in [*target.named_parameters(), *target.named_buffers()]:
-        if name in known and known[name].shape == tensor.shape:
-            tensor.copy_(known[name])
-    return target
+def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict([*model.named_parameters(), *model.named_buffers()])
 
 
-def _estimate_batch_norm(model: nn.Module, inputs: Tensor) -> None:
-    """Batch norm's statistics belong to the weights in training, so others need their own."""
-    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-    if not norms:
-        return
-    momenta = [norm.momentum for norm in norms]
-    for norm in norms:
-        norm.train().momentum = 1.0
-    with preserve_rng_state([inputs.device]):
-        model(inputs)
-    for norm, momentum in zip(norms, momenta, strict=True):
-        norm.eval().momentum = momentum
+def _copy_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.detach().clone() for name, tensor in _named_tensors(model).items()}

@@ -24,7 +24,10 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from stability_gap.errors import InputError, RunWarning
-from stability_gap.integrations.base import BaseCallback, Fit
+from stability_gap.evaluation.batches import TestBatch
+from stability_gap.evaluation.predictions import FORWARD_ADVICE
+from stability_gap.evaluation.testset import Batching, Collate, collated
+from stability_gap.integrations.base import BaseCallback, Fit, folders_of
 from stability_gap.integrations.plan import EACH_FIT
 from stability_gap.integrations.resuming import Saved, clock_of, has_ended, read_saved
 from stability_gap.integrations.trainer_settings import (
@@ -33,12 +36,11 @@ from stability_gap.integrations.trainer_settings import (
     optimizer_settings,
     relevant,
 )
-from stability_gap.recording.batches import Batch
-from stability_gap.recording.calling import FORWARD_ADVICE
-from stability_gap.recording.evaluator import Evaluator
-from stability_gap.recording.testset import Batching, Collate, collated
+from stability_gap.recording.tasks import RecordedTasks
 
-_CALLBACKS: WeakValueDictionary[Path, "GapCallback"] = WeakValueDictionary()  # By their folders.
+# The live callbacks by their folders. Loading a checkpoint replaces a strategy's plugins, so
+# nothing else leads from a `StandIn` to the callback that has the test data.
+_CALLBACKS: WeakValueDictionary[Path, "GapCallback"] = WeakValueDictionary()
 
 
 class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
@@ -67,7 +69,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         self._optimizer_steps = 0  # Since the last update that was recorded.
         self._counter: Any = None  # The hook that counts them.
         self._final_scores: list[float | None] = []  # Of the task that has just ended.
-        self._last_evaluator: Evaluator | None = None  # Which has given them.
+        self._last_tasks: RecordedTasks | None = None  # Which has given them.
         for name in self._settings.names({}):
             _CALLBACKS[self.folder.with_name(name)] = self
 
@@ -88,7 +90,8 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         elif experience.is_first_subexp:
             if self._is_recording and experience.sub_stream_length is None:
                 self._end_task(strategy)  # Its end could not be foreseen.
-            self._is_task_due, self._parts = True, 0
+            self._is_task_due = True
+            self._parts = 0
         elif self._loaded or not self._saved():
             self._is_task_due = True
 
@@ -101,13 +104,13 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
             self._counter = strategy.optimizer.register_step_post_hook(self._count)
 
     def after_update(self, strategy: Any, **kwargs: Any) -> None:
-        self._catch_up(strategy)
+        self._record_update(strategy)
 
     def after_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
         if isinstance(strategy, MetaUpdate):  # Its inner steps are trials, and are taken back.
             self._optimizer_steps = 1
         self._stop_counting()
-        self._catch_up(strategy)
+        self._record_update(strategy)
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         experience = strategy.experience.logging()
@@ -121,6 +124,14 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
     def after_training(self, strategy: Any, **kwargs: Any) -> None:
         self._compare_final_scores()
 
+    def _load(self, saved: Saved | None, parts: int) -> None:
+        """Drop what has been recorded, and go on from a checkpoint's `StandIn`."""
+        self._abort(InterruptedError("a checkpoint was loaded"))
+        self._kept = None
+        self._is_stored = False
+        self._loaded = saved
+        self._parts = parts
+
     def _begin_task(self, strategy: Any) -> None:
         if self._log and not strategy.evaluator.loggers:
             raise InputError("log=True needs a logger, and the strategy's evaluator has none.")
@@ -131,7 +142,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         step = strategy.clock.train_iterations
         if saved:
             step = clock_of(saved).trainer_step(saved["recording"]["step"])
-        self._refuse_twins(strategy.plugins)
+        self._refuse_same_folder(folders_of(strategy.plugins))
         # A strategy changes its own settings as it goes, so only the first ones name the run.
         settings = saved["recording"]["trainer"] if saved else _settings(strategy)
         fit = Fit(
@@ -141,11 +152,13 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
             step=step,
             last_step=None,
             saved=[self._loaded] if self._loaded else [],
-            batching=_Collating(self._collate),
+            batching=_AvalancheBatching(self._collate),
         )
         self._begin(fit)
-        self._loaded, self._is_task_due, self._optimizer_steps = None, False, 0
-        self._pass_on(strategy)
+        self._loaded = None
+        self._is_task_due = False
+        self._optimizer_steps = 0
+        self._log_scores(strategy)
 
     def _check_order(self, experience: Any, saved: Saved | None) -> None:
         """Refuse an experience that is not the test stream's next. The first may be any."""
@@ -156,7 +169,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         if not self._numbers:
             return
         number = experience.current_experience
-        if len(self._numbers) == 1 < len(experience.origin_stream):
+        if len(self._numbers) == 1 and len(experience.origin_stream) > 1:
             raise InputError("The test stream has one experience. Pass a list of each task's data.")
         if not (saved and saved["recording"]["step"]) and number in self._numbers:
             self._plan.past = self._numbers.index(number)
@@ -173,12 +186,12 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
             return (batch[0], batch[-1]), batch[1]
         return batch
 
-    def _predict(self, model: nn.Module, batch: Batch, task: int) -> Any:
+    def _predict(self, model: nn.Module, batch: TestBatch, task: int) -> Any:
         if self._first_task_label is None:
             return super()._predict(model, batch, task)
         return model(*_with_task_labels(batch.inputs))
 
-    def _trial_predict(self, model: nn.Module, batch: Batch, task: int) -> Any:
+    def _trial_predict(self, model: nn.Module, batch: TestBatch, task: int) -> Any:
         """Use the first task's head, since a later task's does not exist yet."""
         if self._first_task_label is None:
             return super()._predict(model, batch, task)
@@ -193,9 +206,10 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
             self._counter.remove()
             self._counter = None
 
-    def _catch_up(self, strategy: Any) -> None:
+    def _record_update(self, strategy: Any) -> None:
         """Take in the update since the last call, if there was one."""
-        steps, self._optimizer_steps = self._optimizer_steps, 0
+        steps = self._optimizer_steps
+        self._optimizer_steps = 0
         if not (steps and self._is_recording):
             return
         if steps > 1:
@@ -206,27 +220,29 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         if strategy.model is not self._recorded_model:
             raise InputError("The strategy has replaced its model within a task.")
         self._update()
-        self._pass_on(strategy)
+        self._log_scores(strategy)
 
     def _end_task(self, strategy: Any) -> None:
         if self._is_task_due or self._state()["step"] == self._state()["starts"][-1]:
             raise InputError("The strategy's optimizer made no update during this experience.")
         assert self._recorder
-        self._last_evaluator = self._recorder.timeline.evaluator
+        self._last_tasks = self._recorder.timeline.tasks
         self._keep_ended()
-        self._pass_on(strategy)
+        self._log_scores(strategy)
         state = self._state()
         self._final_scores = list(state["rows"].get(state["step"], []))
         self._end()
 
     def _compare_final_scores(self) -> None:
         """Warn if the model was changed after a task's last update, as CWR* does."""
-        recorded, self._final_scores = self._final_scores, []
-        evaluator, self._last_evaluator = self._last_evaluator, None
-        if not (recorded and evaluator):
+        recorded = self._final_scores
+        self._final_scores = []
+        tasks = self._last_tasks
+        self._last_tasks = None
+        if not (recorded and tasks):
             return
-        evaluator.tests = self._tests[: len(recorded)]
-        for task, (then, now) in enumerate(zip(recorded, evaluator.evaluate_all(), strict=True)):
+        tasks.tests = self._tests[: len(recorded)]
+        for task, (then, now) in enumerate(zip(recorded, tasks.evaluate_all(), strict=True)):
             if then is not None and not math.isclose(then, now.value, rel_tol=1e-4):
                 message = (
                     f"The model was changed after the last update of task {len(recorded)}: the "
@@ -236,7 +252,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
                 warnings.warn(message, RunWarning, stacklevel=2)
                 return
 
-    def _pass_on(self, strategy: Any) -> None:
+    def _log_scores(self, strategy: Any) -> None:
         for step, logs in self._logs_by_step().items():
             values = [MetricValue(self, key, value, step) for key, value in logs.items()]
             for logger in strategy.evaluator.loggers:
@@ -271,14 +287,12 @@ class StandIn(SupervisedPlugin, supports_distributed=True):  # type: ignore[call
                 f"The checkpoint was recording to {self._folder}. Before you load it, make the "
                 "GapCallback with the same arguments, or remove this plugin afterwards."
             )
-        callback._abort(InterruptedError("a checkpoint was loaded"))
-        callback._kept, callback._is_stored = None, False
-        callback._loaded, callback._parts = self._saved, self._parts
+        callback._load(self._saved, self._parts)
         strategy.plugins[strategy.plugins.index(self)] = callback
 
 
 @dataclass
-class _Collating(Batching):
+class _AvalancheBatching(Batching):
     collate: Collate
 
     def batches(self, dataset: Any, size: int | None) -> Iterable[Any]:

@@ -13,6 +13,11 @@ from weakref import WeakValueDictionary
 from torch import nn
 
 from stability_gap.errors import InputError, RunWarning
+from stability_gap.evaluation.batch_engine import BatchEngine, Evaluate
+from stability_gap.evaluation.batches import TestBatch
+from stability_gap.evaluation.predictions import Forward, Predict, predict
+from stability_gap.evaluation.scoring import UnknownClass, checked_score
+from stability_gap.evaluation.testset import Batching, TestSet
 from stability_gap.integrations.plan import (
     EACH_FIT,
     Clock,
@@ -30,21 +35,17 @@ from stability_gap.integrations.resuming import (
     has_ended,
 )
 from stability_gap.integrations.trainer_settings import TrainerSettings, with_changes
-from stability_gap.recording.batches import Batch
-from stability_gap.recording.calling import Forward, Predict, predict
-from stability_gap.recording.evaluator import Evaluator
-from stability_gap.recording.named_scores import Evaluate
 from stability_gap.recording.recorder import Recorder, summary_of
 from stability_gap.recording.saved import State
-from stability_gap.recording.scoring import UnknownClass, recordable
 from stability_gap.recording.settings import RecorderSettings
-from stability_gap.recording.testset import Batching, TestSet
+from stability_gap.recording.tasks import RecordedTasks
 from stability_gap.recording.timeline import Timeline
 from stability_gap.runs.store import UnreadableRun, read_run
 from stability_gap.utils.isolation import Weights
 
-# Not every trainer tells its callbacks of an error, so a failed training may still hold a folder.
-_UNDER_WAY: WeakValueDictionary[Path, "BaseCallback"] = WeakValueDictionary()
+# The callback that records to each folder. Hugging Face and Avalanche tell no callback of an error,
+# so that of a failed training still holds its lock when a notebook's cell is run again.
+_FOLDER_HOLDERS: WeakValueDictionary[Path, "BaseCallback"] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class BaseCallback:
         if evaluate is None:
             if test_data is None:
                 raise InputError("Pass test data, or evaluate=, a function that gives the scores.")
-            recordable(score)
+            checked_score(score)
             self._plan = Plan(test_data, switches)
         elif not callable(evaluate):
             raise InputError("evaluate must be a function from the model to a dict of scores.")
@@ -177,7 +178,8 @@ class BaseCallback:
         if self._recorder:
             self._keep_ended()
             self._recorder.close()
-            self._recorder, self._is_stored = None, True
+            self._recorder = None
+            self._is_stored = True
 
     @property
     def _is_recording(self) -> bool:
@@ -189,7 +191,8 @@ class BaseCallback:
         if self._kept and has_ended(self._kept["recording"]):
             return  # A later fit may have another seed, but the run keeps its folder.
         if self._seed is None and seed != self._options["seed"]:
-            self._options["seed"], self._tests = seed, []  # The seed picks the `samples`.
+            self._options["seed"] = seed
+            self._tests = []  # The seed picks the `samples`, so they are read again.
         if self._options["batch_size"] is None:
             self._options["batch_size"] = batch_size
         self._settings = RecorderSettings(**self._options)
@@ -197,30 +200,31 @@ class BaseCallback:
     @property
     def _plain_folder(self) -> Path:
         """The folder that follows from the user's arguments alone, without the trainer's."""
-        return self._settings.under({}).folder
+        return self._settings.with_trainer({}).folder
 
-    def _refuse_twins(self, callbacks: Iterable[object]) -> None:
-        """Raise `InputError` if another of the trainer's callbacks would record the same run."""
-        others = (c for c in callbacks if isinstance(c, BaseCallback) and c is not self)
-        if any(other._plain_folder == self._plain_folder for other in others):
+    def _refuse_same_folder(self, folders: Iterable[Path]) -> None:
+        """Raise `InputError` if this callback's is twice among the `folders` of all callbacks."""
+        if list(folders).count(self._plain_folder) > 1:
             raise InputError("Two callbacks would record to one folder. Give each a name.")
 
     def _begin(self, fit: Fit) -> None:
         """Begin a fit. What can be refused is refused before the run's folder is touched."""
-        evaluator = self._evaluator(fit)
+        tasks = self._recorded_tasks(fit)
         is_first = not self._tests
         if is_first and self._evaluate:
-            names = evaluator.starting_scores()
+            names = tasks.starting_scores()
             self._plan = Plan.of_scores(names, self._test_data, self._switches)
         self._plan.check_length(fit.last_step)
         if is_first:  # Every task's test data now, so that none fails after hours of training.
-            tasks = enumerate(self._plan.test_data)
-            self._tests = [self._settings.read(d, t, fit.model, fit.batching) for t, d in tasks]
+            self._tests = [
+                self._settings.read(data, task, fit.model, fit.batching)
+                for task, data in enumerate(self._plan.test_data)
+            ]
         loaded = from_checkpoint(fit.saved, fit.step, self._plan, self._settings, self._tests)
         state = self._state_to_continue(loaded["recording"] if loaded else None)
         if state is None or not self._kept:
-            self._try_out(fit, state)
-        self._check_evaluation(evaluator)
+            self._check_later_tasks(fit, state)
+        self._check_evaluation(tasks)
         if loaded and not self._each_fit:
             self._clock = clock_of(loaded)
         else:
@@ -228,9 +232,9 @@ class BaseCallback:
         self._last_step = fit.last_step
         if not self._each_fit:
             self._plan.starts(self._clock)
-        self._settings = self._settings.under(self._trainer_settings(fit, state), state)
+        self._settings = self._settings.with_trainer(self._trainer_settings(fit, state), state)
         try:
-            self._open(evaluator, fit, state)
+            self._open(tasks, fit, state)
             if not self._each_fit:
                 self._start_due_tasks()
             elif state is None:
@@ -269,7 +273,8 @@ class BaseCallback:
         """Free the folder, and leave the curves so far and the cause in it."""
         if self._recorder:
             self._kept = self._saved()  # The trainer may yet write a checkpoint.
-            recorder, self._recorder = self._recorder, None
+            recorder = self._recorder
+            self._recorder = None
             recorder.abort(error)
 
     def _saved(self) -> Saved | None:
@@ -286,7 +291,8 @@ class BaseCallback:
         """Return the scores of this step, or of an earlier one, that the logger has not had."""
         if not (self._recorder and self._log):
             return {}
-        state, logs = self._state(), {}
+        state = self._state()
+        logs = {}
         step = state["step"] - steps_back
         for task, value in enumerate(state["rows"].get(step, [])):
             name = self._plan.names[task] or f"task_{task + 1}"
@@ -300,14 +306,17 @@ class BaseCallback:
         """Return `_logs` by the number of updates. A task's last steps may be evaluated late."""
         step = self._state()["step"]
         updates = max(self._clock.trainer_step(step), step)  # Of all trainers so far.
-        backs = reversed(range(self._settings.rule.final_steps))
-        return {updates - back: logs for back in backs if (logs := self._logs(back))}
+        by_step = {}
+        for steps_back in reversed(range(self._settings.rule.final_steps)):
+            if logs := self._logs(steps_back):
+                by_step[updates - steps_back] = logs
+        return by_step
 
-    def _predict(self, model: nn.Module, batch: Batch, task: int) -> Any:
+    def _predict(self, model: nn.Module, batch: TestBatch, task: int) -> Any:
         """Call the model. A subclass adds its trainer's precision, for example."""
         return predict(self._forward, model, batch, task)
 
-    def _trial_predict(self, model: nn.Module, batch: Batch, task: int) -> Any:
+    def _trial_predict(self, model: nn.Module, batch: TestBatch, task: int) -> Any:
         """Call the model for a task that has not started."""
         return self._predict(model, batch, task)
 
@@ -315,25 +324,25 @@ class BaseCallback:
         """Return the weights that the trainer evaluates in place of the model's own, if any."""
         return ()
 
-    def _check_evaluation(self, evaluator: Evaluator) -> None:
+    def _check_evaluation(self, tasks: RecordedTasks) -> None:
         """Raise `InputError` if the trainer itself evaluates the test data differently."""
 
-    def _evaluator(self, fit: Fit, call: Predict | None = None) -> Evaluator:
-        score, averaged = self._settings.score, self._averaged_weights
-        evaluator = Evaluator(fit.model, call or self._predict, score, self._evaluate, averaged)
-        evaluator.optimizers.use(fit.optimizers)
-        return evaluator
+    def _recorded_tasks(self, fit: Fit, call: Predict | None = None) -> RecordedTasks:
+        engine = BatchEngine(call or self._predict, self._settings.score, self._evaluate)
+        tasks = RecordedTasks(fit.model, engine, self._averaged_weights)
+        tasks.optimizers.use(fit.optimizers)
+        return tasks
 
-    def _try_out(self, fit: Fit, state: State | None) -> None:
+    def _check_later_tasks(self, fit: Fit, state: State | None) -> None:
         """Evaluate the tasks that start later once now, to find what is wrong with them."""
         if self._forward and self._heads_may_grow:  # It may choose one that does not exist yet.
             return
-        evaluator = self._evaluator(fit, self._trial_predict)
+        tasks = self._recorded_tasks(fit, self._trial_predict)
         has_diverged = state is not None and state["diverged_at"] is not None
         for task in self._plan.later_tasks():
             if self._tests[task].batches:
                 with suppress(UnknownClass) if self._heads_may_grow else nullcontext():
-                    evaluator.evaluate_new(self._tests[task], task, not has_diverged)
+                    tasks.evaluate_new(self._tests[task], task, not has_diverged)
 
     def _state_to_continue(self, loaded: State | None) -> State | None:
         """Return the recording that this fit goes on with, or None if it begins a new one."""
@@ -358,26 +367,28 @@ class BaseCallback:
         began_without = state is not None and self._settings.has_made(state)
         return {} if began_without else fit.settings
 
-    def _open(self, evaluator: Evaluator, fit: Fit, state: State | None) -> None:
+    def _open(self, tasks: RecordedTasks, fit: Fit, state: State | None) -> None:
         """Have a recorder at `state`: that of the last fit if it will do, or else a new one."""
         earlier = self._recorder
-        goes_on = earlier and state and earlier.timeline.step == state["step"]
-        moves = goes_on and earlier and earlier.folder != self.folder
+        is_at_state = earlier and state and earlier.timeline.step == state["step"]
+        # Changed settings of the trainer give the run another name, and its curves move with it.
+        moves = bool(earlier and is_at_state and earlier.folder != self.folder)
         is_kept = self._kept is not None and state is self._kept["recording"]
         if earlier and is_kept and fit.model is self._recorded_model and not moves:
-            earlier.timeline.evaluator.optimizers.use(fit.optimizers)
+            earlier.timeline.tasks.optimizers.use(fit.optimizers)
             return
-        holder = _UNDER_WAY.get(self.folder)
-        is_held = holder and holder._recorder and holder._recorder.folder == self.folder
-        for callback in (None if moves else self, holder if is_held else None):
-            if callback:
-                callback._abort(InterruptedError("the training was started again"))
+        restart = InterruptedError("the training was started again")
+        if not moves:
+            self._abort(restart)
+        holder = _FOLDER_HOLDERS.get(self.folder)
+        if holder and holder._recorder and holder._recorder.folder == self.folder:
+            holder._abort(restart)
         overwrite = self._overwrite or (state is not None and state["run"] == self.folder.name)
         if state and overwrite and not self._overwrite:
             _warn_of_replacing(self.folder, state)
-        self._recorder = Recorder._from_parts(evaluator, self._settings, overwrite)
+        self._recorder = Recorder._from_parts(tasks, self._settings, overwrite)
         self._recorded_model = fit.model
-        _UNDER_WAY[self.folder] = self
+        _FOLDER_HOLDERS[self.folder] = self
         self._logged.clear()
         if state is not None:
             self._resume(state)
@@ -391,7 +402,8 @@ class BaseCallback:
         end = self._plan.end_of(tasks - 1, self._clock, self._last_step)
         if end == state["step"] or (self._each_fit and has_ended(state)):
             end = None  # So that this step, the task's last, is evaluated if it has not been.
-        names = [a or b for a, b in zip(self._plan.names, state["names"], strict=False)]
+        pairs = zip(self._plan.names, state["names"], strict=False)
+        names = [planned or saved for planned, saved in pairs]
         self._recorder._resume({**state, "end": end, "names": names}, self._tests[:tasks])
         self._logs_by_step()  # The logger had these before the checkpoint.
         if not state["trainer"] and not has_ended(state):
@@ -427,6 +439,12 @@ class BaseCallback:
         self._recorder.start_task(self._tests[task], steps, name=self._plan.names[task])
 
 
+def folders_of(callbacks: Iterable[object]) -> list[Path]:
+    """Return the folder of each of our callbacks, as its user's arguments name it."""
+    ours = {id(callback): callback for callback in callbacks if isinstance(callback, BaseCallback)}
+    return [callback._plain_folder for callback in ours.values()]
+
+
 def _warn_of_replacing(folder: Path, state: State) -> None:
     """Warn unless the stored run is known to have the same settings, and is no longer."""
     with suppress(UnreadableRun):
@@ -442,12 +460,13 @@ def _warn_of_replacing(folder: Path, state: State) -> None:
 
 def _warn_if_evaluated_otherwise(timeline: Timeline) -> None:
     """Warn if a recording of state format 1 is not of the outputs or weights that count now."""
-    evaluator, stored = timeline.evaluator, timeline.partial.rows.get(timeline.step)
+    tasks = timeline.tasks
+    stored = timeline.partial.rows.get(timeline.step)
     if stored:
-        pairs = zip(stored, evaluator.evaluate_all(), strict=False)
-        differs = any(a and not math.isclose(a, b.value, rel_tol=0.01) for a, b in pairs)
+        pairs = zip(stored, tasks.evaluate_all(), strict=False)
+        differs = any(old and not math.isclose(old, new.value, rel_tol=0.01) for old, new in pairs)
     else:
-        differs = bool(evaluator.evaluated_weights())
+        differs = bool(tasks.evaluator.weights())
     if differs:
         message = (
             f"The curves until step {timeline.step} are from an earlier release, which did not "

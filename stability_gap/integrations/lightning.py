@@ -14,7 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from stability_gap.errors import InputError
-from stability_gap.integrations.base import BaseCallback, Fit
+from stability_gap.evaluation.batches import TestBatch, map_tensors
+from stability_gap.evaluation.predictions import FORWARD_ADVICE
+from stability_gap.evaluation.testset import Batching
+from stability_gap.integrations.base import BaseCallback, Fit, folders_of
 from stability_gap.integrations.lightning_validation import ValidatedOutputs, watch_first_layer
 from stability_gap.integrations.plan import EACH_FIT, Switches
 from stability_gap.integrations.resuming import CHECKPOINT_KEY, Saved, ended, read_saved
@@ -24,11 +27,7 @@ from stability_gap.integrations.trainer_settings import (
     optimizer_settings,
     relevant,
 )
-from stability_gap.recording.batches import Batch, map_tensors
-from stability_gap.recording.calling import FORWARD_ADVICE
-from stability_gap.recording.state import isolated
-from stability_gap.recording.testset import Batching
-from stability_gap.utils.isolation import Weights, tensors
+from stability_gap.utils.isolation import Weights, eval_mode, isolated, tensors
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -70,7 +69,9 @@ class GapCallback(BaseCallback, Callback):
         return self._settings.folder.with_name(name) if name else self._settings.folder
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._loaded, self._has_begun, self._had_last_batch = {}, False, False
+        self._loaded = {}
+        self._has_begun = False
+        self._had_last_batch = False
         if stage != "fit":
             return
         _check_strategy(trainer)
@@ -81,7 +82,7 @@ class GapCallback(BaseCallback, Callback):
             )
         if self._log and not trainer.loggers:
             raise InputError("log=True needs a logger, and the Trainer has none.")
-        if _is_a(trainer.strategy.launcher, "_MultiProcessingLauncher"):
+        if _is_instance(trainer.strategy.launcher, "_MultiProcessingLauncher"):
             self._check_as_copy()
         self._use_defaults(_global_seed())
         self._precision = trainer.precision_plugin
@@ -111,13 +112,13 @@ class GapCallback(BaseCallback, Callback):
                 self._watching = watch_first_layer(pl_module, args[0])
         if self._is_recording:
             self._start_due_tasks()
-            self._pass_on(trainer)
+            self._log_scores(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         self._watching.close()
         in_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         self._had_last_batch = trainer.is_last_batch and in_last_epoch
-        self._catch_up(trainer)
+        self._record_update(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._has_begun and not (pl_module.automatic_optimization or trainer.global_step):
@@ -125,12 +126,12 @@ class GapCallback(BaseCallback, Callback):
                 "trainer.global_step is still 0 after an epoch, so the updates cannot be counted. "
                 "Step an optimizer that self.optimizers() returns."
             )
-        self._catch_up(trainer)
+        self._record_update(trainer)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._catch_up(trainer)  # Whoever saves may be ahead of this callback.
+        self._record_update(trainer)  # Whoever saves may be ahead of this callback.
         if self._loaded and not self._has_begun:
             checkpoint[CHECKPOINT_KEY] = self._loaded
             return
@@ -144,7 +145,7 @@ class GapCallback(BaseCallback, Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_recording:
             self._keep_ended()
-            self._pass_on(trainer)
+            self._log_scores(trainer)
             self._end()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -180,7 +181,7 @@ class GapCallback(BaseCallback, Callback):
         refusal = None
         self._shared_name.zero_()
         try:
-            self._refuse_twins(trainer.callbacks)  # type: ignore[attr-defined]
+            self._refuse_same_folder(folders_of(trainer.callbacks))  # type: ignore[attr-defined]
             if not self._evaluate:  # Its tasks are not known yet.
                 self._plan.check_length(last_step)
             if _callbacks(trainer, "EarlyStopping", "Timer") and last_step != trainer.global_step:
@@ -204,10 +205,10 @@ class GapCallback(BaseCallback, Callback):
             step=trainer.global_step,
             last_step=last_step,
             saved=list(self._loaded.values()),
-            batching=_Transferring(trainer),
+            batching=_LightningBatching(trainer),
         )
 
-    def _catch_up(self, trainer: Trainer) -> None:
+    def _record_update(self, trainer: Trainer) -> None:
         """Take in the update since the last call, if there was one."""
         if not self._is_recording:
             return
@@ -223,7 +224,7 @@ class GapCallback(BaseCallback, Callback):
             self._update()
         if self._is_over(trainer):  # Before a checkpoint is written, or weights are averaged.
             self._recorder.end_task()
-        self._pass_on(trainer)
+        self._log_scores(trainer)
 
     def _is_over(self, trainer: Trainer) -> bool:
         """Say whether this fit has made its last update. One that is out of time is to go on."""
@@ -233,12 +234,12 @@ class GapCallback(BaseCallback, Callback):
         is_complete = self._had_last_batch or trainer.global_step == trainer.max_steps
         return is_complete or (stops_early and not is_out_of_time)
 
-    def _pass_on(self, trainer: Trainer) -> None:
+    def _log_scores(self, trainer: Trainer) -> None:
         for step, logs in self._logs_by_step().items():
             for logger in trainer.loggers:
                 logger.log_metrics(logs, step)
 
-    def _predict(self, model: nn.Module, batch: Batch, task: int) -> Any:
+    def _predict(self, model: nn.Module, batch: TestBatch, task: int) -> Any:
         batch = replace(batch, inputs=self._precision.convert_input(batch.inputs))
         with self._precision.val_step_context():
             if self._forward:
@@ -254,18 +255,20 @@ class GapCallback(BaseCallback, Callback):
 
 
 @dataclass
-class _Transferring(Batching):
+class _LightningBatching(Batching):
     """Pass each test batch through the hooks that a validation batch passes."""
 
     trainer: Trainer
 
     def kept(self, batch: Any) -> Any:
-        trainer, module = self.trainer, self.trainer.lightning_module
+        trainer = self.trainer
+        module = self.trainer.lightning_module
         # A hook may write into the batch, which from a data loader is a list.
         batch = map_tensors(Tensor.clone, list(batch) if type(batch) is tuple else batch)
-        stage, trainer.validating = trainer.state.stage, True
+        stage = trainer.state.stage
+        trainer.validating = True
         try:
-            with isolated(module):
+            with isolated(module, undo_hooks=False), eval_mode(module):
                 batch = trainer.precision_plugin.convert_input(batch)
                 batch = module._on_before_batch_transfer(batch)
                 batch = trainer.strategy.batch_to_device(batch, module.device)
@@ -298,8 +301,11 @@ def _settings(trainer: Trainer) -> TrainerSettings:
 
 def _averaging_settings(callback: Any) -> TrainerSettings:
     settings = {"name": type(callback).__name__, **arguments_of(callback)}
-    if _is_a(callback, "EMAWeightAveraging"):  # It keeps its decay only inside this function.
-        one, zero = torch.ones((), dtype=torch.float64), torch.zeros((), dtype=torch.float64)
+    if _is_instance(
+        callback, "EMAWeightAveraging"
+    ):  # It keeps its decay only inside this function.
+        one = torch.ones((), dtype=torch.float64)
+        zero = torch.zeros((), dtype=torch.float64)
         settings["decay"] = float(callback._kwargs["avg_fn"](one, zero, 1))
     return settings
 
@@ -318,13 +324,13 @@ def _global_seed() -> int:
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
-def _is_a(thing: Any, *names: str) -> bool:
+def _is_instance(thing: Any, *names: str) -> bool:
     """Like `isinstance`, by name, since each of Lightning's two packages has its own classes."""
     return any(kind.__name__ in names for kind in type(thing).__mro__)
 
 
 def _callbacks(trainer: Any, *names: str) -> list[Any]:
-    return [callback for callback in trainer.callbacks if _is_a(callback, *names)]
+    return [callback for callback in trainer.callbacks if _is_instance(callback, *names)]
 
 
 def _has_no_forward(module: LightningModule) -> bool:
@@ -333,8 +339,8 @@ def _has_no_forward(module: LightningModule) -> bool:
 
 def _check_strategy(trainer: Trainer) -> None:
     strategy = trainer.strategy
-    has_whole_model = _is_a(strategy, "SingleDeviceStrategy", "DDPStrategy")
-    if not has_whole_model or _is_a(strategy, "DeepSpeedStrategy", "XLAStrategy"):
+    has_whole_model = _is_instance(strategy, "SingleDeviceStrategy", "DDPStrategy")
+    if not has_whole_model or _is_instance(strategy, "DeepSpeedStrategy", "XLAStrategy"):
         raise InputError(
             "GapCallback evaluates on one process, so it needs a whole model there: one device "
             f"or DDP, not {type(strategy).__name__}."

@@ -19,10 +19,15 @@ from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric, MetricCollection
 
 from stability_gap.errors import InputError
-from stability_gap.recording.batches import Batch, map_tensors, tensors_in, unpack
-from stability_gap.recording.calling import FORWARD_ADVICE, call, main_tensor
-from stability_gap.recording.state import Structure, UndoableWrites, isolated
-from stability_gap.utils.isolation import preserve_rng_state
+from stability_gap.evaluation.batches import TestBatch, map_tensors, tensors_in, unpack
+from stability_gap.evaluation.predictions import FORWARD_ADVICE, call, main_tensor
+from stability_gap.utils.isolation import (
+    Attributes,
+    UndoableWrites,
+    eval_mode,
+    isolated,
+    preserve_rng_state,
+)
 
 _LOSSES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits")
 _CHOICES = ("argmax", "max", "topk")
@@ -45,7 +50,7 @@ class ValidatedOutputs:
     def are_verified(self) -> bool:
         return bool(self._compared.keys() - self._unknown)
 
-    def predict(self, module: Any, batch: Batch, task: int) -> Any:
+    def predict(self, module: Any, batch: TestBatch, task: int) -> Any:
         if task not in self._ranks and self._is_due(task, module.trainer.global_step):
             self._compare(module, batch, task)
         if task not in self._ranks:
@@ -63,7 +68,7 @@ class ValidatedOutputs:
             steps.append(step)
         return has_doubled and task not in self._unknown
 
-    def _compare(self, module: Any, batch: Batch, task: int) -> None:
+    def _compare(self, module: Any, batch: TestBatch, task: int) -> None:
         scored = None
         if _step_of(module):
             with preserve_rng_state([module.device]):
@@ -73,7 +78,7 @@ class ValidatedOutputs:
             self._unknown.add(task)
             return
         has_other_labels = _are_other_labels(scored.labels, batch)
-        if _is_from(scored.outputs, direct) and not has_other_labels:
+        if _are_same_outputs(scored.outputs, direct) and not has_other_labels:
             return
         if not _follows_the_batch(module, batch, scored, direct.ndim):
             self._unknown.add(task)
@@ -110,7 +115,12 @@ def watch_first_layer(module: Any, training_batch: Any) -> ExitStack:
                 "alike."
             )
 
-    with isolated(module), register_module_forward_pre_hook(note), suppress(_Stop, Exception):
+    with (
+        isolated(module, undo_hooks=False),
+        eval_mode(module),
+        register_module_forward_pre_hook(note),
+        suppress(_Stop, Exception),
+    ):
         call(module, unpack(training_batch))
     for layer in seen:
         stack.enter_context(layer.register_forward_pre_hook(compare))
@@ -119,7 +129,7 @@ def watch_first_layer(module: Any, training_batch: Any) -> ExitStack:
 
 def _is_rescaled(plain: Tensor, given: Tensor) -> bool:
     """Say whether each channel is another linear function of the plain one, unlike with noise."""
-    if plain.shape != given.shape or plain.ndim < 2 or _agree(plain, given):
+    if plain.shape != given.shape or plain.ndim < 2 or _are_close(plain, given):
         return False
     first, second = (x.movedim(1, 0).flatten(1).double().cpu() for x in (plain, given))
     first, second = (x - x.mean(1, keepdim=True) for x in (first, second))
@@ -177,9 +187,10 @@ def _step_of(module: Any) -> Any:
     return None
 
 
-def _run_step(module: Any, batch: Batch, rank: int) -> Scored | None:
+def _run_step(module: Any, batch: TestBatch, rank: int) -> Scored | None:
     """Return what the step is about to score, if it comes to outputs with `rank` axes."""
-    step, trainer = _step_of(module), module.trainer
+    step = _step_of(module)
+    trainer = module.trainer
     labels, rest = map_tensors(lambda x: x.to(module.device, copy=True), [batch.labels, batch.rest])
     given = batch.inputs if batch.label_key else [batch.inputs, labels, *rest]
     indices = [0] * min(len(inspect.signature(step).parameters) - 1, 2)
@@ -192,7 +203,7 @@ def _run_step(module: Any, batch: Batch, rank: int) -> Scored | None:
     mode = _StopAtScoring(are_outputs)
     with ExitStack() as stack:
         stack.callback(setattr, trainer.state, "stage", trainer.state.stage)
-        stack.enter_context(Structure(module).restored())
+        stack.enter_context(Attributes(module).restored())
         stack.enter_context(register_module_forward_pre_hook(mode.before_module))
         stack.enter_context(register_module_forward_hook(mode.after_module))
         trainer.validating = True
@@ -205,7 +216,7 @@ def _run_step(module: Any, batch: Batch, rank: int) -> Scored | None:
     return None
 
 
-def _try_step(module: Any, batch: Batch, rank: int) -> Scored | None:
+def _try_step(module: Any, batch: TestBatch, rank: int) -> Scored | None:
     """Like `_run_step`, for a step that may expect other batches, or count before it scores."""
     writes = UndoableWrites()
     try:
@@ -218,7 +229,7 @@ def _try_step(module: Any, batch: Batch, rank: int) -> Scored | None:
         writes.undo()
 
 
-def _follows_the_batch(module: Any, batch: Batch, scored: Scored, rank: int) -> bool:
+def _follows_the_batch(module: Any, batch: TestBatch, scored: Scored, rank: int) -> bool:
     """Say whether the step scores the batch that it is given, and not data of its own."""
     if len(batch) < 2 or not batch.is_divisible:
         return True
@@ -226,28 +237,29 @@ def _follows_the_batch(module: Any, batch: Batch, scored: Scored, rank: int) -> 
     return fewer is not None and fewer.outputs.shape != scored.outputs.shape
 
 
-def _is_from(scored: Tensor, direct: Tensor) -> bool:
+def _are_same_outputs(scored: Tensor, direct: Tensor) -> bool:
     """Say whether the scored outputs are those of `forward`, or their probabilities."""
     alike = [direct, direct.sigmoid()]
     for function, axis in itertools.product((torch.softmax, torch.log_softmax), (1, -1)):
         if direct.ndim > 1 and direct.is_floating_point():
             alike.append(function(direct, axis))
-    return any(_agree(scored.reshape(direct.shape), outputs) for outputs in alike)
+    return any(_are_close(scored.reshape(direct.shape), outputs) for outputs in alike)
 
 
-def _are_other_labels(labels: Tensor | None, batch: Batch) -> bool:
+def _are_other_labels(labels: Tensor | None, batch: TestBatch) -> bool:
     if labels is None or labels.shape != batch.labels.shape:
         return False
-    return not _agree(labels, batch.labels)
+    return not _are_close(labels, batch.labels)
 
 
-def _copied(batch: Batch) -> Batch:
+def _copied(batch: TestBatch) -> TestBatch:
     return replace(batch, inputs=map_tensors(Tensor.clone, batch.inputs))
 
 
-def _agree(first: Tensor, second: Tensor) -> bool:
+def _are_close(first: Tensor, second: Tensor) -> bool:
     tolerance = 1e-2 if min(first.element_size(), second.element_size()) == 2 else 1e-4
-    first, second = first.double().cpu(), second.double().cpu()
+    first = first.double().cpu()
+    second = second.double().cpu()
     return torch.allclose(first, second, tolerance, tolerance, equal_nan=True)
 
 

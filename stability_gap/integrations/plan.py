@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stability_gap.errors import InputError
-from stability_gap.recording.named_scores import task_name
-from stability_gap.recording.testset import TestSet, is_one_test_set
+from stability_gap.evaluation.batch_engine import task_name
+from stability_gap.evaluation.testset import TestSet, is_one_test_set
 from stability_gap.utils.checks import check_int
 
 EACH_FIT = "each_fit"
@@ -40,7 +40,8 @@ class Plan:
             test_data = [test_data]
         self.names: list[str | None] = []
         if isinstance(test_data, Mapping):
-            self.names, test_data = list(map(task_name, test_data)), test_data.values()
+            self.names = list(map(task_name, test_data))
+            test_data = test_data.values()
         elif switches is None and len(test_data) > 2 and all(map(_is_batch, test_data)):
             raise InputError(
                 f"These may be {len(test_data)} tasks, or the batches of one. Name each task's "

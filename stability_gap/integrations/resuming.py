@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any, TypedDict
 
 from stability_gap.errors import InputError, RunWarning
+from stability_gap.evaluation.testset import TestSet
 from stability_gap.integrations.plan import Clock, Plan
-from stability_gap.recording.saved import State, read_state, why_unlike
+from stability_gap.recording.saved import State, mismatch, read_state
 from stability_gap.recording.settings import RecorderSettings
-from stability_gap.recording.testset import TestSet
 
 CHECKPOINT_KEY = "stability_gap"  # Holds each callback's `Saved`, by the name of its run.
 
@@ -54,7 +54,10 @@ def from_checkpoint(
 
     The run's own recording must fit. That of another run is branched off from if it fits.
     """
-    found = [(one, _why_not(one, step, plan, settings, tests)) for one in map(read_saved, saved)]
+    found = [
+        (one, _why_not_resumable(one, step, plan, settings, tests))
+        for one in map(read_saved, saved)
+    ]
     # A checkpoint also holds what the run was before its trainer's settings were changed.
     own = [(one, reason) for one, reason in found if settings.has_made(one["recording"])]
     if own:
@@ -81,12 +84,12 @@ def _warn(saved: Saved, reason: str | None) -> None:
     warnings.warn(message, RunWarning, stacklevel=3)
 
 
-def _why_not(
+def _why_not_resumable(
     saved: Saved, step: int, plan: Plan, settings: RecorderSettings, tests: Sequence[TestSet]
 ) -> str | None:
     state = saved["recording"]
-    reason = why_unlike(state, settings.evaluation, tests[: len(state["starts"])])
-    return reason or _why_other_steps(saved, step, plan)
+    reason = mismatch(state, settings.evaluation, tests[: len(state["starts"])])
+    return reason or _step_mismatch(saved, step, plan)
 
 
 def after_fit(earlier: State, loaded: State | None) -> State | None:
@@ -112,7 +115,7 @@ def after_fit(earlier: State, loaded: State | None) -> State | None:
     return ended(loaded) if len(loaded["starts"]) == task else loaded
 
 
-def _why_other_steps(saved: Saved, step: int, plan: Plan) -> str | None:
+def _step_mismatch(saved: Saved, step: int, plan: Plan) -> str | None:
     state = saved["recording"]
     if (recorded := clock_of(saved).trainer_step(state["step"])) != step:
         return f"it is from step {recorded}, and the weights are from step {step}"

@@ -2,12 +2,12 @@
 
 import dataclasses
 from typing import Any
-from weakref import WeakSet
 
 from torch import nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from stability_gap.errors import InputError
+from stability_gap.evaluation.batches import TestBatch
 from stability_gap.integrations.base import BaseCallback, Fit
 from stability_gap.integrations.plan import Switches
 from stability_gap.integrations.resuming import CHECKPOINT_KEY
@@ -16,14 +16,11 @@ from stability_gap.integrations.trainer_settings import (
     optimizer_settings,
     relevant,
 )
-from stability_gap.integrations.transformers_check import check_task
 from stability_gap.integrations.transformers_data import TrainerBatching
-from stability_gap.integrations.transformers_twin import Twin
+from stability_gap.integrations.transformers_evaluation import TrainerCopy, check_task
 from stability_gap.metrics.scores import LOSS, PERPLEXITY
-from stability_gap.recording.batches import Batch
-from stability_gap.recording.evaluator import Evaluator
+from stability_gap.recording.tasks import RecordedTasks
 
-_BEGUN: WeakSet["GapCallback"] = WeakSet()  # A callback is not told of the trainer's others.
 # Those of `TrainingArguments` that affect the training. A subclass's own all count.
 _ARGUMENTS = """
     learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps warmup_ratio weight_decay
@@ -90,14 +87,17 @@ class GapCallback(BaseCallback, TrainerCallback):
             raise InputError("GapCallback evaluates on one process, so it needs a whole model.")
         self._use_defaults(args.seed, args.per_device_eval_batch_size)
         self._trainer_state = state
-        self._refuse_twins(other for other in _BEGUN if other._trainer_state is state)
-        _BEGUN.add(self)
-        model, optimizer = given["model"], given["optimizer"]
+        # A callback is not told of the trainer's others, but all get this training's `state`.
+        folders = vars(state).setdefault("_gap_folders", {})
+        folders[id(self)] = self._plain_folder
+        self._refuse_same_folder(folders.values())
+        model = given["model"]
+        optimizer = given["optimizer"]
         settings = _settings(args, model, optimizer)
         if self._own_loss:
             settings["own_loss"] = True
         if not state.is_world_process_zero:
-            self._settings = self._settings.under(self._settings.trainer or settings)
+            self._settings = self._settings.with_trainer(self._settings.trainer or settings)
             return
         loader = given["train_dataloader"]
         fit = Fit(
@@ -107,7 +107,7 @@ class GapCallback(BaseCallback, TrainerCallback):
             step=state.global_step,
             last_step=state.max_steps,
             saved=list(_checkpointed(state).values()),
-            batching=TrainerBatching(model, args, loader, self._twin(), self._own_loss),
+            batching=TrainerBatching(model, args, loader, self._trainer_copy(), self._own_loss),
         )
         self._begin(fit)
         self._pass_to_loggers(control)  # The other callbacks have yet to read the checkpoint.
@@ -118,7 +118,7 @@ class GapCallback(BaseCallback, TrainerCallback):
         if self._recorder:
             self._update()
             self._start_due_tasks()
-            self._pass_on(state, control)
+            self._log_and_save(state, control)
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
@@ -126,7 +126,7 @@ class GapCallback(BaseCallback, TrainerCallback):
         # Early stopping may end the training here, and `on_train_end` then sees other weights.
         if self._recorder and args.load_best_model_at_end and not self._recorder.latest:
             self._recorder.end_task()
-            self._pass_on(state, control)
+            self._log_and_save(state, control)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
@@ -134,33 +134,38 @@ class GapCallback(BaseCallback, TrainerCallback):
         if self._recorder:
             self._end()
 
-    def _twin(self) -> Twin | None:
-        return None if self.trainer is None else Twin(self.trainer, smooths=bool(self._own_loss))
+    def _trainer_copy(self) -> TrainerCopy | None:
+        return (
+            None
+            if self.trainer is None
+            else TrainerCopy(self.trainer, smooths=bool(self._own_loss))
+        )
 
-    def _predict(self, model: nn.Module, batch: Batch, task: int) -> Any:
+    def _predict(self, model: nn.Module, batch: TestBatch, task: int) -> Any:
         if not batch.for_trainer:
             return super()._predict(model, batch, task)
-        twin = self._twin()
-        loss = twin.loss(model, batch.inputs) if twin else None
+        trainer_copy = self._trainer_copy()
+        loss = trainer_copy.loss(model, batch.inputs) if trainer_copy else None
         if loss is None:
             raise InputError(f"The trainer gives no loss for a batch of {list(batch.inputs)}.")
         return loss
 
-    def _check_evaluation(self, evaluator: Evaluator) -> None:
-        twin, score = self._twin(), self._settings.score
+    def _check_evaluation(self, tasks: RecordedTasks) -> None:
+        trainer_copy = self._trainer_copy()
+        score = self._settings.score
         if score != LOSS and any(b.for_trainer for test in self._tests for b in test.batches):
             raise InputError(
                 f"These test data have no {score.name}, only the trainer's own loss. "
                 'Pass score="loss".'
             )
-        if twin is None or self._forward:
+        if trainer_copy is None or self._forward:
             return
         compares_loss = score in (LOSS, PERPLEXITY) and self._own_loss is None
         for task, test in enumerate(self._tests):
             if test.batches:
-                check_task(twin, evaluator, test, f"task {task + 1}", compares_loss)
+                check_task(trainer_copy, tasks, test, f"task {task + 1}", compares_loss)
 
-    def _pass_on(self, state: TrainerState, control: TrainerControl) -> None:
+    def _log_and_save(self, state: TrainerState, control: TrainerControl) -> None:
         """Give this step's scores to the loggers, and the recording to the next checkpoint."""
         _checkpointed(state)[self.folder.name] = self._saved()
         self._pass_to_loggers(control)

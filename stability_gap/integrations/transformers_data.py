@@ -10,36 +10,45 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from stability_gap.errors import InputError, describe
-from stability_gap.integrations.transformers_twin import Twin, is_of_trl, learns_preferences
-from stability_gap.recording.batches import (
+from stability_gap.evaluation.batches import (
     IGNORED,
     LABEL_KEYS,
     TOKENS,
-    Batch,
+    TestBatch,
     map_tensors,
     tensors_in,
 )
-from stability_gap.recording.calling import unwrapped
-from stability_gap.recording.testset import Batching, collated
+from stability_gap.evaluation.predictions import unwrapped
+from stability_gap.evaluation.testset import Batching, collated
+from stability_gap.integrations.transformers_evaluation import (
+    TrainerCopy,
+    is_of_trl,
+    learns_preferences,
+)
 
 TRAINER_ADVICE = "Pass it to the callback: trainer.add_callback(GapCallback(..., trainer=trainer))"
 _PREPARED = {"seq_lengths", "prompt_ids"}  # Columns that only TRL's own preparation makes.
 
 
 class TrainerBatching(Batching):
-    """Batch by the `twin` of the trainer, or without it as far as its loader and `args` tell.
+    """Batch by a copy of the trainer, or without it as far as its loader and `args` tell.
 
     `own_loss` says whether batches are scored by the trainer's own loss. With None, only the
     pairs and ratings of TRL's trainers for preferences are, since they have no other.
     """
 
     def __init__(
-        self, model: nn.Module, args: Any, loader: Any, twin: Twin | None, own_loss: bool | None
+        self,
+        model: nn.Module,
+        args: Any,
+        loader: Any,
+        trainer_copy: TrainerCopy | None,
+        own_loss: bool | None,
     ) -> None:
         self._model = model
         self._args = args
         self._loader = loader
-        self._twin = twin
+        self._trainer_copy = trainer_copy
         self._own_loss = own_loss
         self._has_preferences = learns_preferences(args)
         self._is_sft = is_of_trl(args) and not self._has_preferences
@@ -48,7 +57,7 @@ class TrainerBatching(Batching):
         columns = set(dataset[0]) if isinstance(dataset[0], Mapping) else set()
         if self._has_preferences and TOKENS in columns:
             return collated(dataset, size, _padded_texts)
-        if self._has_preferences and self._own_loss is None and not self._twin:
+        if self._has_preferences and self._own_loss is None and not self._trainer_copy:
             raise _needs_trainer("prepares these data, and has a loss of its own")
         try:
             batches = list(self._load(dataset, size, is_prepared=bool(columns & _PREPARED)))
@@ -58,7 +67,7 @@ class TrainerBatching(Batching):
             problem = (
                 f"cannot batch examples with the columns {sorted(columns)} ({describe(error)})"
             )
-            if self._twin:
+            if self._trainer_copy:
                 raise InputError(f"The trainer {problem}.") from error
             raise InputError(
                 f"The trainer's collator {problem}. To prepare them, the trainer itself is needed. "
@@ -79,18 +88,19 @@ class TrainerBatching(Batching):
             return self._for_trainer(batch)
         return batch
 
-    def _for_trainer(self, batch: Mapping[str, Any]) -> Batch:
-        if not self._twin:
+    def _for_trainer(self, batch: Mapping[str, Any]) -> TestBatch:
+        if not self._trainer_copy:
             raise _needs_trainer("scores these data by a loss of its own")
         inputs = map_tensors(lambda x: x.to("cpu", copy=True), dict(batch))
         rows = next(len(tensor) for tensor in tensors_in(inputs) if tensor.ndim)
-        return Batch(inputs, torch.zeros(rows, dtype=torch.long), for_trainer=True)
+        return TestBatch(inputs, torch.zeros(rows, dtype=torch.long), for_trainer=True)
 
     def _load(self, dataset: Any, size: int | None, is_prepared: bool) -> Iterator[Any]:
-        if self._twin:
-            collator = self._copy_of(self._twin.trainer.data_collator)
-            return self._twin.load(dataset, size, collator, is_prepared)
-        collator, used = self._copy_of(self._loader.collate_fn), self._used_columns()
+        if self._trainer_copy:
+            collator = self._copy_collator(self._trainer_copy.trainer.data_collator)
+            return self._trainer_copy.load(dataset, size, collator, is_prepared)
+        collator = self._copy_collator(self._loader.collate_fn)
+        used = self._used_columns()
 
         def trimmed(example: Any) -> Any:
             if self._is_sft:
@@ -102,8 +112,8 @@ class TrainerBatching(Batching):
 
         return collated(dataset, size, lambda examples: collator(list(map(trimmed, examples))))
 
-    def _copy_of(self, collator: Any) -> Any:
-        """One that masks tokens has a random state, and one for translations may hold the model."""
+    def _copy_collator(self, collator: Any) -> Any:
+        """Copy a collator with its random state, but without the model that it may hold."""
         collator = copy.deepcopy(collator, {id(part): part for part in self._model.modules()})
         masking = getattr(collator, "data_collator", collator)
         if getattr(masking, "seed", None) is not None and hasattr(masking, "generator"):
@@ -138,8 +148,8 @@ class TrainerBatching(Batching):
 
     def _scores_only_completions(self) -> bool:
         """Where the arguments leave it open, the trainer has decided by its training data."""
-        if self._twin:
-            return self._twin.trainer.completion_only_loss
+        if self._trainer_copy:
+            return self._trainer_copy.trainer.completion_only_loss
         if self._args.completion_only_loss is not None:
             return self._args.completion_only_loss
         trained = self._loader.dataset

@@ -32,7 +32,8 @@ class Normalise(nn.Module):
 
 def _mean_and_spread(examples: Examples) -> tuple[Tensor, Tensor]:
     """Measure each channel. Vectors count as one channel each."""
-    channels, sums = examples.shape[0], torch.zeros(2, examples.shape[0], dtype=torch.float64)
+    channels = examples.shape[0]
+    sums = torch.zeros(2, examples.shape[0], dtype=torch.float64)
     for rows in torch.arange(len(examples), device=examples.labels.device).split(1024):
         values = as_inputs(examples.take(rows)).view(len(rows), channels, -1).cpu().double()
         sums += torch.stack([values.mean(2).sum(0), values.square().mean(2).sum(0)])

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from stability_gap.methods.gradients import gradient_of, trained
+from stability_gap.methods.gradients import gradient_of
 from stability_gap.probes.base import Probe, ProbeContext, Reading, shares
 
 
@@ -26,8 +26,8 @@ class Angles(Probe):
     of_update = True
 
     def measure(self, context: ProbeContext) -> Iterator[Reading]:
-        pairs = zip(trained(context.after), trained(context.before), strict=True)
-        update = torch.cat([(after - before).detach().flatten() for after, before in pairs])
+        names = [name for name, p in context.model.named_parameters() if p.requires_grad]
+        update = torch.cat([context.update[name].flatten() for name in names])
         new = self._downhill(context, [context.trained])
         yield "new and update", context.step, angle(new, update)
         if context.trained:
@@ -37,7 +37,7 @@ class Angles(Probe):
 
     def _downhill(self, context: ProbeContext, tasks: Sequence[int]) -> Tensor:
         chunks = (pair for t in tasks for pair in shares(context.images(t, self.samples, "train")))
-        parts = (share * gradient_of(chunk, context.before)[1] for chunk, share in chunks)
+        parts = (share * gradient_of(chunk, context.model)[1] for chunk, share in chunks)
         return -sum(parts, torch.zeros(()))
 
 

@@ -1,8 +1,8 @@
 """What a probe is given, and what it returns."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -19,16 +19,23 @@ _CHUNK = 512
 
 @dataclass(frozen=True)
 class ProbeContext:
-    """What a probe is given. The models are copies in eval mode."""
+    """What a probe is given.
+
+    Attributes:
+        model: The model in eval mode, at the weights that the curves describe. For a probe
+            `of_update` it has the weights in training from before the update. All that a probe
+            does to it is undone, but a probe must not write into its parameters.
+        update: For a probe `of_update`, the change of each parameter by its name.
+        gradient_norm: For a probe `of_update`, the length of the gradient before clipping.
+    """
 
     step: int
     seed: int
     bounds: Sequence[int]
     tasks: Sequence[Task]
-    evaluated: nn.Module  # At the weights that the accuracy curves describe.
-    before: nn.Module  # At the weights in training, before and after the update.
-    after: nn.Module
-    gradient_norm: Tensor | None
+    model: nn.Module
+    update: Mapping[str, Tensor] = field(default_factory=dict)
+    gradient_norm: Tensor | None = None
 
     @property
     def started(self) -> int:
@@ -51,7 +58,7 @@ class ProbeContext:
 class Probe:
     """A measurement each `every` steps, on `samples` images. Checkpoints store its attributes."""
 
-    of_update = False  # Whether it needs `ProbeContext.before`, which costs a copy.
+    of_update = False  # Whether it measures the update, which costs a copy of the weights.
 
     def __init__(self, every: int, samples: int | str = "all") -> None:
         self.every = check_int("A probe's every", every, 1)

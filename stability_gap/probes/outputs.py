@@ -22,7 +22,7 @@ class Loss(Probe):
     def measure(self, context: ProbeContext) -> Iterator[Reading]:
         for task in range(context.started):
             chunks = shares(context.images(task, self.samples))
-            loss = sum(share * float(c.loss(context.evaluated(c.inputs))) for c, share in chunks)
+            loss = sum(share * float(c.loss(context.model(c.inputs))) for c, share in chunks)
             yield f"task {task + 1}", context.step, loss
 
 
@@ -40,7 +40,7 @@ class Classes(Probe):
     def measure(self, context: ProbeContext) -> Iterator[Reading]:
         for task in range(context.started):
             chunks = context.images(task, self.samples)
-            right = hits(context.evaluated, chunks).double()
+            right = hits(context.model, chunks).double()
             labels = torch.cat([chunk.labels for chunk in chunks]).cpu()
             for label in labels.unique().tolist():
                 accuracy = 100 * float(right[labels == label].mean())

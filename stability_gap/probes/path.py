@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stability_gap.probes.base import Probe, ProbeContext, Reading, hits
 from stability_gap.utils.checks import check_int
-from stability_gap.utils.isolation import copied, evaluating, tensors
+from stability_gap.utils.isolation import copied, isolated, tensors
 
 MAX_POINTS = 10_000  # Each is an evaluation of the old tasks, and a stored reading.
 
@@ -41,26 +41,32 @@ class Path(Probe):
         return step >= bounds[1] and (step % self.every == 0 or step in bounds)
 
     def measure(self, context: ProbeContext) -> Iterator[Reading]:
-        model, old = context.evaluated, context.trained
+        model = context.model
+        old = context.trained
         if old:
             accuracy = self._accuracy(context, model, old)
             if accuracy < self.lowest:
-                self.lowest, self.end = accuracy, []
+                self.lowest = accuracy
+                self.end = []
             if not self.end and accuracy >= self.base:
-                self.end, self.recovery = copied(model), context.step
+                self.end = copied(model)
+                self.recovery = context.step
         if context.step in context.bounds:
             if old:
                 yield from self._line(context, old)
-            self.start, self.end, self.lowest = copied(model), [], math.inf
+            self.start = copied(model)
+            self.end = []
+            self.lowest = math.inf
             self.base = self._accuracy(context, model, old + 1)
 
     def _line(self, context: ProbeContext, old: int) -> Iterator[Reading]:
-        model, end = context.evaluated, self.end or copied(context.evaluated)
+        model = context.model
+        end = self.end or copied(context.model)
         until = self.recovery if self.end else f"{context.step}, never recovered"
         for share in np.linspace(0, 1, self.points).tolist():
             pairs = zip(self.start, end, strict=True)
             mixed = [a.lerp(b, share) if a.is_floating_point() else b for a, b in pairs]
-            with evaluating(model, list(zip(tensors(model), mixed, strict=True))):
+            with isolated(model, list(zip(tensors(model), mixed, strict=True))):
                 accuracy = self._accuracy(context, model, old)
             yield f"step {context.bounds[old]} to {until}", share, accuracy
 

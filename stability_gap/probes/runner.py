@@ -1,84 +1,105 @@
 """Call a run's probes when they are due, and collect their readings."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from stability_gap.data.examples import Task
-from stability_gap.evaluation.weights import EvaluatedWeights
-from stability_gap.models.copying import eval_copy
+from stability_gap.evaluation.evaluator import Evaluator
 from stability_gap.optimizers.updater import Updater
 from stability_gap.probes.base import Probe, ProbeContext
-from stability_gap.runs.readings import Readings
-from stability_gap.utils.isolation import preserve_rng_state
+from stability_gap.runs.csv_files import Readings
+from stability_gap.utils.isolation import Snapshot, contents_preserved
 
 
 class ProbeRunner:
+    """Run probes on the model in training, which the evaluator isolates for them."""
+
     def __init__(
         self,
         probes: Mapping[str, Probe],
-        weights: EvaluatedWeights,
+        evaluator: Evaluator[Any],
         updater: Updater,
         tasks: Sequence[Task],
         bounds: Sequence[int],
         seed: int,
     ) -> None:
-        self._probes, self._weights, self._updater = probes, weights, updater
-        self._tasks, self._bounds, self._seed = tasks, bounds, seed
-        self._copies: dict[str, nn.Module] = {}
+        self._probes = probes
+        self._evaluator = evaluator
+        self._model = evaluator.model
+        self._updater = updater
+        self._tasks = tasks
+        self._bounds = bounds
+        self._seed = seed
+        self._before: Snapshot | None = None  # The model before the update, if a probe needs it.
         self.readings: Readings = {name: {} for name in probes}
         if probes:
             updater.watch_gradient = True
-            self._copy("before", weights.trained)
+
+    def prepare(self, step: int) -> None:
+        """Keep the model from before the update that leads to `step`, if a probe needs it."""
+        is_needed = any(probe.of_update for probe in self._due(step).values())
+        self._before = Snapshot(self._model) if is_needed else None
 
     def measure(self, step: int) -> None:
         """Take the readings that are due at this step."""
-        if due := self._due(step):
-            context = ProbeContext(
-                step,
-                self._seed,
-                self._bounds,
-                self._tasks,
-                evaluated=self._copy_evaluated(),
-                before=self._copies["before"],
-                after=self._copy("after", self._weights.trained),
-                gradient_norm=self._updater.gradient_norm,
-            )
-            with preserve_rng_state([self._tasks[0].test.labels.device]):
-                for name, probe in due.items():
-                    for series, place, value in probe.measure(context):
-                        self._keep(name, str(series), place, float(value))
+        due = self._due(step)
+        if not due:
+            return
+        context = ProbeContext(step, self._seed, self._bounds, self._tasks, self._model)
+        if of_weights := {name: probe for name, probe in due.items() if not probe.of_update}:
+            self._read(of_weights, context, at=None)
+        if self._before:
+            of_update = {name: probe for name, probe in due.items() if probe.of_update}
+            update = self._update_since(self._before)
+            context = replace(context, update=update, gradient_norm=self._updater.gradient_norm)
+            self._read(of_update, context, at=self._before)
 
-    def prepare(self, step: int) -> None:
-        """Keep the weights from before the update that leads to `step`, if a probe needs them."""
-        if any(probe.of_update for probe in self._due(step).values()):
-            self._copy("before", self._weights.trained)
+    def state_dict(self) -> dict[str, Any]:
+        attributes = {name: vars(probe) for name, probe in self._probes.items()}
+        return {"readings": self.readings, "probes": attributes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.readings = state["readings"]
+        for name, probe in self._probes.items():
+            vars(probe).update(state["probes"][name])
 
     def _due(self, step: int) -> dict[str, Probe]:
         return {name: p for name, p in self._probes.items() if p.due(step, self._bounds)}
 
-    def _copy(self, role: str, model: nn.Module) -> nn.Module:
-        self._copies[role] = eval_copy(model, self._spare(role))
-        return self._copies[role]
+    @torch.no_grad()
+    def _update_since(self, before: Snapshot) -> dict[str, Tensor]:
+        after = [parameter.detach() for parameter in self._model.parameters()]
+        with before.restored():
+            pairs = zip(self._model.named_parameters(), after, strict=True)
+            return {name: new - old for (name, old), new in pairs}
 
-    def _copy_evaluated(self) -> nn.Module:
-        self._copies["evaluated"] = self._weights.copy(self._spare("evaluated"))
-        return self._copies["evaluated"]
-
-    def _spare(self, role: str) -> nn.Module | None:
-        return self._copies.get(role) if self._weights.is_static() else None
+    def _read(self, probes: dict[str, Probe], context: ProbeContext, at: Snapshot | None) -> None:
+        with _gradients_set_aside(self._model), self._evaluator.measuring(at), torch.enable_grad():
+            for name, probe in probes.items():
+                for series, place, value in probe.measure(context):
+                    self._keep(name, str(series), place, float(value))
 
     def _keep(self, probe: str, series: str, place: float, value: float) -> None:
         if math.isfinite(value):
             number = place if type(place) is int else float(place)
             self.readings[probe].setdefault(series, {})[number] = value
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"readings": self.readings, "probes": {n: vars(p) for n, p in self._probes.items()}}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.readings = state["readings"]
-        for name, probe in self._probes.items():
-            vars(probe).update(state["probes"][name])
+@contextmanager
+def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
+    """Keep a probe's backward passes from the training's gradients, and from the hooks on them."""
+    with ExitStack() as stack:
+        for parameter in model.parameters():
+            stack.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+            for hooks in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks):
+                if hooks:
+                    stack.enter_context(contents_preserved([hooks]))
+                    hooks.clear()
+        yield

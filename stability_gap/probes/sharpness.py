@@ -33,7 +33,7 @@ class Sharpness(Probe):
         each = self.samples and math.ceil(self.samples / old)
         tasks = (shares(context.images(task, each, "train")) for task in range(old))
         chunks = [(chunk, share / old) for task in tasks for chunk, share in task]
-        yield "old tasks", context.step, top_eigenvalue(context.evaluated, chunks)
+        yield "old tasks", context.step, top_eigenvalue(context.model, chunks)
 
 
 def top_eigenvalue(model: nn.Module, chunks: Sequence[tuple[Batch, float]]) -> float:

@@ -29,11 +29,11 @@ class UpdateSize(Probe):
     @torch.no_grad()
     def measure(self, context: ProbeContext) -> Iterator[Reading]:
         squares: dict[str, float] = defaultdict(float)
-        pairs = zip(context.after.named_parameters(), context.before.parameters(), strict=True)
-        for (name, after), before in pairs:
-            squares[name.rpartition(".")[0] or name] += float((after - before).square().sum())
+        for name, change in context.update.items():
+            squares[name.rpartition(".")[0] or name] += float(change.square().sum())
         for layer, square in squares.items():
             yield f"layer {layer}", context.step, math.sqrt(square)
-        length, gradient = math.sqrt(sum(squares.values())), float(context.gradient_norm or 0)
+        length = math.sqrt(sum(squares.values()))
+        gradient = float(context.gradient_norm or 0)
         yield "all layers", context.step, length
         yield "effective step size", context.step, length / gradient if gradient else math.nan

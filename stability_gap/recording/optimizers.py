@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stability_gap.errors import InputError
-from stability_gap.recording.state import contents_preserved
-from stability_gap.utils.isolation import Weights, swapped
+from stability_gap.utils.isolation import Weights, contents_preserved, swapped
 
 _WATCHES: weakref.WeakSet["OptimizerWatch"] = weakref.WeakSet()
 _HOOKS = ExitStack()  # In place while there is a watch.

@@ -77,7 +77,8 @@ class PartialCurves:
         end = max(self.rows, default=0)
         if not end:
             return
-        curves, self._written = self.curves(end), None
+        curves = self.curves(end)
+        self._written = None
         try:
             if self._path is None:
                 self._path = self._unused_path()
@@ -90,12 +91,14 @@ class PartialCurves:
             self._written_tasks = self._tasks()
             write_atomically(_tasks_path(self._path), self._written_tasks)
         except OSError as error:
-            is_new, self._failed_at = self._failed_at is None, time.monotonic()
+            is_new = self._failed_at is None
+            self._failed_at = time.monotonic()
             if is_new:
                 message = f"The recorder's curves are only in memory for now. {error}"
                 warnings.warn(message, RunWarning, stacklevel=2)
         else:
-            self._written, self._failed_at = (end, curves.tasks), None
+            self._written = (end, curves.tasks)
+            self._failed_at = None
 
     def remove(self) -> None:
         """Delete this attempt's file, once the run is stored. Those of other attempts stay."""

@@ -12,15 +12,14 @@ import torch
 from torch import nn
 
 from stability_gap.errors import InputError, RunWarning
+from stability_gap.evaluation.batch_engine import BatchEngine, Evaluate, device_of, task_name
+from stability_gap.evaluation.predictions import Forward, predict
+from stability_gap.evaluation.testset import TestSet, digest
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.noise import FIXED
-from stability_gap.recording.calling import Forward, predict
-from stability_gap.recording.evaluator import Evaluator
-from stability_gap.recording.fingerprints import digest
-from stability_gap.recording.named_scores import Evaluate, task_name
-from stability_gap.recording.saved import State, read_state, why_unlike
+from stability_gap.recording.saved import State, mismatch, read_state
 from stability_gap.recording.settings import RecorderSettings
-from stability_gap.recording.testset import TestSet
+from stability_gap.recording.tasks import RecordedTasks
 from stability_gap.recording.timeline import Timeline
 from stability_gap.reporting.brief import summarise_briefly
 from stability_gap.reporting.summary import summarise
@@ -111,20 +110,22 @@ class Recorder:
             schedule=schedule,
             ignore_index=ignore_index,
         )
-        evaluator = Evaluator(model, partial(predict, forward), checked.score, evaluate)
-        evaluator.optimizers.use([] if optimizer is None else [optimizer])
-        self._open(evaluator, checked, overwrite)
+        tasks = RecordedTasks(
+            model, BatchEngine(partial(predict, forward), checked.score, evaluate)
+        )
+        tasks.optimizers.use([] if optimizer is None else [optimizer])
+        self._open(tasks, checked, overwrite)
 
     @classmethod
-    def _from_parts(cls, evaluator: Evaluator, settings: RecorderSettings, overwrite: bool) -> Self:
+    def _from_parts(cls, tasks: RecordedTasks, settings: RecorderSettings, overwrite: bool) -> Self:
         """Make a callback's recorder, which evaluates and names the run as its trainer says."""
         recorder = cls.__new__(cls)
-        recorder._open(evaluator, settings, overwrite)
+        recorder._open(tasks, settings, overwrite)
         return recorder
 
-    def _open(self, evaluator: Evaluator, settings: RecorderSettings, overwrite: bool) -> None:
+    def _open(self, tasks: RecordedTasks, settings: RecorderSettings, overwrite: bool) -> None:
         self.folder: Path = settings.folder
-        self.timeline = Timeline(evaluator, settings)
+        self.timeline = Timeline(tasks, settings)
         self._settings = settings
         self._overwrite = overwrite
         self._writer = RunWriter(self.folder, settings.config, wait=False)
@@ -178,7 +179,8 @@ class Recorder:
             recorder.start_task((test_images, test_labels), name="digits")
         """
         self._check_open()
-        timeline, starts = self.timeline, self.timeline.partial.starts
+        timeline = self.timeline
+        starts = self.timeline.partial.starts
         steps = None if steps is None else check_int("steps", steps, 0)
         if timeline.step and starts[-1] == timeline.step:
             raise InputError("The last task had no update. Call step() after each optimizer step.")
@@ -193,7 +195,7 @@ class Recorder:
         name = task_name(name)
         test = self._named_test(test_data, name)
         if test is None:
-            test = self._settings.read(test_data, len(starts), timeline.evaluator.model)
+            test = self._settings.read(test_data, len(starts), timeline.tasks.model)
         timeline.start_task(test, steps, name)
         self._note_progress()
         timeline.partial.save()
@@ -239,7 +241,8 @@ class Recorder:
         if not self._can_store:
             return
         timeline = self.timeline
-        lock, self._lock = self._lock or self._take_folder(), None
+        lock = self._lock or self._take_folder()
+        self._lock = None
         self._can_store = timeline.step > 0  # Else a second attempt is of no use.
         with lock:
             try:
@@ -250,7 +253,7 @@ class Recorder:
                 raise
             self._can_store = False
             timeline.partial.remove()
-        timeline.evaluator.tests.clear()
+        timeline.tasks.tests.clear()
         timeline.labels.warn()
         if self._unused:
             message = f"No task was started under the names {sorted(self._unused)} of evaluate."
@@ -266,7 +269,9 @@ class Recorder:
             recorder.abort(error)
         """
         if self._lock is not None:
-            lock, self._lock, self._can_store = self._lock, None, False
+            lock = self._lock
+            self._lock = None
+            self._can_store = False
             with lock:
                 self._note_failure(error)
 
@@ -317,44 +322,45 @@ class Recorder:
         if self.timeline.partial.starts:
             raise InputError("Only a new recorder can load a state.")
         state = read_state(state)
-        if any(state["keys"]) and not self.timeline.evaluator.function:
+        if any(state["keys"]) and not self.timeline.tasks.engine.function:
             raise InputError("The saved recording cannot go on here without its evaluate=.")
         self._resume(state, self._tests_of(state, test_data))
 
     def _resume(self, state: State, tests: list[TestSet]) -> None:
-        if reason := why_unlike(state, self._settings.evaluation, tests):
+        if reason := mismatch(state, self._settings.evaluation, tests):
             raise InputError(f"The saved recording cannot go on here: {reason}.")
-        settings = self._settings.under(self._settings.trainer, state)
+        settings = self._settings.with_trainer(self._settings.trainer, state)
         if settings.folder != self.folder:  # It began under another name, which it keeps.
             self._discard()
-            self._open(self.timeline.evaluator, settings, self._overwrite)
+            self._open(self.timeline.tasks, settings, self._overwrite)
         self.timeline.resume(state, tests)
         self._note_progress()
 
     def _tests_of(self, state: State, test_data: Sequence[Any]) -> list[TestSet]:
         """Read the test data of the tasks that `state` has begun, and whatever is given beyond."""
-        left, tests = list(test_data), []
+        left = list(test_data)
+        tests = []
         if len(left) == len(state["keys"]):  # With a place for those of `evaluate` too.
             left = [data for data, key in zip(left, state["keys"], strict=True) if key is None]
         for key, (labels, *_) in zip(state["keys"], state["tests"], strict=True):
             if key is not None or not (left or labels):
                 tests.append(TestSet([], key=key))
             elif left:
-                model = self.timeline.evaluator.model
+                model = self.timeline.tasks.model
                 tests.append(self._settings.read(left.pop(0), len(tests), model))
         return tests + [TestSet([])] * len(left)
 
     def _named_test(self, test_data: Any, name: str | None) -> TestSet | None:
         """Return the test by `evaluate` of the task that starts, if it has one."""
-        evaluator = self.timeline.evaluator
-        if not evaluator.function or isinstance(test_data, TestSet):
+        tasks = self.timeline.tasks
+        if not tasks.engine.function or isinstance(test_data, TestSet):
             return None
-        scores = evaluator.starting_scores()
+        scores = tasks.starting_scores()
         test = TestSet([], key=name) if test_data is None and name in scores else None
-        if test is None and not evaluator.tests:
+        if test is None and not tasks.tests:
             for key in scores:
                 self.timeline.start_task(TestSet([], key=key), 0, key)
-        self._unused = scores.keys() - {t.key for t in [*evaluator.tests, test] if t}
+        self._unused = scores.keys() - {t.key for t in [*tasks.tests, test] if t}
         return test
 
     def _discard(self) -> None:
@@ -387,8 +393,8 @@ class Recorder:
                     "Change one of them, or pass overwrite=True."
                 )
             self._writer.begin()
-            self.timeline.evaluator.optimizers.start()
-            stack.callback(self.timeline.evaluator.optimizers.stop)
+            self.timeline.tasks.optimizers.start()
+            stack.callback(self.timeline.tasks.optimizers.stop)
             return stack.pop_all()
 
     def _check_open(self) -> None:
@@ -398,14 +404,14 @@ class Recorder:
     def _record(self) -> Record:
         timeline = self.timeline
         trained = sum(start < timeline.step for start in timeline.partial.starts)
-        tests = timeline.evaluator.tests[:trained]
+        tests = timeline.tasks.tests[:trained]
         record: Record = {
             "diverged_at": timeline.diverged_at,
             "test_sizes": [test.size for test in tests],
             "versions": hardware.versions(),
-            "hardware": hardware.describe(timeline.evaluator.device or torch.device("cpu")),
+            "hardware": hardware.describe(device_of(timeline.tasks.model) or torch.device("cpu")),
             "wall_time_s": round(timeline.seconds, 2),
-            "evaluation_time_s": round(timeline.evaluator.seconds, 2),
+            "evaluation_time_s": round(timeline.tasks.evaluator.seconds, 2),
         }
         if sources := [test.source for test in tests if test.source]:
             record["data_sha256"] = digest(sources)

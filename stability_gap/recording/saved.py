@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, cast
 
 from stability_gap.errors import InputError
-from stability_gap.recording.fingerprints import Fingerprint, are_alike
-from stability_gap.recording.testset import TestSet
+from stability_gap.evaluation.testset import Fingerprint, TestSet, are_alike
 
 STATE_VERSION = 2
 
@@ -49,7 +48,7 @@ def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
     return {**state, **added, "trainer": {}, "format_version": 2}
 
 
-def why_unlike(
+def mismatch(
     state: State,
     evaluation: Mapping[str, Any],
     tests: Sequence[TestSet],

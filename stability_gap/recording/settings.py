@@ -16,12 +16,12 @@ from stability_gap.config.identity import folder_name
 from stability_gap.config.schema import EVAL_SCHEDULES
 from stability_gap.config.secrets import without_secrets
 from stability_gap.errors import InputError, RunWarning
+from stability_gap.evaluation.batches import with_class_numbers, with_ignored
+from stability_gap.evaluation.scoring import checked_score
 from stability_gap.evaluation.steps import StepRule
+from stability_gap.evaluation.testset import Batching, TestSet, TestSetReader, why_incomplete
 from stability_gap.metrics.scores import ACCURACY
-from stability_gap.recording.batches import with_class_numbers, with_ignored
 from stability_gap.recording.saved import State
-from stability_gap.recording.scoring import recordable
-from stability_gap.recording.testset import Batching, Reader, TestSet, why_incomplete
 from stability_gap.utils.checks import check_choice, check_int
 from stability_gap.utils.streams import Stream, generator
 
@@ -49,7 +49,7 @@ class RecorderSettings:
         self.seed = check_int("seed", seed, 0)
         self.samples = None if samples is None else check_int("samples", samples, 1)
         self.batch_size = None if batch_size is None else check_int("batch_size", batch_size, 1)
-        self.score = recordable(score, needs_function=False)
+        self.score = checked_score(score, needs_function=False)
         self.rule = StepRule(check_choice("schedule", schedule, *EVAL_SCHEDULES), every)
         self.evaluation: dict[str, Any] = {
             "every": every,
@@ -80,7 +80,7 @@ class RecorderSettings:
         """Say whether `state` is of a run with this name, seed and settings."""
         return state["run"] in self.names(state["trainer"])
 
-    def under(self, trainer: Mapping[str, Any], state: State | None = None) -> Self:
+    def with_trainer(self, trainer: Mapping[str, Any], state: State | None = None) -> Self:
         """Add a trainer's settings. A run that goes on from its own `state` keeps its name."""
         other = copy.copy(self)
         other.trainer = without_secrets(trainer)
@@ -99,11 +99,11 @@ class RecorderSettings:
             return data
         if data is None and task > 0:
             return TestSet([])
-        recordable(self.score)
+        checked_score(self.score)
         if problem := why_incomplete(data):
             warnings.warn(f"Task {task + 1}'s test loader {problem}.", RunWarning, stacklevel=3)
         devices = {parameter.device for parameter in model.parameters()}
-        reader = Reader(self.samples, self.batch_size, batching or Batching(), devices)
+        reader = TestSetReader(self.samples, self.batch_size, batching or Batching(), devices)
         test = reader.read(data, task, generator(self.seed, Stream.EVALUATION, task))
         batches = test.batches
         if "ignore_index" in self.evaluation:

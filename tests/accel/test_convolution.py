@@ -19,7 +19,7 @@ from stability_gap.accel.convolution.tracing import trace
 from stability_gap.data.examples import as_inputs
 from stability_gap.evaluation.reference import ReferenceEngine
 from stability_gap.models import cnn, resnet18
-from stability_gap.runs.curves import to_csv
+from stability_gap.runs.csv_files import curves_to_csv
 
 HAS_VNNI = __cpu_features__.get("AVX512VNNI", False)
 needs_vnni = pytest.mark.skipif(not HAS_VNNI, reason="8 bits need AVX-512 with VNNI")
@@ -221,7 +221,7 @@ def test_a_run_is_the_plain_one_to_the_last_bit(more):
     assert (ours.record["engine"], ours.record["fallback"]) == ("tuned", None)
     assert ours.record["weights_sha256"] == plain.record["weights_sha256"]
     assert small(*given, "threads=3").prepare().training_threads == 3
-    assert to_csv(ours.curves) == to_csv(plain.curves)
+    assert curves_to_csv(ours.curves) == curves_to_csv(plain.curves)
 
 
 def test_an_operation_that_fails_during_the_run_is_a_fallback(monkeypatch):
@@ -229,4 +229,4 @@ def test_an_operation_that_fails_during_the_run_is_a_fallback(monkeypatch):
     monkeypatch.setattr(Network, "run", lambda *given: 1 / 0)
     result = trained(run)
     assert "ZeroDivisionError" in result.record["fallback"]
-    assert to_csv(result.curves) == to_csv(trained(plain).curves)
+    assert curves_to_csv(result.curves) == curves_to_csv(trained(plain).curves)

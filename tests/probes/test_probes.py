@@ -27,7 +27,9 @@ def linear(first_row=(0, 0), second_row=(0, 0)):
 
 def read(probe, tasks, step, model, before=None, norm=None):
     bounds = range(0, 10 * len(tasks) + 1, 10)
-    moment = ProbeContext(step, 0, bounds, tasks, model, before, model, norm)
+    pairs = zip(model.named_parameters(), (before or model).parameters(), strict=True)
+    update = {name: (new - old).detach() for (name, new), old in pairs}
+    moment = ProbeContext(step, 0, bounds, tasks, before or model, update, norm)
     return {(series, place): value for series, place, value in probe.measure(moment)}
 
 

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset
 
 from stability_gap import InputError, Recorder, RunWarning, Score, measure
-from stability_gap.recording.scoring import recordable
+from stability_gap.evaluation.scoring import checked_score
 from stability_gap.runs import store
 
 _rng = torch.Generator().manual_seed(0)
@@ -81,7 +81,7 @@ def test_the_users_metric_is_left_alone_and_gives_the_direction(tmp_path):
 
 def test_metrics_with_other_arguments_are_other_scores():
     kind = torchmetrics.classification.MulticlassAccuracy
-    names = [recordable(kind(num_classes=9, top_k=k)).name for k in (1, 5)]
+    names = [checked_score(kind(num_classes=9, top_k=k)).name for k in (1, 5)]
     assert names == ["MulticlassAccuracy", "MulticlassAccuracy_top_k_5"]
 
 

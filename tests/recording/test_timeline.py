@@ -54,7 +54,7 @@ def test_near_switch_takes_the_steps_of_our_own_runs(tmp_path, announce, every):
 
 
 def test_an_announced_length_spares_the_copies_of_the_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr("stability_gap.recording.skipped.Snapshot", None)
+    monkeypatch.setattr("stability_gap.evaluation.evaluator.Snapshot", None)
     model = clock()
     with Recorder(model, tmp_path, score=STEP, every=5) as recorder:
         recorder.start_task(DATA, steps=8)

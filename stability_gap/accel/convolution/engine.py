@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from stability_gap.accel.convolution import int8
-from stability_gap.accel.convolution.isolation import stateless_copy
 from stability_gap.accel.convolution.network import Network
+from stability_gap.accel.convolution.stateless import refusing_state
 from stability_gap.accel.convolution.tracing import Inexact, Unsupported, trace
 from stability_gap.accel.convolution.verification import (
     in_batches,
@@ -16,10 +16,11 @@ from stability_gap.accel.convolution.verification import (
     spread,
     verified_logits,
 )
-from stability_gap.data.examples import Examples, Rows, as_inputs, mask_logits
+from stability_gap.data.examples import Examples, Rows, as_inputs
 from stability_gap.errors import describe
-from stability_gap.evaluation.reference import IMAGE_BATCH, ReferenceEngine
-from stability_gap.models.copying import eval_copy
+from stability_gap.evaluation.reference import IMAGE_BATCH, PredictingEngine
+from stability_gap.objectives.classification import mask_logits
+from stability_gap.utils.isolation import eval_mode, isolated
 
 TRACED, COMPARED = 2, 3  # Images. The numbers differ, to show a model that depends on them.
 FEWEST, FEWEST_FOR_8_BITS = 128, 256  # Fewer images do not repay the preparation.
@@ -27,10 +28,11 @@ TASKS_AT_ONCE = 4  # They share the preparation and the verified images, and are
 TOLERANCE = 1e-4  # Of the largest logit. Float32 sums in another order differ by about 2e-7.
 # A margin is a tie within this share of the image's largest logit, or this many times the largest
 # difference from the model's own logits.
-TIE_SHARE, TIE_ERRORS = 4e-6, 8
+TIE_SHARE = 4e-6
+TIE_ERRORS = 8
 
 
-class ConvolutionEngine(ReferenceEngine):
+class ConvolutionEngine(PredictingEngine):
     """Evaluate a convolutional model on the CPU. docs/speed.md explains the method.
 
     Each evaluation traces the model anew, and so sees whatever has changed in it.
@@ -40,7 +42,7 @@ class ConvolutionEngine(ReferenceEngine):
 
     def __init__(self, tests: Sequence[Examples], runs_user_code: bool) -> None:
         super().__init__(tests)
-        self._isolated = stateless_copy if runs_user_code else nullcontext
+        self._runs_user_code = runs_user_code
         self._has_bytes = all(test.pixels.dtype == torch.uint8 for test in tests)
 
     @torch.no_grad()
@@ -48,7 +50,8 @@ class ConvolutionEngine(ReferenceEngine):
         """Try the model in training on a whole batch, and set `fallback` unless that agrees."""
         test = self.tests[0]
         try:
-            self._network(eval_copy(model), test.take(spread(len(test), IMAGE_BATCH)))
+            with isolated(model), eval_mode(model):
+                self._network(model, test.take(spread(len(test), IMAGE_BATCH)))
         except Inexact:
             self.fallback = "the model's outputs differ from those of its traced steps"
         except Exception as error:
@@ -70,9 +73,9 @@ class ConvolutionEngine(ReferenceEngine):
     def _network(self, model: nn.Module, images: Tensor) -> tuple[Network, float]:
         """Return the model's network, and the largest difference of their logits on `images`."""
         inputs = as_inputs(images)
-        with self._isolated(model) as tried:
-            network = trace(tried, inputs[:TRACED].clone())
-            expected = tried(inputs.clone())
+        with refusing_state(model) if self._runs_user_code else nullcontext():
+            network = trace(model, inputs[:TRACED].clone())
+            expected = model(inputs.clone())
         error = float((network(inputs) - expected).abs().max())
         if not error <= TOLERANCE * expected.abs().max():
             raise Inexact
@@ -94,7 +97,8 @@ class ConvolutionEngine(ReferenceEngine):
 
     def _classes(self, network: Network, error: float, picks: dict[int, Rows]) -> list[Tensor]:
         """Classify the picked images of some tasks, with -1 for a tie."""
-        tests, sizes = [self.test(task) for task in picks], [len(pick) for pick in picks.values()]
+        tests = [self.test(task) for task in picks]
+        sizes = [len(pick) for pick in picks.values()]
         rows = map(torch.from_numpy, picks.values())
         images = torch.cat([test.take(part) for test, part in zip(tests, rows, strict=True)])
         masks = [torch.tensor([True]) if test.outputs is None else test.outputs for test in tests]

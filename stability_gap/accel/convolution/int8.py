@@ -57,7 +57,8 @@ class Int8Network:
     def _calibrate(self, step: Step, values: list[Tensor]) -> Tensor:
         result = step.operation(*values)
         if isinstance(step.operation, Convolution):
-            low, high = HEADROOM * float(result.amin()), HEADROOM * float(result.amax())
+            low = HEADROOM * float(result.amin())
+            high = HEADROOM * float(result.amax())
             self._convolutions[step] = _Int8Convolution(step.operation, low, high)
         return result
 
@@ -66,7 +67,8 @@ class Int8Network:
         clipped = np.zeros(len(images), bool)
 
         def compute(step: Step, values: list[Any]) -> Tensor | Quantized:
-            operation, first = step.operation, values[0]
+            operation = step.operation
+            first = values[0]
             if convolution := self._convolutions.get(step):
                 result = convolution(*map(_quantize, values))
                 clipped[convolution.has_clipped(result)] = True
@@ -93,7 +95,8 @@ class _Int8Convolution:
         self._packed: dict[int, Tensor] = {}  # In oneDNN's layout, by the input's zero.
 
     def __call__(self, values: Quantized, residual: Quantized | None = None) -> Quantized:
-        exact, convolve = self._exact, torch.ops.onednn.qconv2d_pointwise
+        exact = self._exact
+        convolve = torch.ops.onednn.qconv2d_pointwise
         given = values.levels, values.scale, values.zero
         weight = self._packed_weight(values), self._weight_scales, self._weight_zeros
         options = exact.bias, *exact.geometry, self._scale, self._zero, None
@@ -134,7 +137,8 @@ class _Int8Linear:
         self._parameters = packed, scales, zeros, exact.bias
 
     def __call__(self, values: Quantized) -> Tensor:
-        given, output = (values.levels, values.scale, values.zero), (1.0, 0, torch.float32)
+        given = (values.levels, values.scale, values.zero)
+        output = (1.0, 0, torch.float32)
         return torch.ops.onednn.qlinear_pointwise(
             *given, *self._parameters, *output, "none", [], ""
         )

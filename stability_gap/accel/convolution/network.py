@@ -109,7 +109,8 @@ class Network:
 
 
 def _in_order(output: Step) -> list[Step]:
-    graph, waiting = {}, [output]
+    graph = {}
+    waiting = [output]
     while waiting:
         if (step := waiting.pop()) not in graph:
             graph[step] = step.inputs

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from stability_gap.accel.convolution.int8 import Int8Network
 from stability_gap.accel.convolution.network import Network
-from stability_gap.data.examples import mask_logits
 from stability_gap.evaluation.reference import IMAGE_BATCH
+from stability_gap.objectives.classification import mask_logits
 
 SAMPLE = 32  # Images, spread evenly, that give the ranges of the layers and the first errors.
 CLOSEST, CLOSEST_SHARE = 32, 1 / 100  # At least so many of the closest calls are verified too.
@@ -47,12 +47,14 @@ def verified_logits(network: Network, images: Tensor, allowed: Tensor) -> Tensor
     least = max(CLOSEST, int(CLOSEST_SHARE * len(images)))
     while True:
         threshold = max(threshold, _threshold(logits[rows], exact))
-        logits[rows], leads[rows] = exact, torch.inf
+        logits[rows] = exact
+        leads[rows] = torch.inf
         # Clipped images, whose lead is 0, show no error, so they do not count towards `least`.
         count = max(int((leads <= threshold).sum()), least + int((leads == 0).sum()))
         if not count:
             return logits
-        rows, least = leads.argsort()[:count], 0
+        rows = leads.argsort()[:count]
+        least = 0
         exact = in_batches(network, images[rows])
 
 

@@ -4,7 +4,6 @@ import inspect
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stability_gap.errors import InputError
+from stability_gap.evaluation.batches import IGNORED
+from stability_gap.evaluation.evaluator import Evaluation
+from stability_gap.evaluation.predictions import FORWARD_ADVICE, Prediction
 from stability_gap.metrics.scores import ACCURACY, PERPLEXITY, SCORES, Score, as_score
-from stability_gap.recording.batches import IGNORED
-from stability_gap.recording.calling import FORWARD_ADVICE
-from stability_gap.recording.predictions import Prediction
 
 _NOT_IN_NAME = ("num_classes", "num_labels", "validate_args")
 
@@ -24,17 +23,7 @@ class UnknownClass(InputError):
     """A label has no logit. That may change, since a head can grow before its task."""
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """One evaluation of one task. The last two fields are those of an accuracy."""
-
-    value: float
-    diverged: bool = False
-    outputs: int | None = None  # Logits per example, or None where the model gives class numbers.
-    largest_prediction: int | None = None
-
-
-def recordable(score: Any, needs_function: bool = True) -> Score:
+def checked_score(score: Any, needs_function: bool = True) -> Score:
     """Return the score that a user has named, described or given as a torchmetrics metric."""
     if _is_metric(score) and score.higher_is_better is not None:
         return Score(_metric_name(score), higher_is_better=score.higher_is_better, function=score)
@@ -90,12 +79,16 @@ def _accuracy(predictions: Iterator[Prediction]) -> Evaluation:
 
 
 def _cross_entropy(predictions: Iterator[Prediction]) -> float:
-    total, count, are_probabilities = 0.0, 0, True
+    total = 0.0
+    count = 0
+    are_probabilities = True
     for prediction in predictions:
-        outputs, labels = _at_least_float32(prediction.outputs), prediction.labels
+        outputs = _at_least_float32(prediction.outputs)
+        labels = prediction.labels
         count += prediction.count
         if outputs.ndim == 0:  # The model's own mean over this batch.
-            total, are_probabilities = total + float(outputs) * prediction.count, False
+            total = total + float(outputs) * prediction.count
+            are_probabilities = False
             continue
         if not prediction.has_logits:
             raise _wrong_shape(prediction, "such logits")
@@ -120,7 +113,8 @@ def _are_probabilities(outputs: Tensor) -> bool:
 
 
 def _wrong_shape(prediction: Prediction, wanted: str) -> InputError:
-    outputs, labels = prediction.outputs, prediction.labels
+    outputs = prediction.outputs
+    labels = prediction.labels
     is_binary = labels.ndim == 1 and int(labels.max()) <= 1
     if is_binary and outputs.is_floating_point() and outputs.shape == labels.shape:
         return InputError(
@@ -212,7 +206,8 @@ def _compute_metric(template: Any, batches: Iterator[tuple[Tensor, Tensor]]) -> 
         batches = iter([_joined(batches)])
     for outputs, labels in batches:
         if type(metric).__name__ == "Perplexity":  # It insists on [texts, tokens, classes].
-            outputs, labels = outputs[None], labels[None]
+            outputs = outputs[None]
+            labels = labels[None]
         metric.to(outputs.device).update(outputs, labels)
     return metric.compute()
 
@@ -232,7 +227,8 @@ def _apply(function: Any, batches: Iterator[tuple[Tensor, Tensor]]) -> Any:
 
 def _is_per_row(function: Any, outputs: Tensor, labels: Tensor) -> bool:
     if outputs.ndim == 2 and len(outputs) == outputs.shape[1]:  # A value per class looks the same.
-        outputs, labels = torch.cat([outputs, outputs]), torch.cat([labels, labels])
+        outputs = torch.cat([outputs, outputs])
+        labels = torch.cat([labels, labels])
     return torch.as_tensor(function(outputs.clone(), labels.clone())).shape[:1] == (len(labels),)
 
 

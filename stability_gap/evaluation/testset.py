@@ -1,7 +1,15 @@
-"""One task's test data, from tensors, a dataset or a data loader, read once and kept."""
+"""One task's test data, from tensors, a dataset or a data loader, read once and kept.
 
+A fingerprint sums the data up in a few numbers, to notice when they are not the same as before. A
+hash would not do: the same data come in other orders, batches and padding, and are rounded
+differently on another machine.
+"""
+
+import hashlib
+import json
+import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,15 +26,16 @@ from torch.utils.data import (
 )
 
 from stability_gap.errors import InputError, RunWarning
-from stability_gap.recording.batches import (
+from stability_gap.evaluation.batches import (
+    IGNORED,
     LABEL_KEYS,
     TOKENS,
-    Batch,
+    TestBatch,
     check_tuples,
     find_label_key,
+    tensors_in,
     unpack,
 )
-from stability_gap.recording.fingerprints import Fingerprint, fingerprint
 from stability_gap.utils.isolation import preserve_rng_state, seeded
 
 BATCH_SIZE = 1024
@@ -34,6 +43,9 @@ TEXT_BATCH_SIZE = 8  # A language model puts out its whole vocabulary for each t
 STREAM_START = 10_000  # `samples` of a stream are among this many examples, or ten times `samples`.
 PROBE_SIZE = 256  # The examples that stand for a dataset of which only `samples` are read.
 Collate = Callable[[list[Any]], Any]
+Fingerprint = list[float]  # The number of labels, their sum, and a weighted sum of the inputs.
+_TOLERANCES = (1e-9, 1e-9, 1e-6)
+_PRIME = 65521
 
 
 @dataclass(frozen=True)
@@ -43,7 +55,7 @@ class TestSet:
     `source` is the fingerprint of the data that the batches are from, whatever the seed.
     """
 
-    batches: list[Batch]
+    batches: list[TestBatch]
     source: Fingerprint | None = None
     key: str | None = None
 
@@ -73,7 +85,7 @@ class Batching:
 
 
 @dataclass(frozen=True)
-class Reader:
+class TestSetReader:
     """Read all of a task's test data, or `samples` of them.
 
     The global generators are seeded by the task alone, so that shuffling and random transforms
@@ -101,13 +113,13 @@ class Reader:
             probe = _part(data, min(PROBE_SIZE, len(data)), np.random.default_rng(0))
             return TestSet(batches, [len(data), *fingerprint(self._batched(probe))])
 
-    def _batched(self, dataset: Any) -> list[Batch]:
+    def _batched(self, dataset: Any) -> list[TestBatch]:
         has_examples = len(dataset) > 0
         return self._unpacked(
             self.batching.batches(dataset, self.batch_size) if has_examples else []
         )
 
-    def _unpacked(self, loaded: Iterable[Any], has_end: bool = True) -> list[Batch]:
+    def _unpacked(self, loaded: Iterable[Any], has_end: bool = True) -> list[TestBatch]:
         unpacked = map(unpack, map(self.batching.kept, loaded))
         batches = list(filter(len, unpacked if has_end else self._start_of(unpacked, len)))
         if not batches:
@@ -119,7 +131,8 @@ class Reader:
         """Return as much of a stream as `samples` are chosen from, since it may have no end."""
         if self.samples is None or _has_length(stream):
             return list(stream)
-        items, count = [], 0
+        items = []
+        count = 0
         for item in stream:
             if count >= max(STREAM_START, 10 * self.samples):
                 message = (
@@ -132,7 +145,7 @@ class Reader:
             count += size_of(item)
         return items
 
-    def _subset(self, batches: list[Batch], rng: np.random.Generator) -> list[Batch]:
+    def _subset(self, batches: list[TestBatch], rng: np.random.Generator) -> list[TestBatch]:
         sizes = list(map(len, batches))
         if self.samples is None or self.samples >= sum(sizes):
             return batches
@@ -142,7 +155,7 @@ class Reader:
             return [batches[index] for index in sorted(order[:count])]
         chosen = torch.zeros(sum(sizes), dtype=torch.bool)
         chosen[_choose(sum(sizes), self.samples, rng)] = True
-        return list(filter(len, map(Batch.select, batches, chosen.split(sizes))))
+        return list(filter(len, map(TestBatch.select, batches, chosen.split(sizes))))
 
 
 def why_incomplete(data: Any) -> str | None:
@@ -301,3 +314,55 @@ def _split_dict(data: Mapping[str, Any], size: int) -> Iterator[dict[str, Tensor
         raise InputError(f"The entries of the test data differ in length: {lengths}.")
     for start in range(0, lengths[key], size):
         yield {name: column[start : start + size] for name, column in columns.items()}
+
+
+def fingerprint(batches: Sequence[TestBatch]) -> Fingerprint:
+    labels = [batch.labels[batch.labels != IGNORED].cpu().double() for batch in batches]
+    label_sum = sum(float(part.nan_to_num(0, 0, 0).sum()) for part in labels)
+    return [sum(map(len, labels)), label_sum, sum(map(_input_sum, batches))]
+
+
+def are_alike(saved: Fingerprint, given: Fingerprint) -> bool:
+    """Compare as many numbers as both have. A state of format 1 has none for the inputs."""
+    triples = zip(saved, given, _TOLERANCES, strict=False)
+    return all(math.isclose(a, b, rel_tol=tolerance) for a, b, tolerance in triples)
+
+
+def digest(fingerprints: Iterable[Fingerprint]) -> str:
+    rounded = [[f"{number:.7g}" for number in numbers] for numbers in fingerprints]
+    return hashlib.sha256(json.dumps(rounded).encode()).hexdigest()
+
+
+def _input_sum(batch: TestBatch) -> float:
+    """Weight each value by its place in its example, so that a rotation changes the sum."""
+    inputs = tensors_in(batch.inputs)
+    total = 0.0
+    if isinstance(batch.get(TOKENS), Tensor):  # Its masks and positions depend on the padding.
+        inputs = [values for values in inputs if values.is_floating_point()]
+        total = _token_sum(batch)
+    for values in inputs:
+        rows = torch.atleast_1d(values.cpu().to_dense().real).nan_to_num(0, 0, 0)
+        # Never negative, so that nothing cancels, and 0 for padding with zeros.
+        sizes = sum(
+            part.double().abs().sum(0) + part.double().sum(0) / 2 for part in rows.split(64)
+        )
+        columns = torch.as_tensor(sizes).flatten()
+        total += float(columns @ _weights(torch.arange(len(columns))))
+    return total
+
+
+def _token_sum(batch: TestBatch) -> float:
+    tokens = batch.get(TOKENS).cpu()
+    mask = batch.get("attention_mask")
+    places = batch.get("position_ids")
+    is_text = torch.ones_like(tokens)
+    if isinstance(mask, Tensor) and mask.shape == tokens.shape:
+        is_text = (mask.cpu() != 0).long()
+    if not isinstance(places, Tensor) or places.shape != tokens.shape:
+        places = is_text.cumsum(-1) - 1
+    return float((tokens * is_text * _weights(places.cpu())).sum())
+
+
+def _weights(places: Tensor) -> Tensor:
+    """Return an irregular number between 0 and 1 for each place."""
+    return (((places.long() + 1) * 40503 % _PRIME) ** 3 % _PRIME).double() / _PRIME

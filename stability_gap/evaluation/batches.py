@@ -19,7 +19,7 @@ TOKENS = "input_ids"
 
 
 @dataclass(frozen=True)
-class Batch:
+class TestBatch:
     """Of a dict, `inputs` is all of it, and `label_key` names the entry that `labels` is.
 
     Of a tuple, `rest` is what follows the labels. A batch that is `for_trainer` is scored by a
@@ -45,7 +45,7 @@ class Batch:
         """Return the input of this name, or None."""
         return self.inputs.get(key) if isinstance(self.inputs, Mapping) else None
 
-    def select(self, keep: Tensor) -> "Batch":
+    def select(self, keep: Tensor) -> "TestBatch":
         """Return the examples for which `keep` is true."""
         parts = map_tensors(
             lambda x: x[keep] if x.shape[:1] == keep.shape else x, [self.inputs, self.rest]
@@ -85,14 +85,16 @@ def find_label_key(batch: Mapping[str, Any]) -> str:
     )
 
 
-def unpack(batch: Any) -> Batch:
+def unpack(batch: Any) -> TestBatch:
     """Check and copy a batch, since the model or the loader may write into the original."""
-    if isinstance(batch, Batch):
+    if isinstance(batch, TestBatch):
         return batch
-    key, rest = None, ()
+    key = None
+    rest = ()
     if isinstance(batch, Mapping):
         key = find_label_key(batch)
-        inputs, labels = tree_map_only(np.ndarray, torch.as_tensor, dict(batch)), batch[key]
+        inputs = tree_map_only(np.ndarray, torch.as_tensor, dict(batch))
+        labels = batch[key]
     elif isinstance(batch, tuple | list) and len(batch) > 1:
         inputs, labels = batch[:2]
         rest = tuple(batch[2:])
@@ -110,15 +112,16 @@ def unpack(batch: Any) -> Batch:
     if labels.ndim == 0:
         raise InputError("A test batch has one label in all. Pass batches, or else a dataset.")
     inputs, labels, rest = map_tensors(lambda x: x.detach().clone(), [inputs, labels, rest])
-    return Batch(inputs, labels, key, rest)
+    return TestBatch(inputs, labels, key, rest)
 
 
-def check_tuples(batches: Sequence[Batch]) -> None:
+def check_tuples(batches: Sequence[TestBatch]) -> None:
     """Raise `InputError` where a longer tuple does not begin with all inputs and the labels."""
     first = batches[0]
     if not (first.rest and isinstance(first.inputs, Tensor)):
         return
-    if first.inputs.ndim == 1 < first.labels.ndim and not first.inputs.is_floating_point():
+    has_whole_numbers = first.inputs.ndim == 1 and not first.inputs.is_floating_point()
+    if has_whole_numbers and first.labels.ndim > 1:
         problem = "its first entry looks like an index"
     elif all(_is_padding_mask(batch.labels, batch) for batch in batches):
         problem = "its second entry looks like an attention mask"
@@ -133,7 +136,7 @@ def check_tuples(batches: Sequence[Batch]) -> None:
     )
 
 
-def _is_padding_mask(values: Any, batch: Batch) -> bool:
+def _is_padding_mask(values: Any, batch: TestBatch) -> bool:
     """Say whether each row is a run of ones along a text, with zeros at one end or at none."""
     if not isinstance(values, Tensor) or values.ndim != 2 or values.shape[1] < 2:
         return False
@@ -143,7 +146,7 @@ def _is_padding_mask(values: Any, batch: Batch) -> bool:
     return bool(values.any(1).all() and ((changes <= 0).all() or (changes >= 0).all()))
 
 
-def _drops_a_mask(batches: Sequence[Batch], place: int) -> bool:
+def _drops_a_mask(batches: Sequence[TestBatch], place: int) -> bool:
     """Say whether an entry marks padding that the labels do not mark too."""
     masks = [(batch.rest[place], batch) for batch in batches]
     if not all(_is_padding_mask(mask, batch) for mask, batch in masks):
@@ -156,12 +159,12 @@ def _drops_a_mask(batches: Sequence[Batch], place: int) -> bool:
     )
 
 
-def with_ignored(batch: Batch, label: int) -> Batch:
+def with_ignored(batch: TestBatch, label: int) -> TestBatch:
     """Return the batch with `IGNORED` in place of `label`."""
     return replace(batch, labels=batch.labels.masked_fill(batch.labels == label, IGNORED))
 
 
-def with_class_numbers(batch: Batch) -> Batch:
+def with_class_numbers(batch: TestBatch) -> TestBatch:
     """Return the batch with integer labels, or raise `InputError` if they are no classes."""
     labels = batch.labels.long()
     if (labels != batch.labels).any() or ((labels < 0) & (labels != IGNORED)).any():
