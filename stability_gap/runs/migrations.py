@@ -133,3 +133,10 @@ def migrate_leaderboard_file(content: dict[str, Any]) -> dict[str, Any]:
             trial["scores"] = {"thesis": trial["scores"]}
             trial["origin"] = {}
     return content
+
+
+def migrate_recording_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a recording's state of format 1, from a user's checkpoint, in format 2."""
+    tasks = len(state.get("starts", ()))
+    added = {"names": [None] * tasks, "keys": [None] * tasks, "skipped_updates": [0] * tasks}
+    return {**state, **added, "trainer": {}, "format_version": 2}
