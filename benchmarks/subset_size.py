@@ -21,8 +21,8 @@ from stability_gap.evaluation.schedule import EvalSchedule
 from stability_gap.metrics.windows import SPAN
 from stability_gap.reporting.tables import Cell, Table, to_markdown
 from stability_gap.training.build import Experiment
-from stability_gap.training.learner import Learner
 from stability_gap.training.run import Job
+from stability_gap.training.state import TrainState
 from stability_gap.utils.hardware import torch_settings
 
 CLOSED_GAP = "optimizer=soap optimizer.lr=0.0012 mitigation=[curriculum]"
@@ -40,17 +40,14 @@ def note_answers(experiment: Experiment) -> NDArray[np.bool_]:
     """Train, and return [task, step, image]: whether it is right, where `depth` reads that."""
     switches, tests = experiment.bounds[1:-1], experiment.engine.tests
     right = np.zeros((len(switches), experiment.bounds[-1] + 1, len(tests[0])), bool)
-    learner = Learner(experiment)
-    for phase in experiment.phases:
-        learner.start_task(phase)
-        for step in range(phase.start + 1, phase.stop + 1):
-            learner.update(phase, step - 1)
-            picks = [np.arange(len(tests[0])) for switch in switches if step > switch - SPAN]
-            with torch.no_grad():
-                guesses = experiment.engine.predict(experiment.model, picks) if picks else []
-            for task, guess in enumerate(guesses):
-                right[task, step] = (guess == tests[task].labels).numpy()
-        learner.end_task(phase)
+    state = TrainState(experiment)
+    for step in range(1, experiment.bounds[-1] + 1):
+        state.update()
+        picks = [np.arange(len(tests[0])) for switch in switches if step > switch - SPAN]
+        with torch.no_grad():
+            guesses = experiment.engine.predict(experiment.model, picks) if picks else []
+        for task, guess in enumerate(guesses):
+            right[task, step] = (guess == tests[task].labels).numpy()
     return right
 
 

@@ -8,11 +8,14 @@ from pathlib import Path
 from types import MethodType
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
 from stability_gap import Hook
+from stability_gap.data import Task
+from stability_gap.data.batches import Source
 from stability_gap.methods import Batch, Joint, Method
 from stability_gap.models import mlp
 from stability_gap.probes.base import Probe
@@ -152,6 +155,21 @@ def altered(shape, classes, hidden, how):
         case "broken":
             layer.forward = broken_forward
     return model
+
+
+class NumpyNoise(nn.Module):
+    """Keeps a generator, which is no plain attribute."""
+
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng(0)
+
+    def forward(self, values):
+        return values + self.rng.random() if self.training else values
+
+
+def with_own_generator(shape, classes, hidden):
+    return mlp(shape, classes, hidden).append(NumpyNoise())
 
 
 def with_activation(shape, classes, hidden, activation):
@@ -398,3 +416,46 @@ def pretrained(shape, classes, hidden):
     weights = {name: torch.ones(p.shape, device="cpu") for name, p in model.named_parameters()}
     model.load_state_dict(weights)
     return model
+
+
+class Pairs(Source):
+    """Two numbers by name, labelled by which is larger. Training adds noise to the first."""
+
+    shape = (2,)
+    noises: ClassVar = []  # One per training fetch.
+
+    def __init__(self, seed):
+        self.values = torch.randn(200, 2, generator=torch.Generator().manual_seed(seed))
+
+    def __len__(self):
+        return len(self.values)
+
+    def fetch(self, rows, rng):
+        left, right = self.values[rows].T
+        labels = (left > right).long()
+        if rng is not None:
+            self.noises.append(rng.normal(scale=0.01))
+            left = left + self.noises[-1]
+        return Batch({"left": left, "right": right}, labels)
+
+    def digest(self):
+        return str(self.values.tolist())
+
+
+def pairs(data, angles):
+    return [Task(Pairs(2 * task), Pairs(2 * task + 1), 2) for task in range(len(angles))]
+
+
+class Comparer(nn.Module):
+    def __init__(self, shape, classes, hidden):
+        super().__init__()
+        self.linear = nn.Linear(2, classes)
+
+    def forward(self, right, left):
+        return self.linear(torch.stack([left, right], 1))
+
+
+class RandomRows(Method):
+    def batches(self, tasks, size, rng):
+        while True:
+            yield Batch.of(tasks[-1:], [rng.choice(len(tasks[-1]), size)])

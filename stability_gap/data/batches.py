@@ -90,11 +90,7 @@ class Batch:
         if not stream.is_skipping:
             return _fetch(tasks, rows, weights, memories, rng)
         rows = [task_rows.copy() for task_rows in rows]
-        return _SkippedBatch(partial(_fetch, list(tasks), rows, weights, memories, rng))
-
-    def logits(self, model: torch.nn.Module) -> Tensor:
-        """Run the model on the inputs, be they a tensor or a dict."""
-        return self.objective.logits(model, self)
+        return stream.defer(partial(_fetch, list(tasks), rows, weights, memories, rng))
 
     def allowed(self, logits: Tensor) -> Tensor:
         """Set the logits of the classes outside `outputs` to minus infinity."""
@@ -107,13 +103,6 @@ class Batch:
     def loss(self, logits: Tensor) -> Tensor:
         """Return the mean loss: for a classifier, the cross-entropy within `outputs`."""
         return self.mean(self.objective.loss_from_logits(logits, self))
-
-    def digest(self) -> str:
-        """Return a hash of the inputs and the labels."""
-        digest = hashlib.sha256()
-        for tensor in tree_leaves([self.inputs, self.labels]):
-            digest.update(tensor.detach().cpu().double().numpy().tobytes())
-        return digest.hexdigest()
 
 
 def _fetch(
@@ -149,17 +138,10 @@ class _SkippedBatch(Batch):
     """Stands for a batch that a resume passes over. It is fetched only if somebody reads it."""
 
     def __init__(self, fetch: Callable[[], Batch]) -> None:
-        object.__setattr__(self, "_fetch", cache(fetch))
+        object.__setattr__(self, "_fetch", fetch)
 
     def __getattribute__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_fetch")(), name)
-
-
-def is_unread(batch: Batch) -> bool:
-    """Say whether a skipped batch has never been fetched."""
-    if type(batch) is not _SkippedBatch:
-        return False
-    return not object.__getattribute__(batch, "_fetch").cache_info().currsize
 
 
 class BatchStream:
@@ -182,7 +164,8 @@ class BatchStream:
         self._calls_in_step = 0
         self._rows_hash = hashlib.sha256()
         self.is_skipping = False
-        self.last: Batch | None = None
+        self._last: Batch | None = None
+        self._has_fetched_skipped = False
 
     @property
     def rows_digest(self) -> str:
@@ -195,14 +178,14 @@ class BatchStream:
         try:
             if self._batches is None:
                 self._batches = iter(self._open_batches())
-            self.last = next(self._batches, None)
+            self._last = next(self._batches, None)
         finally:
             _drawing.reset(token)
-        if self.last is None:
+        if self._last is None:
             raise RuntimeError("the method's batches ran out; they must go on without end")
         self._step += 1
         self._calls_in_step = 0
-        return self.last
+        return self._last
 
     def skip(self, count: int) -> None:
         """Let the method choose the rows of `count` batches, without fetching their examples."""
@@ -210,6 +193,33 @@ class BatchStream:
         for _ in range(count):
             self.draw()
         self.is_skipping = False
+
+    def last_digest(self) -> str:
+        """Return a hash of the last batch's inputs and labels."""
+        digest = hashlib.sha256()
+        if self._last is not None:
+            for tensor in tree_leaves([self._last.inputs, self._last.labels]):
+                digest.update(tensor.detach().cpu().double().numpy().tobytes())
+        return digest.hexdigest()
+
+    def matches(self, rows_digest: str | None, last_digest: str | None) -> bool:
+        """Say whether `skip` has led to the batches that gave these digests. None is unknown."""
+        if rows_digest not in (None, self.rows_digest):
+            return False
+        is_untouched = type(self._last) is _SkippedBatch and not self._has_fetched_skipped
+        if last_digest is None or (rows_digest and is_untouched):
+            return True
+        return last_digest == self.last_digest()
+
+    def defer(self, fetch: Callable[[], Batch]) -> Batch:
+        """Return a batch that calls `fetch` when it is first read."""
+
+        @cache
+        def fetch_once() -> Batch:
+            self._has_fetched_skipped = True
+            return fetch()
+
+        return _SkippedBatch(fetch_once)
 
     def register(self, rows: Sequence[Rows]) -> np.random.Generator:
         """Note the rows of one call of `Batch.of`, and return the generator to fetch them with."""

@@ -10,8 +10,8 @@ from typing import Any
 
 from stability_gap.leaderboard.storage import Cost
 from stability_gap.training.build import Experiment
-from stability_gap.training.learner import Learner
 from stability_gap.training.run import Job
+from stability_gap.training.state import TrainState
 from stability_gap.utils.hardware import torch_settings
 from stability_gap.utils.machine import cpu_name
 
@@ -39,10 +39,7 @@ def measure_costs(plain: Config, others: Sequence[Config]) -> list[Cost]:
 
 def _train(experiment: Experiment) -> Iterator[None]:
     """Make an update whenever asked for one."""
-    learner = Learner(experiment)
-    for phase in experiment.phases:
-        learner.start_task(phase)
-        for step in range(phase.start, phase.stop):
-            learner.update(phase, step)
-            yield
-        learner.end_task(phase)
+    state = TrainState(experiment)
+    for _ in range(experiment.bounds[-1]):
+        state.update()
+        yield

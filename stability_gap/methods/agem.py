@@ -4,13 +4,12 @@ Chaudhry, Ranzato, Rohrbach and Elhoseiny, Efficient Lifelong Learning with A-GE
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stability_gap.data.examples import Examples
+from stability_gap.data.batches import Source
 from stability_gap.methods.base import Batch
 from stability_gap.methods.memory import ProjectingMethod
 from stability_gap.utils.checks import check_int
@@ -34,14 +33,14 @@ class AGEM(ProjectingMethod):
         self.samples = check_int("method.samples", samples, 1)
 
     def batches(
-        self, tasks: Sequence[Examples], size: int, rng: np.random.Generator
+        self, tasks: Sequence[Source], size: int, rng: np.random.Generator
     ) -> Iterator[Batch]:
         (memory_rng,) = rng.spawn(1)
-        for batch in super().batches(tasks, size, rng):
-            old = (
-                [Batch.of(tasks[:-1], self.recall(self.samples, memory_rng))] if self.memory else []
-            )
-            yield replace(batch, memories=tuple(old))
+        for rows in self._draw_rows(tasks, size, rng):
+            memories: tuple[Batch, ...] = ()
+            if self.memory:
+                memories = (Batch.of(tasks[:-1], self.sample(self.samples, memory_rng)),)
+            yield Batch.of(self.pool(tasks), rows, memories=memories)
 
     def projected(self, gradient: Tensor, old: list[Tensor]) -> Tensor:
         (reference,) = old

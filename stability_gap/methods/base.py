@@ -55,8 +55,14 @@ class Method:
     ) -> Iterator[Batch]:
         """Yield a batch of `size` per update of the newest task, without end, drawn by `rng`."""
         pool = self.pool(tasks)
-        sizes = list(map(len, pool))
-        return (Batch.of(pool, by_task(rows, sizes)) for rows in epochs(sum(sizes), size, rng))
+        return (Batch.of(pool, rows) for rows in self._draw_rows(tasks, size, rng))
+
+    def _draw_rows(
+        self, tasks: Sequence[Source], size: int, rng: np.random.Generator
+    ) -> Iterator[list[Rows]]:
+        """Yield each update's rows of each task in the pool, from shuffled epochs."""
+        sizes = list(map(len, self.pool(tasks)))
+        return (by_task(rows, sizes) for rows in epochs(sum(sizes), size, rng))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return the loss that an update descends on."""
@@ -71,9 +77,7 @@ class Method:
         loss.backward()
         return loss
 
-    def end_task(
-        self, model: nn.Module, tasks: Sequence[Source], rng: np.random.Generator
-    ) -> None:
+    def end_task(self, model: nn.Module, tasks: Sequence[Source], rng: np.random.Generator) -> None:
         """Act at a switch, when `tasks[-1]` has just been trained."""
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from stability_gap.data.examples import Examples
+from stability_gap.data.batches import Source
 from stability_gap.methods.base import Batch, Method
 from stability_gap.methods.gradients import flat_gradient, trained
 from stability_gap.utils.checks import check_float, check_int
@@ -19,7 +20,8 @@ from stability_gap.utils.isolation import evaluating
 class EWC(Method):
     """Pull the weights towards those that each old task ended with.
 
-    The tasks' penalties add up to one quadratic, so memory does not grow with their number.
+    The tasks' penalties add up to one quadratic, so memory does not grow with their number. A
+    task's penalty covers the parameters that were not frozen when it ended.
 
     Args:
         strength: The factor λ of the penalty.
@@ -35,40 +37,62 @@ class EWC(Method):
         self.strength = check_float("method.strength", strength, 0)
         self.samples = check_int("method.samples", samples, 1)
         self.fisher: Tensor | None = None
-        self.anchor = self.least = torch.zeros(())  # Where the sum is smallest, and that sum.
+        self.anchor = torch.zeros(())  # The weights at which the summed penalty is smallest.
+        self.least = torch.zeros(())  # The penalty there.
+        self.places: list[int] = []  # Which of the model's parameters these vectors cover.
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         loss = super().loss(model, batch)
         if self.fisher is None:
             return loss
-        penalty = self.fisher @ (_flat(model) - self.anchor).square() + self.least
+        weights = _flatten(list(model.parameters()), self.places)
+        penalty = self.fisher @ (weights - self.anchor).square() + self.least
         return loss + self.strength / 2 * penalty
 
-    def end_task(
-        self, model: nn.Module, tasks: Sequence[Examples], rng: np.random.Generator
-    ) -> None:
-        fisher, weights = self._fisher(model, tasks[-1], rng), _flat(model).detach()
+    def end_task(self, model: nn.Module, tasks: Sequence[Source], rng: np.random.Generator) -> None:
+        newly_trained = [place for place in trained_places(model) if place not in self.places]
+        self.places = self.places + newly_trained
+        fisher = _flatten(self._fisher(model, tasks[-1], rng), self.places)
+        weights = _flatten(list(model.parameters()), self.places).detach()
         if self.fisher is None:
-            self.fisher, self.anchor = fisher, weights
+            self.fisher = fisher
+            self.anchor = weights
             return
-        total = self.fisher + fisher
-        share, apart = torch.where(total > 0, fisher / total, 0), weights - self.anchor
-        self.least = self.least + (self.fisher * share) @ apart.square()
-        self.fisher, self.anchor = total, self.anchor + share * apart
+        added = len(weights) - len(self.anchor)
+        old_fisher = pad(self.fisher, (0, added))
+        old_anchor = pad(self.anchor, (0, added))
+        self.fisher = old_fisher + fisher
+        share = torch.where(self.fisher > 0, fisher / self.fisher, 0)
+        distance = weights - old_anchor
+        self.least = self.least + (old_fisher * share) @ distance.square()
+        self.anchor = old_anchor + share * distance
 
-    def _fisher(self, model: nn.Module, task: Examples, rng: np.random.Generator) -> Tensor:
-        """Average (∂ log p(y|x) / ∂θ)² over single images, with y drawn from the model."""
+    def _fisher(self, model: nn.Module, task: Source, rng: np.random.Generator) -> list[Tensor]:
+        """Average (∂ log p(y|x) / ∂θ)² over single examples, with y drawn from the model.
+
+        The result has an entry per parameter, which is 0 for a frozen one.
+        """
         rows = rng.choice(len(task), min(self.samples, len(task)), replace=False)
-        total = torch.zeros_like(_flat(model))
+        sizes = [parameter.numel() for parameter in trained(model)]
+        total = trained(model)[0].new_zeros(sum(sizes))
         with evaluating(model), torch.enable_grad():
             for row in rows.reshape(-1, 1):
                 batch = Batch.of([task], [row])
-                logs = batch.allowed(model(batch.inputs))[0].log_softmax(0)
+                logs = batch.allowed(batch.objective.logits(model, batch))[0].log_softmax(0)
                 label = np.argmax(logs.detach().cpu().numpy() + rng.gumbel(size=len(logs)))
                 gradient = flat_gradient(logs[int(label)], model)
                 total.addcmul_(gradient, gradient)
-        return total / len(rows)
+        means = iter((total / len(rows)).split(sizes))
+        return [
+            next(means) if parameter.requires_grad else total.new_zeros(()).expand_as(parameter)
+            for parameter in model.parameters()
+        ]
 
 
-def _flat(model: nn.Module) -> Tensor:
-    return torch.cat([parameter.flatten() for parameter in trained(model)])
+def trained_places(model: nn.Module) -> list[int]:
+    """Return the positions in `model.parameters()` of those that are not frozen."""
+    return [place for place, parameter in enumerate(model.parameters()) if parameter.requires_grad]
+
+
+def _flatten(tensors: Sequence[Tensor], places: Sequence[int]) -> Tensor:
+    return torch.cat([tensors[place].flatten() for place in places])

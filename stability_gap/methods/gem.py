@@ -4,13 +4,12 @@ Lopez-Paz and Ranzato, Gradient Episodic Memory for Continual Learning, NeurIPS 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stability_gap.data.examples import Examples
+from stability_gap.data.batches import Source
 from stability_gap.methods.base import Batch
 from stability_gap.methods.memory import ProjectingMethod
 from stability_gap.utils.checks import check_float
@@ -36,11 +35,12 @@ class GEM(ProjectingMethod):
         self.margin = check_float("method.margin", margin, 0)
 
     def batches(
-        self, tasks: Sequence[Examples], size: int, rng: np.random.Generator
+        self, tasks: Sequence[Source], size: int, rng: np.random.Generator
     ) -> Iterator[Batch]:
         kept = zip(tasks, self.memory, strict=False)
-        memories = tuple(Batch.of([task], [rows.cpu().numpy()]) for task, rows in kept)
-        return (replace(b, memories=memories) for b in super().batches(tasks, size, rng))
+        memories = tuple(Batch.of([task], [memory.cpu().numpy()]) for task, memory in kept)
+        for rows in self._draw_rows(tasks, size, rng):
+            yield Batch.of(self.pool(tasks), rows, memories=memories)
 
     def projected(self, gradient: Tensor, old: list[Tensor]) -> Tensor:
         return project(gradient, torch.stack(old), self.margin)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from stability_gap.methods.base import Batch
+from stability_gap.data.batches import Batch
 
 
 def trained(model: nn.Module) -> list[nn.Parameter]:
@@ -38,7 +38,7 @@ def _joined(model: nn.Module, parts: Sequence[Tensor | None]) -> tuple[Tensor, s
 
 def gradient_of(batch: Batch, model: nn.Module) -> tuple[Tensor, Tensor]:
     """Return the batch's loss, and its gradient as one vector."""
-    loss = batch.loss(model(batch.inputs))
+    loss = batch.mean(batch.objective.loss(model, batch))
     return loss, flat_gradient(loss, model)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from stability_gap.data.examples import Examples
+from stability_gap.data.batches import Source
 from stability_gap.methods.base import Batch, Method, by_task
 
 
@@ -18,7 +18,7 @@ class Joint(Method):
     first_order_only = True
     rehearses = True
 
-    def pool(self, tasks: Sequence[Examples]) -> Sequence[Examples]:
+    def pool(self, tasks: Sequence[Source]) -> Sequence[Source]:
         return tasks
 
 
@@ -32,7 +32,7 @@ class JointIID(Joint):
     first_order_only = True
 
     def batches(
-        self, tasks: Sequence[Examples], size: int, rng: np.random.Generator
+        self, tasks: Sequence[Source], size: int, rng: np.random.Generator
     ) -> Iterator[Batch]:
         pool = self.pool(tasks)
         sizes = list(map(len, pool))

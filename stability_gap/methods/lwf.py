@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import kl_div
 
+from stability_gap.data.batches import Source
 from stability_gap.data.examples import Examples
+from stability_gap.errors import InputError
 from stability_gap.methods.base import Batch, Method
 from stability_gap.utils.checks import check_float
 from stability_gap.utils.isolation import copied, evaluating, tensors
@@ -51,12 +53,13 @@ class LwF(Method):
             loss = loss + self.strength * kl_div(new, old, reduction="batchmean", log_target=True)
         return loss
 
-    def end_task(
-        self, model: nn.Module, tasks: Sequence[Examples], rng: np.random.Generator
-    ) -> None:
+    def end_task(self, model: nn.Module, tasks: Sequence[Source], rng: np.random.Generator) -> None:
+        images = [task for task in tasks if isinstance(task, Examples)]
+        if len(images) < len(tasks):
+            raise InputError("method=lwf works only with images that are held in memory.")
         self.teacher = copied(model)
-        own = [task.outputs for task in tasks if task.outputs is not None]
+        own = [task.outputs for task in images if task.outputs is not None]
         if own:
             self.heads = [head.nonzero()[:, 0] for head in torch.stack(own).unique(dim=0)]
         else:
-            self.heads = [torch.cat([task.labels.unique() for task in tasks]).unique()]
+            self.heads = [torch.cat([task.labels.unique() for task in images]).unique()]

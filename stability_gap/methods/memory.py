@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stability_gap.data.examples import Examples, Rows
+from stability_gap.data.batches import Rows, Source
+from stability_gap.data.examples import Examples
 from stability_gap.methods.base import Batch, Method, by_task
 from stability_gap.methods.gradients import differentiate, gradient_of, set_gradient
 from stability_gap.utils.checks import check_int
@@ -18,24 +19,24 @@ class MemoryMethod(Method):
     def __init__(self) -> None:
         self.memory: list[Tensor] = []
 
-    def room(self, tasks: int) -> Sequence[int]:
+    def capacities(self, tasks: int) -> Sequence[int]:
         """Return how many examples each of so many old tasks may keep."""
         raise NotImplementedError
 
-    def end_task(
-        self, model: nn.Module, tasks: Sequence[Examples], rng: np.random.Generator
-    ) -> None:
+    def end_task(self, model: nn.Module, tasks: Sequence[Source], rng: np.random.Generator) -> None:
         # The classes take turns in a random order, so every beginning of it is balanced.
         shuffled = rng.permutation(len(tasks[-1]))
-        labels = tasks[-1].labels.cpu().numpy()[shuffled]
+        labels = np.zeros(len(shuffled))  # Other sources may have no classes.
+        if isinstance(tasks[-1], Examples):
+            labels = tasks[-1].labels.cpu().numpy()[shuffled]
         turn = np.empty(len(labels), np.intp)
         for label in np.unique(labels):
             turn[labels == label] = np.arange(np.count_nonzero(labels == label))
         kept = [*self.memory, torch.from_numpy(shuffled[np.argsort(turn, kind="stable")])]
-        rooms = self.room(len(kept))
-        self.memory = [rows[:room].clone() for rows, room in zip(kept, rooms, strict=True)]
+        capacities = self.capacities(len(kept))
+        self.memory = [rows[:size].clone() for rows, size in zip(kept, capacities, strict=True)]
 
-    def recall(self, size: int, rng: np.random.Generator) -> list[Rows]:
+    def sample(self, size: int, rng: np.random.Generator) -> list[Rows]:
         """Draw `size` remembered examples without replacement, as rows of each old task."""
         sizes = list(map(len, self.memory))
         picks = np.sort(rng.choice(sum(sizes), min(size, sum(sizes)), replace=False))
@@ -44,13 +45,13 @@ class MemoryMethod(Method):
 
 
 class ProjectingMethod(MemoryMethod):
-    """Keeps `per_task` examples of each task, and bends the gradient by its memories' own."""
+    """Keeps `per_task` examples of each task, and projects the gradient against theirs."""
 
     def __init__(self, per_task: int) -> None:
         super().__init__()
         self.per_task = check_int("method.per_task", per_task, 1)
 
-    def room(self, tasks: int) -> Sequence[int]:
+    def capacities(self, tasks: int) -> Sequence[int]:
         return [self.per_task] * tasks
 
     def projected(self, gradient: Tensor, old: list[Tensor]) -> Tensor:
@@ -59,7 +60,7 @@ class ProjectingMethod(MemoryMethod):
     def backward(self, model: nn.Module, batch: Batch) -> Tensor:
         if not batch.memories:
             return super().backward(model, batch)
-        loss = batch.loss(model(batch.inputs))
+        loss = batch.mean(batch.objective.loss(model, batch))
         gradient, used = differentiate(loss, model)
         old = [gradient_of(memory, model)[1] for memory in batch.memories]
         set_gradient(model, self.projected(gradient, old), used)

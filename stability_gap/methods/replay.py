@@ -4,12 +4,10 @@ De Lange, van de Ven and Tuytelaars, Continual evaluation for lifelong learning,
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
-import torch
 
-from stability_gap.data.examples import Examples, Rows
+from stability_gap.data.batches import Rows, Source
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Batch, by_task, epochs
 from stability_gap.methods.memory import MemoryMethod
@@ -53,25 +51,25 @@ class Replay(MemoryMethod):
                 "method.scale_first at false."
             )
 
-    def room(self, tasks: int) -> Sequence[int]:
+    def capacities(self, tasks: int) -> Sequence[int]:
         return [self.buffer // tasks + (task < self.buffer % tasks) for task in range(tasks)]
 
-    def recall(self, size: int, rng: np.random.Generator) -> list[Rows]:
+    def sample(self, size: int, rng: np.random.Generator) -> list[Rows]:
         if not (self.replacement and self.memory):
-            return super().recall(size, rng)
+            return super().sample(size, rng)
         sizes = list(map(len, self.memory))
         picks = by_task(np.sort(rng.choice(sum(sizes), size)), sizes)
         return [rows.cpu().numpy()[pick] for rows, pick in zip(self.memory, picks, strict=True)]
 
     def batches(
-        self, tasks: Sequence[Examples], size: int, rng: np.random.Generator
+        self, tasks: Sequence[Source], size: int, rng: np.random.Generator
     ) -> Iterator[Batch]:
         (memory_rng,) = rng.spawn(1)  # The new examples are then those of fine-tuning.
         old_share, new_share = (1, 1) if self.summed else (1 - self.alpha, self.alpha)
         for new in epochs(len(tasks[-1]), size, rng):
-            batch = Batch.of(tasks, [*self.recall(size, memory_rng), new])
-            old = len(batch.labels) - size
+            remembered = self.sample(size, memory_rng)
+            old = sum(map(len, remembered))
+            weights = None
             if old or self.scale_first:
-                shares = [old_share / max(old, 1)] * old + [new_share / size] * size
-                batch = replace(batch, weights=torch.tensor(shares, device=batch.labels.device))
-            yield batch
+                weights = [old_share / max(old, 1)] * old + [new_share / size] * size
+            yield Batch.of(tasks, [*remembered, new], weights)

@@ -1,6 +1,6 @@
 """What a mitigation is given, and the stages of an update at which it can act."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from stability_gap.data.examples import Examples
 from stability_gap.methods.base import Batch, Method
-
-Inputs = Tensor | Mapping[str, Tensor]  # In a user's own loop, a model may take named inputs.
+from stability_gap.objectives.base import Inputs
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class Mitigation:
     loss_is_per_example = False
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
-        """Raise `InputError` before training if the run is unfit. `model` is a copy."""
+        """Raise `InputError` before training if the run is unfit. `model` is in eval mode."""
 
     def start_update(self, context: MitigationContext) -> None:
         """Act once before each update. `context.step` is 0 at the start of a task."""
@@ -105,7 +104,7 @@ class Mitigation:
         return gradient
 
     def readout(self, model: nn.Module, examples: Callable[[int], Batch]) -> None:
-        """Change the weights of a copy that is about to be evaluated, and nothing else.
+        """Change the weights that are about to be evaluated. The change is undone afterwards.
 
         `examples` gives up to so many training examples of each task so far, from those that the
         method has at hand. They stay the same during a task.

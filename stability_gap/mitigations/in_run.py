@@ -1,38 +1,44 @@
-"""Apply a run's mitigations to its method's batches, losses and gradients."""
+"""Mitigations in our own trainer: split a method's batch and loss for the driver."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stability_gap.data.examples import Examples, Rows
+from stability_gap.data.batches import Rows, Source
+from stability_gap.data.examples import Examples
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Batch, Method, by_task
-from stability_gap.methods.gradients import current_gradient, differentiate, set_gradient, trained
+from stability_gap.methods.gradients import current_gradient
 from stability_gap.methods.memory import MemoryMethod
 from stability_gap.mitigations.base import Mitigation, MitigationContext, overrides
-from stability_gap.mitigations.chain import Chain, Part, name_of
-from stability_gap.mitigations.splitting import (
-    cut_to,
-    focused_on,
-    rewinder,
-    rows_of_parts,
-    share_of,
-    treats_examples_apart,
+from stability_gap.mitigations.driver import Driver, GradientParts, Part, name_of
+from stability_gap.mitigations.layers import select
+from stability_gap.models.normalising import Normalise
+from stability_gap.objectives.base import Inputs
+from stability_gap.utils.isolation import (
+    deep_copy,
+    eval_mode,
+    get_rng_state,
+    isolated,
+    preserve_rng_state,
+    set_rng_state,
 )
-from stability_gap.models.copying import deep_copy, eval_copy
-from stability_gap.utils.isolation import preserve_rng_state
 from stability_gap.utils.streams import Stream, generator
+
+# Layers whose outputs for an example do not depend on the batch that it is in.
+_PER_EXAMPLE = (nn.Sequential, nn.Flatten, nn.Linear, nn.Conv2d, nn.ReLU, nn.MaxPool2d, Normalise)
 
 
 class RunMitigations:
     """The mitigations of one run. Making it refuses those that do not fit the run.
 
     Args:
-        chain: The mitigations.
+        driver: Applies the mitigations.
         model: The model in training.
         method: The run's method.
         tasks: All training sets.
@@ -40,17 +46,21 @@ class RunMitigations:
     """
 
     def __init__(
-        self, chain: Chain, model: nn.Module, method: Method, tasks: Sequence[Examples], seed: int
+        self, driver: Driver, model: nn.Module, method: Method, tasks: Sequence[Examples], seed: int
     ) -> None:
-        self.chain, self._model, self._tasks, self._seed = chain, model, tasks, seed
-        with preserve_rng_state([tasks[0].labels.device]):
-            _check(chain, model, method, tasks)
-        self.enter_task(1, method)
+        self.driver = driver
+        self._model = model
+        self._method = method
+        self._tasks = tasks
+        self._seed = seed
+        self._devices = {parameter.device for parameter in model.parameters()}
+        with preserve_rng_state(self._devices):
+            _check(driver, model, method, tasks)
+        self.enter_task(1)
 
-    def enter_task(self, task: int, method: Method) -> None:
+    def enter_task(self, task: int) -> None:
         """Go on in `task`, counted from 1, once the method has ended the one before."""
         self._task = task
-        self._method = method
         self._lacks_old_examples = False  # Whether none has been in any batch of the task.
 
     def end_task(self) -> None:
@@ -64,13 +74,11 @@ class RunMitigations:
 
         `training_model` gives the model as the method is to call it. The result returns the loss.
         """
-        context = MitigationContext(self._model, self._task, step, partial(self._old_inputs, step))
         self._check_batch(batch, step)
-        self.chain.start_update(context)
-        for mitigation in self.chain.mitigations:
-            batch = mitigation.batch(batch, context)
+        context = self.driver.start_update(self._task, step, partial(self._old_inputs, step))
+        batch = self.driver.batch(batch, context)
         # The sparse pass would skip the layers' hooks, also any that have just been added.
-        network = self._model if self.chain.acts_at("loss") else training_model()
+        network = self._model if self.driver.acts_at("loss") else training_model()
 
         def one_pass() -> Tensor:
             nonlocal context
@@ -80,16 +88,14 @@ class RunMitigations:
 
         return one_pass
 
-    @torch.no_grad()
-    def readout(self, copy: nn.Module) -> None:
-        with preserve_rng_state([self._tasks[0].labels.device]):
-            for mitigation in self.chain.mitigations:
-                mitigation.readout(copy, self._examples)
+    def readout(self, model: nn.Module) -> None:
+        with preserve_rng_state(self._devices):
+            self.driver.readout(model, self._examples)
 
     def _check_batch(self, batch: Batch, step: int) -> None:
         if self._method.rehearses and sum(batch.sizes) != len(batch.labels):
             raise InputError("A method that rehearses must make its batches with Batch.of.")
-        if self._task == 1 or not any(map(_splits_batches, self.chain.mitigations)):
+        if self._task == 1 or not any(map(_splits_batches, self.driver.mitigations)):
             return
         if len(batch.sizes) < 2:
             raise self._without_old_examples(f"a batch of task {self._task} names no old task")
@@ -97,7 +103,7 @@ class RunMitigations:
         self._lacks_old_examples = none_before and not any(batch.sizes[:-1])
 
     def _without_old_examples(self, finding: str) -> InputError:
-        names = " and ".join(name_of(m) for m in self.chain.mitigations if _needs_old_examples(m))
+        names = " and ".join(name_of(m) for m in self.driver.mitigations if _needs_old_examples(m))
         return InputError(
             f"{type(self._method).__name__} must give old examples for {names}, but {finding}. "
             "Make each batch with Batch.of(tasks, rows), from all tasks so far."
@@ -106,71 +112,64 @@ class RunMitigations:
     def _fill_gradients(
         self, network: nn.Module, batch: Batch, context: MitigationContext
     ) -> Tensor:
-        chain, model = self.chain, self._model
-        if self._method.rehearses and len(batch.sizes) > 1 and chain.combines(context):
-            loss, parts, used = self._parts(network, batch, context)
-            gradient = chain.combine(parts[:-1], parts[-1], context)
-            set_gradient(model, chain.transform(gradient, context), used)
+        driver = self.driver
+        if self._method.rehearses and len(batch.sizes) > 1 and driver.combines(context):
+            loss, gradients = self._parts(network, batch, context)
+            driver.set_gradients(gradients, context)
             return loss
-        if chain.acts_at("loss"):
+        if driver.acts_at("loss"):
             loss = self._loss(network, batch, 1.0, context)
             loss.backward()
         else:
             loss = self._method.backward(network, batch)
-        if chain.acts_at("transform"):
-            gradient, used = current_gradient(model)
-            set_gradient(model, chain.transform(gradient, context), used)
+        if driver.acts_at("transform"):
+            gradient, used = current_gradient(self._model)
+            driver.set_gradients(GradientParts([Part(1.0, gradient)], used), context)
         return loss
 
     def _parts(
         self, network: nn.Module, batch: Batch, context: MitigationContext
-    ) -> tuple[Tensor, list[Part], set[Tensor]]:
-        """Return the loss, the parts that add up to its gradient, and the parameters that it uses.
+    ) -> tuple[Tensor, GradientParts]:
+        """Return the loss, and the gradients of its old and its new examples' parts.
 
         Batch norm, dropout or a penalty can tie the examples together. Each part then takes the
         same pass over the whole batch, and gets its share of any penalty.
         """
-        model, losses, parts = self._model, [], []
-        used: set[Tensor] = set()
-        rewind = None if self._is_separable() else rewinder(model)
-        for rows in rows_of_parts(batch, self.chain.needs_each_old_task):
-            share = share_of(batch, rows)
+        losses = []
+        gradients = GradientParts()
+        rewind = None if self._is_separable() else _rewinder(self._model)
+        for rows in _rows_of_parts(batch, self.driver.needs_each_old_task):
+            share = _share_of(batch, rows)
             if rows.start == rows.stop:
-                zeros = [torch.zeros_like(parameter).flatten() for parameter in trained(model)]
-                parts.append(Part(0.0, torch.cat(zeros)))
+                gradients.append(self._model, 0.0, None)
                 continue
             if rewind:
                 rewind()
-                whole = self._loss(network, focused_on(batch, rows), 1.0, context)
-                losses.append(share / share_of(batch) * whole)
+                whole = self._loss(network, _focused_on(batch, rows), 1.0, context)
+                losses.append(share / _share_of(batch) * whole)
             else:
-                losses.append(self._loss(network, cut_to(batch, rows), share, context))
-            gradient, used_by_part = differentiate(losses[-1], model)
-            parts.append(Part(share, gradient))
-            used |= used_by_part
-        return torch.stack(losses).sum(), parts, used
+                losses.append(self._loss(network, _cut_to(batch, rows), share, context))
+            gradients.append(self._model, share, losses[-1])
+        return torch.stack(losses).sum(), gradients
 
     def _is_separable(self) -> bool:
         """Say whether the loss is known to be a sum of one term per example."""
-        on_loss = (m for m in self.chain.mitigations if overrides(m, "loss"))
+        on_loss = (m for m in self.driver.mitigations if overrides(m, "loss"))
         return (
             type(self._method).loss is Method.loss
             and all(mitigation.loss_is_per_example for mitigation in on_loss)
-            and treats_examples_apart(self._model)
+            and all(type(module) in _PER_EXAMPLE for module in self._model.modules())
         )
 
     def _loss(
         self, network: nn.Module, batch: Batch, share: float, context: MitigationContext
     ) -> Tensor:
-        def own() -> Tensor:
+        def compute() -> Tensor:
             return share * self._method.loss(network, batch)
 
-        compute: Callable[[], Tensor] = own
-        for mitigation in self.chain.mitigations:
-            compute = partial(mitigation.loss, compute, replace(context, batch=batch))
-        return compute()
+        return self.driver.loss(compute, replace(context, batch=batch))
 
-    def _at_hand(self) -> tuple[Sequence[Examples], list[Rows]]:
+    def _available_rows(self) -> tuple[Sequence[Source], list[Rows]]:
         """Return the tasks that the method may still use, and its rows of each."""
         tasks = self._tasks[: self._task]
         if isinstance(self._method, MemoryMethod):
@@ -179,8 +178,8 @@ class RunMitigations:
         pool = self._method.pool(tasks)
         return pool, [np.arange(len(task)) for task in pool]
 
-    def _old_inputs(self, step: int, count: int) -> Tensor:
-        tasks, rows = self._at_hand()
+    def _old_inputs(self, step: int, count: int) -> Inputs:
+        tasks, rows = self._available_rows()
         sizes = list(map(len, rows[:-1]))
         if not sum(sizes):
             raise self._without_old_examples("its pool has none")
@@ -191,12 +190,56 @@ class RunMitigations:
 
     def _examples(self, count: int) -> Batch:
         """Each task has its own stream, so that a switch draws no others than it must."""
-        tasks, rows = self._at_hand()
+        tasks, rows = self._available_rows()
         chosen = []
         for task, own in enumerate(rows, self._task - len(rows) + 1):
             rng = generator(self._seed, Stream.MITIGATION, task)
             chosen.append(rng.choice(own, min(count, len(own)), replace=False))
         return Batch.of(tasks, chosen)
+
+
+def _rows_of_parts(batch: Batch, each_old_task: bool) -> list[slice]:
+    """Return the rows of the old examples, in one or per task, and last those of the new ones."""
+    sizes = batch.sizes if each_old_task else (sum(batch.sizes[:-1]), batch.sizes[-1])
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+def _share_of(batch: Batch, rows: slice = slice(None)) -> float:
+    """Return the weight that these examples have in the loss."""
+    if batch.weights is None:
+        return len(batch.labels[rows]) / len(batch.labels)
+    return float(batch.weights[rows].sum())
+
+
+def _cut_to(batch: Batch, rows: slice) -> Batch:
+    """Return these examples alone, with weights that add up to 1."""
+    weights = None if batch.weights is None else batch.weights[rows] / (_share_of(batch, rows) or 1)
+    outputs = None if batch.outputs is None else batch.outputs[rows]
+    labels = batch.labels[rows]
+    inputs = select(batch.inputs, rows)
+    return Batch(inputs, labels, outputs, weights, sizes=(len(labels),), objective=batch.objective)
+
+
+def _focused_on(batch: Batch, rows: slice) -> Batch:
+    """Return the whole batch, with all of its weight on these examples."""
+    part = _cut_to(batch, rows)
+    weights = torch.zeros(len(batch.labels), device=batch.labels.device)
+    weights[rows] = 1 / len(part.labels) if part.weights is None else part.weights
+    return replace(batch, weights=_share_of(batch) * weights)
+
+
+def _rewinder(model: nn.Module) -> Callable[[], None]:
+    """Return what brings back the present buffers and random states, for a pass to be repeated."""
+    rng = get_rng_state(parameter.device for parameter in model.parameters())
+    kept = [buffer.clone() for buffer in model.buffers()]
+
+    @torch.no_grad()
+    def rewind() -> None:
+        set_rng_state(rng)
+        for buffer, values in zip(model.buffers(), kept, strict=True):
+            buffer.copy_(values)
+
+    return rewind
 
 
 def _needs_old_examples(mitigation: Mitigation) -> bool:
@@ -208,9 +251,9 @@ def _splits_batches(mitigation: Mitigation) -> bool:
     return _needs_old_examples(mitigation) and overrides(mitigation, "batch", "combine")
 
 
-def _check(chain: Chain, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
+def _check(driver: Driver, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
     method_name = type(method).__name__
-    for mitigation in chain.mitigations:
+    for mitigation in driver.mitigations:
         try:
             if _needs_old_examples(mitigation) and not method.rehearses:
                 raise InputError(
@@ -222,7 +265,8 @@ def _check(chain: Chain, model: nn.Module, method: Method, tasks: Sequence[Examp
                 raise InputError(f"It needs a loss, and {method_name} makes its own gradient.")
             if _splits_batches(mitigation) and not _uses_weights(method, model, tasks[0]):
                 raise InputError(f"It needs {method_name}.loss to build on batch.loss(logits).")
-            mitigation.check(eval_copy(model), method, tasks)
+            with isolated(model), eval_mode(model):
+                mitigation.check(model, method, tasks)
         except InputError as error:
             raise InputError(f"{name_of(mitigation)} does not fit this run. {error}") from None
 
@@ -231,7 +275,9 @@ def _uses_weights(method: Method, model: nn.Module, task: Examples) -> bool:
     """Say whether a method's loss follows `Batch.weights`, as `Batch.loss` does."""
     if type(method).loss is Method.loss:
         return True
-    weights = torch.full((2,), 0.5, device=task.labels.device, requires_grad=True)
-    batch = replace(Batch.of([task], [np.arange(2) % len(task)]), weights=weights)
-    loss = deep_copy(method, {}).loss(eval_copy(model), batch)
-    return torch.autograd.grad(loss, weights, allow_unused=True)[0] is not None
+    batch = Batch.of([task], [np.arange(2) % len(task)])
+    weights = torch.full((2,), 0.5, device=batch.labels.device, requires_grad=True)
+    batch = replace(batch, weights=weights)
+    with isolated(model), eval_mode(model), torch.enable_grad():
+        loss = deep_copy(method, {}).loss(model, batch)
+        return torch.autograd.grad(loss, weights, allow_unused=True)[0] is not None

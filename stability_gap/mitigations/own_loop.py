@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from stability_gap.errors import InputError, RunWarning
-from stability_gap.methods.gradients import differentiate, set_gradient
+from stability_gap.methods.gradients import set_gradient
 from stability_gap.mitigations.base import Inputs, Mitigation, MitigationContext, overrides
-from stability_gap.mitigations.chain import Chain, Part, name_of, summed
+from stability_gap.mitigations.driver import Driver, GradientParts, Part, name_of, summed
 from stability_gap.mitigations.layers import select, tensors_of
 from stability_gap.mitigations.projection import Projection
 from stability_gap.mitigations.watching import LossScale, ModelWatch, constants_of
@@ -29,8 +29,7 @@ class _Update:
         state: The mitigations' state at its start. Each micro-batch applies them anew from there.
         scale: The gradient scaler's factor, or 1.
         combines: Whether the old and the new gradient are kept apart.
-        parts: The sums over the micro-batches, without the scale. The new one is last.
-        used: The parameters that any loss has used.
+        gradients: The sums over the micro-batches, without the scale.
         is_finite: Whether all those sums are.
     """
 
@@ -38,8 +37,7 @@ class _Update:
     state: list[dict[str, Any]]
     scale: float
     combines: bool
-    parts: list[Part] = field(default_factory=list)
-    used: set[Tensor] = field(default_factory=set)
+    gradients: GradientParts = field(default_factory=GradientParts)
     is_finite: bool = True
 
 
@@ -58,8 +56,9 @@ class Mitigator:
     """
 
     def __init__(self, model: nn.Module, mitigations: Iterable[Mitigation]) -> None:
-        self._model, self._chain = model, Chain(mitigations)
-        for mitigation in self._chain.mitigations:
+        self._model = model
+        self._driver = Driver(model, mitigations)
+        for mitigation in self._driver.mitigations:
             changes_batch = overrides(mitigation, "batch") and type(mitigation) is not Projection
             if changes_batch or overrides(mitigation, "loss", "readout"):
                 raise InputError(f"{name_of(mitigation)} does not act on gradients alone.")
@@ -103,12 +102,12 @@ class Mitigator:
         scale = self._loss_scale.read(losses)
         if update := self._unfinished_update(scale):
             self._check_micro_batch(update, losses)
-            self._chain.load_state_dict(self._copied(update.state))
+            self._driver.load_state_dict(self._copied(update.state))
         else:
             self._update = None  # Frees its gradients.
             update = self._start_update(scale)
         self._accumulate(update, losses, weights)
-        set_gradient(self._model, scale * self._mitigated(update), update.used)
+        self._set_gradients(update)
         self._watch.mark()
         self._update = update
         # A scaler skips an update that has overflowed.
@@ -130,7 +129,8 @@ class Mitigator:
 
     def _unfinished_update(self, scale: float) -> _Update | None:
         """Return the update that this call adds to, or None if it begins the next."""
-        update, watch = self._update, self._watch
+        update = self._update
+        watch = self._watch
         if update is None or scale != update.scale or watch.is_updated():
             return None
         has_same_gradients = watch.has_same_gradients()
@@ -153,11 +153,11 @@ class Mitigator:
                 "The last task has left gradients that no update has used. "
                 "Call optimizer.step() or optimizer.zero_grad() before switch()."
             )
-        if not (update.combines and self._chain.needs_each_old_task):
+        if not (update.combines and self._driver.needs_each_old_task):
             return
         constants = (constant for loss in losses for constant in constants_of(loss))
         is_divided = any(constant is not self._loss_scale.tensor for constant in constants)
-        if is_divided or len(losses) != len(update.parts):
+        if is_divided or len(losses) != len(update.gradients.parts):
             raise InputError(
                 "A mitigation needs each old task's mean loss in every micro-batch. Pass those "
                 "without a factor, and divide the weights by the number of micro-batches."
@@ -165,10 +165,9 @@ class Mitigator:
 
     def _start_update(self, scale: float) -> _Update:
         old_inputs = partial(_draw, self._model, self._old, self._task, self._step)
-        context = MitigationContext(self._model, self._task, self._step, old_inputs)
-        self._chain.start_update(context)
-        combines = self._task > 1 and self._chain.combines(context)
-        return _Update(context, self._copied(self._chain.state_dict()), scale, combines)
+        context = self._driver.start_update(self._task, self._step, old_inputs)
+        combines = self._task > 1 and self._driver.combines(context)
+        return _Update(context, self._copied(self._driver.state_dict()), scale, combines)
 
     def _accumulate(
         self, update: _Update, losses: Sequence[Tensor], weights: Sequence[float]
@@ -176,26 +175,26 @@ class Mitigator:
         terms = [weight * loss for weight, loss in zip(weights, losses, strict=True)]
         if not update.combines:
             terms, weights = [torch.stack(terms).sum()], [sum(weights)]
-        parts = []
+        gradients = GradientParts(used=update.gradients.used)
         for weight, term in zip(weights, terms, strict=True):
             # The losses may come from one forward pass.
-            gradient, used = differentiate(term, self._model, retain_graph=update.combines)
-            parts.append(Part(weight, gradient / update.scale))
-            update.used |= used
-        if update.combines and not self._chain.needs_each_old_task:
+            gradients.append(self._model, weight, term, retain_graph=update.combines)
+        parts = [Part(share, gradient / update.scale) for share, gradient in gradients.parts]
+        if update.combines and not self._driver.needs_each_old_task:
             parts = [summed(parts[:-1]), parts[-1]]
-        if update.parts:
-            parts = [summed(pair) for pair in zip(update.parts, parts, strict=True)]
-        update.parts = parts
+        if update.gradients.parts:
+            parts = [summed(pair) for pair in zip(update.gradients.parts, parts, strict=True)]
+        update.gradients = GradientParts(parts, gradients.used)
         update.is_finite = all(part.gradient.isfinite().all() for part in parts)
 
-    def _mitigated(self, update: _Update) -> Tensor:
+    def _set_gradients(self, update: _Update) -> None:
+        sums = update.gradients
         if not update.is_finite:  # It must reach the scaler, and no mitigation's state.
-            return summed(update.parts).gradient
+            set_gradient(self._model, update.scale * summed(sums.parts).gradient, sums.used)
+            return
         # A mitigation may work in place, and the next micro-batch needs the sums.
-        *old, new = (Part(part.share, part.gradient.clone()) for part in update.parts)
-        gradient = self._chain.combine(old, new, update.context) if old else new.gradient
-        return self._chain.transform(gradient, update.context)
+        copies = [Part(share, gradient.clone()) for share, gradient in sums.parts]
+        self._driver.set_gradients(GradientParts(copies, sums.used), update.context, update.scale)
 
     def _copied(self, state: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Copy the mitigations' state, but no part of the model that it holds."""
@@ -205,19 +204,21 @@ class Mitigator:
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"task": self._task, "step": self._step, "old_inputs": self._old}
         state["names"] = self._names()
-        return {"format_version": 1, **state, "mitigations": self._chain.state_dict()}
+        return {"format_version": 1, **state, "mitigations": self._driver.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("format_version") != 1:
             raise InputError("This is no state of a Mitigator, or one of a later release.")
         if state["names"] != self._names():
             raise InputError(f"This is the state of {state['names']}, not of {self._names()}.")
-        self._chain.load_state_dict(state["mitigations"])
-        self._task, self._step, self._old = state["task"], state["step"], state["old_inputs"]
+        self._driver.load_state_dict(state["mitigations"])
+        self._task = state["task"]
+        self._step = state["step"]
+        self._old = state["old_inputs"]
         self._update = None
 
     def _names(self) -> list[str]:
-        return list(map(name_of, self._chain.mitigations))
+        return list(map(name_of, self._driver.mitigations))
 
 
 def _checked_inputs(inputs: Inputs) -> Inputs:

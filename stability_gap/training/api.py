@@ -16,7 +16,7 @@ from torch import nn
 from stability_gap.analysis.frames import load_curves
 from stability_gap.config.composer import compose
 from stability_gap.errors import InputError, RunWarning
-from stability_gap.models.copying import eval_copy
+from stability_gap.evaluation.evaluator import Evaluator
 from stability_gap.reporting.brief import summarise_briefly
 from stability_gap.reporting.summary import summarise
 from stability_gap.reporting.verdicts import verdict_records
@@ -149,11 +149,11 @@ def _load_stored_weights(experiment: Experiment, stored: store.Run) -> bool:
     except RuntimeError:
         return False
     schedule, seed, step = experiment.schedule, experiment.settings.seed, experiment.bounds[-1]
-    picks = [schedule.images(seed, step, task) for task in schedule.tasks_at(step)]
-    with torch_settings(experiment.training_threads, experiment.device), torch.no_grad():
-        correct = experiment.engine.correct(eval_copy(experiment.model), picks).cpu().numpy()
-    expected = stored.curves.values[-1] / 100 * schedule.samples
-    return bool((abs(correct - expected) < 1.5).all())  # Another CPU may tip one image over.
+    evaluator = Evaluator(experiment.model, experiment.engine)
+    with torch_settings(experiment.training_threads, experiment.device):
+        scores = [evaluation.value for evaluation in evaluator.evaluate(schedule.picks(seed, step))]
+    images_off = abs(stored.curves.values[-1] - scores) / 100 * schedule.samples
+    return bool((images_off < 1.5).all())  # Another CPU may tip one image over.
 
 
 @contextmanager

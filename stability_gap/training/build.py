@@ -8,10 +8,11 @@ from torch import nn
 
 from stability_gap.config.schema import Settings
 from stability_gap.config.targets import instantiate
-from stability_gap.data.examples import Task
-from stability_gap.evaluation.evaluator import AlternatingEvaluator, Evaluator
+from stability_gap.data.examples import Examples, Task
+from stability_gap.evaluation.evaluator import Evaluator
 from stability_gap.evaluation.reference import ReferenceEngine
 from stability_gap.evaluation.schedule import EvalSchedule
+from stability_gap.evaluation.scheduled import ScheduledEvaluator
 from stability_gap.evaluation.weights import EvaluatedWeights
 from stability_gap.methods.base import Method
 from stability_gap.mitigations.in_run import RunMitigations
@@ -22,10 +23,9 @@ from stability_gap.probes.base import Probe
 from stability_gap.runs.record import Record
 from stability_gap.training import parts
 from stability_gap.training.hooks import Hook
-from stability_gap.training.memory import check_memory
-from stability_gap.training.phases import Phase, make_phases
-from stability_gap.training.tasks import make_tasks
+from stability_gap.training.tasks import Phase, make_phases, make_tasks
 from stability_gap.utils import hardware
+from stability_gap.utils.isolation import Snapshot
 from stability_gap.utils.machine import cores
 
 if TYPE_CHECKING:
@@ -51,11 +51,13 @@ class Experiment:
     mitigations: RunMitigations | None
     updater: Updater
     evaluated: EvaluatedWeights
+    evaluator: Evaluator
     engine: ReferenceEngine
     probes: dict[str, Probe]
     hooks: dict[str, Hook]
     acceleration: "Acceleration | None"
     plain_reason: str | None  # Why nothing of `accel` serves the run.
+    final: Snapshot | None = None  # The model that the curves end on, if hooks change it later.
 
     @property
     def bounds(self) -> tuple[int, ...]:
@@ -72,15 +74,16 @@ class Experiment:
     def training_threads(self) -> int:
         return 1 if self.acceleration else self.threads
 
-    def make_evaluator(self) -> Evaluator:
-        given = self.evaluated, self.engine, self.schedule, self.settings.seed
-        helpers = _helpers(self.threads)
+    def make_evaluator(self) -> ScheduledEvaluator:
+        given = self.evaluator, self.schedule, self.settings.seed
+        helpers = min(self.threads - 1, MAX_HELPERS)
         if self.acceleration:
-            return Evaluator(*given, helpers)
+            return ScheduledEvaluator(*given, helpers, can_copy=self.acceleration.serves)
         # Only a perceptron's activations are small enough to be held once per thread.
-        if helpers and self.device.type == "cpu" and linear_layers(self.model):
-            return AlternatingEvaluator(*given, helpers + 1)
-        return Evaluator(*given)
+        is_perceptron = linear_layers(self.model) and not self.settings.runs_user_code
+        if helpers and self.device.type == "cpu" and is_perceptron:
+            return ScheduledEvaluator(*given, helpers + 1, in_rounds=True, can_copy=lambda: True)
+        return ScheduledEvaluator(*given)
 
     def training_model(self) -> nn.Module:
         return self.acceleration.training_model() if self.acceleration else self.model
@@ -89,33 +92,32 @@ class Experiment:
 @hardware.torch_settings(threads=1)
 def build(settings: Settings, copies: int = 1) -> Experiment:
     """Make a run's parts, or raise `InputError`. The memory must hold `copies` of the run."""
-    device, threads = hardware.choose_device(settings.device), settings.threads or cores()
+    device = hardware.choose_device(settings.device)
+    threads = settings.threads or cores()
     tasks, own_data = make_tasks(settings, device)
     phases = make_phases(settings, len(tasks))
     method = parts.make_method(settings, tasks, phases)
     probes = {name: instantiate(config) for name, config in settings.probe.items()}
     hooks = parts.make_hooks(settings)
-    meta_model = parts.meta_model(settings, tasks[0])
-    check_memory(settings, meta_model, tasks, phases, _helpers(threads), copies)
+    parts.check_memory(settings, tasks[0], phases, device, copies)
     model = parts.make_model(settings, tasks[0], device)
 
-    engine, calls = ReferenceEngine([task.test for task in tasks]), OptimizerCalls()
+    engine = ReferenceEngine([task.test for task in tasks])
+    calls = OptimizerCalls()
     acceleration, quick_engine, plain_reason = _accelerate(settings, model, method, tasks)
     if acceleration:
-        tasks, calls = acceleration.tasks, acceleration.optimizer_calls
+        tasks = acceleration.tasks
+        calls = acceleration.optimizer_calls
     if quick_engine and settings.eval.engine == "auto":
         engine = quick_engine
     mitigations = parts.make_mitigations(settings, model, method, tasks)
-    readout = mitigations.readout if mitigations and mitigations.chain.acts_at("readout") else None
-
-    def is_static() -> bool:
-        return not settings.runs_user_code or bool(acceleration and acceleration.serves())
+    readout = mitigations.readout if mitigations and mitigations.driver.acts_at("readout") else None
 
     updater = Updater(model, phases[0].update, calls)
     last_updater = Updater(model, phases[-1].update, calls) if settings.branch.task else updater
     if mitigations:
-        parts.check_mitigations(mitigations.chain, probes.values(), [updater, last_updater])
-    schedule_free = updater.is_schedule_free or last_updater.is_schedule_free
+        parts.check_mitigations(mitigations.driver, probes.values(), [updater, last_updater])
+    evaluated = EvaluatedWeights(model, settings.eval.average)
     bounds = (0, *(phase.stop for phase in phases))
     return Experiment(
         settings=settings,
@@ -129,7 +131,8 @@ def build(settings: Settings, copies: int = 1) -> Experiment:
         method=method,
         mitigations=mitigations,
         updater=updater,
-        evaluated=EvaluatedWeights(model, settings.eval.average, schedule_free, is_static, readout),
+        evaluated=evaluated,
+        evaluator=Evaluator(model, engine, evaluated.current, readout),
         engine=engine,
         probes=probes,
         hooks=hooks,
@@ -144,6 +147,8 @@ def _accelerate(
     """Return the quicker parts for training, the quicker engine, and why if there is neither."""
     if not settings.accelerate:
         return None, None, "accelerate is false"
+    if not _has_only_images(tasks):
+        return None, None, "the data are not images in memory"
     from stability_gap.accel import accelerate
 
     answer = accelerate(settings, model, method, tasks)
@@ -154,5 +159,5 @@ def _accelerate(
     return answer, answer.engine, None
 
 
-def _helpers(threads: int) -> int:
-    return min(threads - 1, MAX_HELPERS)
+def _has_only_images(tasks: list[Task]) -> bool:
+    return all(isinstance(part, Examples) for task in tasks for part in (task.train, task.test))

@@ -12,10 +12,12 @@ import torch
 
 from stability_gap.config.secrets import Mask
 from stability_gap.errors import InputError
+from stability_gap.methods.ewc import EWC, trained_places
+from stability_gap.training.build import Experiment
 from stability_gap.training.provenance.origin import Origin
 from stability_gap.utils.files import write_atomically
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _HOST_GENERATORS = ("python", "numpy", "cpu")
 _ADVICE = (
     "The state_dict() of the method, the optimizer and the hooks must give tensors, numbers, "
@@ -45,19 +47,29 @@ class CannotResume(Exception):
 
 
 def save(path: Path, state: dict[str, Any], stamp: str) -> None:
+    content = {"format_version": FORMAT_VERSION, "stamp": stamp, "state": state}
+    write_atomically(path, _serialise(content))
+
+
+def copy_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Return `state` as a checkpoint would give it back."""
+    return torch.load(io.BytesIO(_serialise(state)), weights_only=True)
+
+
+def _serialise(values: dict[str, Any]) -> bytes:
     content = io.BytesIO()
     try:
-        torch.save({"format_version": FORMAT_VERSION, "stamp": stamp, "state": state}, content)
+        torch.save(values, content)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise InputError(f"A checkpoint cannot hold this state ({error}). {_ADVICE}") from error
     content.seek(0)
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(content):
         raise InputError(f"A checkpoint cannot hold {', '.join(unsafe)}. {_ADVICE}")
-    write_atomically(path, content.getvalue())
+    return content.getvalue()
 
 
-def load(path: Path, stamp: str, device: torch.device) -> dict[str, Any]:
-    """Return the state, for a run on `device`, or raise `CannotResume`.
+def load(path: Path, stamp: str, experiment: Experiment) -> dict[str, Any]:
+    """Return the state in today's format, on the experiment's device, or raise `CannotResume`.
 
     Only the archive's own checksums say that it is damaged. Any other error, such as a lack of
     memory, is raised as it is and leaves the file in place.
@@ -70,15 +82,37 @@ def load(path: Path, stamp: str, device: torch.device) -> dict[str, Any]:
         raise InputError(f"{path} has format {version}. Upgrade stability-gap to resume from it.")
     if content["stamp"] != stamp:
         raise CannotResume("the data, the initial weights or the computation have changed since")
-    generators = content["state"]["chance"]
+    device = experiment.device
+    state = _migrate(content["state"], experiment)
+    generators = state["rng"]
     saved_on = next((name for name in generators if name not in _HOST_GENERATORS), "cpu")
     same_kind = torch.device(saved_on).type == device.type
     if device.type != "cpu":
         content = torch.load(path, _map_location(device, same_kind), weights_only=True)
-    state = content["state"]
-    state["chance"] = {name: generators[name] for name in _HOST_GENERATORS}
+        state = _migrate(content["state"], experiment)
+    state["rng"] = {name: generators[name] for name in _HOST_GENERATORS}
     if same_kind:
-        state["chance"][str(device)] = generators[saved_on]
+        state["rng"][str(device)] = generators[saved_on]
+    return state
+
+
+def _migrate(state: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
+    """Bring a state of format 1 or 2 up to today's. Nothing else knows these formats."""
+    acts_at_switch = experiment.hooks or not experiment.settings.method.is_builtin
+    if acts_at_switch and state["step"] in experiment.bounds and "gradients" not in state:
+        raise CannotResume("it lacks the gradients, which your code may read at the switch")
+    absent: dict[str, Any] = {"hooks": {}, "origin": {}, "gradients": []}
+    absent |= {"model_attributes": [], "optimizer_attributes": {}, "other_attributes": {}}
+    absent |= dict.fromkeys(["average", "invocation", "structure", "task_start"])
+    absent |= dict.fromkeys(["rows", "last_batch"])
+    state = absent | state
+    if "correct" not in state:
+        return state
+    state["scores"] = experiment.schedule.accuracies(state.pop("correct"))
+    state["probes"] = state.pop("panel")
+    state["rng"] = state.pop("chance")
+    if isinstance(experiment.method, EWC) and state["method"].get("fisher") is not None:
+        state["method"]["places"] = trained_places(experiment.model)
     return state
 
 

@@ -1,29 +1,31 @@
 """Make a run's parts, and refuse those that do not fit together."""
 
+import math
 import pickle
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from stability_gap.config.schema import Settings
 from stability_gap.config.targets import instantiate
-from stability_gap.data.examples import Task, as_inputs
+from stability_gap.data.examples import Examples, Task
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Method
-from stability_gap.mitigations.chain import Chain
+from stability_gap.mitigations.driver import Driver
 from stability_gap.mitigations.in_run import RunMitigations
 from stability_gap.mitigations.ngm import NGM
-from stability_gap.models.copying import copy_model
 from stability_gap.models.normalising import Normalise
 from stability_gap.optimizers.updater import Updater
 from stability_gap.probes.angles import Angles
 from stability_gap.probes.base import Probe
 from stability_gap.training.hooks import Hook
-from stability_gap.training.phases import Phase
-from stability_gap.utils.isolation import evaluating, preserve_rng_state, seed_global_rngs
+from stability_gap.training.tasks import Phase
+from stability_gap.utils.isolation import evaluating, isolated, seed_global_rngs
+from stability_gap.utils.machine import free_memory
 from stability_gap.utils.streams import Stream, torch_seed
 
 _EVENTS = ("on_task_start", "on_update", "on_task_end")
@@ -49,17 +51,18 @@ def make_mitigations(
     """Sort the mitigations by name, so that the order in which they are listed does not matter."""
     if not settings.mitigation:
         return None
-    chain = Chain(instantiate(config) for _, config in sorted(settings.mitigation.items()))
-    return RunMitigations(chain, model, method, [task.train for task in tasks], settings.seed)
+    mitigations = [instantiate(config) for _, config in sorted(settings.mitigation.items())]
+    driver = Driver(model, mitigations)
+    return RunMitigations(driver, model, method, [task.train for task in tasks], settings.seed)
 
 
-def check_mitigations(chain: Chain, probes: Iterable[Probe], updaters: Iterable[Updater]) -> None:
+def check_mitigations(driver: Driver, probes: Iterable[Probe], updaters: Iterable[Updater]) -> None:
     """Refuse the probes and optimizers that would take a mitigated run for a plain one."""
-    has_gain = any(isinstance(mitigation, NGM) for mitigation in chain.mitigations)
+    has_gain = any(isinstance(mitigation, NGM) for mitigation in driver.mitigations)
     if has_gain and any(isinstance(probe, Angles) for probe in probes):
         raise InputError("probe=angles would take its gradients without NGM's gain. Leave it out.")
     has_lbfgs = any(isinstance(updater.optimizer, torch.optim.LBFGS) for updater in updaters)
-    if has_lbfgs and chain.acts_at("combine", "transform"):
+    if has_lbfgs and driver.acts_at("combine", "transform"):
         raise InputError("LBFGS needs the loss's true gradient, so no mitigation may change it.")
 
 
@@ -75,7 +78,36 @@ def make_hooks(settings: Settings) -> dict[str, Hook]:
     return hooks
 
 
-def meta_model(settings: Settings, first: Task) -> nn.Module:
+def check_memory(
+    settings: Settings,
+    first: Task,
+    phases: Sequence[Phase],
+    device: torch.device,
+    copies: int,
+) -> None:
+    """Refuse a model, a batch or curves too large for the free memory, before they are made."""
+    parameters = _meta_model(settings, first).parameters()
+    shapes = [parameter.shape for parameter in parameters if not nn.parameter.is_lazy(parameter)]
+    weights = sum(map(math.prod, shapes))
+    units = math.prod(first.train.shape) + sum(shape[0] for shape in shapes if shape)
+    steps = phases[-1].stop
+    evaluations = steps // settings.eval.every * (len(phases) + 1)
+    needs = {
+        # float32 weights, gradients, two moments and a temporary.
+        "the model (model.hidden)": copies * 5 * 4 * weights,
+        "a batch (scenario.batch_size, stack)": copies * 8 * units * phases[-1].batch_size,
+        "the curves (scenario.steps_per_task, eval.every)": 8 * steps + 80 * evaluations,
+    }
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
+    if sum(needs.values()) > free:
+        largest = max(needs, key=lambda part: needs[part])
+        raise InputError(
+            f"This run needs about {sum(needs.values()) / 1e9:,.1f} GB of memory, but only "
+            f"{free / 1e9:,.1f} GB are free. The largest part is {largest}."
+        )
+
+
+def _meta_model(settings: Settings, first: Task) -> nn.Module:
     """Make the model without its memory, if it can be made that way."""
     try:
         # Loading pretrained weights into it warns once per tensor. The real model warns as usual.
@@ -90,14 +122,16 @@ def make_model(settings: Settings, first: Task, device: torch.device) -> nn.Modu
     seed_global_rngs(torch_seed(seed, Stream.INITIALISATION))
     model = network = _instantiate_model(settings, first).to(device)
     if settings.normalise:
+        if not isinstance(first.train, Examples):
+            raise InputError("normalise=true works only with images that are held in memory.")
         model = nn.Sequential(Normalise(first.train).to(device), network)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         with evaluating(model, ()):  # The first call makes their weights.
             _check_outputs(model, first, settings.scenario.batch_size)
     if settings.init_weights:
         _load_weights(settings.init_weights, model, network)
-    with preserve_rng_state([device]):
-        _check_outputs(copy_model(model), first, settings.scenario.batch_size)
+    with isolated(model):
+        _check_outputs(model, first, settings.scenario.batch_size)
     return model
 
 
@@ -130,14 +164,17 @@ def _load_weights(path: Path, model: nn.Module, network: nn.Module) -> None:
 
 @torch.no_grad()
 def _check_outputs(model: nn.Module, task: Task, batch_size: int) -> None:
-    rows = torch.arange(min(2, batch_size, len(task.train)), device=task.train.labels.device)
+    rows = np.arange(min(2, batch_size, len(task.train)))
+    batch = task.train.fetch(rows, None)
     try:
-        logits = model(as_inputs(task.train.take(rows)))
+        logits = task.train.objective.logits(model, batch)
     except (RuntimeError, ValueError, TypeError) as error:
         cause = " ".join(str(error).split())
         raise InputError(
             f"The model cannot take a batch of images of shape {list(task.train.shape)}: {cause}"
         ) from error
+    if not isinstance(task.train, Examples):
+        return
     wanted = [len(rows), task.classes]
     found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
     # Spare outputs do no harm, unless a task has to pick its own from them.

@@ -1,23 +1,30 @@
-"""What a trained experiment leaves: its curves, and the record of how they were made."""
+"""What a trained experiment leaves: its curves, whether it diverged, and how it was made."""
 
 import hashlib
 import io
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from stability_gap.data.examples import Examples
 from stability_gap.methods.base import Method
 from stability_gap.methods.memory import ProjectingMethod
-from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.curves import Curves, Values
 from stability_gap.mitigations.base import overrides
 from stability_gap.mitigations.ngm import NGM
-from stability_gap.runs.readings import Readings
+from stability_gap.runs.csv_files import Readings
 from stability_gap.runs.record import Record
 from stability_gap.training.build import Experiment
-from stability_gap.training.divergence import diverged_at, guesses
 from stability_gap.utils import hardware
+
+_BLOW_UP = 10  # Times the first loss.
+_RECOVERED = 0.9  # Of the first loss.
+_TAIL = 10  # Updates.
+_NEAR_CHANCE = 0.1  # Of the way from the commonest class's share to 100%.
 
 
 @dataclass(frozen=True)
@@ -47,29 +54,61 @@ def conditions(experiment: Experiment) -> Record:
     )
 
 
-def collect_result(experiment: Experiment, losses: Tensor, correct: Tensor) -> TrainingResult:
-    """Sum up a run from its losses and its right answers [evaluated steps, tasks]."""
-    curves = experiment.schedule.curves(correct, [task.name for task in experiment.tasks])
+def collect_result(experiment: Experiment, losses: Tensor, scores: Values) -> TrainingResult:
+    """Sum up a run from its losses and its scores [evaluated steps, tasks]."""
+    names = [task.name for task in experiment.tasks]
+    curves = experiment.schedule.curves(scores, names, experiment.tasks[0].test.objective.score)
     weights = torch.cat([p.detach().flatten().float().cpu() for p in experiment.model.parameters()])
-    labels = [task.test.labels.cpu().numpy() for task in experiment.tasks]
-    trust_loss = _starts_as_a_guess(experiment, losses) or guesses(curves.values[-1], labels)
+    trust_loss = isinstance(experiment.tasks[0].test, Examples) and (
+        _starts_at_chance(experiment, losses) or _ends_at_chance(experiment, curves)
+    )
     record = conditions(experiment) | Record(
         diverged_at=diverged_at(losses.cpu().numpy(), bool(weights.isfinite().all()), trust_loss),
         test_sizes=list(experiment.schedule.sizes),
         threads=experiment.threads,
         weights_sha256=hashlib.sha256(weights.numpy().data).hexdigest(),
     )
-    return TrainingResult(curves, record, experiment.evaluated.final())
+    (experiment.final or experiment.evaluator.snapshot()).apply()
+    return TrainingResult(curves, record, experiment.model)
 
 
-def _starts_as_a_guess(experiment: Experiment, losses: Tensor) -> bool:
+def diverged_at(
+    losses: NDArray[np.floating], weights_finite: bool, trust_loss: bool = True
+) -> int | None:
+    """Return the step at which training broke down, or None.
+
+    It did if a loss or a final weight is not finite, or if the loss passed ten times its first
+    value and its last ten values average over 0.9 of the first: such a network ends with huge or
+    dead units, and guesses. A spike that training recovers from is no divergence. A healthy run's
+    loss can grow as much if it has a penalty or starts from trained weights, so without
+    `trust_loss` its size says nothing.
+    """
+    first = losses[0]
+    broken = ~np.isfinite(losses)
+    blown = broken | (losses > _BLOW_UP * abs(first))
+    if broken.any() or not weights_finite:
+        return int(blown.argmax()) if blown.any() else len(losses)
+    if trust_loss and blown.any() and losses[-_TAIL:].mean(dtype=float) > _RECOVERED * first:
+        return int(blown.argmax())
+    return None
+
+
+def _ends_at_chance(experiment: Experiment, curves: Curves) -> bool:
+    """Say whether each task's accuracy is near what naming its commonest class would give."""
+    labels = [task.test.labels.cpu().numpy() for task in experiment.tasks]
+    chance = np.array([100 * np.bincount(task).max() / len(task) for task in labels])
+    return bool((curves.values[-1] <= chance + _NEAR_CHANCE * (100 - chance)).all())
+
+
+def _starts_at_chance(experiment: Experiment, losses: Tensor) -> bool:
     """Say whether the loss is a plain cross-entropy, whose first value is that of guessing."""
-    kind, first = type(experiment.method), experiment.tasks[0]
+    kind = type(experiment.method)
+    first = experiment.tasks[0]
     plain = kind.loss is Method.loss and kind.backward in (
         Method.backward,
         ProjectingMethod.backward,
     )
-    mitigations = experiment.mitigations.chain.mitigations if experiment.mitigations else []
+    mitigations = experiment.mitigations.driver.mitigations if experiment.mitigations else []
     if any(overrides(m, "loss") and type(m) is not NGM for m in mitigations):
         return False
     choices = first.classes if first.train.outputs is None else int(first.train.outputs.sum())

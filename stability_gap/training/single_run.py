@@ -1,149 +1,111 @@
-"""Train one experiment: connect the trainer to its evaluator, probes and checkpoints."""
+"""Train one experiment to its end, by way of its checkpoints and its branches' trunk."""
 
 import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 from filelock import FileLock
 
 from stability_gap.errors import RunWarning
-from stability_gap.evaluation.evaluator import Evaluator
-from stability_gap.probes.runner import ProbeRunner
 from stability_gap.runs.writer import free_paths
 from stability_gap.training import checkpoints
-from stability_gap.training.build import Experiment
+from stability_gap.training.build import Experiment, build
 from stability_gap.training.checkpoints import CannotResume, Checkpointing
-from stability_gap.training.learner import Learner
 from stability_gap.training.result import TrainingResult, collect_result
-from stability_gap.training.trainer import Trainer
+from stability_gap.training.state import OnStep, TrainState
 from stability_gap.utils import hardware
-from stability_gap.utils.isolation import get_rng_state, seed_global_rngs, set_rng_state
-from stability_gap.utils.streams import Stream, torch_seed
-
-Progress = Callable[[int], None]
 
 
 def train(
-    experiment: Experiment, progress: Progress | None = None, files: Checkpointing | None = None
+    experiment: Experiment, progress: OnStep | None = None, files: Checkpointing | None = None
 ) -> TrainingResult:
     """Train to the end. Without `files`, nothing is read from disk or written to it."""
-    evaluator = experiment.make_evaluator()
-    with hardware.torch_settings(experiment.training_threads, experiment.device), evaluator:
+    progress = progress or (lambda step: None)
+    with hardware.torch_settings(experiment.training_threads, experiment.device):
         _keep_freed_memory()
-        return _SingleRun(experiment, evaluator, progress or (lambda step: None), files).complete()
-
-
-class _SingleRun:
-    def __init__(
-        self,
-        experiment: Experiment,
-        evaluator: Evaluator,
-        progress: Progress,
-        files: Checkpointing | None,
-    ) -> None:
-        self._experiment = experiment
-        self._settings = experiment.settings
-        self._evaluator = evaluator
-        self._progress = progress
-        self._files = files
-        self._learner = Learner(experiment)
-        self._probes = ProbeRunner(
-            experiment.probes,
-            experiment.evaluated,
-            experiment.updater,
-            experiment.tasks,
-            experiment.bounds,
-            experiment.settings.seed,
-        )
-        losses = torch.zeros(experiment.bounds[-1], device=experiment.device)
-        self._trainer = Trainer(self._learner, experiment.phases, losses)
-
-    def complete(self) -> TrainingResult:
-        files = self._files
+        state = _initial_state(experiment)
         resumed_at = None
-        if files and self._restore(files, files.checkpoint, files.stamp):
-            resumed_at = self._trainer.step
-        if files and files.trunk and self._settings.branch.task:
-            self._reach_branch(files, files.trunk, self._settings.branch.task - 1)
-        self._fit()
-        result = collect_result(self._experiment, self._trainer.losses, self._evaluator.counts())
-        result.record["resumed_at"] = resumed_at
-        result.readings.update(self._probes.readings)
-        return result
+        if files is None:
+            state.train(progress=progress)
+        else:
+            state = _restore(state, files, files.checkpoint, files.stamp, progress)
+            resumed_at = state.step or None
+            state = _reach_branch(state, files, progress)
+            _train_with_checkpoints(state, experiment.bounds[-1], files, progress)
+        result = collect_result(state.experiment, state.losses, state.scores)
+    result.record["resumed_at"] = resumed_at
+    result.readings.update(state.probes.readings)
+    return result
 
-    def _fit(self, tasks: int | None = None) -> None:
-        if self._trainer.step == 0:
-            seed_global_rngs(torch_seed(self._settings.seed, Stream.TRAINING))
-        self._trainer.fit(
-            evaluate=self._evaluator.evaluate,
-            prepare_probe=self._probes.prepare,
-            probe=self._probes.measure,
-            checkpoint=self._checkpoint,
-            progress=self._progress,
-            tasks=tasks,
-        )
 
-    def _reach_branch(self, files: Checkpointing, trunk: Path, tasks: int) -> None:
-        """Load the first `tasks` from the trunk. The first branch to come trains them for all."""
-        if self._trainer.step >= self._experiment.bounds[tasks]:
-            return
-        trunk.parent.mkdir(exist_ok=True)
-        with FileLock(trunk.with_suffix(".lock")):
-            if self._settings.overwrite or not self._restore(files, trunk, files.trunk_stamp):
-                self._fit(tasks)
-                checkpoints.save(trunk, self._state_dict(files), files.trunk_stamp)
+def _initial_state(experiment: Experiment) -> TrainState:
+    return TrainState(experiment, resumable=bool(experiment.settings.checkpoint_every))
 
-    def _checkpoint(self, step: int) -> None:
-        files = self._files
-        every = self._settings.checkpoint_every
-        if files and every and step % every == 0 and step < self._experiment.bounds[-1]:
-            checkpoints.save(files.checkpoint, self._state_dict(files), files.stamp)
 
-    def _restore(self, files: Checkpointing, path: Path, stamp: str) -> bool:
-        """Return whether there was a usable checkpoint. An unusable one is set aside, not lost."""
-        if not path.exists():
-            return False
-        try:
-            state = files.mask.reveal(checkpoints.load(path, stamp, self._experiment.device))
-            if files.invocation not in (None, state.get("invocation")):
-                raise CannotResume("overwrite is true, and another command has made it")
-            origin = state.get("origin", {})
-            stored_at = path.stat().st_mtime
-            if path != files.trunk and (change := files.origin.change_since(origin, stored_at)):
-                raise CannotResume(change)
-            self._load_state_dict(state)
-        except CannotResume as problem:
-            warnings.warn(f"cannot resume from {path}: {problem}. Starting anew.", RunWarning, 1)
-            (kept,) = free_paths([path.with_name(f"{path.name}.{problem.suffix}")])
-            path.rename(kept)
-            return False
-        self._progress(self._trainer.step)
-        return True
+def _train_with_checkpoints(
+    state: TrainState, until: int, files: Checkpointing, progress: OnStep
+) -> None:
+    if every := state.experiment.settings.checkpoint_every:
+        first = (state.step // every + 1) * every
+        for step in range(first, min(until + 1, state.experiment.bounds[-1]), every):
+            state.train(step, progress)
+            _save(state, files, files.checkpoint, files.stamp)
+    state.train(until, progress)
 
-    def _state_dict(self, files: Checkpointing) -> dict[str, Any]:
-        """Return the whole state. Its keys and the learner's are part of the stored format."""
-        return files.mask.hide(self._learner.state_dict()) | {
-            "invocation": files.invocation,
-            "origin": files.origin.record(),
-            "step": self._trainer.step,
-            "losses": self._trainer.losses,
-            "correct": self._evaluator.counts(),
-            "panel": files.mask.hide(self._probes.state_dict()),
-            "chance": get_rng_state([self._experiment.device]),
-        }
 
-    def _load_state_dict(self, state: dict[str, Any]) -> None:
-        step = state["step"]
-        phase = next(phase for phase in self._experiment.phases if step <= phase.stop)
-        self._learner.load_state_dict(state, phase, step)
-        self._trainer.step = step
-        self._trainer.losses.copy_(state["losses"])
-        self._evaluator.counts().copy_(state["correct"])
-        self._probes.load_state_dict(state["panel"])
-        set_rng_state(state["chance"])
+def _reach_branch(state: TrainState, files: Checkpointing, progress: OnStep) -> TrainState:
+    """Return the state where the run's branch begins. The first branch trains it for all."""
+    settings = state.experiment.settings
+    if not (files.trunk and settings.branch.task):
+        return state
+    start = state.experiment.bounds[settings.branch.task - 1]
+    if state.step >= start:
+        return state
+    files.trunk.parent.mkdir(exist_ok=True)
+    with FileLock(files.trunk.with_suffix(".lock")):
+        if not settings.overwrite:
+            state = _restore(state, files, files.trunk, files.trunk_stamp, progress)
+        if state.step < start:
+            _train_with_checkpoints(state, start, files, progress)
+            _save(state, files, files.trunk, files.trunk_stamp)
+    return state
+
+
+def _save(state: TrainState, files: Checkpointing, path: Path, stamp: str) -> None:
+    made_by = {"invocation": files.invocation, "origin": files.origin.record()}
+    checkpoints.save(path, files.mask.hide(state.state_dict()) | made_by, stamp)
+
+
+def _restore(
+    state: TrainState, files: Checkpointing, path: Path, stamp: str, progress: OnStep
+) -> TrainState:
+    """Return the state to go on from. An unusable checkpoint is set aside, not lost."""
+    if not path.exists():
+        return state
+    try:
+        stored = files.mask.reveal(checkpoints.load(path, stamp, state.experiment))
+        if files.invocation not in (None, stored["invocation"]):
+            raise CannotResume("overwrite is true, and another command has made it")
+        stored_at = path.stat().st_mtime
+        is_trunk = path == files.trunk  # Its name holds its origin.
+        if not is_trunk and (change := files.origin.change_since(stored["origin"], stored_at)):
+            raise CannotResume(change)
+    except CannotResume as problem:
+        _set_aside(path, problem)
+        return state
+    try:
+        state.load_state_dict(stored)
+    except CannotResume as problem:
+        _set_aside(path, problem)
+        return _initial_state(build(state.experiment.settings))
+    progress(state.step)
+    return state
+
+
+def _set_aside(path: Path, problem: CannotResume) -> None:
+    warnings.warn(f"cannot resume from {path}: {problem}. Starting anew.", RunWarning, 1)
+    (kept,) = free_paths([path.with_name(f"{path.name}.{problem.suffix}")])
+    path.rename(kept)
 
 
 def _keep_freed_memory() -> None:

@@ -1,14 +1,16 @@
-"""Make a run's tasks, and digest what the user's own dataset and scenario return."""
+"""A run's tasks, the steps of each, and digests of the user's own dataset and scenario."""
 
 import copy
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import torch
 
-from stability_gap.config.schema import Settings
+from stability_gap.config.schema import Settings, UpdateConfig, update_config
 from stability_gap.config.targets import instantiate
-from stability_gap.data.examples import Task
+from stability_gap.data.examples import Examples, Task
 from stability_gap.data.fingerprint import array_digest
 from stability_gap.data.loading import load
 from stability_gap.errors import InputError, RunWarning
@@ -18,6 +20,41 @@ from stability_gap.utils.isolation import preserve_rng_state, seed_global_rngs
 from stability_gap.utils.streams import Stream, torch_seed
 
 _CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The training of `task`, counted from 0, from step `start` to step `stop`."""
+
+    task: int
+    start: int
+    stop: int
+    batch_size: int
+    update: UpdateConfig
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
+def make_phases(settings: Settings, tasks: int) -> list[Phase]:
+    scenario, branch = settings.scenario, settings.branch
+    steps = scenario.steps_per_task
+    lengths = (steps,) * tasks if isinstance(steps, int) else steps
+    if len(lengths) != tasks:
+        raise InputError(f"scenario.steps_per_task has {len(lengths)} values for {tasks} tasks.")
+    if branch.task and branch.task > tasks:
+        raise InputError(f"branch.task is {branch.task}, but there are {tasks} tasks.")
+    phases = []
+    for task, (start, stop) in enumerate(pairwise(accumulate(lengths, initial=0))):
+        batch_size = scenario.batch_size * (task + 1 if scenario.growing else 1)
+        update = update_config(settings, task + 1)
+        if update.warmup > stop - start:
+            raise InputError(
+                f"A warm-up of {update.warmup} steps outlasts a task of {stop - start}."
+            )
+        phases.append(Phase(task, start, stop, batch_size, update))
+    return phases
 
 
 def make_tasks(settings: Settings, device: torch.device) -> tuple[list[Task], Record]:
@@ -30,10 +67,13 @@ def make_tasks(settings: Settings, device: torch.device) -> tuple[list[Task], Re
             raise InputError(f"Task {number} has no {settings.eval.split} images.")
         if not isinstance(task.name, str | None):
             raise InputError(f"The name of task {number} must be text, not {task.name!r}.")
-    if len({task.train.outputs is None for task in tasks}) > 1:
+    images = [task.train for task in tasks if isinstance(task.train, Examples)]
+    if len({examples.outputs is None for examples in images}) > 1:
         raise InputError("Either every task of a scenario sets `outputs`, or none.")
     if len({(task.train.shape, task.test.shape, task.classes) for task in tasks}) > 1:
         raise InputError("All tasks of a scenario need one shape of image and one set of classes.")
+    if len({type(part.objective) for task in tasks for part in (task.train, task.test)}) > 1:
+        raise InputError("All tasks of a scenario need the same kind of objective.")
     return [tasks[0]] * len(tasks) if settings.scenario.control else tasks, digests
 
 
@@ -70,9 +110,12 @@ def _own_digests(settings: Settings, data: Task) -> Record:
 
 def _digest(tasks: Sequence[Task]) -> str:
     by_tensor: dict[int, str] = {}  # Tasks often share their pixels.
-    described = []
+    described: list[str | None] = []
     for task in tasks:
         for part in (task.train, task.test):
+            if not isinstance(part, Examples):
+                described.append(repr((part.digest(), int(task.classes), task.name)))
+                continue
             for tensor in (part.pixels, part.labels, part.source, part.outputs):
                 if tensor is not None and id(tensor) not in by_tensor:
                     by_tensor[id(tensor)] = array_digest([tensor.numpy(force=True)])

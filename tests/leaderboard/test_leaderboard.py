@@ -269,10 +269,10 @@ def test_a_cost_is_the_ratio_of_the_cpu_times(monkeypatch):
     """On a clock that only updates advance: by 2 ms, and by 5 ms under clipping."""
     now = [0.0]
 
-    def update(learner, phase, step):
-        now[0] += 0.005 if phase.update.clip else 0.002
+    def update(state):
+        now[0] += 0.005 if state.experiment.settings.clip else 0.002
 
-    monkeypatch.setattr(cost.Learner, "update", update)
+    monkeypatch.setattr(cost.TrainState, "update", update)
     monkeypatch.setattr(cost.time, "process_time", lambda: now[0])
     tiny = *SMALL, "model.hidden=[8]", "accelerate=false"
     (found,) = cost.measure_costs(config(*tiny), [config(*tiny, "clip=1")])

@@ -16,7 +16,7 @@ from torch import nn
 
 from stability_gap.data import Examples
 from stability_gap.errors import InputError
-from stability_gap.methods import AGEM, EWC, GEM, Finetune, Joint, LwF, Replay
+from stability_gap.methods import AGEM, EWC, GEM, Batch, Finetune, Joint, LwF, Replay
 from stability_gap.methods.gem import project
 from stability_gap.methods.joint import JointIID
 from stability_gap.training.stacking.rules import unsupported_reason
@@ -186,6 +186,26 @@ def test_ewc_sums_a_penalty_per_task():
     loss, row = update(method, model, tasks)
     assert row == pytest.approx([3 * (1 * 5 + 4 * 4), 3 * (2 * 5 + 1 * 4)])
     assert loss == pytest.approx(math.log(2) + 3 / 2 * 2 * (3 * 25 + 5 * 16))
+
+
+def test_ewcs_penalty_stays_with_its_parameters_when_others_are_frozen_or_unfrozen():
+    """F is 1/4 for each bias, and (1, 0) for each row of the weights."""
+    model, method, tasks = nn.Linear(2, 2), EWC(strength=2, samples=1), [task([2, 0])] * 3
+
+    def penalty_at(weight, bias):
+        nn.init.constant_(model.weight, weight)
+        nn.init.constant_(model.bias, bias)
+        return method.loss(model, Batch.of([task([0, 0])], [np.arange(1)])).item() - math.log(2)
+
+    penalty_at(0, 0)
+    model.weight.requires_grad_(False)
+    method.end_task(model, tasks[:1], np.random.default_rng(0))
+    model.weight.requires_grad_(True)
+    model.bias.requires_grad_(False)
+    assert penalty_at(5, 2) == pytest.approx(2 * 2**2 / 4)
+    method.end_task(model, tasks[:2], np.random.default_rng(0))
+    model.bias.requires_grad_(True)
+    assert penalty_at(8, 4) == pytest.approx(2 * 4**2 / 4 + 2 * 3**2)
 
 
 def test_ewcs_fisher_draws_labels_from_the_model():

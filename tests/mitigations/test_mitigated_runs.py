@@ -10,6 +10,7 @@ from stability_gap.config.composer import compose
 from stability_gap.config.overrides import overrides_for
 from stability_gap.runs import store
 from stability_gap.training.run import Job
+from stability_gap.training.state import TrainState
 
 ROTATED = ("scenario.angles=[0,50,100]", "model.hidden=[80]")
 SPLIT = ("scenario=split_class", "scenario.steps_per_task=3", "method=replay", "model.hidden=[80]")
@@ -95,16 +96,19 @@ def test_ncm_classifies_by_the_buffers_means_and_leaves_training_alone():
 def test_a_switch_keeps_the_examples_of_the_old_means():
     run, means = small(*SPLIT[:2], "mitigation=ncm", "mitigation.ncm.samples=9").prepare(), []
     for task in (1, 2):
-        run.mitigations.enter_task(task, run.method)
-        means.append(run.evaluated.copy()[-1].weight[:2])
+        run.mitigations.enter_task(task)
+        with run.evaluator.measuring():
+            means.append(run.model[-1].weight[:2].clone())
     assert_close(*means)
 
 
 def test_under_batch_norm_only_the_head_has_ngms_gain():
     run = small(*ROTATED, NORMED, "mitigation=ngm").prepare()
-    evaluated = trained(run).model
-    assert_close(evaluated[1].weight, run.model[1].weight)
-    assert (evaluated[-1].weight / run.model[-1].weight).min() > 2
+    TrainState(run).train()
+    first, head = (run.model[layer].weight.clone() for layer in (1, -1))
+    with run.evaluator.measuring():
+        assert_close(run.model[1].weight, first)
+        assert (run.model[-1].weight / head).min() > 2
 
 
 def test_an_optimizers_second_pass_advances_nothing():

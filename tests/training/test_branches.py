@@ -4,7 +4,7 @@ from helpers import SMALL, small, small_run, trained
 
 import stability_gap
 from stability_gap import train
-from stability_gap.training.learner import Learner
+from stability_gap.training.state import TrainState
 
 BASE = ("optimizer=adam", "model.hidden=[80]", "scenario.angles=[0,50,100]")
 
@@ -18,12 +18,12 @@ def stored(root, *overrides):
 def updates(monkeypatch):
     """The steps that are trained."""
 
-    def counting(learner, phase, step):
-        steps.append(step + 1)
-        return real(learner, phase, step)
+    def counting(state, measure):
+        steps.append(state.step + 1)
+        return real(state, measure)
 
-    steps, real = [], Learner.update
-    monkeypatch.setattr(Learner, "update", counting)
+    steps, real = [], TrainState.update
+    monkeypatch.setattr(TrainState, "update", counting)
     return steps
 
 

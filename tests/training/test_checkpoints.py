@@ -53,14 +53,15 @@ def planted(tmp_path):
     return shutil.copy(SAMPLE, folder / store.CHECKPOINT)
 
 
-def test_a_checkpoint_of_format_2_resumes_with_its_gradients(tmp_path, monkeypatch):
-    """The sample lies at a switch, and has the digest of the hook's module beside it."""
+@pytest.mark.parametrize("sample", ["checkpoint_2", "checkpoint_3"])
+def test_a_stored_checkpoint_resumes_with_its_gradients(tmp_path, monkeypatch, sample):
+    """The samples lie at a switch, and have the digest of the hook's module in checkpoint_2."""
     given = (*TINY, "model.hidden=[3]", "eval.resample=false", "threads=1")
     given += ("hooks.a._target_=sampled_hook.Ascend", f"output_dir={tmp_path}")
     monkeypatch.syspath_prepend(SAMPLES / "checkpoint_2")
     job = Job(config(*given))
     job.folder.mkdir()
-    shutil.copy(SAMPLES / "checkpoint_2" / store.CHECKPOINT, job.folder)
+    shutil.copy(SAMPLES / sample / store.CHECKPOINT, job.folder)
     run, unbroken = job.run(job.prepare()), trained(job.prepare())
     assert run.record["resumed_at"] == 6
     np.testing.assert_allclose(run.curves.values, unbroken.curves.values, atol=1.01)
@@ -169,6 +170,7 @@ def test_a_users_own_state_resumes_to_the_unbroken_run(tmp_path, overrides):
         ("method._target_=targets.Adaptive", "depend on more than"),
         ("+hooks.a._target_=targets.NewHead", "changed the model"),
         ("+hooks.a._target_=targets.Silence", "changed the model"),
+        ("model._target_=targets.with_own_generator", "model.4.rng had changed"),
     ],
 )
 def test_what_a_checkpoint_cannot_bring_back_starts_anew(tmp_path, override, cause):

@@ -7,7 +7,7 @@ from helpers import config, experiment, mnist, small, small_run, trained
 from torchvision.transforms.functional import rotate
 
 from stability_gap import InputError
-from stability_gap.training.divergence import diverged_at
+from stability_gap.training.result import diverged_at
 from stability_gap.training.run import Job
 from stability_gap.utils.streams import Stream, generator
 

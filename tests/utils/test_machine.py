@@ -2,10 +2,8 @@ import multiprocessing
 
 import pytest
 import torch
-from helpers import small
 
 from stability_gap import InputError
-from stability_gap.training import memory, parts
 from stability_gap.utils import hardware, machine
 
 
@@ -48,16 +46,3 @@ def test_training_is_deterministic_and_without_tf32():
         assert (cudnn.deterministic, cudnn.allow_tf32) == (True, False)
         assert cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "ieee"
     assert (cudnn.deterministic, cudnn.conv.fp32_precision) == (False, "tf32")
-
-
-def test_only_the_tuned_path_needs_memory_for_helper_threads(monkeypatch):
-    def needed(model, helpers):
-        run = small(f"model={model}").prepare()
-        meta = parts.meta_model(run.settings, run.tasks[0])
-        memory.check_memory(run.settings, meta, run.tasks, run.phases, helpers, 1)
-        return totals[-1]
-
-    totals = []
-    monkeypatch.setattr(memory, "_check", lambda needs, *rest: totals.append(sum(needs.values())))
-    assert needed("cnn", 15) == needed("cnn", 0)
-    assert needed("mlp", 15) > needed("mlp", 0)

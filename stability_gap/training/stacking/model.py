@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
-from stability_gap.models.copying import copy_model
+from stability_gap.utils.isolation import deep_copy
 
 
 class Stack(nn.Module):
@@ -17,7 +17,7 @@ class Stack(nn.Module):
         self.weights = nn.ParameterList(
             nn.Parameter(torch.stack(parts).detach(), parts[0].requires_grad) for parts in alike
         )
-        self._shells = {mode: copy_model(models[0]).train(mode) for mode in (True, False)}
+        self._shells = {mode: deep_copy(models[0], {}).train(mode) for mode in (True, False)}
 
     def forward(self, inputs: Tensor, training: bool = True) -> Tensor:
         """Map [seeds, examples, ...] to [seeds, examples, classes]. Random layers are refused."""

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from stability_gap.config.schema import UpdateConfig
-from stability_gap.data.examples import as_inputs
+from stability_gap.data.examples import Examples, as_inputs
 from stability_gap.methods import Finetune, Joint
-from stability_gap.models.copying import copy_model, eval_copy
 from stability_gap.models.inspection import customisation, plain_attributes
 from stability_gap.optimizers.moments import kind
 from stability_gap.training.build import Experiment
 from stability_gap.training.stacking.model import Stack
 from stability_gap.utils import hardware
-from stability_gap.utils.isolation import copied, preserve_rng_state, tensors
+from stability_gap.utils.isolation import copied, deep_copy, preserve_rng_state, tensors
 
 _CAPTURABLE = ("torch.Adam", "torch.AdamW", "torch.RAdam", "torch.NAdam", "torch.RMSprop")
 # Each weight's update depends on that weight alone, so the seeds cannot reach each other.
@@ -34,6 +33,8 @@ def unsupported_reason(run: Experiment) -> str | None:
         return "only joint training and fine-tuning are stacked"
     if settings.probe or settings.hooks or settings.branch.task or settings.checkpoint_every:
         return "probes, hooks, branches and checkpoints need a run of their own"
+    if not isinstance(run.tasks[0].train, Examples):
+        return "only images in memory are stacked"
     if settings.mitigation:
         return "mitigations need a run of their own"
     if settings.eval.average:
@@ -57,7 +58,7 @@ def _changes_itself(run: Experiment) -> bool:
     def attributes() -> str:
         return repr([plain_attributes(m) for m in model.modules()])
 
-    model = copy_model(run.model)
+    model = deep_copy(run.model, {})
     before, buffers = attributes(), copied(model)
     model(_images(run))
     return attributes() != before or not all(map(torch.equal, buffers, tensors(model)))
@@ -72,7 +73,7 @@ def disagreement(runs: Sequence[Experiment]) -> str | None:
     with hardware.torch_settings(runs[0].threads), torch.no_grad():
         images = _images(runs[0])
         stacked = Stack([run.model for run in runs])(torch.stack([images] * len(runs)), False)
-        alone = torch.stack([eval_copy(run.model)(images) for run in runs])
+        alone = torch.stack([deep_copy(run.model, {}).eval()(images) for run in runs])
     if (stacked - alone).norm() > 1e-4 * alone.norm():
         return "the seeds' models differ in more than their parameters"
     return None

@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from stability_gap.data.examples import Examples, Rows, as_inputs, mask_logits
+from stability_gap.data.examples import Examples, Rows, as_inputs
 from stability_gap.evaluation.reference import BATCH
 from stability_gap.methods.base import epochs
+from stability_gap.objectives.classification import mask_logits
 from stability_gap.optimizers.updater import Updater
 from stability_gap.runs.record import Record
 from stability_gap.training.build import Experiment
-from stability_gap.training.phases import Phase
 from stability_gap.training.result import TrainingResult, collect_result
 from stability_gap.training.stacking import rules
 from stability_gap.training.stacking.graphs import Graphed
 from stability_gap.training.stacking.model import Stack
 from stability_gap.training.stacking.pool import Pool
-from stability_gap.training.trainer import Trainer
+from stability_gap.training.tasks import Phase
 from stability_gap.utils import hardware
 from stability_gap.utils.streams import Stream, generator
 
@@ -40,9 +40,17 @@ def train_stack(runs: Sequence[Experiment]) -> list[TrainingResult]:
         stack = Stack([run.model for run in runs])
         evaluator = StackEvaluator(stack, runs)
         losses = torch.zeros(first.bounds[-1], len(runs), device=first.device)
-        Trainer(StackLearner(stack, runs), first.phases, losses).fit(evaluator.evaluate)
+        learner = StackLearner(stack, runs)
+        evaluator.evaluate(0)
+        for phase in first.phases:
+            learner.start_task(phase)
+            for step in range(phase.start, phase.stop):
+                losses[step] = learner.update(phase, step)
+                evaluator.evaluate(step + 1)
+            learner.end_task()
         stack.copy_into([run.model for run in runs])
-        results = list(map(collect_result, runs, losses.T, evaluator.correct))
+        scores = map(first.schedule.accuracies, evaluator.correct)
+        results = list(map(collect_result, runs, losses.T, scores))
     how = Record(engine="stacked", fallback=None, training_threads=first.threads, stacked=len(runs))
     for result in results:
         result.record.update(how)
@@ -73,7 +81,7 @@ class StackLearner:
         rows = next(self._rows)
         return self._graph(rows) if self._graph else self._update(step - phase.start, rows)
 
-    def end_task(self, phase: Phase) -> None:
+    def end_task(self) -> None:
         self._graph = None
 
 

@@ -1,17 +1,26 @@
-"""Several mitigations as one: their order, which go together, and the gradient that they leave."""
+"""The driver, which takes an update through the stages of several mitigations.
 
-from collections.abc import Iterable, Sequence
+Its callers only supply the losses: `RunMitigations` from a method's batch, and `Mitigator` from a
+user's own loop.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from stability_gap.data.batches import Batch
 from stability_gap.errors import InputError
+from stability_gap.methods.gradients import differentiate, set_gradient, trained
 from stability_gap.mitigations.base import Gradients, Mitigation, MitigationContext, overrides
 from stability_gap.mitigations.curriculum import AdaptiveCurriculum, Curriculum
 from stability_gap.mitigations.lpr import LPR
 from stability_gap.mitigations.ngm import NGM
+from stability_gap.objectives.base import Inputs
 
 STAGES = ("start_update", "batch", "loss", "combine", "transform", "readout")
 _CURRICULA = Curriculum | AdaptiveCurriculum
@@ -29,10 +38,35 @@ def summed(parts: Sequence[Part]) -> Part:
     return Part(sum(part.share for part in parts), gradient)
 
 
-class Chain:
-    """Apply mitigations by their `order`, and those of one order as they are given."""
+@dataclass
+class GradientParts:
+    """The parts that add up to an update's gradient.
 
-    def __init__(self, mitigations: Iterable[Mitigation]) -> None:
+    Attributes:
+        parts: One for the whole loss, or one or more for old examples and last the new ones'.
+        used: The parameters that any of the losses has used.
+    """
+
+    parts: list[Part] = field(default_factory=list)
+    used: set[Tensor] = field(default_factory=set)
+
+    def append(
+        self, model: nn.Module, share: float, loss: Tensor | None, retain_graph: bool = False
+    ) -> None:
+        """Differentiate `loss`, which includes its `share`. None is a part without examples."""
+        if loss is None:
+            gradient = torch.cat([torch.zeros_like(p).flatten() for p in trained(model)])
+        else:
+            gradient, used = differentiate(loss, model, retain_graph)
+            self.used |= used
+        self.parts.append(Part(share, gradient))
+
+
+class Driver:
+    """Apply mitigations to a model's updates: by their `order`, and then as they are given."""
+
+    def __init__(self, model: nn.Module, mitigations: Iterable[Mitigation]) -> None:
+        self._model = model
         given = list(mitigations)
         for mitigation in given:
             if not isinstance(mitigation, Mitigation):
@@ -51,16 +85,41 @@ class Chain:
     def needs_each_old_task(self) -> bool:
         return any(mitigation.needs_each_old_task for mitigation in self.mitigations)
 
-    def start_update(self, context: MitigationContext) -> None:
+    def start_update(
+        self, task: int, step: int, old_inputs: Callable[[int], Inputs]
+    ) -> MitigationContext:
+        """Begin the update after `step` updates of `task`, and return its context."""
+        context = MitigationContext(self._model, task, step, old_inputs)
         for mitigation in self.mitigations:
             mitigation.start_update(context)
+        return context
+
+    def batch(self, batch: Batch, context: MitigationContext) -> Batch:
+        for mitigation in self.mitigations:
+            batch = mitigation.batch(batch, context)
+        return batch
+
+    def loss(self, compute: Callable[[], Tensor], context: MitigationContext) -> Tensor:
+        for mitigation in self.mitigations:
+            compute = partial(mitigation.loss, compute, context)
+        return compute()
 
     def combines(self, context: MitigationContext) -> bool:
+        """Say whether this update needs the old and the new examples' gradients apart."""
         return any(mitigation.combines(context) for mitigation in self.mitigations)
 
     @torch.no_grad()
-    def combine(self, old: Sequence[Part], new: Part, context: MitigationContext) -> Tensor:
-        """Return the whole gradient, from the parts of one or more old tasks and the new one's."""
+    def set_gradients(
+        self, gradients: GradientParts, context: MitigationContext, scale: float = 1.0
+    ) -> None:
+        """Combine and transform the parts, and leave `scale` times the result in each `grad`."""
+        *old, new = gradients.parts
+        gradient = self._combine(old, new, context) if old else new.gradient
+        for mitigation in self.mitigations:
+            gradient = mitigation.transform(gradient, context)
+        set_gradient(self._model, gradient if scale == 1 else scale * gradient, gradients.used)
+
+    def _combine(self, old: Sequence[Part], new: Part, context: MitigationContext) -> Tensor:
         means = tuple(p.gradient / (p.share or 1) for p in old) if self.needs_each_old_task else ()
         gradients = Gradients(summed(old).gradient, new.gradient, old_tasks=means)
         for mitigation in self.mitigations:
@@ -69,10 +128,9 @@ class Chain:
         return gradients.total
 
     @torch.no_grad()
-    def transform(self, gradient: Tensor, context: MitigationContext) -> Tensor:
+    def readout(self, model: nn.Module, examples: Callable[[int], Batch]) -> None:
         for mitigation in self.mitigations:
-            gradient = mitigation.transform(gradient, context)
-        return gradient
+            mitigation.readout(model, examples)
 
     def state_dict(self) -> list[dict[str, Any]]:
         return [mitigation.state_dict() for mitigation in self.mitigations]
