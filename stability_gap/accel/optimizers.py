@@ -15,7 +15,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from stability_gap.accel.guard import Guard
 from stability_gap.accel.rmsprop import quick_step
-from stability_gap.optimizers.factory import OptimizerCalls
+from stability_gap.optimizers.updater import OptimizerCalls
 
 _KNOWN = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
 

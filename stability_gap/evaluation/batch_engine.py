@@ -1,6 +1,7 @@
 """The engine for a user's own test data: any batches, any model's outputs and any score."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -43,7 +44,8 @@ class BatchEngine:
         self.score = score
         self.function = function
         self._predict = predict
-        self._layouts: dict[int, tuple[TestSet, TokenLayout]] = {}  # By task.
+        # By task, with the test set that the layout is of.
+        self._layouts: dict[int, tuple[weakref.ref[TestSet], TokenLayout]] = {}
 
     def evaluate(self, model: nn.Module, tests: Sequence[TestSet]) -> list[Evaluation]:
         scores = self.named_scores(model) if any(test.key for test in tests) else {}
@@ -65,8 +67,8 @@ class BatchEngine:
 
     def predictions(self, model: nn.Module, test: TestSet, task: int) -> Iterator[Prediction]:
         """Yield the outputs on each batch of a task, lined up with their labels."""
-        if task not in self._layouts or self._layouts[task][0] is not test:
-            self._layouts[task] = test, find_layout(model, test.batches)
+        if task not in self._layouts or self._layouts[task][0]() is not test:
+            self._layouts[task] = weakref.ref(test), find_layout(model, test.batches)
         layout = self._layouts[task][1]
         for batch in test.batches:
             outputs = main_tensor(self._predict(model, on_device(batch, model), task))

@@ -10,6 +10,7 @@ from torch import nn
 
 from stability_gap.utils.isolation import (
     Snapshot,
+    UndoableWrites,
     Weights,
     eval_mode,
     isolated,
@@ -65,11 +66,24 @@ class Evaluator(Generic[Test]):
         self.readout = readout
         self.seconds = 0.0  # Spent on measuring.
         self._undo_hooks = undo_hooks
+        self._writes_parameters = False  # Whether the model's forward pass does.
 
     def evaluate(self, tests: Sequence[Test], at: Snapshot | None = None) -> list[Evaluation]:
         """Score the first tasks, with the model as it is now or as it was `at` a snapshot."""
         with self.measuring(at):
             return self.engine.evaluate(self.model, tests)
+
+    def check_forward(self, tests: Sequence[Test]) -> None:
+        """Watch a small evaluation. If it writes into a parameter, later ones get copies of them.
+
+        A hook that masks or clamps a weight in place does that.
+        """
+        with self.measuring():
+            writes = UndoableWrites(only=self.model.parameters())
+            with writes:
+                self.engine.evaluate(self.model, tests)
+            self._writes_parameters = writes.count > 0
+            writes.undo()
 
     @contextmanager
     def measuring(self, at: Snapshot | None = None) -> Iterator[None]:
@@ -77,11 +91,11 @@ class Evaluator(Generic[Test]):
         began = time.perf_counter()
         model = self.model
         with at.restored() if at else swapped(self.weights()):
-            has_readout = self.readout is not None and at is None
-            writable = with_copies(model.parameters()) if has_readout else ()
-            with isolated(model, writable, self._undo_hooks), eval_mode(model):
-                if self.readout and has_readout:
-                    self.readout(model)
+            readout = None if at else self.readout  # A snapshot is taken after the readout.
+            copies = with_copies(model.parameters()) if readout or self._writes_parameters else ()
+            with isolated(model, copies, self._undo_hooks), eval_mode(model):
+                if readout:
+                    readout(model)
                 yield
         self.seconds += time.perf_counter() - began
 

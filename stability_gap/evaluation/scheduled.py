@@ -13,6 +13,7 @@ from stability_gap.data.batches import Rows
 from stability_gap.evaluation.evaluator import Evaluation, Evaluator
 from stability_gap.evaluation.schedule import EvalSchedule
 from stability_gap.metrics.curves import Values
+from stability_gap.models.inspection import structure
 from stability_gap.utils.hardware import use_threads
 from stability_gap.utils.isolation import deep_copy, swapped, tensors
 
@@ -51,6 +52,7 @@ class ScheduledEvaluator:
         self._in_rounds = in_rounds
         self._can_copy = can_copy
         self._scores = np.full((len(schedule.steps), len(schedule.sizes)), np.nan)
+        self._checked_layers: list[str] | None = None
         self._spare_copies: deque[nn.Module] = deque()
         self._next_round: list[tuple[nn.Module, int]] = []  # Each copy with its step.
         self._pending: deque[Future[None]] = deque()
@@ -64,9 +66,12 @@ class ScheduledEvaluator:
 
     def evaluate(self, step: int) -> None:
         """Evaluate every task so far, if that is due at this step."""
+        in_place = not self._can_copy()
+        if in_place:
+            self._check_if_changed()  # At every step, since a probe may be due.
         if step not in self._schedule.rows:
             return
-        if not self._can_copy():
+        if in_place:
             self._keep(step, self._evaluator.evaluate(self._schedule.picks(self._seed, step)))
             return
         while self._pending and self._pending[0].done():
@@ -87,11 +92,15 @@ class ScheduledEvaluator:
         return self._scores
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the scores of a checkpoint. An older one holds the counts of right answers."""
-        if "scores" in state:
-            self._scores = np.array(state["scores"], np.float64)
-        else:
-            self._scores = self._schedule.accuracies(state["correct"])
+        """Go on from the `scores` of an earlier part of the run."""
+        self._scores = np.array(state["scores"], np.float64)
+
+    def _check_if_changed(self) -> None:
+        """Have the forward pass checked at first, and whenever the layers or hooks have changed."""
+        layers = structure(self._evaluator.model)
+        if layers != self._checked_layers:
+            self._checked_layers = layers
+            self._evaluator.check_forward([np.arange(min(2, self._schedule.sizes[0]))])
 
     def _finish(self) -> None:
         """Wait until every copy has been evaluated."""

@@ -5,6 +5,7 @@ from typing import Any, TypedDict, cast
 
 from stability_gap.errors import InputError
 from stability_gap.evaluation.testset import Fingerprint, TestSet, are_alike
+from stability_gap.runs.migrations import migrate_recording_state
 
 STATE_VERSION = 2
 
@@ -36,16 +37,10 @@ def read_state(state: Any) -> State:
     if isinstance(version, int) and version > STATE_VERSION:
         raise InputError(f"The saved recording has format {version}. Upgrade stability-gap.")
     if version == 1:
-        state = _from_format_1(state)
+        state = migrate_recording_state(state)
     if version is None or not State.__required_keys__ <= state.keys():
         raise InputError("This is not the state of a recording, or it is damaged.")
     return cast(State, state)
-
-
-def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
-    tasks = len(state.get("starts", ()))
-    added = {"names": [None] * tasks, "keys": [None] * tasks, "skipped_updates": [0] * tasks}
-    return {**state, **added, "trainer": {}, "format_version": 2}
 
 
 def mismatch(

@@ -4,8 +4,8 @@
 fails on pruned models, and leaves hooks and patched methods pointing at the original.
 
 The contract for a model: its state lives in buffers, in its modules' attributes (numbers, tensors,
-random generators, and lists, dicts and sets of them), or in what its hooks have captured. A forward
-pass in eval mode may assign to a parameter's `data`, but must not write into a parameter.
+random generators, and lists, dicts and sets of them), or in what its hooks have captured. Global
+variables are not restored. Nor are writes into a parameter, so pass copies of such as `weights`.
 """
 
 import copy
@@ -15,7 +15,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -178,7 +178,8 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
         if any(map(_has_own_modes, model.modules())):
             stack.enter_context(_after_own_eval(model))
         else:
-            model.eval()
+            for module in model.modules():
+                module.training = False
         for module in model.modules():
             if isinstance(module, DistributedDataParallel):
                 # Its own forward broadcasts the buffers, which the other ranks do not expect.
@@ -189,6 +190,8 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 def _has_own_modes(module: nn.Module) -> bool:
     kind = type(module)
     is_patched = "train" in vars(module) or "eval" in vars(module)
+    if isinstance(module, torch.fx.GraphModule):  # Those of `torch.export` only raise an error.
+        is_patched = False
     return is_patched or kind.train is not nn.Module.train or kind.eval is not nn.Module.eval
 
 
@@ -248,7 +251,7 @@ class Attributes:
             yield
 
     def _keep(self, value: Any) -> None:
-        if id(value) in self._seen:
+        if type(value) in (bool, int, float, str, NoneType) or id(value) in self._seen:
             return
         self._seen.add(id(value))
         if type(value) in _CONTAINERS:
@@ -309,7 +312,7 @@ def _put_back(classes: list[tuple[nn.Module, Any]], contents: list[tuple[Any, An
     for holder, content in contents:  # In place, since a hook may hold the same container.
         if isinstance(holder, CellType):
             holder.cell_contents = content
-        elif not _has_content(holder, content):
+        elif (holder or content) and not _has_content(holder, content):
             holder.clear()
             if isinstance(holder, list | deque):
                 holder.extend(content)
@@ -359,25 +362,39 @@ class Snapshot:
 
 
 class UndoableWrites(TorchDispatchMode):
-    """Copy each tensor before an operation writes into it, so that no other has to be copied."""
+    """Copy each tensor before an operation writes into it, so that no other has to be copied.
 
-    def __init__(self) -> None:
+    With `only`, writes count only if they go to the memory of one of these tensors.
+    """
+
+    def __init__(self, only: Iterable[Tensor] | None = None) -> None:
         super().__init__()
+        self._watched = None if only is None else set(map(_memory_of, only))
         self._before: list[tuple[Tensor, Tensor]] = []
+
+    @property
+    def count(self) -> int:
+        """The number of writes that have not been undone."""
+        return len(self._before)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for place, argument in enumerate(func._schema.arguments):
             if argument.alias_info and argument.alias_info.is_write:
                 given = args[place] if place < len(args) else kwargs.get(argument.name)
-                written = [leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor)]
-                self._before += [(tensor.detach(), tensor.clone()) for tensor in written]
+                for tensor in filter(torch.is_tensor, tree_leaves(given)):
+                    if self._watched is None or _memory_of(tensor) in self._watched:
+                        self._before.append((tensor.detach(), tensor.clone()))
         return func(*args, **kwargs)
 
     def undo(self) -> None:
         while self._before:
             tensor, values = self._before.pop()
             tensor.data.copy_(values)
+
+
+def _memory_of(tensor: Tensor) -> int | None:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None
 
 
 def deep_copy(value: Value, memo: dict[int, Any]) -> Value:

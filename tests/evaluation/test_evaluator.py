@@ -167,8 +167,16 @@ def test_copies_give_the_scores_of_their_own_steps(helpers, in_rounds):
         assert scheduled.scores()[:, 0].tolist() == [75, 25] * 4 + [75]
 
 
-def test_an_older_checkpoint_holds_counts():
-    schedule = EvalSchedule(EVERY_STEP, (0, 1), [4])
-    with ScheduledEvaluator(evaluator_of(identity()), schedule, 0) as scheduled:
-        scheduled.load_state_dict({"correct": torch.tensor([[3], [-1]])})
-        np.testing.assert_array_equal(scheduled.scores(), [[75], [np.nan]])
+def test_a_hook_that_is_added_later_may_write_into_the_weights():
+    def negate(module, inputs):
+        module.weight.data.neg_()
+
+    model = identity()
+    schedule = EvalSchedule(EVERY_STEP, (0, 2), [4])
+    with ScheduledEvaluator(evaluator_of(model), schedule, 0) as scheduled:
+        scheduled.evaluate(0)
+        model.register_forward_pre_hook(negate)
+        for step in (1, 2):
+            scheduled.evaluate(step)
+            assert torch.equal(model.weight, torch.eye(2))
+        assert scheduled.scores()[:, 0].tolist() == [75, 25, 25]
