@@ -186,7 +186,10 @@ def _entries_table(plan: Plan) -> Table:
 
 
 def _draw_ranking(standings: Standings, names: list[str]) -> Figure:
-    """Draw the sound results. `names` are the plan's entries, which keep their markers."""
+    """Draw depth against accuracy for the results without faults.
+
+    `names` are the plan's entries, which get the same markers in every scenario.
+    """
     results = [result for result in standings.results if not result.scores.faults]
     present = dict.fromkeys(result.entry.name for result in results)
     markers = dict(zip(dict.fromkeys(names) | present, cycle(_MARKERS)))

@@ -85,13 +85,15 @@ def _trials(search: Study) -> Table:
     for group in search.groups:
         (found,) = _measures(search, group)
         measured.append((group, found))
-    for group, found in sorted(measured, key=lambda trial: (_round(trial[0]), trial[1]["depth"])):
+    for group, found in sorted(
+        measured, key=lambda trial: (_search_round(trial[0]), trial[1]["depth"])
+    ):
         cells = (Number(found[name], decimals=DECIMALS[name]) for name in GOALS)
-        rows.append([_round(group), *_settings(group), *cells])
+        rows.append([_search_round(group), *_settings(group), *cells])
     return Table(["Round", "Optimizer", "Curriculum", "LPR", *GOALS], rows)
 
 
-def _round(trial: Measured) -> str:
+def _search_round(trial: Measured) -> str:
     return "1" if trial.setting("eval.schedule") == "near_switch" else "2"
 
 
@@ -118,13 +120,13 @@ def _figure(runs: Mapping[str, list[Run]]) -> Figure:
     switches = runs[PRESET][0].curves.switches
     for name, colour in COLOURS.items():
         own = runs[name]
-        look = {"color": colour, "linewidth": 0.8}
+        options = {"color": colour, "linewidth": 0.8}
         steps = own[0].curves.steps
         first = np.mean([r.curves.values[:, 0] for r in own], axis=0)
         shown = steps >= switches[0] - 100
-        old.plot(steps[shown], first[shown], label=name, **look)
+        old.plot(steps[shown], first[shown], label=name, **options)
         newest = [r.curves.task(task)[1][:200] for r in own for task in range(1, r.curves.tasks)]
-        new.plot(np.mean(newest, axis=0), **look)
+        new.plot(np.mean(newest, axis=0), **options)
     style_axes(old, switches, "Updates", "Task 1 accuracy (%)")
     style_axes(new, x="Updates since the switch", y="Accuracy on the new task (%)")
     figure.legend(loc="outside lower center", ncols=3, fontsize=FONT - 1, frameon=False)

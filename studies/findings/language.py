@@ -104,7 +104,7 @@ def _first_task(runs: Sequence[Run]) -> dict[str, str]:
 
 
 def _cost(runs: Sequence[Run]) -> dict[str, str]:
-    """Set the time in evaluations beside the rest, in runs that were trained in one piece."""
+    """Compare the time of evaluation with that of training, in runs that were never resumed."""
     whole, evaluating = (
         np.array([run.record[key] for run in runs]) for key in ("wall_time_s", "evaluation_time_s")
     )

@@ -27,7 +27,7 @@ REPEATS = 40
 VARIANT = "thesis"  # That of the published values, which this page takes apart.
 
 
-def five(study: Study, where: Mapping[str, object] | None = None) -> dict[str, Measured]:
+def by_optimizer(study: Study, where: Mapping[str, object] | None = None) -> dict[str, Measured]:
     return {name: study.one({"optimizer": name, **(where or {})}) for name in NAMES}
 
 
@@ -47,7 +47,7 @@ def _with_noise(study: Study, group: Measured) -> dict[str, float]:
 def _spread(sampled: Study, whole: Study) -> str:
     """Measure sampled minus whole-set accuracy, in units of the predicted standard deviation."""
     scores = []
-    for a, b in zip(five(sampled).values(), five(whole).values(), strict=True):
+    for a, b in zip(by_optimizer(sampled).values(), by_optimizer(whole).values(), strict=True):
         for noisy, exact in zip(sampled.runs(a), whole.runs(b), strict=True):
             if noisy.record["weights_sha256"] != exact.record["weights_sha256"]:
                 return "not defined, since the two sets of runs did not train alike"
@@ -105,8 +105,8 @@ def _control_table(whole: Mapping[str, Measured], control: Mapping[str, Measured
 
 def section(root: Path) -> Section:
     whole_runs = Study(root, "whole_test_set", variant=VARIANT)
-    whole = five(whole_runs)
-    control = five(Study(root, "control", variant=VARIANT))
+    whole = by_optimizer(whole_runs)
+    control = by_optimizer(Study(root, "control", variant=VARIANT))
     seeds = [run.seed for run in whole["sgd"].runs]
     chosen = Study(root, "benchmark", {"seed": seeds}, VARIANT)
     chosen.groups = [g for g in chosen.groups if g.setting("optimizer.momentum") in (None, 0.9)]
@@ -115,7 +115,7 @@ def section(root: Path) -> Section:
     parts: dict[str, Table | str] = {"spread": _spread(chosen, whole_runs)}
     inside = 0
     for metric in FLOORED:
-        table, agreeing = _noise_table(metric, five(chosen), whole, simulated[metric])
+        table, agreeing = _noise_table(metric, by_optimizer(chosen), whole, simulated[metric])
         parts[metric.replace("-", "_")] = table
         inside += agreeing
     parts["shares"] = ", ".join(

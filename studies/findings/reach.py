@@ -8,7 +8,7 @@ from stability_gap.reporting.plots import FONT, new_figure, style_axes
 from stability_gap.reporting.styles import OPTIMIZER_COLOURS, PALETTE
 from stability_gap.reporting.tables import Cell, Table
 from studies.findings.common import Section, Study, cell, differences, marks, means
-from studies.findings.noise import five
+from studies.findings.noise import by_optimizer
 from studies.thesis.results import NAMES
 
 SHOWN = ("depth", "GD", "area", "TBP", "min-ACC", "ACC", "anytime-ACC")
@@ -51,9 +51,9 @@ def ten_tasks(root: Path) -> Section:
 def ranking(root: Path) -> Section:
     study = Study(root, "ranking")
     settings = {
-        "MNIST, joint": five(Study(root, "whole_test_set")),
-        "Fashion-MNIST, joint": five(study, {"data": "fashion_mnist"}),
-        "MNIST, replay": five(study, {"method": "replay"}),
+        "MNIST, joint": by_optimizer(Study(root, "whole_test_set")),
+        "Fashion-MNIST, joint": by_optimizer(study, {"data": "fashion_mnist"}),
+        "MNIST, replay": by_optimizer(study, {"method": "replay"}),
     }
     figure = new_figure(2.3)
     for axes, (title, groups) in zip(figure.subplots(1, 3), settings.items(), strict=True):

@@ -27,7 +27,7 @@ def depths(curves: Curves, variant: str) -> list[float]:
 
 
 def reuss(curves: Curves) -> dict[str, float]:
-    """His min-ACC leaves out the first update after the switch, and his depth does not."""
+    """Return Reuss's measures. Only min-ACC leaves out the first update after the switch."""
     (depth,) = depths(curves, "equations")
     (_, switch, end) = curves.bounds
     return {
@@ -38,7 +38,7 @@ def reuss(curves: Curves) -> dict[str, float]:
 
 
 def rodriguez_garcia(curves: Curves) -> dict[str, float]:
-    """They evaluate the first task only."""
+    """Return the measures of Rodriguez-Garcia et al., who evaluate only the first task."""
     depth = float(np.mean(depths(curves, "equations")))
     return {"depth": depth, "final accuracy": float(curves.values[-1, 0])}
 

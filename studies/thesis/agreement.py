@@ -33,7 +33,7 @@ class Comparison:
 
     @property
     def plain(self) -> float:
-        """The difference in the two standard errors as they stand."""
+        """The difference, in units of its standard error."""
         return self.difference / math.hypot(self.ours.se, self.published.se)
 
     @property

@@ -17,8 +17,8 @@ Point = tuple[float, float]
 def arrow(
     axes: Axes, start: Point, end: Point, colour: str, style: str = "-|>", **more: Any
 ) -> None:
-    look = {"arrowstyle": style, "color": colour, "shrinkA": 0, "shrinkB": 0, "linewidth": 1.2}
-    axes.annotate("", end, start, arrowprops=look | {"mutation_scale": 9} | more)
+    options = {"arrowstyle": style, "color": colour, "shrinkA": 0, "shrinkB": 0, "linewidth": 1.2}
+    axes.annotate("", end, start, arrowprops=options | {"mutation_scale": 9} | more)
 
 
 def task_samples() -> Figure:

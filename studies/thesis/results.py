@@ -39,7 +39,7 @@ class Setting(NamedTuple):
 
     @property
     def label(self) -> str:
-        """Tells the benchmark's configurations apart."""
+        """A name that tells the benchmark's configurations apart."""
         return f"{self.name}, {self.detail}" if self.optimizer in ("sgd", "nag") else self.name
 
 

@@ -107,7 +107,7 @@ def table7(results: Results) -> Table:
 
 
 def all_tables(results: Results) -> list[tuple[str, Table]]:
-    """(caption, table) in the thesis's order. Values are mean ± standard error."""
+    """Return each caption and table, in the thesis's order. Values are mean ± standard error."""
     blocks = [momenta("sgd"), momenta("nag"), ADAPTIVE]
     return [
         ("Best settings in our grid search, and the thesis's, which we use", table1(results)),
