@@ -33,7 +33,7 @@ def test_a_run_reports_and_stores_its_results(call, tmp_path):
     again = call(train.main, "optimizer=rmsprop", *TINY, "threads=1", "--details")
     assert "nothing was trained" in again.out
     assert only_run(tmp_path / "outputs").record == run.record
-    for word in (*METRICS, "never recovered", "task 1 during task 2"):
+    for word in (*METRICS, "never recovered", "Task 1 during task 2"):
         assert word in again.out
     assert (run.folder / "summary.txt").read_text(encoding="utf-8") in again.out
 
