@@ -19,6 +19,7 @@ from stability_gap.objectives.classification import Classification, mask_logits
 from stability_gap.utils.streams import Stream, generator
 
 Rows = NDArray[np.intp]
+MakeRng = Callable[[], np.random.Generator | None]
 
 
 class Source(ABC):
@@ -48,6 +49,18 @@ class Source(ABC):
     def digest(self) -> str:
         """Return a hash of the examples. A stored run is reused only while it stays the same."""
 
+    @staticmethod
+    def fetch_together(parts: Sequence[tuple["Source", Rows]], make_rng: MakeRng) -> "Batch":
+        """Fetch some rows of each source, as one batch. A subclass may know a quicker way."""
+        rng = make_rng()
+        batches = [source.fetch(rows, rng) for source, rows in parts]
+        outputs = [batch.outputs for batch in batches if batch.outputs is not None]
+        return Batch(
+            _concatenate([batch.inputs for batch in batches]),
+            _concatenate([batch.labels for batch in batches]),
+            torch.cat(outputs) if outputs else None,
+        )
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -75,22 +88,23 @@ class Batch:
     sizes: tuple[int, ...] = ()
     objective: Objective = Source.objective
 
-    @staticmethod
+    @classmethod
     def of(
+        cls,
         tasks: Sequence[Source],
         rows: Sequence[Rows],
         weights: Sequence[float] | None = None,
         memories: tuple["Batch", ...] = (),
     ) -> "Batch":
-        """Make a batch of the examples `rows[i]` of each `tasks[i]`."""
+        """Make a batch of the examples `rows[i]` of each `tasks[i]`, with the other attributes."""
         stream = _drawing.get()
         if stream is None:
-            return _fetch(tasks, rows, weights, memories, None)
-        rng = stream.register(rows)
+            return _fetch(cls, tasks, rows, weights, memories, lambda: None)
+        make_rng = stream.register(rows)
         if not stream.is_skipping:
-            return _fetch(tasks, rows, weights, memories, rng)
+            return _fetch(cls, tasks, rows, weights, memories, make_rng)
         rows = [task_rows.copy() for task_rows in rows]
-        return stream.defer(partial(_fetch, list(tasks), rows, weights, memories, rng))
+        return stream.defer(partial(_fetch, cls, list(tasks), rows, weights, memories, make_rng))
 
     def allowed(self, logits: Tensor) -> Tensor:
         """Set the logits of the classes outside `outputs` to minus infinity."""
@@ -106,21 +120,20 @@ class Batch:
 
 
 def _fetch(
+    kind: type[Batch],
     tasks: Sequence[Source],
     rows: Sequence[Rows],
     weights: Sequence[float] | None,
     memories: tuple[Batch, ...],
-    rng: np.random.Generator | None,
+    make_rng: MakeRng,
 ) -> Batch:
-    wanted = [(task, picks) for task, picks in zip(tasks, rows, strict=True) if len(picks)]
-    parts = [task.fetch(picks, rng) for task, picks in wanted or [(tasks[0], rows[0])]]
-    labels = _concatenate([part.labels for part in parts])
-    outputs = [part.outputs for part in parts if part.outputs is not None]
-    return Batch(
-        inputs=_concatenate([part.inputs for part in parts]),
-        labels=labels,
-        outputs=torch.cat(outputs) if outputs else None,
-        weights=None if weights is None else torch.tensor(weights, device=labels.device),
+    parts = [(task, picks) for task, picks in zip(tasks, rows, strict=True) if len(picks)]
+    batch = tasks[0].fetch_together(parts or [(tasks[0], rows[0])], make_rng)
+    return kind(
+        inputs=batch.inputs,
+        labels=batch.labels,
+        outputs=batch.outputs,
+        weights=None if weights is None else torch.tensor(weights, device=batch.labels.device),
         memories=memories,
         sizes=tuple(map(len, rows)),
         objective=tasks[0].objective,
@@ -131,7 +144,7 @@ def _concatenate(parts: list[Any]) -> Any:
     """Join tensors, or dicts of them, along the examples."""
     if isinstance(parts[0], Mapping):
         return {name: _concatenate([part[name] for part in parts]) for name in parts[0]}
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    return torch.cat(parts)
 
 
 class _SkippedBatch(Batch):
@@ -221,12 +234,12 @@ class BatchStream:
 
         return _SkippedBatch(fetch_once)
 
-    def register(self, rows: Sequence[Rows]) -> np.random.Generator:
-        """Note the rows of one call of `Batch.of`, and return the generator to fetch them with."""
+    def register(self, rows: Sequence[Rows]) -> MakeRng:
+        """Note the rows of one call of `Batch.of`, and return what makes their generator."""
         for task_rows in rows:
             self._rows_hash.update(task_rows.tobytes() + b"|")
         self._calls_in_step += 1
-        return generator(self._seed, Stream.BATCH, self._step, self._calls_in_step)
+        return partial(generator, self._seed, Stream.BATCH, self._step, self._calls_in_step)
 
 
 _drawing: ContextVar[BatchStream | None] = ContextVar("drawing", default=None)

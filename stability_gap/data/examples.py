@@ -1,5 +1,6 @@
 """Labelled images, kept as bytes and transformed when a batch is drawn."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stability_gap.data.batches import Batch, Rows, Source
+from stability_gap.data.batches import Batch, MakeRng, Rows, Source
 from stability_gap.data.fingerprint import array_digest
 
 
@@ -47,9 +48,19 @@ class Examples(Source):
         return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
     def fetch(self, rows: Rows, rng: np.random.Generator | None) -> Batch:
-        picks = torch.from_numpy(rows).to(self.labels.device)
-        outputs = None if self.outputs is None else self.outputs.expand(len(picks), -1)
-        return Batch(as_inputs(self.take(picks)), self.labels.index_select(0, picks), outputs)
+        return _fetch_images([(self, rows)])
+
+    @staticmethod
+    def fetch_together(parts: Sequence[tuple[Source, Rows]], make_rng: MakeRng) -> Batch:
+        """Join the images while they are still bytes, unless a source has a `fetch` of its own."""
+        images = [
+            (source, rows)
+            for source, rows in parts
+            if isinstance(source, Examples) and type(source).fetch is Examples.fetch
+        ]
+        if len(images) == len(parts) and len({source.pixels.dtype for source, _ in images}) == 1:
+            return _fetch_images(images)
+        return Source.fetch_together(parts, make_rng)
 
     def digest(self) -> str:
         tensors = (self.pixels, self.labels, self.source, self.outputs)
@@ -72,6 +83,18 @@ class Examples(Source):
     def to(self, device: torch.device) -> "Examples":
         moved = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
         return replace(self, **moved)  # type: ignore[arg-type]
+
+
+def _fetch_images(parts: Sequence[tuple[Examples, Rows]]) -> Batch:
+    images, labels, outputs = [], [], []
+    for examples, rows in parts:
+        picks = torch.from_numpy(rows).to(examples.labels.device)
+        images.append(examples.take(picks))
+        labels.append(examples.labels.index_select(0, picks))
+        if examples.outputs is not None:
+            outputs.append(examples.outputs.expand(len(rows), -1))
+    inputs = as_inputs(images[0] if len(images) == 1 else torch.cat(images))
+    return Batch(inputs, torch.cat(labels), torch.cat(outputs) if outputs else None)
 
 
 SourceT = TypeVar("SourceT", bound=Source)

@@ -49,6 +49,7 @@ class AGEM(ProjectingMethod):
 
 def project(gradient: Tensor, reference: Tensor) -> Tensor:
     """Return g − (g · r / r · r) r where g · r < 0 for the old examples' gradient r, and else g."""
-    conflict, length = gradient @ reference, reference @ reference
-    share = torch.where((conflict < 0) & (length > 0), conflict / length, 0)
+    conflict = gradient @ reference
+    squared_length = reference @ reference
+    share = torch.where((conflict < 0) & (squared_length > 0), conflict / squared_length, 0)
     return gradient - share * reference

@@ -65,12 +65,14 @@ def project(gradient: Tensor, old: Tensor, margin: float) -> Tensor:
     if (old @ gradient >= 0).all():
         return gradient
     rows = old.cpu().double()  # In float32, the rounding of long gradients would exceed the ridge.
-    products, gram = (rows @ gradient.cpu().double()).numpy(), (rows @ rows.T).numpy()
+    products = (rows @ gradient.cpu().double()).numpy()
+    gram = (rows @ rows.T).numpy()
     if not (np.isfinite(gram).all() and np.isfinite(products).all()):
         return gradient
     # With AᵀA = GGᵀ + RIDGE · I and Aᵀb = Gg, minimise |A(margin + extra) + b| over extra ≥ 0.
     values, vectors = np.linalg.eigh(gram)
     roots = np.sqrt(values.clip(min=0) + RIDGE)
-    a, b = roots[:, None] * vectors.T, vectors.T @ products / roots
+    a = roots[:, None] * vectors.T
+    b = vectors.T @ products / roots
     extra, _ = nnls(a, -b - margin * a.sum(1), maxiter=100 * len(gram))
     return gradient + torch.from_numpy(margin + extra).to(gradient) @ old

@@ -78,7 +78,7 @@ class Mitigation:
     loss_is_per_example = False
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
-        """Raise `InputError` before training if the run is unfit. `model` is in eval mode."""
+        """Raise `InputError` before training if the run is unfit. Changes to `model` are undone."""
 
     def start_update(self, context: MitigationContext) -> None:
         """Act once before each update. `context.step` is 0 at the start of a task."""

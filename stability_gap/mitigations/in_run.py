@@ -27,6 +27,7 @@ from stability_gap.utils.isolation import (
     isolated,
     preserve_rng_state,
     set_rng_state,
+    with_copies,
 )
 from stability_gap.utils.streams import Stream, generator
 
@@ -265,7 +266,11 @@ def _check(driver: Driver, model: nn.Module, method: Method, tasks: Sequence[Exa
                 raise InputError(f"It needs a loss, and {method_name} makes its own gradient.")
             if _splits_batches(mitigation) and not _uses_weights(method, model, tasks[0]):
                 raise InputError(f"It needs {method_name}.loss to build on batch.loss(logits).")
-            with isolated(model), eval_mode(model):
+            with (
+                isolated(model, with_copies(model.parameters())),
+                eval_mode(model),
+                torch.enable_grad(),
+            ):
                 mitigation.check(model, method, tasks)
         except InputError as error:
             raise InputError(f"{name_of(mitigation)} does not fit this run. {error}") from None
@@ -278,6 +283,6 @@ def _uses_weights(method: Method, model: nn.Module, task: Examples) -> bool:
     batch = Batch.of([task], [np.arange(2) % len(task)])
     weights = torch.full((2,), 0.5, device=batch.labels.device, requires_grad=True)
     batch = replace(batch, weights=weights)
-    with isolated(model), eval_mode(model), torch.enable_grad():
+    with isolated(model, with_copies(model.parameters())), eval_mode(model), torch.enable_grad():
         loss = deep_copy(method, {}).loss(model, batch)
         return torch.autograd.grad(loss, weights, allow_unused=True)[0] is not None

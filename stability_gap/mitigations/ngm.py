@@ -46,8 +46,9 @@ class NGM(Mitigation):
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
         if not (method.rehearses or isinstance(method, Finetune)):
-            raise InputError("It needs joint, replay or finetune. Others miss the gain.")
-        inputs, layers = some_inputs(tasks), weighted_layers(model)
+            raise InputError("mitigation=ngm works only with method=joint, replay or finetune.")
+        inputs = some_inputs(tasks)
+        layers = weighted_layers(model)
         if any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in model.modules()):
             head, _ = head_and_features(model, inputs)
             layers = {name: layer for name, layer in layers.items() if layer is head}

@@ -1,20 +1,57 @@
-"""One update from a gradient: clipping, the schedule, the optimizer, and its fate at a switch."""
+"""Make an optimizer and take its steps: clipping, the schedule, and its state at a switch."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stability_gap.config.schema import UpdateConfig
+from stability_gap.config.targets import TargetConfig, instantiate, resolve
 from stability_gap.errors import InputError
 from stability_gap.optimizers import moments
 from stability_gap.optimizers.closures import step_with_closure, takes_closure
 from stability_gap.optimizers.composites import leaves
-from stability_gap.optimizers.factory import OptimizerCalls, choose_sgd_step, make_optimizer
 from stability_gap.optimizers.moments import FIRST, SECOND
+
+_FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)
+
+
+class OptimizerCalls:
+    """The two calls into an optimizer that `accel` has quicker versions of."""
+
+    def create(self, kind: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        return kind(*arguments, **options)
+
+    def step(self, optimizer: Any) -> None:
+        optimizer.step()
+
+
+def make_optimizer(config: TargetConfig, model: nn.Module, calls: OptimizerCalls) -> Any:
+    """Make the optimizer, with torch's fused step where it has one for the CPU."""
+    parameters = list(model.parameters())
+    chosen = config.arguments.keys() & {"fused", "foreach", "differentiable"}
+    if not chosen and resolve(config) in _FUSED and all(p.is_cpu for p in parameters):
+        config = replace(config, arguments={**config.arguments, "fused": True})
+    optimizer = instantiate(config, parameters, call=calls.create)
+    if not hasattr(optimizer, "step"):
+        raise InputError(f"{config.target} does not return an optimizer.")
+    return optimizer
+
+
+def _choose_sgd_step(optimizer: Any) -> None:
+    """Take a fused SGD's next step unfused if only some of its parameters have momentum yet.
+
+    The fused step fails then, as it would after a hook has unfrozen a parameter.
+    """
+    if isinstance(optimizer, torch.optim.SGD) and optimizer.defaults["fused"]:
+        for group in optimizer.param_groups:
+            states = (optimizer.state.get(p, {}) for p in group["params"] if p.grad is not None)
+            has_momentum = {state.get("momentum_buffer") is not None for state in states}
+            group["fused"] = len(has_momentum) < 2
 
 
 def rate(config: UpdateConfig, done: int, length: int) -> float:
@@ -35,7 +72,8 @@ class Updater:
     def __init__(
         self, model: nn.Module, config: UpdateConfig, calls: OptimizerCalls | None = None
     ) -> None:
-        self._model, self._calls = model, calls or OptimizerCalls()
+        self._model = model
+        self._calls = calls or OptimizerCalls()
         self.watch_gradient = False
         self.gradient_norm: Tensor | None = None
         self._begin(config)
@@ -47,13 +85,15 @@ class Updater:
         self._needs_closure = takes_closure(self.optimizer)
         # Schedule-free optimizers take gradients at one point, and are evaluated at another.
         self.is_schedule_free = all(hasattr(self.optimizer, mode) for mode in ("train", "eval"))
-        self._updates, self._ages = 0, {FIRST: 0, SECOND: 0}
+        self._updates = 0
+        self._ages = {FIRST: 0, SECOND: 0}  # The updates since each moment was last reset.
         self._initial = [dict(group) for group in self._groups()]
         if self.is_schedule_free:
             self.optimizer.train()
 
     def _check(self) -> None:
-        config, name = self.config, self.config.optimizer.target.rpartition(".")[2]
+        config = self.config
+        name = config.optimizer.target.rpartition(".")[2]
         if config.switch in self._ages and not moments.can_reset(self.optimizer, config.switch):
             moment = config.switch.removeprefix("reset_")
             raise InputError(
@@ -101,13 +141,14 @@ class Updater:
         only_second_was_reset = self._ages[SECOND] == 1 and self._ages[FIRST] > 1
         if only_second_was_reset:
             moments.floor_second(self.optimizer, self._ages[FIRST])
-        choose_sgd_step(self.optimizer)
+        _choose_sgd_step(self.optimizer)
         return loss
 
     @contextmanager
     def _adjusted(self, share: float) -> Iterator[None]:
         """Change the groups' settings for one update only, so that no rounding builds up."""
-        corrected, before = min(self._ages.values()) < self._updates, []
+        corrected = min(self._ages.values()) < self._updates
+        before = []
         if not corrected and share == 1:
             yield
             return
@@ -179,4 +220,5 @@ class Updater:
     def load_state_dict(self, state: dict[str, Any], config: UpdateConfig) -> None:
         self._begin(config)
         self.optimizer.load_state_dict(state["optimizer"])
-        self._updates, self._ages = state["updates"], state["ages"]
+        self._updates = state["updates"]
+        self._ages = state["ages"]

@@ -148,7 +148,9 @@ def _load_stored_weights(experiment: Experiment, stored: store.Run) -> bool:
         experiment.model.load_state_dict(state)
     except RuntimeError:
         return False
-    schedule, seed, step = experiment.schedule, experiment.settings.seed, experiment.bounds[-1]
+    schedule = experiment.schedule
+    seed = experiment.settings.seed
+    step = experiment.bounds[-1]
     evaluator = Evaluator(experiment.model, experiment.engine)
     with torch_settings(experiment.training_threads, experiment.device):
         scores = [evaluation.value for evaluation in evaluator.evaluate(schedule.picks(seed, step))]

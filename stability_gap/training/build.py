@@ -17,8 +17,7 @@ from stability_gap.evaluation.weights import EvaluatedWeights
 from stability_gap.methods.base import Method
 from stability_gap.mitigations.in_run import RunMitigations
 from stability_gap.models.perceptron import linear_layers
-from stability_gap.optimizers.factory import OptimizerCalls
-from stability_gap.optimizers.updater import Updater
+from stability_gap.optimizers.updater import OptimizerCalls, Updater
 from stability_gap.probes.base import Probe
 from stability_gap.runs.record import Record
 from stability_gap.training import parts

@@ -23,7 +23,7 @@ from torch.utils.hooks import RemovableHandle
 from stability_gap.config.targets import TargetConfig
 from stability_gap.models.inspection import plain_attributes, structure
 from stability_gap.optimizers.composites import leaves
-from stability_gap.optimizers.factory import OptimizerCalls, make_optimizer
+from stability_gap.optimizers.updater import OptimizerCalls, make_optimizer
 from stability_gap.training.checkpoints import CannotResume
 
 _TORCH_ATTRIBUTES = {*vars(nn.Module()), "state", "param_groups", "defaults"}

@@ -24,7 +24,7 @@ from stability_gap.probes.angles import Angles
 from stability_gap.probes.base import Probe
 from stability_gap.training.hooks import Hook
 from stability_gap.training.tasks import Phase
-from stability_gap.utils.isolation import evaluating, isolated, seed_global_rngs
+from stability_gap.utils.isolation import evaluating, isolated, seed_global_rngs, with_copies
 from stability_gap.utils.machine import free_memory
 from stability_gap.utils.streams import Stream, torch_seed
 
@@ -130,7 +130,7 @@ def make_model(settings: Settings, first: Task, device: torch.device) -> nn.Modu
             _check_outputs(model, first, settings.scenario.batch_size)
     if settings.init_weights:
         _load_weights(settings.init_weights, model, network)
-    with isolated(model):
+    with isolated(model, with_copies(model.parameters())):
         _check_outputs(model, first, settings.scenario.batch_size)
     return model
 

@@ -38,7 +38,8 @@ class Phase:
 
 
 def make_phases(settings: Settings, tasks: int) -> list[Phase]:
-    scenario, branch = settings.scenario, settings.branch
+    scenario = settings.scenario
+    branch = settings.branch
     steps = scenario.steps_per_task
     lengths = (steps,) * tasks if isinstance(steps, int) else steps
     if len(lengths) != tasks:

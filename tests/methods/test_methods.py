@@ -54,6 +54,11 @@ def gradient(method, *tasks, size=1):
 OLD, NEW = task([2, 0]), task([2, 2], label=1)  # Their gradients are (-1, 0) and (1, 1).
 
 
+def test_a_batch_scales_the_bytes_of_one_task_beside_the_floats_of_another():
+    in_bytes = replace(OLD, pixels=torch.tensor([[255, 0]], dtype=torch.uint8))
+    assert Batch.of([in_bytes, NEW], [np.arange(1)] * 2).inputs.tolist() == [[1, 0], [2, 2]]
+
+
 def test_joint_and_fine_tuning():
     assert gradient(Joint(), OLD, NEW, size=2) == [0, 0.5]
     assert gradient(Finetune(), OLD, NEW) == [1, 1]

@@ -12,6 +12,8 @@ from scipy.optimize import lsq_linear
 from torch.nn.functional import cross_entropy, normalize
 from torch.nn.utils import parameters_to_vector
 
+from stability_gap.training.state import TrainState
+
 WIDTH, LR, STEPS = 80, 0.3, 3
 BASE = (
     *("scenario=split_class", f"scenario.steps_per_task={STEPS}", "scenario.growing=false"),
@@ -176,7 +178,7 @@ NGM = "mitigation=ngm mitigation.ngm.rate=0.1"
 )
 def test_a_run_follows_its_formula(base, chosen, rule):
     run = small(*BASE, *base, *chosen.split()).prepare()
-    trained(run)
+    TrainState(run).train()
     found = parameters_to_vector(run.model.parameters()).detach().double()
     path, conflicts = loop(base, rule)
     assert (found - path[-1][0]).abs().max() < 1e-5

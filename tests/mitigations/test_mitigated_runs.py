@@ -228,7 +228,7 @@ LBFGS = "optimizer._target_=torch.optim.LBFGS ~optimizer.momentum"
         ("mitigation=[lpr,ngm]", "without the gain"),
         ("mitigation=er_ace", "new classes"),
         ("mitigation=er_ace scenario=split_task", "new classes in one head"),
-        ("mitigation=ngm method=lwf", "miss the gain"),
+        ("mitigation=ngm method=lwf", "works only with method=joint"),
         ("mitigation=ngm probe=all", "probe=angles"),
         (f"mitigation=ngm {PRUNED}", "not pruned"),
         ("mitigation=ncm model._target_=remedies.softened", "straight from a linear layer"),

@@ -83,6 +83,16 @@ def test_format_1_does_not_resume_under_newer_code_or_where_a_hook_would_miss_gr
     assert job.run(job.prepare()).record["resumed_at"] == resumed_at
 
 
+def test_ewc_resumes_from_format_2_which_does_not_name_its_parameters(tmp_path):
+    given = (*TINY, "model.hidden=[2]", "method=ewc", "method.samples=4", "threads=1")
+    job = Job(config(*given, f"output_dir={tmp_path}"))
+    job.folder.mkdir()
+    shutil.copy(SAMPLES / "checkpoint_2_ewc" / store.CHECKPOINT, job.folder)
+    assert job.run(job.prepare()).record["resumed_at"] == 8
+    unbroken = trained(job.prepare()).model.state_dict()
+    torch.testing.assert_close(job.result.model.state_dict(), unbroken, atol=1e-4, rtol=0)
+
+
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
     planted(tmp_path)
     run, unbroken = stored(tmp_path, *SAMPLED), small_run(*BASE, *SAMPLED)

@@ -8,6 +8,7 @@ the next stack's capture breaks that capture.
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice, repeat
+from typing import cast
 
 import numpy as np
 import torch
@@ -59,7 +60,8 @@ def train_stack(runs: Sequence[Experiment]) -> list[TrainingResult]:
 
 class StackLearner:
     def __init__(self, stack: Stack, runs: Sequence[Experiment]) -> None:
-        self._stack, self._first = stack, runs[0]
+        self._stack = stack
+        self._first = runs[0]
         self._seeds = [run.settings.seed for run in runs]
         self._config, self._graphed = rules.update_config_for(runs[0])
         self._updater = Updater(stack, self._config)
@@ -68,7 +70,8 @@ class StackLearner:
         first = self._first
         if phase.task:
             self._updater.switch(self._config)
-        pool = Pool(first.method.pool([task.train for task in first.tasks[: phase.task + 1]]))
+        seen = [task.train for task in first.tasks[: phase.task + 1]]
+        pool = Pool(cast(Sequence[Examples], first.method.pool(seen)))
         rngs = [generator(seed, Stream.DATA_ORDER, phase.task + 1) for seed in self._seeds]
         rows = zip(*(epochs(len(pool.labels), phase.batch_size, r) for r in rngs), strict=True)
         size = phase.batch_size * len(rngs)
@@ -89,7 +92,9 @@ class StackEvaluator:
     """`correct` holds the right answers [seeds, evaluated steps, tasks]."""
 
     def __init__(self, stack: Stack, runs: Sequence[Experiment]) -> None:
-        self._stack, self._first, self._schedule = stack, runs[0], runs[0].schedule
+        self._stack = stack
+        self._first = runs[0]
+        self._schedule = runs[0].schedule
         self._seeds = [run.settings.seed for run in runs]
         self._started: list[tuple[Callable[[Tensor], Tensor], Iterator[Tensor]]] = []
         shape = len(runs), len(self._schedule.steps), len(runs[0].tasks)
@@ -106,7 +111,9 @@ class StackEvaluator:
 
     def _start(self, task: int) -> tuple[Callable[[Tensor], Tensor], Iterator[Tensor]]:
         """Return what counts a task's right answers, and its images for each evaluated step."""
-        schedule, seeds, device = self._schedule, self._seeds, self._first.device
+        schedule = self._schedule
+        seeds = self._seeds
+        device = self._first.device
         steps = (step for step in schedule.rows if step >= schedule.bounds[task])
         drawn = ([schedule.images(seed, step, task) for seed in seeds] for step in steps)
         size = schedule.samples[task] * len(seeds)
