@@ -98,7 +98,7 @@ def build(settings: Settings, copies: int = 1) -> Experiment:
     method = parts.make_method(settings, tasks, phases)
     probes = {name: instantiate(config) for name, config in settings.probe.items()}
     hooks = parts.make_hooks(settings)
-    parts.check_memory(settings, tasks[0], phases, device, copies)
+    parts.check_memory(settings, tasks, phases, device, copies)
     model = parts.make_model(settings, tasks[0], device)
 
     engine = ReferenceEngine([task.test for task in tasks])

@@ -80,22 +80,25 @@ def make_hooks(settings: Settings) -> dict[str, Hook]:
 
 def check_memory(
     settings: Settings,
-    first: Task,
+    tasks: Sequence[Task],
     phases: Sequence[Phase],
     device: torch.device,
     copies: int,
 ) -> None:
-    """Refuse a model, a batch or curves too large for the free memory, before they are made."""
+    """Refuse a run that is too large for the free memory, before it allocates."""
+    first = tasks[0]
     parameters = _meta_model(settings, first).parameters()
     shapes = [parameter.shape for parameter in parameters if not nn.parameter.is_lazy(parameter)]
     weights = sum(map(math.prod, shapes))
     units = math.prod(first.train.shape) + sum(shape[0] for shape in shapes if shape)
+    test_bytes = sum(task.test.pixels.nbytes for task in tasks if isinstance(task.test, Examples))
     steps = phases[-1].stop
     evaluations = steps // settings.eval.every * (len(phases) + 1)
     needs = {
         # float32 weights, gradients, two moments and a temporary.
         "the model (model.hidden)": copies * 5 * 4 * weights,
         "a batch (scenario.batch_size, stack)": copies * 8 * units * phases[-1].batch_size,
+        "the tasks (scenario.angles, scenario.tasks)": 2 * test_bytes,
         "the curves (scenario.steps_per_task, eval.every)": 8 * steps + 80 * evaluations,
     }
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()

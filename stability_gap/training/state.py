@@ -184,8 +184,7 @@ class TrainState:
             raise ValueError("A run that has ended cannot be forked.")
         with preserve_rng_state([self.experiment.device]):
             fork = TrainState(build(self.experiment.settings))
-            if self.step:
-                fork.load_state_dict(checkpoints.copy_state(self.state_dict()))
+            fork.load_state_dict(checkpoints.copy_state(self.state_dict()))
         return fork
 
     def state_dict(self) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def weights(state):
 @pytest.mark.parametrize(
     ("step", "overrides"),
     [
-        (0, []),
+        (0, ["optimizer=schedulefree", "method._target_=targets.Shuffling"]),
         (4, ["method=ewc", "method.samples=4", "eval.average=0.5"]),
         (6, ["method=replay", "mitigation=adaptive_curriculum", "probe=update"]),
         (6, ["model._target_=targets.stochastic", "data.size=28"]),
