@@ -188,11 +188,11 @@ def test_the_evaluated_weights(settings, decay, in_training, evaluated):
     model = nn.Linear(1, 1, bias=False, dtype=torch.float64)
     nn.init.ones_(model.weight)
     updater = updater_of(model, *settings, "optimizer.lr=0.1")
-    view = EvaluatedWeights(model, decay, updater.is_schedule_free)
+    view = EvaluatedWeights(model, decay)
     for step in (1, 2, 3):
         push(model.weight, updater, lambda w: w)
         view.follow(updater, step, torch.ones(1, 1))
-    assert (model.weight.item(), view.model.weight.item()) == pytest.approx(
+    assert (model.weight.item(), view.state_dict()["weight"].item()) == pytest.approx(
         (in_training, evaluated)
     )
 
