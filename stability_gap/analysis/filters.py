@@ -10,6 +10,7 @@ import numpy as np
 
 from stability_gap.config.identity import canonical, implied
 from stability_gap.errors import InputError
+from stability_gap.metrics.definitions import LEVELS
 
 Where = Mapping[str, Any]
 Tasks = tuple[int, ...] | None  # Counted from 1. None stands for all.
@@ -59,13 +60,18 @@ def _is_same(first: Any, second: Any) -> bool:
     return first == second and isinstance(first, _BOOLEAN) == isinstance(second, _BOOLEAN)
 
 
+def metric_key(name: str) -> str:
+    """Accept a metric under its heading in a loss's table too, such as `final` for ACC."""
+    return {shown: key for key, shown in LEVELS.items()}.get(name, name)
+
+
 def checked_tasks(task: int | Iterable[int] | None) -> Tasks:
     """Return one task number or several as a sorted tuple."""
     if task is None:
         return None
     listed = list(task) if isinstance(task, Iterable) else [task]
     if not listed or any(not isinstance(t, Integral) or int(t) < 1 for t in listed):
-        raise InputError(f"Tasks are whole numbers from 1 on, unlike {task!r}.")
+        raise InputError(f"Tasks are whole numbers from 1 on, not {task!r}.")
     return tuple(sorted(set(map(int, listed))))
 
 

@@ -1,4 +1,4 @@
-"""Take a sweep's secrets to its jobs through the environment, past the launcher's files.
+"""Pass a sweep's secrets to its jobs in an environment variable, and not in the launcher's files.
 
 submitit pickles each job's overrides, the sweep's config and the job's result into `output_dir`.
 """
@@ -14,8 +14,7 @@ from hydra.core.utils import env_override
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from stability_gap.config.identity import flatten
-from stability_gap.config.masking import Mask
-from stability_gap.config.secrets import without_secrets
+from stability_gap.config.secrets import Mask, without_secrets
 
 _VARIABLE = "STABILITY_GAP_SECRETS"
 
@@ -53,8 +52,11 @@ def masked_overrides(overrides: Sequence[str], config: Mapping[str, Any], mask: 
     return words
 
 
-def take_config(composed: DictConfig, values: dict[str, Any]) -> dict[str, Any]:
-    """In a job, return `values` with their secrets, and empty what is stored beside its result."""
+def reveal_in_job(composed: DictConfig, values: dict[str, Any]) -> dict[str, Any]:
+    """Return a job's `values` with their secrets.
+
+    This also empties `composed`, which the launcher stores with the job's result.
+    """
     mask = Mask(json.loads(os.environ.get(_VARIABLE, "{}")))
     with open_dict(composed):
         for key in values if mask.secrets else ():

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from stability_gap.data.idx import md5
-from stability_gap.data.memory import check_room
 from stability_gap.errors import InputError
+from stability_gap.utils.machine import check_data_fit
 
 _SHAPE = (3, 32, 32)
 
@@ -19,7 +19,8 @@ class _Dtype:
     """Stands in for a pickled `np.dtype`, whose own `__setstate__` crashes on a damaged state."""
 
     def __init__(self, code: str, *flags: object) -> None:
-        self.code, self.byte_order = code, "="
+        self.code = code
+        self.byte_order = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.byte_order = state[1]
@@ -83,7 +84,7 @@ def read_batch(path: Path, key: str, digest: str | None, advice: str) -> tuple[A
         advice: A sentence to end the refusal of its checksum with.
     """
     try:
-        check_room(path, path.stat().st_size)
+        check_data_fit(path, path.stat().st_size)
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
@@ -92,7 +93,8 @@ def read_batch(path: Path, key: str, digest: str | None, advice: str) -> tuple[A
     try:
         raw = _ArraysOnly(io.BytesIO(content), encoding="latin1").load()
         batch = {k.decode() if isinstance(k, bytes) else k: value for k, value in raw.items()}
-        images, labels = _to_numpy(batch["data"]), _to_numpy(batch[key])
+        images = _to_numpy(batch["data"])
+        labels = _to_numpy(batch[key])
     except Exception as error:  # A damaged pickle can raise anything.
         raise InputError(f"{path} is cut off, or no CIFAR batch ({error!r:.200}).") from error
     if images.shape[1:] not in (_SHAPE, (np.prod(_SHAPE),)) or images.dtype.kind not in "iuf":

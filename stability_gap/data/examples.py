@@ -1,13 +1,15 @@
 """Labelled images, kept as bytes and transformed when a batch is drawn."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-Rows = NDArray[np.intp]
+from stability_gap.data.batches import Batch, MakeRng, Rows, Source
+from stability_gap.data.fingerprint import array_digest
 
 
 def as_inputs(images: Tensor) -> Tensor:
@@ -15,13 +17,8 @@ def as_inputs(images: Tensor) -> Tensor:
     return images if images.is_floating_point() else images.float().div_(255)
 
 
-def mask_logits(logits: Tensor, outputs: Tensor | None) -> Tensor:
-    """Set the classes that `outputs` does not allow to minus infinity."""
-    return logits if outputs is None else logits.masked_fill(~outputs, -torch.inf)
-
-
 @dataclass(frozen=True, eq=False)
-class Examples:
+class Examples(Source):
     """Labelled images. Index them by rows to get a part.
 
     Attributes:
@@ -50,6 +47,25 @@ class Examples:
     def __getitem__(self, rows: slice | Tensor) -> "Examples":
         return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
+    def fetch(self, rows: Rows, rng: np.random.Generator | None) -> Batch:
+        return _fetch_images([(self, rows)])
+
+    @staticmethod
+    def fetch_together(parts: Sequence[tuple[Source, Rows]], make_rng: MakeRng) -> Batch:
+        """Join the images while they are still bytes, unless a source has a `fetch` of its own."""
+        images = [
+            (source, rows)
+            for source, rows in parts
+            if isinstance(source, Examples) and type(source).fetch is Examples.fetch
+        ]
+        if len(images) == len(parts) and len({source.pixels.dtype for source, _ in images}) == 1:
+            return _fetch_images(images)
+        return Source.fetch_together(parts, make_rng)
+
+    def digest(self) -> str:
+        tensors = (self.pixels, self.labels, self.source, self.outputs)
+        return array_digest([tensor.numpy(force=True) for tensor in tensors if tensor is not None])
+
     def take(self, rows: Tensor) -> Tensor:
         """Return the images `[rows, *shape]`."""
         if self.source is None:
@@ -69,8 +85,23 @@ class Examples:
         return replace(self, **moved)  # type: ignore[arg-type]
 
 
+def _fetch_images(parts: Sequence[tuple[Examples, Rows]]) -> Batch:
+    images, labels, outputs = [], [], []
+    for examples, rows in parts:
+        picks = torch.from_numpy(rows).to(examples.labels.device)
+        images.append(examples.take(picks))
+        labels.append(examples.labels.index_select(0, picks))
+        if examples.outputs is not None:
+            outputs.append(examples.outputs.expand(len(rows), -1))
+    inputs = as_inputs(images[0] if len(images) == 1 else torch.cat(images))
+    return Batch(inputs, torch.cat(labels), torch.cat(outputs) if outputs else None)
+
+
+SourceT = TypeVar("SourceT", bound=Source)
+
+
 @dataclass(frozen=True)
-class Task:
+class Task(Generic[SourceT]):
     """One task's data.
 
     Attributes:
@@ -83,12 +114,12 @@ class Task:
         >>> mirrored = task.moved(torch.arange(784).view(28, 28).flip(1).flatten())
     """
 
-    train: Examples
-    test: Examples
+    train: SourceT
+    test: SourceT
     classes: int
     name: str | None = None
 
-    def moved(self, source: Tensor) -> "Task":
+    def moved(self: "Task[Examples]", source: Tensor) -> "Task[Examples]":
         """Return the task with pixel i taken from pixel `source[i]`, or black for -1."""
 
         def move(part: Examples) -> Examples:

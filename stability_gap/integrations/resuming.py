@@ -1,19 +1,14 @@
 """Which recording a fit goes on with: its checkpoint's, the last fit's, or none."""
 
-import math
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypedDict
 
 from stability_gap.errors import InputError, RunWarning
+from stability_gap.evaluation.testset import TestSet
 from stability_gap.integrations.plan import Clock, Plan
-from stability_gap.recording.saved import State, read_state, why_unlike
+from stability_gap.recording.saved import State, mismatch, read_state
 from stability_gap.recording.settings import RecorderSettings
-from stability_gap.recording.testset import TestSet
-from stability_gap.recording.timeline import Timeline
-from stability_gap.runs.store import UnreadableRun, read_run
 
 CHECKPOINT_KEY = "stability_gap"  # Holds each callback's `Saved`, by the name of its run.
 
@@ -59,7 +54,10 @@ def from_checkpoint(
 
     The run's own recording must fit. That of another run is branched off from if it fits.
     """
-    found = [(one, _why_not(one, step, plan, settings, tests)) for one in map(read_saved, saved)]
+    found = [
+        (one, _why_not_resumable(one, step, plan, settings, tests))
+        for one in map(read_saved, saved)
+    ]
     # A checkpoint also holds what the run was before its trainer's settings were changed.
     own = [(one, reason) for one, reason in found if settings.has_made(one["recording"])]
     if own:
@@ -86,12 +84,12 @@ def _warn(saved: Saved, reason: str | None) -> None:
     warnings.warn(message, RunWarning, stacklevel=3)
 
 
-def _why_not(
+def _why_not_resumable(
     saved: Saved, step: int, plan: Plan, settings: RecorderSettings, tests: Sequence[TestSet]
 ) -> str | None:
     state = saved["recording"]
-    reason = why_unlike(state, settings.evaluation, tests[: len(state["starts"])])
-    return reason or _why_other_steps(saved, step, plan)
+    reason = mismatch(state, settings.evaluation, tests[: len(state["starts"])])
+    return reason or _step_mismatch(saved, step, plan)
 
 
 def after_fit(earlier: State, loaded: State | None) -> State | None:
@@ -117,7 +115,7 @@ def after_fit(earlier: State, loaded: State | None) -> State | None:
     return ended(loaded) if len(loaded["starts"]) == task else loaded
 
 
-def _why_other_steps(saved: Saved, step: int, plan: Plan) -> str | None:
+def _step_mismatch(saved: Saved, step: int, plan: Plan) -> str | None:
     state = saved["recording"]
     if (recorded := clock_of(saved).trainer_step(state["step"])) != step:
         return f"it is from step {recorded}, and the weights are from step {step}"
@@ -129,32 +127,3 @@ def _why_other_steps(saved: Saved, step: int, plan: Plan) -> str | None:
     if state["starts"] not in (passed, due):  # A switch at this very step may be yet to come.
         return f"its tasks started at the steps {state['starts']}, not {due}"
     return None
-
-
-def warn_of_replacing(folder: Path, state: State) -> None:
-    """Warn unless the stored run is known to have the same settings, and is no longer."""
-    with suppress(UnreadableRun):
-        stored = read_run(folder).record["steps"]
-        if stored > state["step"] or not state["trainer"]:
-            message = (
-                f"The run in {folder} has {stored} steps, and is resumed from step "
-                f"{state['step']}, so it will be replaced. To keep both, give the callback another "
-                "name."
-            )
-            warnings.warn(message, RunWarning, stacklevel=2)
-
-
-def warn_if_evaluated_otherwise(timeline: Timeline) -> None:
-    """Warn if a recording of state format 1 is not of the outputs or weights that count now."""
-    evaluator, stored = timeline.evaluator, timeline.partial.rows.get(timeline.step)
-    if stored:
-        pairs = zip(stored, evaluator.evaluate_all(), strict=False)
-        differs = any(a and not math.isclose(a, b.value, rel_tol=0.01) for a, b in pairs)
-    else:
-        differs = bool(evaluator.evaluated_weights())
-    if differs:
-        message = (
-            f"The curves until step {timeline.step} are from an earlier release, which did not "
-            "evaluate this model as its trainer does. They jump at that step, so record anew."
-        )
-        warnings.warn(message, RunWarning, stacklevel=2)

@@ -12,7 +12,7 @@ import numpy as np
 from stability_gap.errors import RunWarning
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.scores import Score
-from stability_gap.runs.curves import csv_row, to_csv
+from stability_gap.runs.csv_files import csv_row, curves_to_csv
 from stability_gap.runs.store import without_nan
 from stability_gap.utils.files import write_atomically
 
@@ -77,12 +77,13 @@ class PartialCurves:
         end = max(self.rows, default=0)
         if not end:
             return
-        curves, self._written = self.curves(end), None
+        curves = self.curves(end)
+        self._written = None
         try:
             if self._path is None:
                 self._path = self._unused_path()
                 _tasks_path(self._path).unlink(missing_ok=True)
-            write_atomically(self._path, to_csv(curves))
+            write_atomically(self._path, curves_to_csv(curves))
             if self._overtakes(end):
                 with suppress(FileNotFoundError):
                     _rename(self._longest, self._unused_path())
@@ -90,12 +91,14 @@ class PartialCurves:
             self._written_tasks = self._tasks()
             write_atomically(_tasks_path(self._path), self._written_tasks)
         except OSError as error:
-            is_new, self._failed_at = self._failed_at is None, time.monotonic()
+            is_new = self._failed_at is None
+            self._failed_at = time.monotonic()
             if is_new:
                 message = f"The recorder's curves are only in memory for now. {error}"
                 warnings.warn(message, RunWarning, stacklevel=2)
         else:
-            self._written, self._failed_at = (end, curves.tasks), None
+            self._written = (end, curves.tasks)
+            self._failed_at = None
 
     def remove(self) -> None:
         """Delete this attempt's file, once the run is stored. Those of other attempts stay."""

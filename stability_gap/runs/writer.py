@@ -11,18 +11,22 @@ from typing import Any, Self
 import numpy as np
 from filelock import FileLock, Timeout
 
-from stability_gap.config.masking import Mask, hidden_digest
-from stability_gap.config.secrets import without_secrets
+from stability_gap.config.secrets import Mask, hidden_digest, without_secrets
 from stability_gap.errors import InputError, describe
 from stability_gap.metrics.arrays import window_records
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import VARIANTS
 from stability_gap.metrics.noise import measure_curves
 from stability_gap.metrics.scores import score_of
-from stability_gap.runs import readings, store
-from stability_gap.runs.corrections import FIRST_SEEN
-from stability_gap.runs.curves import to_csv
+from stability_gap.runs import store
+from stability_gap.runs.csv_files import (
+    Readings,
+    count_readings,
+    curves_to_csv,
+    readings_to_csv,
+)
 from stability_gap.runs.measuring import sampling_of
+from stability_gap.runs.migrations import FIRST_SEEN
 from stability_gap.runs.record import Record
 from stability_gap.utils.files import staged, write_atomically
 
@@ -51,7 +55,9 @@ class RunWriter:
     """
 
     def __init__(self, folder: Path, config: Mapping[str, Any], wait: bool = True) -> None:
-        self.folder, self._config, self._wait = folder, config, wait
+        self.folder = folder
+        self._config = config
+        self._wait = wait
         self._lock = FileLock(folder / store.LOCK, thread_local=False)
         self._under_way = False
 
@@ -97,12 +103,12 @@ class RunWriter:
         self,
         curves: Curves,
         record: Record,
-        probes: readings.Readings | None = None,
+        probes: Readings | None = None,
         weights: bytes | None = None,
     ) -> None:
         """Store the run, with its metrics for whoever opens run.json."""
         assert curves.score == score_of(self._config)
-        files: dict[str, str | bytes] = {store.CURVES: to_csv(curves)}
+        files: dict[str, str | bytes] = {store.CURVES: curves_to_csv(curves)}
         content: dict[str, Any] = {
             "switches": curves.switches,
             "task_names": curves.names,
@@ -110,8 +116,8 @@ class RunWriter:
             "evaluations": int(np.isfinite(curves.values).sum()),
         }
         if probes:
-            content["readings"] = readings.count(probes)
-            files[store.PROBES] = readings.to_csv(probes)
+            content["readings"] = count_readings(probes)
+            files[store.PROBES] = readings_to_csv(probes)
         if weights is not None:
             files[store.WEIGHTS] = weights
         content |= {"config": self._config, "diverged_at": None, **record}
@@ -145,7 +151,7 @@ class RunWriter:
         return other
 
     def _set_aside(self, suffix: str) -> None:
-        """Give one suffix to all of the run's files, and to any of the user's under their names."""
+        """Rename the run's files by adding one suffix that none of them has taken yet."""
         kept = free_paths([self.folder / f"{name}.{suffix}" for name in _RUN_FILES])
         for name, path in zip(reversed(_RUN_FILES), reversed(kept), strict=True):
             with suppress(FileNotFoundError):

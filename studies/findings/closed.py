@@ -10,14 +10,15 @@ from matplotlib.figure import Figure
 
 from stability_gap.analysis.statistics import bootstrap_interval
 from stability_gap.metrics.curves import Curves
-from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.plots import FONT, new_figure, style_axes
 from stability_gap.reporting.styles import OPTIMIZER_COLOURS
 from stability_gap.reporting.tables import Cell, Number, Table
 from stability_gap.runs.store import Run
 from studies.findings.common import Measured, Section, Study
 
 LEARNT = 90  # The accuracy at which a new task counts as learnt.
-BEFORE, STEPS = "Accuracy before a switch", f"Steps to {LEARNT}%"
+BEFORE = "Accuracy before a switch"
+STEPS = f"Steps to {LEARNT}%"
 GOALS = {
     "depth": "at most 0.5",
     "ACC": "at least 96.7",
@@ -25,7 +26,8 @@ GOALS = {
     STEPS: "at most 100",
 }
 DECIMALS = {"depth": 2, "ACC": 2, BEFORE: 2, STEPS: 0, "area": 0, "anytime-ACC": 2}
-PRESET, CHEAPER = "closed_gap", "closed_gap_nag"
+PRESET = "closed_gap"
+CHEAPER = "closed_gap_nag"
 PLAIN = {"NAG": "nag", "RMSprop": "rmsprop"}
 COLOURS = {PRESET: "0.1", **{label: OPTIMIZER_COLOURS[name] for label, name in PLAIN.items()}}
 
@@ -83,13 +85,15 @@ def _trials(search: Study) -> Table:
     for group in search.groups:
         (found,) = _measures(search, group)
         measured.append((group, found))
-    for group, found in sorted(measured, key=lambda trial: (_round(trial[0]), trial[1]["depth"])):
+    for group, found in sorted(
+        measured, key=lambda trial: (_search_round(trial[0]), trial[1]["depth"])
+    ):
         cells = (Number(found[name], decimals=DECIMALS[name]) for name in GOALS)
-        rows.append([_round(group), *_settings(group), *cells])
+        rows.append([_search_round(group), *_settings(group), *cells])
     return Table(["Round", "Optimizer", "Curriculum", "LPR", *GOALS], rows)
 
 
-def _round(trial: Measured) -> str:
+def _search_round(trial: Measured) -> str:
     return "1" if trial.setting("eval.schedule") == "near_switch" else "2"
 
 
@@ -115,13 +119,15 @@ def _figure(runs: Mapping[str, list[Run]]) -> Figure:
     old, new = figure.subplots(1, 2)
     switches = runs[PRESET][0].curves.switches
     for name, colour in COLOURS.items():
-        own, look = runs[name], {"color": colour, "linewidth": 0.8}
-        steps, first = own[0].curves.steps, np.mean([r.curves.values[:, 0] for r in own], axis=0)
+        own = runs[name]
+        options = {"color": colour, "linewidth": 0.8}
+        steps = own[0].curves.steps
+        first = np.mean([r.curves.values[:, 0] for r in own], axis=0)
         shown = steps >= switches[0] - 100
-        old.plot(steps[shown], first[shown], label=name, **look)
+        old.plot(steps[shown], first[shown], label=name, **options)
         newest = [r.curves.task(task)[1][:200] for r in own for task in range(1, r.curves.tasks)]
-        new.plot(np.mean(newest, axis=0), **look)
-    dress(old, switches, "Updates", "Task 1 accuracy (%)")
-    dress(new, x="Updates since the switch", y="Accuracy on the new task (%)")
+        new.plot(np.mean(newest, axis=0), **options)
+    style_axes(old, switches, "Updates", "Task 1 accuracy (%)")
+    style_axes(new, x="Updates since the switch", y="Accuracy on the new task (%)")
     figure.legend(loc="outside lower center", ncols=3, fontsize=FONT - 1, frameon=False)
     return figure

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from stability_gap.analysis.pooling import estimate, mean_and_se, paired
 from stability_gap.metrics.curves import Steps, Values
 from stability_gap.metrics.verdicts import judge
-from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.plots import FONT, new_figure, style_axes
 from stability_gap.reporting.styles import PALETTE
 from stability_gap.reporting.tables import Cell, Number, Table
 from stability_gap.reporting.verdicts import verdict_records
@@ -21,10 +21,12 @@ from stability_gap.runs.store import Run
 from studies.findings.common import Measured, Section, Study
 
 MIXES = {"8 : 0": "german_0_of_8", "4 : 4": "german_4_of_8", "1 : 7": "german_7_of_8"}
-CONTROL, LITTLE_ENGLISH = "8 : 0", "1 : 7"
+CONTROL = "8 : 0"
+LITTLE_ENGLISH = "1 : 7"
 COLOURS = dict(zip(MIXES, ("0.35", PALETTE[0], PALETTE[4]), strict=True))
 HEADING = "English : German"
-ENGLISH, GERMAN = 0, 1
+ENGLISH = 0
+GERMAN = 1
 Runs = Mapping[str, Sequence[Run]]  # By mix, in the order of the seeds.
 
 
@@ -102,11 +104,12 @@ def _first_task(runs: Sequence[Run]) -> dict[str, str]:
 
 
 def _cost(runs: Sequence[Run]) -> dict[str, str]:
-    """Set the time in evaluations beside the rest, in runs that were trained in one piece."""
+    """Compare the time of evaluation with that of training, in runs that were never resumed."""
     whole, evaluating = (
         np.array([run.record[key] for run in runs]) for key in ("wall_time_s", "evaluation_time_s")
     )
-    shares, curves = evaluating / (whole - evaluating), runs[0].curves
+    shares = evaluating / (whole - evaluating)
+    curves = runs[0].curves
     made = runs[0].record["evaluations"]
     dense = sum(curves.bounds[-1] - start + 1 for start in curves.bounds[:-1])
     return {
@@ -133,9 +136,9 @@ def _figure(runs: Runs) -> Figure:
         )
         steps, losses = _curves(own, GERMAN)
         _draw(axes["german"], steps - switch, losses, COLOURS[mix])
-    dress(axes["whole"], [switch], "Updates", "English loss (nats)")
-    dress(axes["english"], x="Updates since the switch", y="Change of the English loss (nats)")
-    dress(axes["german"], x="Updates since the switch", y="German loss (nats)")
+    style_axes(axes["whole"], [switch], "Updates", "English loss (nats)")
+    style_axes(axes["english"], x="Updates since the switch", y="Change of the English loss (nats)")
+    style_axes(axes["german"], x="Updates since the switch", y="German loss (nats)")
     axes["whole"].legend(
         title=HEADING,
         ncols=3,

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from stability_gap.reporting.plots import FONT, dress, new_figure
+from stability_gap.reporting.plots import FONT, new_figure, style_axes
 from stability_gap.reporting.styles import OPTIMIZER_COLOURS, PALETTE
 from stability_gap.reporting.tables import Cell, Table
 from studies.findings.common import Section, Study, cell, differences, marks, means
-from studies.findings.noise import five
+from studies.findings.noise import by_optimizer
 from studies.thesis.results import NAMES
 
 SHOWN = ("depth", "GD", "area", "TBP", "min-ACC", "ACC", "anytime-ACC")
@@ -35,8 +35,8 @@ def ten_tasks(root: Path) -> Section:
         ends = [np.mean([c.values[c.steps == c.bounds[t], :t] for c in curves]) for t in tasks]
         depth.plot(tasks, depths, "o-", color=colour, markersize=3, linewidth=1, label=name)
         level.plot(tasks, ends, "o-", color=colour, markersize=3, linewidth=1)
-    dress(depth, x="Task in training", y="Depth on the old tasks (points)")
-    dress(level, x="Tasks trained", y="Accuracy on them (%)")
+    style_axes(depth, x="Task in training", y="Depth on the old tasks (points)")
+    style_axes(level, x="Tasks trained", y="Accuracy on them (%)")
     figure.legend(loc="outside lower center", ncols=4, fontsize=FONT, frameon=False)
     sgd, nag, low, rmsprop = groups
     compared = (sgd, low), (sgd, rmsprop), (nag, rmsprop)
@@ -51,9 +51,9 @@ def ten_tasks(root: Path) -> Section:
 def ranking(root: Path) -> Section:
     study = Study(root, "ranking")
     settings = {
-        "MNIST, joint": five(Study(root, "whole_test_set")),
-        "Fashion-MNIST, joint": five(study, {"data": "fashion_mnist"}),
-        "MNIST, replay": five(study, {"method": "replay"}),
+        "MNIST, joint": by_optimizer(Study(root, "whole_test_set")),
+        "Fashion-MNIST, joint": by_optimizer(study, {"data": "fashion_mnist"}),
+        "MNIST, replay": by_optimizer(study, {"method": "replay"}),
     }
     figure = new_figure(2.3)
     for axes, (title, groups) in zip(figure.subplots(1, 3), settings.items(), strict=True):
@@ -64,7 +64,7 @@ def ranking(root: Path) -> Section:
         axes.set_xticks(range(5), NAMES.values(), rotation=30)
         axes.set_ylim(bottom=0)
         axes.set_title(title, fontsize=FONT)
-        dress(axes, y="Depth (filled), GD (hollow)")
+        style_axes(axes, y="Depth (filled), GD (hollow)")
     parts = {}
     for metric in ("depth", "GD", "area", "ACC"):
         rows: list[list[Cell]] = [

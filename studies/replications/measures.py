@@ -18,7 +18,8 @@ def depths(curves: Curves, variant: str) -> list[float]:
 
     Under `thesis` the model is evaluated before each update, and under `equations` after it.
     """
-    found, shift = [], FIRST_TIME[variant] - 1
+    found = []
+    shift = FIRST_TIME[variant] - 1
     for switch, end in zip(curves.switches, curves.bounds[2:], strict=True):
         (before,) = _first_task(curves, switch + shift, switch + shift)
         found.append(before - min(_first_task(curves, switch + shift + 1, end + shift)))
@@ -26,8 +27,9 @@ def depths(curves: Curves, variant: str) -> list[float]:
 
 
 def reuss(curves: Curves) -> dict[str, float]:
-    """His min-ACC leaves out the first update after the switch, and his depth does not."""
-    (depth,), (_, switch, end) = depths(curves, "equations"), curves.bounds
+    """Return Reuss's measures. Only min-ACC leaves out the first update after the switch."""
+    (depth,) = depths(curves, "equations")
+    (_, switch, end) = curves.bounds
     return {
         "depth": max(depth, 0),
         "min-ACC": min(_first_task(curves, switch + 2, end)),
@@ -36,7 +38,7 @@ def reuss(curves: Curves) -> dict[str, float]:
 
 
 def rodriguez_garcia(curves: Curves) -> dict[str, float]:
-    """They evaluate the first task only."""
+    """Return the measures of Rodriguez-Garcia et al., who evaluate only the first task."""
     depth = float(np.mean(depths(curves, "equations")))
     return {"depth": depth, "final accuracy": float(curves.values[-1, 0])}
 

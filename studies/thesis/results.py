@@ -39,7 +39,7 @@ class Setting(NamedTuple):
 
     @property
     def label(self) -> str:
-        """Tells the benchmark's configurations apart."""
+        """A name that tells the benchmark's configurations apart."""
         return f"{self.name}, {self.detail}" if self.optimizer in ("sgd", "nag") else self.name
 
 
@@ -81,7 +81,8 @@ def _table7() -> Published:
     return table
 
 
-TABLE6, TABLE7 = _table6(), _table7()
+TABLE6 = _table6()
+TABLE7 = _table7()
 
 
 def momenta(optimizer: str) -> list[Setting]:

@@ -5,7 +5,7 @@ from itertools import groupby, pairwise
 
 from stability_gap.analysis.pooling import Group, estimate
 from stability_gap.metrics.definitions import DECIMALS, GAP_METRICS, THESIS_METRICS, Metrics
-from stability_gap.reporting.table_columns import metric_column, never_recovered
+from stability_gap.reporting.summary_table import metric_column, never_recovered
 from stability_gap.reporting.tables import Cell, Number, Table
 from studies.thesis.results import (
     ADAPTIVE,
@@ -107,7 +107,7 @@ def table7(results: Results) -> Table:
 
 
 def all_tables(results: Results) -> list[tuple[str, Table]]:
-    """(caption, table) in the thesis's order. Values are mean ± standard error."""
+    """Return each caption and table, in the thesis's order. Values are mean ± standard error."""
     blocks = [momenta("sgd"), momenta("nag"), ADAPTIVE]
     return [
         ("Best settings in our grid search, and the thesis's, which we use", table1(results)),

@@ -21,7 +21,7 @@ from stability_gap import (
     plot_tradeoff,
 )
 from stability_gap.metrics.scores import ACCURACY
-from stability_gap.reporting.figures.probes import draw_probe
+from stability_gap.reporting.figures.mean_curves import draw_probe
 from stability_gap.reporting.figures.selection import select
 from stability_gap.runs import store
 from stability_gap.runs.writer import RunWriter
@@ -225,7 +225,7 @@ def test_a_diverged_run_is_left_out_and_named(tmp_path):
 def test_unlike_scores_never_share_axes(tmp_path):
     scored_run(tmp_path, "a")
     scored_run(tmp_path, "b", score=ACCURACY, level=90)
-    with pytest.raises(InputError, match="Unlike scores"):
+    with pytest.raises(InputError, match="Different scores"):
         plot_tradeoff(tmp_path)
     assert legend(plot_tradeoff(tmp_path, where={"score": "loss"})) == ["a"]
 
@@ -275,7 +275,7 @@ def test_a_users_words_are_drawn_as_text(call, tmp_path):
     ("flags", "message"),
     [
         (["--kind", "curve"], "Did you mean 'curves'"),
-        (["--width", "900"], "no number of inches from 1.5 to 20"),
+        (["--width", "900"], "not a number of inches from 1.5 to 20"),
         (["--kind", "probes"], "These runs have none"),
         (["--steps", "0"], "whole number from 1"),
         (["--task", "3"], "task 3"),

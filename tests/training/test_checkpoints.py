@@ -53,14 +53,15 @@ def planted(tmp_path):
     return shutil.copy(SAMPLE, folder / store.CHECKPOINT)
 
 
-def test_a_checkpoint_of_format_2_resumes_with_its_gradients(tmp_path, monkeypatch):
-    """The sample lies at a switch, and has the digest of the hook's module beside it."""
+@pytest.mark.parametrize("sample", ["checkpoint_2", "checkpoint_3"])
+def test_a_stored_checkpoint_resumes_with_its_gradients(tmp_path, monkeypatch, sample):
+    """The samples lie at a switch, and have the digest of the hook's module in checkpoint_2."""
     given = (*TINY, "model.hidden=[3]", "eval.resample=false", "threads=1")
     given += ("hooks.a._target_=sampled_hook.Ascend", f"output_dir={tmp_path}")
     monkeypatch.syspath_prepend(SAMPLES / "checkpoint_2")
     job = Job(config(*given))
     job.folder.mkdir()
-    shutil.copy(SAMPLES / "checkpoint_2" / store.CHECKPOINT, job.folder)
+    shutil.copy(SAMPLES / sample / store.CHECKPOINT, job.folder)
     run, unbroken = job.run(job.prepare()), trained(job.prepare())
     assert run.record["resumed_at"] == 6
     np.testing.assert_allclose(run.curves.values, unbroken.curves.values, atol=1.01)
@@ -80,6 +81,16 @@ def test_format_1_does_not_resume_under_newer_code_or_where_a_hook_would_miss_gr
     torch.save(content | {"format_version": 1}, path)
     os.utime(path, (0, job.origin.code.edited_at + code_age))
     assert job.run(job.prepare()).record["resumed_at"] == resumed_at
+
+
+def test_ewc_resumes_from_format_2_which_does_not_name_its_parameters(tmp_path):
+    given = (*TINY, "model.hidden=[2]", "method=ewc", "method.samples=4", "threads=1")
+    job = Job(config(*given, f"output_dir={tmp_path}"))
+    job.folder.mkdir()
+    shutil.copy(SAMPLES / "checkpoint_2_ewc" / store.CHECKPOINT, job.folder)
+    assert job.run(job.prepare()).record["resumed_at"] == 8
+    unbroken = trained(job.prepare()).model.state_dict()
+    torch.testing.assert_close(job.result.model.state_dict(), unbroken, atol=1e-4, rtol=0)
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
@@ -169,6 +180,7 @@ def test_a_users_own_state_resumes_to_the_unbroken_run(tmp_path, overrides):
         ("method._target_=targets.Adaptive", "depend on more than"),
         ("+hooks.a._target_=targets.NewHead", "changed the model"),
         ("+hooks.a._target_=targets.Silence", "changed the model"),
+        ("model._target_=targets.with_own_generator", "model.4.rng had changed"),
     ],
 )
 def test_what_a_checkpoint_cannot_bring_back_starts_anew(tmp_path, override, cause):

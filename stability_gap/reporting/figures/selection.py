@@ -6,26 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from stability_gap.analysis.collect import collect
+from stability_gap.analysis.conditions import with_direction
 from stability_gap.analysis.filters import Tasks, Where
 from stability_gap.analysis.pooling import Group
-from stability_gap.analysis.scores import with_direction
 from stability_gap.analysis.summary import Summary, summarise_items
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.metrics.scores import Score
 from stability_gap.reporting.names import Names, name_groups
-from stability_gap.reporting.panels import ProbeSeries, probe_series
+from stability_gap.reporting.probe_panels import ProbeSeries, probe_series
 from stability_gap.reporting.styles import LineStyle, line_styles
 from stability_gap.runs.measuring import measure_run
 
 
 class CannotDraw(InputError):
-    """The request is sound, but these runs give no honest figure of its kind."""
+    """The request is valid, but these runs do not allow a figure of that kind."""
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The configurations to draw, each with its name and style, and their runs' data."""
+
     summary: Summary
     names: dict[Group[Metrics], str]  # In the order of the legend.
     styles: dict[Group[Metrics], LineStyle]
@@ -38,7 +40,7 @@ class Selection:
         if others:
             listed = "; ".join(map(with_direction, self.summary.scores))
             raise CannotDraw(
-                f"Unlike scores cannot share a figure: {listed}. "
+                f"Different scores cannot share a figure: {listed}. "
                 f"Keep one with a filter, such as score={first.name}."
             )
         return first
@@ -76,6 +78,7 @@ def select(
     tasks: Tasks = None,
     names: Names | None = None,
 ) -> Selection:
+    """Read, measure and pool the runs below `roots`, and keep their curves."""
     items, problems = collect(
         roots, lambda run: (measure_run(run, variant, tasks), run), where, tasks
     )
@@ -90,7 +93,7 @@ def select(
     )
 
 
-def spread(groups: Sequence[Group[Any]]) -> str:
+def error_caption(groups: Sequence[Group[Any]]) -> str:
     """Say what the bands or bars of `groups` show."""
     n, *others = {len(group.runs) for group in groups}
     if others:

@@ -8,25 +8,26 @@ the next stack's capture breaks that capture.
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice, repeat
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from stability_gap.data.examples import Examples, Rows, as_inputs, mask_logits
+from stability_gap.data.examples import Examples, Rows, as_inputs
 from stability_gap.evaluation.reference import BATCH
 from stability_gap.methods.base import epochs
+from stability_gap.objectives.classification import mask_logits
 from stability_gap.optimizers.updater import Updater
 from stability_gap.runs.record import Record
 from stability_gap.training.build import Experiment
-from stability_gap.training.phases import Phase
 from stability_gap.training.result import TrainingResult, collect_result
 from stability_gap.training.stacking import rules
 from stability_gap.training.stacking.graphs import Graphed
 from stability_gap.training.stacking.model import Stack
 from stability_gap.training.stacking.pool import Pool
-from stability_gap.training.trainer import Trainer
+from stability_gap.training.tasks import Phase
 from stability_gap.utils import hardware
 from stability_gap.utils.streams import Stream, generator
 
@@ -40,9 +41,17 @@ def train_stack(runs: Sequence[Experiment]) -> list[TrainingResult]:
         stack = Stack([run.model for run in runs])
         evaluator = StackEvaluator(stack, runs)
         losses = torch.zeros(first.bounds[-1], len(runs), device=first.device)
-        Trainer(StackLearner(stack, runs), first.phases, losses).fit(evaluator.evaluate)
+        learner = StackLearner(stack, runs)
+        evaluator.evaluate(0)
+        for phase in first.phases:
+            learner.start_task(phase)
+            for step in range(phase.start, phase.stop):
+                losses[step] = learner.update(phase, step)
+                evaluator.evaluate(step + 1)
+            learner.end_task()
         stack.copy_into([run.model for run in runs])
-        results = list(map(collect_result, runs, losses.T, evaluator.correct))
+        scores = map(first.schedule.accuracies, evaluator.correct)
+        results = list(map(collect_result, runs, losses.T, scores))
     how = Record(engine="stacked", fallback=None, training_threads=first.threads, stacked=len(runs))
     for result in results:
         result.record.update(how)
@@ -51,7 +60,8 @@ def train_stack(runs: Sequence[Experiment]) -> list[TrainingResult]:
 
 class StackLearner:
     def __init__(self, stack: Stack, runs: Sequence[Experiment]) -> None:
-        self._stack, self._first = stack, runs[0]
+        self._stack = stack
+        self._first = runs[0]
         self._seeds = [run.settings.seed for run in runs]
         self._config, self._graphed = rules.update_config_for(runs[0])
         self._updater = Updater(stack, self._config)
@@ -60,7 +70,8 @@ class StackLearner:
         first = self._first
         if phase.task:
             self._updater.switch(self._config)
-        pool = Pool(first.method.pool([task.train for task in first.tasks[: phase.task + 1]]))
+        seen = [task.train for task in first.tasks[: phase.task + 1]]
+        pool = Pool(cast(Sequence[Examples], first.method.pool(seen)))
         rngs = [generator(seed, Stream.DATA_ORDER, phase.task + 1) for seed in self._seeds]
         rows = zip(*(epochs(len(pool.labels), phase.batch_size, r) for r in rngs), strict=True)
         size = phase.batch_size * len(rngs)
@@ -73,7 +84,7 @@ class StackLearner:
         rows = next(self._rows)
         return self._graph(rows) if self._graph else self._update(step - phase.start, rows)
 
-    def end_task(self, phase: Phase) -> None:
+    def end_task(self) -> None:
         self._graph = None
 
 
@@ -81,7 +92,9 @@ class StackEvaluator:
     """`correct` holds the right answers [seeds, evaluated steps, tasks]."""
 
     def __init__(self, stack: Stack, runs: Sequence[Experiment]) -> None:
-        self._stack, self._first, self._schedule = stack, runs[0], runs[0].schedule
+        self._stack = stack
+        self._first = runs[0]
+        self._schedule = runs[0].schedule
         self._seeds = [run.settings.seed for run in runs]
         self._started: list[tuple[Callable[[Tensor], Tensor], Iterator[Tensor]]] = []
         shape = len(runs), len(self._schedule.steps), len(runs[0].tasks)
@@ -98,7 +111,9 @@ class StackEvaluator:
 
     def _start(self, task: int) -> tuple[Callable[[Tensor], Tensor], Iterator[Tensor]]:
         """Return what counts a task's right answers, and its images for each evaluated step."""
-        schedule, seeds, device = self._schedule, self._seeds, self._first.device
+        schedule = self._schedule
+        seeds = self._seeds
+        device = self._first.device
         steps = (step for step in schedule.rows if step >= schedule.bounds[task])
         drawn = ([schedule.images(seed, step, task) for seed in seeds] for step in steps)
         size = schedule.samples[task] * len(seeds)
