@@ -4,6 +4,7 @@ import math
 import pickle
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from stability_gap.mitigations.driver import Driver
 from stability_gap.mitigations.in_run import RunMitigations
 from stability_gap.mitigations.ngm import NGM
 from stability_gap.models.normalising import Normalise
+from stability_gap.models.perceptron import linear_layers
 from stability_gap.optimizers.updater import Updater
 from stability_gap.probes.angles import Angles
 from stability_gap.probes.base import Probe
@@ -87,10 +89,9 @@ def check_memory(
 ) -> None:
     """Refuse a run that is too large for the free memory, before it allocates."""
     first = tasks[0]
-    parameters = _meta_model(settings, first).parameters()
-    shapes = [parameter.shape for parameter in parameters if not nn.parameter.is_lazy(parameter)]
-    weights = sum(map(math.prod, shapes))
-    units = math.prod(first.train.shape) + sum(shape[0] for shape in shapes if shape)
+    model = _meta_model(settings, first)
+    weights = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
+    units = math.prod(first.train.shape) + _activations(model, first.train.shape)
     test_bytes = sum(task.test.pixels.nbytes for task in tasks if isinstance(task.test, Examples))
     steps = phases[-1].stop
     evaluations = steps // settings.eval.every * (len(phases) + 1)
@@ -108,6 +109,19 @@ def check_memory(
             f"This run needs about {sum(needs.values()) / 1e9:,.1f} GB of memory, but only "
             f"{free / 1e9:,.1f} GB are free. The largest part is {largest}."
         )
+
+
+def _activations(model: nn.Module, shape: Sequence[int]) -> int:
+    """Count the values that the layers of a `_meta_model` put out for one example."""
+    if layers := linear_layers(model):  # A pass on the meta device takes seconds to set up.
+        return sum(layer.out_features for layer in layers)
+    sizes = []
+    for module in model.modules():
+        if not any(module.children()):
+            module.register_forward_hook(lambda layer, given, out: sizes.append(out.numel() // 2))
+    with suppress(Exception), torch.no_grad():  # A model that cannot run is refused later.
+        model(torch.zeros(2, *shape, device=next(model.parameters()).device))
+    return sum(sizes)
 
 
 def _meta_model(settings: Settings, first: Task) -> nn.Module:

@@ -114,6 +114,7 @@ def test_a_diverged_run_says_so(call, tmp_path):
         ("eval.resample=maybe", "true or false"),
         ("model.hidden=[400,0]", "at least 1"),
         ("model.hidden=[1000000,1000000]", "largest part is the model"),
+        ("model=cnn model.channels=[1000000] model.hidden=[1]", "largest part is a batch"),
         ("scenario.steps_per_task=1000000000000", "largest part is the curves"),
         ("switch=reset_second", "no second moment"),
         ("optimizer=rmsprop switch=reset_first", "no first moment"),
