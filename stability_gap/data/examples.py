@@ -86,7 +86,9 @@ class Examples(Source):
 
 
 def _fetch_images(parts: Sequence[tuple[Examples, Rows]]) -> Batch:
-    images, labels, outputs = [], [], []
+    images = []
+    labels = []
+    outputs = []
     for examples, rows in parts:
         picks = torch.from_numpy(rows).to(examples.labels.device)
         images.append(examples.take(picks))

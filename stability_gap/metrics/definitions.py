@@ -42,7 +42,8 @@ SPARSE_BIAS = (
 )
 # GD misses a plunge if it is short of `depth` by so many points (of other scores, so many
 # percent of a typical value), and by this share of `depth`.
-_MISSED_POINTS, _MISSED_SHARE = 2, 1 / 3
+_MISSED_POINTS = 2
+_MISSED_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,8 @@ def compute_metrics(
     A task that was never evaluated is left out of the means over old tasks.
     """
     check_variant(variant)
-    bounds, count = curves.bounds, curves.tasks
+    bounds = curves.bounds
+    count = curves.tasks
     tie = tie_of(curves)
     chosen = {t: curves.oriented(t) for t in range(count) if tasks is None or t + 1 in tasks}
     old_tasks = [t for t, (steps, _) in chosen.items() if t < count - 1 and len(steps)]
@@ -178,7 +180,8 @@ def _anytime_accuracy(
     tasks: Mapping[int, tuple[Steps, Values]], bounds: Sequence[int], variant: str
 ) -> float:
     """Average over the steps the mean score on those of `tasks` that have begun by then."""
-    begin, total = min(tasks), 0.0
+    begin = min(tasks)
+    total = 0.0
     for phase in range(begin, len(bounds) - 1):
         start, end = bounds[phase], bounds[phase + 1]
         if start == end:  # A task of the past.
@@ -229,7 +232,8 @@ def _largest_drop(values: Values, width: int) -> float:
     """Find the largest drop from an earlier to a later value within `width` consecutive ones."""
     if not len(values):
         return math.nan
-    peak, span = values.copy(), 1  # The highest of the `span` values that end at each one.
+    peak = values.copy()  # The highest of the `span` values that end at each one.
+    span = 1
     while span < width:
         shift = min(span, width - span)
         peak[shift:] = np.maximum(peak[shift:], peak[:-shift])

@@ -52,7 +52,9 @@ def fit_jitter(steps: Steps, values: Values, example: float = 0.0) -> Jitter:
     spike_dof = len(steps) - 3
     spike_limit = student_quantile(_SPIKE_CHANCE / 2 / len(steps), spike_dof)
     if spike_square > spike_limit**2 * other_squares / spike_dof:
-        steps, slope, residuals = steps[others], other_slope, other_residuals
+        steps = steps[others]
+        slope = other_slope
+        residuals = other_residuals
 
     dof = len(steps) - 2
     variance = float(residuals @ residuals) / dof

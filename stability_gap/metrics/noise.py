@@ -19,7 +19,9 @@ from stability_gap.metrics.windows import Window, find_window, locate
 
 FLOORED = ("GD", "min-ACC", "TBP", "depth")
 FLOORS = tuple(f"{metric}_floor" for metric in FLOORED)
-_REPEATS, _FEWEST, _DRAWS = 4000, 30, 2_100_000  # Long windows get fewer repeats.
+_REPEATS = 4000
+_FEWEST = 30
+_DRAWS = 2_100_000  # Long windows get fewer repeats.
 _POOL = 100_000  # Picking from this many evaluations is quicker than drawing each anew.
 # The noise's size follows each baseline exactly. Its shape is simulated at the nearest of the
 # accuracies whose log-odds are multiples of this, so that many runs share one simulation.
@@ -85,7 +87,8 @@ def _task_floor(
     steps, _ = curves.task(old - 1)
     later = [task + 1 for task in curves.later_tasks(old - 1)]
     start = metrics.windows[old, later[0]].base
-    means, lows = [], []
+    means = []
+    lows = []
     for new in later:
         found = find_window(steps, curves.bounds[new - 1], curves.bounds[new], variant)
         assert found is not None  # GD is defined.

@@ -96,7 +96,8 @@ def is_evaluated(times: Steps, length: int) -> bool:
 
 def find_window(steps: Steps, switch: int, end: int, variant: str) -> tuple[Window, Steps] | None:
     """Find the window and the rows of its values, or None if it was not evaluated enough."""
-    first, length = FIRST_TIME[variant], end - switch
+    first = FIRST_TIME[variant]
+    length = end - switch
     early, start, stop = np.searchsorted(steps, np.array([switch - SPAN, switch, end]) + first)
     times = steps[start:stop] - switch
     if switch == 0:  # The baseline is the value before the first update.
@@ -112,7 +113,8 @@ def find_window(steps: Steps, switch: int, end: int, variant: str) -> tuple[Wind
 def locate(window: Window, values: Values, tie: float = TIE) -> Dips:
     """Find the minimum and the recovery of each row of `values` [curves, evaluations]."""
     first = FIRST_TIME[window.variant]
-    base, raw = values[:, : window.before].mean(1), values[:, window.before :]
+    base = values[:, : window.before].mean(1)
+    raw = values[:, window.before :]
     s = smooth(window.times - first, raw, window.length)
     low = (s <= s.min(1, keepdims=True) + tie).argmax(1)
     back = (s >= base[:, None] - tie) & (np.arange(s.shape[1]) >= low[:, None])
@@ -174,6 +176,7 @@ def _area(steps: Steps, values: Values, base: float, switch: int, end: int, vari
     rows = slice(
         max(np.searchsorted(steps, first) - 1, 0), np.searchsorted(steps, end, side="right")
     )
-    steps, values = steps[rows], values[rows]
+    steps = steps[rows]
+    values = values[rows]
     level = min(base, mean_over_steps(steps, values, *last_tenth(first, last)))
     return sum_below(level, steps, values, first, last)

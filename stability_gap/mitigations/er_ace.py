@@ -48,7 +48,8 @@ class ERACE(Mitigation):
 
     def batch(self, batch: Batch, context: MitigationContext) -> Batch:
         """Return the old examples, the new ones as replayed, and the new ones with their mask."""
-        size, new = len(batch.labels), batch.sizes[-1]
+        size = len(batch.labels)
+        new = batch.sizes[-1]
         if context.task == 1 or not new:
             return batch
         old = size - new

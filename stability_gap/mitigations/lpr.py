@@ -82,7 +82,8 @@ class LPR(Mitigation):
         return self._precondition(gradient, context.model)
 
     def _precondition(self, gradient: Tensor, model: nn.Module) -> Tensor:
-        result, parameters = gradient.clone(), trained(model)
+        result = gradient.clone()
+        parameters = trained(model)
         parts = result.split([parameter.numel() for parameter in parameters])
         views: dict[Tensor, Tensor] = dict(zip(parameters, parts, strict=True))
         for name, inverse in self.inverses.items():

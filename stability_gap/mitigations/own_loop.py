@@ -174,7 +174,8 @@ class Mitigator:
     ) -> None:
         terms = [weight * loss for weight, loss in zip(weights, losses, strict=True)]
         if not update.combines:
-            terms, weights = [torch.stack(terms).sum()], [sum(weights)]
+            terms = [torch.stack(terms).sum()]
+            weights = [sum(weights)]
         gradients = GradientParts(used=update.gradients.used)
         for weight, term in zip(weights, terms, strict=True):
             # The losses may come from one forward pass.

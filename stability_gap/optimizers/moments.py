@@ -13,7 +13,8 @@ from torch import optim
 
 from stability_gap.optimizers.composites import leaves
 
-FIRST, SECOND = "reset_first", "reset_second"
+FIRST = "reset_first"
+SECOND = "reset_second"
 _ADAMS = ("torch.Adam", "torch.AdamW", "torch.RAdam", "torch.NAdam")
 _ADAM = {FIRST: ("exp_avg",), SECOND: ("exp_avg_sq", "max_exp_avg_sq", "step")}
 # The entries of the state that a policy starts anew. By exact class: a subclass may differ.
@@ -69,7 +70,8 @@ def floor_second(optimizer: Any, first_age: int) -> None:
         for group in leaf.param_groups:
             beta1, beta2 = group["betas"]
             for parameter in group["params"]:
-                state, gradient = leaf.state.get(parameter), parameter.grad
+                state = leaf.state.get(parameter)
+                gradient = parameter.grad
                 if state and gradient is not None and beta2:
                     first = state["exp_avg"].lerp(gradient, 1 - beta1) / (1 - beta1**first_age)
                     lacking = (first.square() - gradient.square()).clamp(min=0)
@@ -80,7 +82,8 @@ def corrections(
     leaf: optim.Optimizer, group: dict[str, Any], ages: dict[str, int], updates: int
 ) -> dict[str, float]:
     """The settings of `group` for an update that will be the `ages[...]`-th of each moment."""
-    name, second = kind(leaf), 1.0
+    name = kind(leaf)
+    second = 1.0
     if name == "torch.RMSprop":  # It has no correction of its own.
         second = math.sqrt(1 - group["alpha"] ** ages[SECOND]) if ages[SECOND] < updates else 1
         return {"lr": group["lr"] * second, "eps": group["eps"] * second}

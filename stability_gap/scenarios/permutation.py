@@ -21,7 +21,8 @@ def permuted(data: Task, tasks: int, order_seed: int) -> list[Task]:
     Example:
         stability-gap train scenario=permuted scenario.tasks=10
     """
-    seed, size = check_int("scenario.order_seed", order_seed, 0), data.train.pixels.shape[1]
+    seed = check_int("scenario.order_seed", order_seed, 0)
+    size = data.train.pixels.shape[1]
     places = torch.arange(size).view(data.train.shape[0] if len(data.train.shape) > 1 else 1, -1)
     orders = (
         generator(seed, Stream.SCENARIO, t).permutation(len(places.T)) for t in range(1, tasks)

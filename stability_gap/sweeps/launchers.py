@@ -27,8 +27,10 @@ class Launcher:
     """The launcher that the user has chosen, with what they left open set to suit `runs`."""
 
     def __init__(self, composer: Composer, runs: Sequence[Settings]) -> None:
-        self._composer, hydra = composer, composer.hydra_config
-        launcher, threads = hydra.launcher, max(run.threads or 1 for run in runs)
+        self._composer = composer
+        hydra = composer.hydra_config
+        launcher = hydra.launcher
+        threads = max(run.threads or 1 for run in runs)
         hydra.sweep.dir = str(runs[0].output_dir.absolute())
         self.is_cluster = "ray" in launcher or "submitit_folder" in launcher
         self._writes_files = "submitit_folder" in launcher  # It pickles each job into output_dir.
@@ -38,7 +40,8 @@ class Launcher:
         self._reserved_cores = None
         with open_dict(launcher):
             if "n_jobs" in launcher:
-                launcher.n_jobs, launcher.batch_size = self.workers, "1"
+                launcher.n_jobs = self.workers
+                launcher.batch_size = "1"
             elif "ray" in launcher:
                 self._reserved_cores = _fit_ray(launcher, threads, _wants_gpu(runs))
                 hydra.sweep.dir = tempfile.gettempdir()  # Hydra makes this folder on every node.
@@ -78,7 +81,8 @@ def _wants_gpu(runs: Sequence[Settings]) -> bool:
 
 def _fit_ray(launcher: DictConfig, threads: int, gpu: bool) -> int:
     """Reserve what a run uses, unless the user has, and return its cores."""
-    init, remote = launcher.ray.init, launcher.ray.remote
+    init = launcher.ray.init
+    remote = launcher.ray.remote
     remote.setdefault("num_cpus", threads)
     remote.setdefault("num_gpus", int(gpu))
     if init.get("address") or os.environ.get("RAY_ADDRESS"):
@@ -101,7 +105,8 @@ def _fit_submitit(launcher: DictConfig, threads: int, gpu: bool) -> int:
 
 
 def _explain(error: Exception) -> Exception:
-    kind, cause = type(error), " ".join(str(error).split())[:300]
+    kind = type(error)
+    cause = " ".join(str(error).split())[:300]
     if kind.__name__ in ("WorkerCrashedError", "NodeDiedError", "OutOfMemoryError"):
         return BrokenExecutor(cause)
     if kind.__module__.startswith("submitit") and "Submission" not in kind.__name__:

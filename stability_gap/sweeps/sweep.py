@@ -27,7 +27,8 @@ class Sweep:
         self.pending: dict[SweepEntry, Job] = {}
         self.failures: dict[SweepEntry, Failure] = {}
         self.unstacked_reasons: set[str] = set()
-        self._composer, self._invocation = composer, uuid.uuid4().hex
+        self._composer = composer
+        self._invocation = uuid.uuid4().hex
         self._jobs: dict[SweepEntry, Job] = {}
         self._by_folder: dict[Path, Job] = {}
         for entry in composer.sweep():
@@ -54,7 +55,8 @@ class Sweep:
 
     def launch(self) -> None:
         """Launch until each pending run has finished or failed."""
-        stacks, base = _stacks(self.pending), Path.cwd()
+        stacks = _stacks(self.pending)
+        base = Path.cwd()
         launcher = Launcher(self._composer, [job.settings for job in self.pending.values()])
         task = partial(
             work,

@@ -15,7 +15,7 @@ from stability_gap.accel.kernels import MAX_INPUTS
 from stability_gap.accel.kernels.grouping import group_inputs
 from stability_gap.accel.kernels.library import Array, address
 from stability_gap.accel.kernels.records import IMAGES, INPUTS, PICKS, Records
-from stability_gap.accel.kernels.shapes import GROUP, INPUT_LENGTH, ROW, room
+from stability_gap.accel.kernels.shapes import GROUP, INPUT_LENGTH, ROW, capacity
 
 # An image is dithered if its correlated error could exceed this, in squared levels per lit pixel.
 MAX_CORRELATED_ERROR = 1.0
@@ -35,7 +35,7 @@ def quantize_images(
         return pixels, np.ones(len(pixels)), np.zeros(len(pixels))
     lit, brightest = np.count_nonzero(pixels, axis=1), pixels.max(1, initial=1)
     # Many pixels are as bright as the brightest, so that one is a level exactly.
-    top = np.floor(room(length, lit) * brightest / np.sqrt(_squares(pixels).clip(min=1)))
+    top = np.floor(capacity(length, lit) * brightest / np.sqrt(_squares(pixels).clip(min=1)))
     scales = np.minimum(top / brightest, 1).astype(np.float32)
     exact = pixels * scales[:, None]
     levels = np.rint(exact)
@@ -43,7 +43,7 @@ def quantize_images(
     while len(pending):
         whole = np.floor(exact[pending])
         levels[pending] = whole + (rng.random(whole.shape, np.float32) < exact[pending] - whole)
-        # `room` allows half a level per pixel. A rare draw takes more, and could overflow a sum.
+        # `capacity` allows half a level per pixel. A rare draw takes more, which could overflow.
         pending = pending[_squares(levels[pending]) > length**2]
     return levels.astype(np.uint8), scales, _squares(levels - exact)
 

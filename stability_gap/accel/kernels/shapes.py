@@ -37,6 +37,6 @@ def padded(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def room(length: float, count: int) -> float:
+def capacity(length: float, count: int) -> float:
     """Return how long `count` numbers may be, so that rounding each leaves them under `length`."""
     return length - 0.01 - count**0.5 / 2

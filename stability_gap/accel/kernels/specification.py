@@ -6,7 +6,7 @@ import numpy as np
 
 from stability_gap.accel.kernels import shapes
 from stability_gap.accel.kernels.library import Array
-from stability_gap.accel.kernels.shapes import GROUP, room
+from stability_gap.accel.kernels.shapes import GROUP, capacity
 
 
 def take_moved(pixels: Array, rows: Array, source: Array) -> Array:
@@ -50,7 +50,7 @@ def group_inputs(active: Array) -> list[int]:
 def quantize(weight: Array) -> tuple[Array, Array]:
     """Return a hidden layer's levels, and for each unit what one of them is worth."""
     lengths = np.linalg.norm([weight.clip(min=0), weight.clip(max=0)], axis=2).max(0)
-    longest = room(shapes.WEIGHT_LENGTH, weight.shape[1])
+    longest = capacity(shapes.WEIGHT_LENGTH, weight.shape[1])
     steps = np.maximum(np.abs(weight).max(1) / 127, lengths / longest)
     return np.rint(weight * (1 / steps[:, None])), steps
 
@@ -73,7 +73,7 @@ def approximate(
     variances = input_errors * gains[0].mean()
     for number, (weight, bias) in enumerate(zip(weights[:-1], biases, strict=False)):
         if number > 0:
-            longest = room(shapes.INPUT_LENGTH, values.shape[1])
+            longest = capacity(shapes.INPUT_LENGTH, values.shape[1])
             step = np.maximum(values.max(1).clip(min=1e-15) / 255, np.sqrt(squares) / longest)
             values = np.floor(values / step[:, None] + 0.5) * step[:, None]
             variances += step**2 / 12 * gains[number].sum()

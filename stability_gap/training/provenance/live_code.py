@@ -122,7 +122,8 @@ class LiveCode:
         return [kind.__qualname__, self._digest(kind.__bases__), self._named(kind, members)]
 
     def _describe_function(self, function: FunctionType) -> Any:
-        module, code = function.__globals__.get("__name__", ""), function.__code__
+        module = function.__globals__.get("__name__", "")
+        code = function.__code__
         self.modules.add(module)
         captured = {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -138,9 +139,11 @@ class LiveCode:
 
     def _globals_read(self, function: FunctionType) -> dict[str, Any]:
         """Return the globals that a function reads, and note the modules that it imports."""
-        read, path = {}, ""
+        read = {}
+        path = ""
         for instruction in _instructions(function.__code__):
-            operation, name = instruction.opname, instruction.argval
+            operation = instruction.opname
+            name = instruction.argval
             if operation in ("LOAD_GLOBAL", "LOAD_NAME") and name in function.__globals__:
                 value = read[name] = function.__globals__[name]
                 path = value.__name__ if isinstance(value, ModuleType) else ""

@@ -15,8 +15,10 @@ class Graphed:
     """
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
-        self._function, self._calls = function, 0
-        self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        self._function = function
+        self._calls = 0
+        self._stream = torch.cuda.Stream()
+        self._graph = torch.cuda.CUDAGraph()
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         self._calls += 1

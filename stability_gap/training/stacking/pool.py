@@ -14,7 +14,8 @@ class Pool:
     """Rows count through the tasks laid end to end, as in `Method.batches`."""
 
     def __init__(self, tasks: Sequence[Examples]) -> None:
-        device, self._shape = tasks[0].labels.device, tasks[0].shape
+        device = tasks[0].labels.device
+        self._shape = tasks[0].shape
         self._shared = all(task.pixels is tasks[0].pixels for task in tasks)
         self._pixels = tasks[0].pixels if self._shared else torch.cat([t.pixels for t in tasks])
         self.labels = torch.cat([task.labels for task in tasks])
@@ -27,7 +28,8 @@ class Pool:
     def batch(self, rows: Tensor) -> Batch:
         """Make a batch whose first two axes are those of `rows` [seeds, examples]."""
         task = torch.bucketize(rows, self._starts, right=True) - 1
-        stored, source = rows - self._starts[task] if self._shared else rows, self._sources[task]
+        stored = rows - self._starts[task] if self._shared else rows
+        source = self._sources[task]
         images = self._pixels[stored].gather(2, source.clamp(min=0)) * (source >= 0)
         outputs = None if self._outputs is None else self._outputs[task]
         return Batch(as_inputs(images).unflatten(2, self._shape), self.labels[rows], outputs)

@@ -59,7 +59,8 @@ def _changes_itself(run: Experiment) -> bool:
         return repr([plain_attributes(m) for m in model.modules()])
 
     model = deep_copy(run.model, {})
-    before, buffers = attributes(), copied(model)
+    before = attributes()
+    buffers = copied(model)
     model(_images(run))
     return attributes() != before or not all(map(torch.equal, buffers, tensors(model)))
 
@@ -98,7 +99,8 @@ def update_config_for(run: Experiment) -> tuple[UpdateConfig, bool]:
 
     A graph repeats the learning rate that it was recorded with. The stack does its own clipping.
     """
-    config, name = replace(run.phases[0].update, clip=None), kind(run.updater.optimizer)
+    config = replace(run.phases[0].update, clip=None)
+    name = kind(run.updater.optimizer)
     steady = not config.warmup and config.decay == "none" and config.switch in ("keep", "reset")
     graphed = run.device.type == "cuda" and steady and name in (*_CAPTURABLE, "torch.SGD")
     if graphed and name in _CAPTURABLE:

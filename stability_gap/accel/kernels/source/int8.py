@@ -28,7 +28,7 @@ from stability_gap.accel.kernels.source.memory import (
     prefetch,
     words,
 )
-from stability_gap.accel.kernels.source.quantization import fill_panels, room
+from stability_gap.accel.kernels.source.quantization import capacity, fill_panels
 from stability_gap.accel.kernels.source.simd import dot_products, list_words, sum_byte_rows
 
 SMALLEST = np.float32(1e-15)  # Outputs below this have no squares in float32.
@@ -69,7 +69,7 @@ def _list(network: Any, layer: Any, n: int, largest: np.float32, squares: np.flo
     inputs, places = inputs_at(network.inputs, n), layer.places
     step = max(largest, SMALLEST) / np.float32(255)
     if not VNNI:
-        step = max(step, np.sqrt(squares) / np.float32(room(INPUT_LENGTH, layer.units)))
+        step = max(step, np.sqrt(squares) / np.float32(capacity(INPUT_LENGTH, layer.units)))
     outputs, levels, scale = floats(network.outputs), octets(network.levels), np.float32(1) / step
     for j in range(places):
         levels[j] = np.int32(outputs[j] * scale + np.float32(0.5))

@@ -9,7 +9,7 @@ from stability_gap.accel.kernels.shapes import GROUP, ROW, VNNI, WEIGHT_LENGTH, 
 from stability_gap.accel.kernels.source.blocks import clear, copy, helper, summing
 from stability_gap.accel.kernels.source.memory import floats, layer_at, network_at, octets, words
 
-room = helper(shapes.room)
+capacity = helper(shapes.capacity)
 
 
 @summing
@@ -33,7 +33,7 @@ def _survey(row: int, count: int, factor: np.float32, gains: int) -> tuple[np.fl
 @helper
 def _quantize_hidden(layer: Any, unit_gains: int, transposed: int) -> None:
     inputs, noise = layer.inputs, 0.0
-    length = np.float32(room(WEIGHT_LENGTH, inputs))
+    length = np.float32(capacity(WEIGHT_LENGTH, inputs))
     clear(transposed, layer.places // 4 * inputs)
     for place in range(layer.places):
         unit = words(layer.order)[place]
