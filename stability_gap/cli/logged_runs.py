@@ -150,7 +150,7 @@ def _print_records(
     records = []
     for run in runs:
         metrics = measure_curves(run.curves, _per_task(run, sampling), variant)
-        warn(f"note: {caution}" for caution in cautions(run.curves, [metrics]))
+        warn(f"note: {caution}" for caution in cautions(run.curves, metrics))
         if run.diverged_at is not None:
             warn([f"{run.title}: {_divergence(run)}"])
         record: dict[str, Any] = {"run": run.title} if len(runs) > 1 else {}

@@ -71,3 +71,14 @@ def format_value(value: float, metric: str, metrics: Metrics) -> str:
     if math.isnan(value):
         return UNDEFINED
     return f"{value:z.{decimals(metric, metrics.score, metrics.magnitude)}f}"
+
+
+def format_change(value: float, score: Score, digits: int) -> str:
+    """Round a change of a score, and add its unit."""
+    return f"{value:z.{digits}f} {score.difference_unit}".rstrip()
+
+
+def format_bound(value: float, score: Score, digits: int) -> str:
+    """Round an upper bound on a change up, so that the printed bound holds too."""
+    scale = 10**digits
+    return format_change(math.ceil(value * scale) / scale, score, digits)

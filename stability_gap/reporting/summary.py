@@ -43,30 +43,28 @@ def summarise(
     if judged:
         texts = [headline(judged, curves), *describe(judged, curves)]
         parts.append("\n".join(textwrap.fill(t, _WIDTH, subsequent_indent="  ") for t in texts))
-    return "\n\n".join(parts + cautions(curves, [metrics[variant]], diverged_at))
+    return "\n\n".join(parts + cautions(curves, metrics[variant], diverged_at))
 
 
-def cautions(
-    curves: Curves, measured: Sequence[Metrics], diverged_at: int | None = None
-) -> list[str]:
+def cautions(curves: Curves, metrics: Metrics, diverged_at: int | None = None) -> list[str]:
     """Return a sentence on each thing that could mislead a reader of these metrics."""
-    found = _coverage(curves, measured)
+    found = _coverage(curves, metrics)
     if diverged_at is not None:
         found.append(
             f"Training diverged at step {diverged_at}, so these numbers describe a broken model."
         )
     if has_collapsed(curves):
         found.append("The run ends near chance, so a small gap says nothing.")
-    if plunges := [plunge for m in measured for plunge in m.missed_plunges.items()]:
+    if plunges := metrics.missed_plunges.items():
         (old, new), gap = max(plunges, key=lambda plunge: plunge[1].depth - plunge[1].GD)
-        depth = f"{format_value(gap.depth, 'depth', measured[0])} {curves.score.difference_unit}"
+        depth = f"{format_value(gap.depth, 'depth', metrics)} {curves.score.difference_unit}"
         drop = direction_words(curves.score)["drop"]
         found.append(
             f"GD misses a plunge: {window_name(curves, old, new)} {drop}s by {depth.rstrip()}, "
-            f"where GD is {format_value(gap.GD, 'GD', measured[0])}. "
+            f"where GD is {format_value(gap.GD, 'GD', metrics)}. "
             "GD is placed by a smoothed curve; depth is not."
         )
-    if any(0 < m.counts["windows"] == m.counts["never_recovered"] for m in measured):
+    if 0 < metrics.counts["windows"] == metrics.counts["never_recovered"]:
         found.append(
             "No window recovers, so TBP is at its ceiling. The area is the "
             f"{direction_words(curves.score)['dip']} alone, and FORG what stays lost."
@@ -74,15 +72,15 @@ def cautions(
     return found
 
 
-def _coverage(curves: Curves, measured: Sequence[Metrics]) -> list[str]:
+def _coverage(curves: Curves, metrics: Metrics) -> list[str]:
     if curves.tasks == 1:
         return [f"One task has no switch, so the gap metrics are undefined ({UNDEFINED})."]
-    if any(m.counts["windows"] < len(m.windows) for m in measured):
+    if metrics.counts["windows"] < len(metrics.windows):
         return [f"Evaluation was too sparse to see the gap: its metrics are {UNDEFINED}."]
-    if (resolution := measured[0].resolution) == 1:
+    if (resolution := metrics.resolution) == 1:
         return []
     spacing = f"up to {resolution} steps apart"
-    dense = min((_dense_steps(curves, *window) for window in measured[0].windows), default=0)
+    dense = min((_dense_steps(curves, *window) for window in metrics.windows), default=0)
     if dense >= EARLY:
         spacing = f"at each of the {dense} steps after a switch, and elsewhere {spacing}"
     return [f"Evaluations are {spacing}: {SPARSE_BIAS}. Compare only with runs evaluated alike."]

@@ -13,6 +13,7 @@ from stability_gap.metrics.definitions import decimals
 from stability_gap.metrics.scores import Score
 from stability_gap.metrics.verdicts import FALLS, FEWEST, Finding, Verdict, conclude, judge
 from stability_gap.metrics.windows import SPAN
+from stability_gap.reporting.meanings import format_bound, format_change
 
 MOST_WINDOWS = 10  # Those of five tasks. Beyond that, each switch is told by its worst window.
 KIND_WORDS = {
@@ -184,11 +185,8 @@ def _advice(verdict: Verdict, curves: Curves) -> str:
 
 
 def _amount(value: float, curves: Curves) -> str:
-    digits = decimals("depth", curves.score, curves.magnitude)
-    return f"{value:z.{digits}f} {curves.score.difference_unit}".rstrip()
+    return format_change(value, curves.score, decimals("depth", curves.score, curves.magnitude))
 
 
 def _ruled_out(value: float, curves: Curves) -> str:
-    """Round a bound up, so that the printed bound holds too."""
-    scale = 10 ** decimals("depth", curves.score, curves.magnitude)
-    return _amount(math.ceil(value * scale) / scale, curves)
+    return format_bound(value, curves.score, decimals("depth", curves.score, curves.magnitude))

@@ -7,6 +7,8 @@ from typing import Any
 
 from stability_gap.analysis.pooling import estimate
 from stability_gap.metrics.verdicts import ALPHA, Verdict, conclude
+from stability_gap.metrics.verdicts import Finding as RunFinding
+from stability_gap.reporting.meanings import format_bound, format_change
 from stability_gap.reporting.page.experiments import Configuration, Experiment
 from stability_gap.reporting.summary_table import decimals_of
 from stability_gap.reporting.verdicts import FINDING_WORDS
@@ -37,9 +39,12 @@ def count_kinds(configuration: Configuration) -> Counter[str]:
 
 def _count_findings(configuration: Configuration) -> Counter[str]:
     """Count what a configuration's runs come to, each in the words of the terminal."""
-    judged = (run.value.verdicts for run in configuration.counted_runs if run.value.verdicts)
-    findings = (conclude(Verdict.of_record(record) for record in records) for records in judged)
+    findings = (_conclude_run(run.value.verdicts) for run in configuration.counted_runs)
     return Counter(FINDING_WORDS[finding] for finding in findings if finding)
+
+
+def _conclude_run(verdicts: list[dict[str, Any]]) -> RunFinding | None:
+    return conclude(map(Verdict.of_record, verdicts))
 
 
 def tally(kinds: Counter[str]) -> str:
@@ -111,15 +116,9 @@ def _sentence_on_runs(experiment: Experiment, findings: Counter[str]) -> str:
 
 def _ruled_out(experiment: Experiment) -> str:
     runs = (run for each in experiment.configurations for run in each.counted_runs)
-    clear = [run.value.verdicts for run in runs if _has_no_gap(run.value.verdicts)]
-    digits = decimals_of(experiment.groups, "depth")
-    scale = 10**digits
-    bound = math.ceil(scale * max(v["threshold"] for verdicts in clear for v in verdicts)) / scale
-    return f"{bound:.{digits}f} {experiment.score.difference_unit}".rstrip()
-
-
-def _has_no_gap(verdicts: list[dict[str, Any]]) -> bool:
-    return {verdict["kind"] for verdict in verdicts} == {"no gap"}
+    clear = [run.value.verdicts for run in runs if _conclude_run(run.value.verdicts) == "no gap"]
+    bound = max(verdict["threshold"] for verdicts in clear for verdict in verdicts)
+    return format_bound(bound, experiment.score, decimals_of(experiment.groups, "depth"))
 
 
 def _sentence_on_depths(experiment: Experiment) -> str:
@@ -142,7 +141,7 @@ def _describe_depth(experiment: Experiment, configuration: Configuration) -> str
     score = experiment.score
     digits = decimals_of(experiment.groups, "depth")
     depth, final = (estimate(configuration.group, metric).mean for metric in ("depth", "ACC"))
-    amount = f"{depth:z.{digits}f} {score.difference_unit}".rstrip()
+    amount = format_change(depth, score, digits)
     if math.isnan(final):
         return f"{amount} ({configuration.name})"
     level = f"{final:z.{digits}f} {score.unit}".rstrip().replace(" %", "%")
