@@ -103,6 +103,9 @@ class Mitigation:
         """Return the whole gradient, as one vector, that the optimizer is to get."""
         return gradient
 
+    def end_update(self, context: MitigationContext) -> None:
+        """Act once after the optimizer's step, before hooks and evaluation. Gradients are off."""
+
     def readout(self, model: nn.Module, examples: Callable[[int], Batch]) -> None:
         """Change the weights that are about to be evaluated. The change is undone afterwards.
 

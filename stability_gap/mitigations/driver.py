@@ -22,7 +22,7 @@ from stability_gap.mitigations.lpr import LPR
 from stability_gap.mitigations.ngm import NGM
 from stability_gap.objectives.base import Inputs
 
-STAGES = ("start_update", "batch", "loss", "combine", "transform", "readout")
+STAGES = ("start_update", "batch", "loss", "combine", "transform", "end_update", "readout")
 _CURRICULA = Curriculum | AdaptiveCurriculum
 
 
@@ -126,6 +126,11 @@ class Driver:
             if mitigation.combines(context):
                 gradients = mitigation.combine(gradients, context)
         return gradients.total
+
+    @torch.no_grad()
+    def end_update(self, context: MitigationContext) -> None:
+        for mitigation in self.mitigations:
+            mitigation.end_update(context)
 
     @torch.no_grad()
     def readout(self, model: nn.Module, examples: Callable[[int], Batch]) -> None:

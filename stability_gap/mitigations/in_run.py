@@ -77,6 +77,7 @@ class RunMitigations:
         """
         self._check_batch(batch, step)
         context = self.driver.start_update(self._task, step, partial(self._old_inputs, step))
+        self._context = context
         batch = self.driver.batch(batch, context)
         # The sparse pass would skip the layers' hooks, also any that have just been added.
         network = self._model if self.driver.acts_at("loss") else training_model()
@@ -88,6 +89,10 @@ class RunMitigations:
             return loss
 
         return one_pass
+
+    def end_update(self) -> None:
+        """End the update that `backward` has begun, once the optimizer has taken its step."""
+        self.driver.end_update(self._context)
 
     def readout(self, model: nn.Module) -> None:
         with preserve_rng_state(self._devices):

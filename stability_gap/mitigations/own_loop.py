@@ -60,7 +60,7 @@ class Mitigator:
         self._driver = Driver(model, mitigations)
         for mitigation in self._driver.mitigations:
             changes_batch = overrides(mitigation, "batch") and type(mitigation) is not Projection
-            if changes_batch or overrides(mitigation, "loss", "readout"):
+            if changes_batch or overrides(mitigation, "loss", "end_update", "readout"):
                 raise InputError(f"{name_of(mitigation)} does not act on gradients alone.")
             if isinstance(mitigation, Projection) and mitigation.reweight:
                 raise InputError(
