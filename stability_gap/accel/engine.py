@@ -46,7 +46,7 @@ class TunedEngine(PredictingEngine):
         layers = [part for part in network.children() if isinstance(part, nn.Linear)]
         if len(layers) < 2:
             return [part.numpy() for part in super().predict(model, picks)]
-        sets = [self._listed(task, layers[-1].out_features) for task in range(len(picks))]
+        sets = [self._quantized_images(task, layers[-1].out_features) for task in range(len(picks))]
         picked = Picks(sets, picks)
         follower = self._follower(model, layers)
         if not follower.update(picked):
@@ -65,12 +65,15 @@ class TunedEngine(PredictingEngine):
     def _follower(self, model: nn.Module, layers: Sequence[nn.Linear]) -> "_Follower":
         """Return the model's 8-bit network, which serves while its memory stays in place."""
         tensors = [layer.weight for layer in layers] + [layer.bias for layer in layers]
-        places = [tensor.data_ptr() for tensor in tensors]
-        if (known := self._followers.get(model)) is None or known[0] != places:
-            known = self._followers[model] = places, _Follower(layers, split_normalising(model)[0])
-        return known[1]
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        known_addresses, follower = self._followers.get(model, (None, None))
+        if follower is None or known_addresses != addresses:
+            normalise, _ = split_normalising(model)
+            follower = _Follower(layers, normalise)
+            self._followers[model] = (addresses, follower)
+        return follower
 
-    def _listed(self, task: int, classes: int) -> Images:
+    def _quantized_images(self, task: int, classes: int) -> Images:
         """Return a task's quantized images. Two threads that both make them get the same."""
         test = self.test(task)
         if test not in self._images:
@@ -89,7 +92,9 @@ class _Follower:
         self._first = (weights[0], biases[0])
         self._until_regrouping = 0
         if normalise:
-            weights[0], biases[0] = self._folded = weights[0].clone(), biases[0].clone()
+            weights[0] = weights[0].clone()
+            biases[0] = biases[0].clone()
+            self._folded = (weights[0], biases[0])
         self.network = Network([w.numpy() for w in weights], [b.numpy() for b in biases])
 
     def update(self, picks: Picks) -> bool:

@@ -22,8 +22,12 @@ from stability_gap.evaluation.reference import IMAGE_BATCH, PredictingEngine
 from stability_gap.objectives.classification import mask_logits
 from stability_gap.utils.isolation import eval_mode, isolated
 
-TRACED, COMPARED = 2, 3  # Images. The numbers differ, to show a model that depends on them.
-FEWEST, FEWEST_FOR_8_BITS = 128, 256  # Fewer images do not repay the preparation.
+# How many images are traced and compared. They differ, to expose a model that uses the count.
+TRACED = 2
+COMPARED = 3
+# Fewer images than these do not repay the preparation.
+FEWEST = 128
+FEWEST_FOR_8_BITS = 256
 TASKS_AT_ONCE = 4  # They share the preparation and the verified images, and are copied for it.
 TOLERANCE = 1e-4  # Of the largest logit. Float32 sums in another order differ by about 2e-7.
 # A margin is a tie within this share of the image's largest logit, or this many times the largest

@@ -11,7 +11,8 @@ from stability_gap.evaluation.reference import IMAGE_BATCH
 from stability_gap.objectives.classification import mask_logits
 
 SAMPLE = 32  # Images, spread evenly, that give the ranges of the layers and the first errors.
-CLOSEST, CLOSEST_SHARE = 32, 1 / 100  # At least so many of the closest calls are verified too.
+CLOSEST = 32  # At least so many of the closest calls are verified too,
+CLOSEST_SHARE = 1 / 100  # and at least this share of all images.
 SAFETY = 1.3  # Times the largest error seen: the margin that 8 bits may decide.
 
 

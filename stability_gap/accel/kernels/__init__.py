@@ -3,5 +3,5 @@
 To learn what a kernel computes, read specification.py. source/ says how.
 """
 
-# Of a layer. It is here since the modules need llvmlite, which not all CPUs have.
+# The most inputs that a layer may have. It is defined here so that reading it needs no llvmlite.
 MAX_INPUTS = 2048

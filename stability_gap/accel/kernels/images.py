@@ -33,7 +33,8 @@ def quantize_images(
     """
     if math.isinf(length):
         return pixels, np.ones(len(pixels)), np.zeros(len(pixels))
-    lit, brightest = np.count_nonzero(pixels, axis=1), pixels.max(1, initial=1)
+    lit = np.count_nonzero(pixels, axis=1)
+    brightest = pixels.max(1, initial=1)
     # Many pixels are as bright as the brightest, so that one is a level exactly.
     top = np.floor(capacity(length, lit) * brightest / np.sqrt(_squares(pixels).clip(min=1)))
     scales = np.minimum(top / brightest, 1).astype(np.float32)
@@ -56,7 +57,8 @@ def _squares(rows: Array) -> Array:
 def _correlated_errors(exact: Array, levels: Array) -> Array:
     """Return each image's squared rounding error if all pixels of one level err alike."""
     lit = np.flatnonzero(exact > 0)
-    level, image = levels.take(lit), lit // exact.shape[1]
+    level = levels.take(lit)
+    image = lit // exact.shape[1]
     errors = np.abs(level - exact.take(lit))
     by_level = np.bincount(256 * image + level.astype(int), errors, 256 * len(exact))
     return _squares(by_level.reshape(-1, 256))
@@ -73,12 +75,14 @@ class Images:
 
     def __init__(self, pixels: Array, labels: Array, allowed: Array) -> None:
         self.pixels = np.ascontiguousarray(pixels, np.uint8)
-        (self.count, self.size), self.classes = self.pixels.shape, len(allowed)
+        self.count, self.size = self.pixels.shape
+        self.classes = len(allowed)
         if self.size > MAX_INPUTS or labels.shape != (self.count,):
             raise ValueError("the images are too large, or not as many as the labels")
         self.kinds = labels.astype(np.uint8)  # Bytes sort fastest.
         self.order = group_inputs(self.pixels[:: self.count // GROUPING_SAMPLE + 1] > 0)
-        self.inputs, self._lists = np.zeros(self.count, INPUTS), list[Array]()
+        self.inputs = np.zeros(self.count, INPUTS)
+        self._lists = list[Array]()
         rng = np.random.default_rng(0)
         for start in range(0, self.count, BLOCK):
             self._prepare(slice(start, start + BLOCK), rng)
@@ -91,12 +95,16 @@ class Images:
         whole = np.pad(levels, [(0, 0), (0, -self.size % GROUP)])
         groups = whole.take(self.order, axis=1).view(np.int32)
         image, group = np.nonzero(groups != 0)
-        offsets, values = (ROW * group).astype(np.int32), groups[image, group]
+        offsets = (ROW * group).astype(np.int32)
+        values = groups[image, group]
         self._lists += offsets, values
-        counts, inputs = np.bincount(image, minlength=len(levels)), self.inputs[block]
+        counts = np.bincount(image, minlength=len(levels))
+        inputs = self.inputs[block]
         starts = 4 * (counts.cumsum() - counts)
-        inputs["offsets"], inputs["values"] = address(offsets) + starts, address(values) + starts
-        inputs["count"], inputs["step"] = counts, 1 / (255 * scales)
+        inputs["offsets"] = address(offsets) + starts
+        inputs["values"] = address(values) + starts
+        inputs["count"] = counts
+        inputs["step"] = 1 / (255 * scales)
         inputs["squares"] = _squares(levels) * inputs["step"] ** 2
         inputs["error"] = errors * inputs["step"] ** 2
 
@@ -110,10 +118,14 @@ class Picks:
     """
 
     def __init__(self, sets: Sequence[Images], rows: Sequence[Array]) -> None:
-        self.sets, self.count, self.parts = sets, 0, list[slice]()
-        self.rows, sequences = np.concatenate(rows, dtype=np.int64), []
+        self.sets = sets
+        self.count = 0
+        self.parts = list[slice]()
+        self.rows = np.concatenate(rows, dtype=np.int64)
+        sequences = []
         for images, part in zip(sets, rows, strict=True):
-            self.parts.append(place := slice(self.count, self.count + len(part)))
+            place = slice(self.count, self.count + len(part))
+            self.parts.append(place)
             if self.rows[place].view(np.uint64).max() >= images.count:
                 raise IndexError("no such image")
             # Images of one class need like rows of the weights, which then stay in the cache.

@@ -93,7 +93,8 @@ class Network:
             raise ValueError("expected contiguous float32 layers that fit each other")
         if max(widths[:-1]) > MAX_INPUTS:
             raise ValueError("the layers are too wide")
-        self._size, self._classes = widths[0], widths[-1]
+        self._size = widths[0]
+        self._classes = widths[-1]
         hidden = [_layer(*pair, False) for pair in zip(weights[:-1], biases[:-1], strict=True)]
         self.layers = Records(LAYER, *hidden, _layer(weights[-1], biases[-1], True))
         widest = max(widths[0], *(layer["places"] for layer in self.layers.rows))
@@ -107,7 +108,8 @@ class Network:
         self._quantized = False
         values = picks.pixels(picks.count // GROUPING_SAMPLE + 1) / np.float32(255)
         for layer in self.layers.rows[:-2]:  # The last layer is dense, and needs no groups.
-            inputs, values = values, np.empty((len(values), layer["units"]), np.float32)
+            inputs = values
+            values = np.empty((len(values), layer["units"]), np.float32)
             sparse_product(inputs, layer["weight"].T, values, layer["bias"])
             order = group_inputs(values > 0)
             layer["order"][: len(order)] = order
@@ -115,7 +117,8 @@ class Network:
     def quantize(self) -> bool:
         """Quantize the weights as they are now. Return False if any is not finite or too large."""
         call("quantize", self._record.array)
-        layers, self._quantized = self.layers.array, True
+        layers = self.layers.array
+        self._quantized = True
         return bool(np.isfinite([layers["noise"], layers["mean_gain"]]).all())
 
     def logits(self, picks: Picks) -> tuple[Array, Array]:
@@ -136,11 +139,13 @@ class Network:
             is too close to call, or not finite.
         """
         self._check(picks)
-        logits, errors = np.ascontiguousarray(logits, "f"), np.ascontiguousarray(errors, "f")
+        logits = np.ascontiguousarray(logits, "f")
+        errors = np.ascontiguousarray(errors, "f")
         expected = (picks.count, padded(self._classes, CLASSES)), (picks.count,)
         if (logits.shape, errors.shape) != expected:
             raise ValueError("these are not the logits of these images")
-        classes, exact = np.empty(picks.count, np.int64), np.zeros(picks.count, bool)
+        classes = np.empty(picks.count, np.int64)
+        exact = np.zeros(picks.count, bool)
         given = self._record.array, picks.record.array, logits, errors
         call("verify", *given, np.empty_like(errors), classes, exact)
         return classes, exact

@@ -27,7 +27,8 @@ from stability_gap.utils.files import write_atomically
 
 Array = np.ndarray[Any, Any]
 _HERE = Path(__file__).parent
-_HARMLESS = ("NUMBA_CACHE_DIR", "NUMBA_NUM_THREADS")  # To the code. joblib sets the second.
+# These variables do not change the machine code. joblib sets the second.
+_HARMLESS = ("NUMBA_CACHE_DIR", "NUMBA_NUM_THREADS")
 _alive: list[object] = []  # The engine owns the code that the functions point to.
 _SPARE = np.zeros(2, np.int64)
 _SPARE_AT = _SPARE.ctypes.data

@@ -1,5 +1,6 @@
 """A float32 matrix product that skips the zeros of its left factor."""
 
+import math
 import threading
 
 import numpy as np
@@ -31,7 +32,7 @@ class _KeptWorkspace(threading.local):
         if rows > self.rows or rows * padded(inner, DEPTH) > self.size:
             self.size = max(self.size, rows * padded(inner, DEPTH))
             self.rows = max(self.rows, rows)
-            self._work = workspace(self.rows, -(-self.size // self.rows))
+            self._work = workspace(self.rows, math.ceil(self.size / self.rows))
         return self._work
 
 
@@ -43,7 +44,8 @@ def sparse_product(left: Array, right: Array, out: Array, bias: Array | None = N
 
     Each sum runs in the order of its terms, so the result is the same on every CPU served.
     """
-    (rows, inner), columns = left.shape, right.shape[1]
+    rows, inner = left.shape
+    columns = right.shape[1]
     floats = left.dtype == right.dtype == out.dtype == np.float32
     if not floats or not len(right) == inner > 0 or out.shape != (rows, columns):
         raise ValueError("expected float32 matrices of matching shapes")

@@ -6,7 +6,9 @@ import numpy as np
 
 from stability_gap.accel.kernels.library import Array, address
 
-ADDRESS, COUNT, FLOAT = np.int64, np.int64, np.float32
+ADDRESS = np.int64
+COUNT = np.int64
+FLOAT = np.float32
 
 
 def _fields(**kinds: Any) -> np.dtype[Any]:
@@ -105,7 +107,8 @@ class Records:
     """
 
     def __init__(self, kind: np.dtype[Any], *rows: dict[str, Any]) -> None:
-        self.rows, self.array = rows, np.zeros(len(rows), kind)
+        self.rows = rows
+        self.array = np.zeros(len(rows), kind)
         for record, fields in zip(self.array, rows, strict=True):
             for name, value in fields.items():
                 given: Array | int = value.array if isinstance(value, Records) else value

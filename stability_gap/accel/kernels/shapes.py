@@ -25,7 +25,9 @@ WEIGHT_LENGTH = math.inf if VNNI else (2**15 - 1) // INPUT_LENGTH
 # margin is HEADROOM times the largest error that any recomputed image shows. To find that, FEWEST
 # and a SHARE of all are always recomputed. AUDITED of them are spread evenly, the rest the closest.
 # Finer levels leave few images near the threshold, so it can be higher and rest on fewer.
-HEADROOM, FEWEST, SHARE = (2.0, 48, 0.004) if VNNI else (1.3, 96, 0.016)
+HEADROOM = 2.0 if VNNI else 1.3
+FEWEST = 48 if VNNI else 96
+SHARE = 0.004 if VNNI else 0.016
 AUDITED = 32
 # A float32 margin under this share of the logits' summed sizes may depend on the order of the sums.
 TIE = 4e-7
@@ -34,7 +36,8 @@ SIZE_SHARE = 1e-4
 
 
 def padded(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
+    """Round `size` up to a multiple of `unit`."""
+    return math.ceil(size / unit) * unit
 
 
 def capacity(length: float, count: int) -> float:

@@ -1,5 +1,6 @@
 """What each kernel computes, in plain NumPy. Only the tests import it, to hold them to it."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -39,7 +40,8 @@ def descend(weights: Array, gradient: Array, roots: Array, settings: Array) -> A
 def group_inputs(active: Array) -> list[int]:
     """Start a group with the least active input left, and add those that keep it zero the most."""
     active = np.pad(active, [(0, 0), (0, -active.shape[1] % GROUP)])
-    left, order = np.argsort(active.sum(0), kind="stable").tolist(), list[int]()
+    left = np.argsort(active.sum(0), kind="stable").tolist()
+    order = list[int]()
     while left:
         members = order[len(order) - len(order) % GROUP :]
         unions = active[:, members].any(1, keepdims=True) | active[:, left]
@@ -69,7 +71,8 @@ def approximate(
     gains = [np.ones(len(weights[-1]))]  # From a variance in each value to that of all logits.
     for weight in reversed(weights):
         gains.insert(0, gains[0] @ weight**2)
-    values, squares = inputs, (inputs**2).sum(1)
+    values = inputs
+    squares = (inputs**2).sum(1)
     variances = input_errors * gains[0].mean()
     for number, (weight, bias) in enumerate(zip(weights[:-1], biases, strict=False)):
         if number > 0:
@@ -92,13 +95,17 @@ def verify(logits: Array, errors: Array, exact: Array, allowed: Array) -> tuple[
         scores = np.column_stack([np.where(allowed, scores, -np.inf), [-np.inf] * len(scores)])
         return scores.argmax(1), np.diff(np.sort(scores)[:, -2:])[:, 0]
 
-    (classes, margins), (exact_classes, exact_margins) = top(logits), top(exact)
-    margins, shown = margins / errors, np.ptp(exact - logits, axis=1) / errors
-    margins[:: -(-len(logits) // shapes.AUDITED)] = 0
+    classes, margins = top(logits)
+    exact_classes, exact_margins = top(exact)
+    margins = margins / errors
+    shown = np.ptp(exact - logits, axis=1) / errors
+    margins[:: math.ceil(len(logits) / shapes.AUDITED)] = 0
     grid = 2 ** np.linspace(-12, 12, 1025)[1:]
     enough = (margins <= grid[:, None]).sum(1) >= shapes.FEWEST + shapes.SHARE * len(logits)
-    threshold, recomputed = grid[enough].min(initial=grid[-1]), np.zeros(len(logits), bool)
+    threshold = grid[enough].min(initial=grid[-1])
+    recomputed = np.zeros(len(logits), bool)
     while ((close := margins <= threshold) != recomputed).any():
-        recomputed, threshold = close, max(threshold, shapes.HEADROOM * shown[close].max())
+        recomputed = close
+        threshold = max(threshold, shapes.HEADROOM * shown[close].max())
     exact_classes[exact_margins <= shapes.TIE * np.abs(exact).sum(1)] = -1
     return np.where(recomputed, exact_classes, classes), recomputed

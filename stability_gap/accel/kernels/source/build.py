@@ -42,15 +42,18 @@ def compile_all(machine: Any) -> tuple[dict[str, int], bytes]:
     """Return each kernel's number of arguments, and the machine code."""
     if config.DISABLE_JIT:
         raise RuntimeError("Numba's compiler is switched off")
-    entries, whole = {}, binding.parse_assembly("")
+    entries = {}
+    whole = binding.parse_assembly("")
     for kernel in KERNELS:
-        count = entries[kernel.__name__] = kernel.__code__.co_argcount
+        count = kernel.__code__.co_argcount
+        entries[kernel.__name__] = count
         signature = (types.intp,) * count
         compiled = njit(signature, **_BARE)(kernel)
         module = binding.parse_assembly(compiled.inspect_llvm(signature))
         name = compiled.overloads[signature].fndesc.mangled_name
         module.get_function(name).name = kernel.__name__
-        whole.triple, whole.data_layout = module.triple, module.data_layout
+        whole.triple = module.triple
+        whole.data_layout = module.data_layout
         whole.link_in(module)
     for function in whole.functions:
         if function.is_declaration and not function.name.startswith(_AT_HAND):

@@ -8,10 +8,13 @@ from numba.core import cgutils
 from stability_gap.accel.kernels.shapes import LANES
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
-FLOAT, VOID = ir.FloatType(), ir.VoidType()
+FLOAT = ir.FloatType()
+VOID = ir.VoidType()
 VECTOR = 4 * LANES  # Bytes.
-BYTES, SHORTS = ir.VectorType(I8, VECTOR), ir.VectorType(I16, 2 * LANES)
-WORDS, FLOATS = ir.VectorType(I32, LANES), ir.VectorType(FLOAT, LANES)
+BYTES = ir.VectorType(I8, VECTOR)
+SHORTS = ir.VectorType(I16, 2 * LANES)
+WORDS = ir.VectorType(I32, LANES)
+FLOATS = ir.VectorType(FLOAT, LANES)
 
 
 def at(builder: Any, address: Any, offset: int, kind: Any) -> Any:

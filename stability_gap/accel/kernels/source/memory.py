@@ -29,13 +29,19 @@ def _record(kind: Any) -> Any:
     return intrinsic(lambda context, address, number: (signature, generate))
 
 
-floats, longs = _pointer(types.float32), _pointer(types.int64)
-words, octets = _pointer(types.int32), _pointer(types.uint8)
+floats = _pointer(types.float32)
+longs = _pointer(types.int64)
+words = _pointer(types.int32)
+octets = _pointer(types.uint8)
 
-matrix_at, product_work_at = _record(records.MATRIX), _record(records.PRODUCT_WORK)
-tensor_at, rmsprop_at = _record(records.TENSOR), _record(records.RMSPROP)
-inputs_at, images_at = _record(records.INPUTS), _record(records.IMAGES)
-picks_at, layer_at = _record(records.PICKS), _record(records.LAYER)
+matrix_at = _record(records.MATRIX)
+product_work_at = _record(records.PRODUCT_WORK)
+tensor_at = _record(records.TENSOR)
+rmsprop_at = _record(records.RMSPROP)
+inputs_at = _record(records.INPUTS)
+images_at = _record(records.IMAGES)
+picks_at = _record(records.PICKS)
+layer_at = _record(records.LAYER)
 network_at = _record(records.NETWORK)
 
 

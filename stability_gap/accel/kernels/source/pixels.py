@@ -1,4 +1,4 @@
-"""See kernels/pixels.py."""
+"""Pick images and move their pixels. kernels/pixels.py calls this kernel."""
 
 from stability_gap.accel.kernels.source.memory import longs, octets, prefetch
 
@@ -6,11 +6,12 @@ from stability_gap.accel.kernels.source.memory import longs, octets, prefetch
 def take_moved(
     pixels: int, size: int, rows: int, count: int, source: int, places: int, image: int, out: int
 ) -> None:
-    """`image` has room for an image behind one black pixel."""
+    """`image` is working memory: one black pixel, and then `size` more."""
     for n in range(count):
         for line in range(0, size + 64, 64):
             prefetch(pixels + longs(rows)[min(n + 2, count - 1)] * size + line)
-        row, to = octets(pixels + longs(rows)[n] * size), octets(out + n * places)
+        row = octets(pixels + longs(rows)[n] * size)
+        to = octets(out + n * places)
         for i in range(size):
             octets(image)[1 + i] = row[i]
         for i in range(places):

@@ -1,4 +1,4 @@
-"""See kernels/product.py."""
+"""A float32 product that skips its left factor's zeros. kernels/product.py calls this kernel."""
 
 from typing import Any
 
@@ -20,18 +20,23 @@ STRIP = 16  # Rows that are copied at a time, where they cannot be listed in pla
 
 @helper
 def _list_rows(left: Any, rows: int, inner: int, work: Any) -> None:
-    """Block by block and row by row, what is not zero."""
-    strip, offsets, values, starts = work.panel, work.offsets, work.values, longs(work.starts)
+    """List the left factor's entries that are not zero, block by block and row by row."""
+    strip = work.panel
+    offsets = work.offsets
+    values = work.values
+    starts = longs(work.starts)
     listed = lists = starts[0] = 0
     for first in range(0, inner, DEPTH):
         depth = min(DEPTH, inner - first)
         clear(strip, STRIP * DEPTH)
         for top in range(0, rows, STRIP):
             height = min(STRIP, rows - top)
-            source, step = left.start + top * left.down + first * left.across, left.down
+            source = left.start + top * left.down + first * left.across
+            step = left.down
             if left.across != 4 or depth % LANES:
                 copy(height, depth, source, left.down, left.across, strip, 4 * DEPTH, 4)
-                source, step = strip, 4 * DEPTH
+                source = strip
+                step = 4 * DEPTH
             for i in range(height):
                 end = 4 * listed
                 listed += list_words(source + i * step, depth, offsets + end, values + end)
@@ -42,13 +47,17 @@ def _list_rows(left: Any, rows: int, inner: int, work: Any) -> None:
 @helper
 def _add_block(work: Any, block: int, rows: int, coming: int, stride: int) -> None:
     """Multiply a block's lists by the panel. Meanwhile, fetch the lines of the `coming` one."""
-    starts, panel, sums = longs(work.starts + 8 * block * rows), work.panel, work.sums
-    offsets, values = work.offsets, work.values
+    starts = longs(work.starts + 8 * block * rows)
+    panel = work.panel
+    sums = work.sums
+    offsets = work.offsets
+    values = work.values
     for i in range(rows):
         if i < DEPTH:
             for line in range(0, ROW + 64, 64):
                 prefetch(coming + i * stride + line)
-        at, count = 4 * starts[i], starts[i + 1] - starts[i]
+        at = 4 * starts[i]
+        count = starts[i + 1] - starts[i]
         if count:
             add_float_rows(sums + i * ROW, panel, offsets + at, values + at, count)
 
@@ -66,8 +75,11 @@ def sparse_product(
     matrices: int, rows: int, inner: int, columns: int, bias: int, memory: int
 ) -> None:
     """`matrices` are left, right and out. A `bias` that is not 0 is added, and a ReLU follows."""
-    right, out, work = matrix_at(matrices, 1), matrix_at(matrices, 2), product_work_at(memory, 0)
-    blocks, starts = (inner + DEPTH - 1) // DEPTH, longs(work.starts)
+    right = matrix_at(matrices, 1)
+    out = matrix_at(matrices, 2)
+    work = product_work_at(memory, 0)
+    blocks = (inner + DEPTH - 1) // DEPTH
+    starts = longs(work.starts)
     _list_rows(matrix_at(matrices, 0), rows, inner, work)
     clear(work.panel, DEPTH * WIDTH)
     for first in range(0, columns, WIDTH):

@@ -18,7 +18,9 @@ def _survey(row: int, count: int, factor: np.float32, gains: int) -> tuple[np.fl
 
     Adds factor · weight² to `gains`.
     """
-    above, below, largest = np.float32(0), np.float32(0), np.int32(0)
+    above = np.float32(0)
+    below = np.float32(0)
+    largest = np.int32(0)
     for i in range(count):
         weight = floats(row)[i]
         square = weight * weight
@@ -32,7 +34,8 @@ def _survey(row: int, count: int, factor: np.float32, gains: int) -> tuple[np.fl
 
 @helper
 def _quantize_hidden(layer: Any, unit_gains: int, transposed: int) -> None:
-    inputs, noise = layer.inputs, 0.0
+    inputs = layer.inputs
+    noise = 0.0
     length = np.float32(capacity(WEIGHT_LENGTH, inputs))
     clear(transposed, layer.places // 4 * inputs)
     for place in range(layer.places):
@@ -40,34 +43,42 @@ def _quantize_hidden(layer: Any, unit_gains: int, transposed: int) -> None:
         if unit >= layer.units:
             floats(layer.steps)[place] = floats(layer.shifts)[place] = 0
             continue
-        row, gain = layer.weight + 4 * unit * inputs, floats(unit_gains)[unit]
+        row = layer.weight + 4 * unit * inputs
+        gain = floats(unit_gains)[unit]
         longer, largest = _survey(row, inputs, gain, layer.gains)
-        step = floats(layer.steps)[place] = max(longer / length, largest / np.float32(127))
-        bias = floats(layer.shifts)[place] = floats(layer.bias)[unit]
+        step = max(longer / length, largest / np.float32(127))
+        bias = floats(layer.bias)[unit]
+        floats(layer.steps)[place] = step
+        floats(layer.shifts)[place] = bias
         # A weight is off by a uniform share of its step. A bias that is not finite spoils the sum.
         noise += np.float64(step) ** 2 / 12 * gain + 0 * bias
         scale = np.float32(1 / step if step > 1e-30 else 0)  # What is too small becomes zero.
         # Four units share a word, so that words can be transposed.
-        fours, shift = words(transposed + place // 4 * 4 * inputs), np.int32(8 * (place % 4))
+        fours = words(transposed + place // 4 * 4 * inputs)
+        shift = np.int32(8 * (place % 4))
         for i in range(inputs):
             fours[i] |= np.int32(np.int32(np.rint(floats(row)[i] * scale)) & 255) << shift
     copy(inputs, layer.places // 4, transposed, 4, 4 * inputs, layer.levels, layer.places, 4)
     total = 0.0
     for i in range(inputs):
         total += floats(layer.gains)[i]
-    layer.noise, layer.mean_gain = noise, total / inputs
+    layer.noise = noise
+    layer.mean_gain = total / inputs
 
 
 @helper
 def fill_panels(layer: Any, order: int) -> None:
     """Lay out a layer's levels for inputs that come in this order."""
-    groups, places = (layer.inputs + GROUP - 1) // GROUP, layer.places
+    groups = (layer.inputs + GROUP - 1) // GROUP
+    places = layer.places
     for group in range(groups):
         members = words(order + 4 * GROUP * group)
         for first in range(0, places, WIDTH):
             levels = layer.levels + first
-            a, b = octets(levels + members[0] * places), octets(levels + members[1] * places)
-            c, d = octets(levels + members[2] * places), octets(levels + members[3] * places)
+            a = octets(levels + members[0] * places)
+            b = octets(levels + members[1] * places)
+            c = octets(levels + members[2] * places)
+            d = octets(levels + members[3] * places)
             row = words(layer.panels + (first // WIDTH * groups + group) * ROW)
             for j in range(WIDTH):
                 row[j] = a[j] | b[j] << 8 | c[j] << 16 | d[j] << 24
@@ -84,7 +95,8 @@ def _copy_last(layer: Any, stride: int) -> None:
 def quantize(record: int) -> None:
     """From the last layer to the first, since each one's gains follow from the next one's."""
     network = network_at(record, 0)
-    layers, hidden = network.layers, network.hidden
+    layers = network.layers
+    hidden = network.hidden
     for number in range(hidden, -1, -1):
         layer = layer_at(layers, number)
         clear(layer.gains, layer.inputs)

@@ -62,7 +62,8 @@ def _sum_listed_rows(
     with cgutils.for_range(builder, count) as loop:
         offset = load(builder, advance(builder, offsets, loop.index, 4), 0, I32)
         value = load(builder, advance(builder, values, loop.index, 4), 0, kind.element)
-        row, factor = advance(builder, panel, offset, 1), broadcast(builder, value, kind)
+        row = advance(builder, panel, offset, 1)
+        factor = broadcast(builder, value, kind)
         for total, place in zip(totals, _ACROSS_ROW, strict=True):
             weights = load(builder, row, place, kind)
             builder.store(add(builder, factor, weights, builder.load(total)), total)
@@ -145,7 +146,8 @@ def list_words(context: Any, source: Any, count: Any, offsets: Any, values: Any)
         rows = cgutils.alloca_once_value(builder, WORDS([ROW * lane for lane in range(LANES)]))
         with cgutils.for_range_slice(builder, I64(0), count, I64(LANES)) as (done, _):
             found = load(builder, advance(builder, source, done, 4), 0, WORDS)
-            kept, end = builder.icmp_signed("!=", found, WORDS(None)), builder.load(listed)
+            kept = builder.icmp_signed("!=", found, WORDS(None))
+            end = builder.load(listed)
             moved = _compress(builder, [builder.load(rows), found], kept)
             for vector, start in zip(moved, lists, strict=True):
                 store(builder, vector, advance(builder, start, end, 4))

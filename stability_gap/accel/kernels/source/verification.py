@@ -24,12 +24,14 @@ from stability_gap.accel.kernels.source.product import multiply
 def _margin(logits: int, classes: int, barred: int) -> tuple[int, np.float32]:
     """The top class after adding `barred`, and its margin. That is NaN unless all are finite."""
     best = second = np.float32(-np.inf)
-    top, broken = 0, np.float32(0)
+    top = 0
+    broken = np.float32(0)
     for j in range(classes):
         logit = floats(logits)[j]
         score = logit + floats(barred)[j]
         top = j if score > best else top
-        best, second = max(best, score), max(second, min(best, score))
+        second = max(second, min(best, score))
+        best = max(best, score)
         broken += logit - logit
     return top, best - second + broken
 
@@ -37,10 +39,14 @@ def _margin(logits: int, classes: int, barred: int) -> tuple[int, np.float32]:
 @helper
 def _spread(first: int, second: int, classes: int) -> np.float32:
     """The most that two sets of logits disagree on the difference of two classes."""
-    low, high, broken = np.float32(np.inf), np.float32(-np.inf), np.float32(0)
+    low = np.float32(np.inf)
+    high = np.float32(-np.inf)
+    broken = np.float32(0)
     for j in range(classes):
         error = floats(first)[j] - floats(second)[j]
-        low, high, broken = min(low, error), max(high, error), broken + error - error
+        low = min(low, error)
+        high = max(high, error)
+        broken = broken + error - error
     return high - low + broken
 
 
@@ -49,10 +55,14 @@ def _first_threshold(margins: int, count: int, wanted: float) -> float:
     """By bisection, a margin that about `wanted` images do not exceed."""
     low, high = 2.0**-12, 2.0**12
     for _ in range(10):
-        middle, clear = np.float32(np.sqrt(low * high)), 0
+        middle = np.float32(np.sqrt(low * high))
+        clear = 0
         for n in range(count):
             clear += floats(margins)[n] > middle
-        low, high = (float(middle), high) if count - clear < wanted else (low, float(middle))
+        if count - clear < wanted:
+            low = float(middle)
+        else:
+            high = float(middle)
     return high
 
 
@@ -78,27 +88,33 @@ def _pixels_of(picks: Any, pick: int, size: int) -> int:
 
 
 @helper
-def _describe(matrix: Any, start: int, down: int, across: int) -> None:
-    matrix.start, matrix.down, matrix.across = start, down, across
+def _set_matrix(matrix: Any, start: int, down: int, across: int) -> None:
+    matrix.start = start
+    matrix.down = down
+    matrix.across = across
 
 
 @helper
 def _recompute(network: Any, picks: Any, count: int) -> int:
     """The logits of the first `count` close picks, in float32. Returns where they are."""
-    values, out, close = network.activations, network.next_activations, longs(network.close)
-    size, matrices = layer_at(network.layers, 0).inputs, network.matrices
+    values = network.activations
+    out = network.next_activations
+    close = longs(network.close)
+    size = layer_at(network.layers, 0).inputs
+    matrices = network.matrices
     for n in range(count):
         coming = _pixels_of(picks, close[min(n + 2, count - 1)], size)
         for line in range(0, size + 64, 64):
             prefetch(coming + line)
-        pixels, row = octets(_pixels_of(picks, close[n], size)), floats(values + 4 * n * size)
+        pixels = octets(_pixels_of(picks, close[n], size))
+        row = floats(values + 4 * n * size)
         for i in range(size):
             row[i] = np.float32(pixels[i]) * np.float32(1 / 255)
     for number in range(network.hidden):
         layer = layer_at(network.layers, number)
-        _describe(matrix_at(matrices, 0), values, 4 * layer.inputs, 4)
-        _describe(matrix_at(matrices, 1), layer.weight, 4, 4 * layer.inputs)
-        _describe(matrix_at(matrices, 2), out, 4 * layer.units, 4)
+        _set_matrix(matrix_at(matrices, 0), values, 4 * layer.inputs, 4)
+        _set_matrix(matrix_at(matrices, 1), layer.weight, 4, 4 * layer.inputs)
+        _set_matrix(matrix_at(matrices, 2), out, 4 * layer.units, 4)
         multiply(matrices, count, layer.inputs, layer.units, layer.bias, network.product_work)
         values, out = out, values
     last = layer_at(network.layers, network.hidden)
@@ -122,15 +138,21 @@ def verify(
     record: int, picks_record: int, logits: int, errors: int, margins: int, tops: int, exact: int
 ) -> None:
     """`exact` comes zeroed, and marks what 8 bits did not decide. What float32 cannot gets -1."""
-    network, picks = network_at(record, 0), picks_at(picks_record, 0)
-    last, close, count = layer_at(network.layers, network.hidden), longs(network.close), picks.count
-    classes, stride = last.units, 4 * last.places
+    network = network_at(record, 0)
+    picks = picks_at(picks_record, 0)
+    last = layer_at(network.layers, network.hidden)
+    close = longs(network.close)
+    count = picks.count
+    classes = last.units
+    stride = 4 * last.places
     for n in range(count):
-        longs(tops)[n], margin = _margin(logits + n * stride, classes, _images_of(picks, n).barred)
+        top, margin = _margin(logits + n * stride, classes, _images_of(picks, n).barred)
+        longs(tops)[n] = top
         floats(margins)[n] = margin / floats(errors)[n]
     for n in range(0, count, (count + AUDITED - 1) // AUDITED):
         floats(margins)[n] = 0
-    threshold, n = _first_threshold(margins, count, FEWEST + SHARE * count), 0
+    threshold = _first_threshold(margins, count, FEWEST + SHARE * count)
+    n = 0
     while True:
         found = 0
         for _ in range(count):  # Once around, from where the last search ended.
@@ -144,7 +166,8 @@ def verify(
             return
         recomputed = _recompute(network, picks, found)
         for k in range(found):
-            pick, better = close[k], recomputed + k * stride
+            pick = close[k]
+            better = recomputed + k * stride
             top, margin = _margin(better, classes, _images_of(picks, pick).barred)
             longs(tops)[pick] = top if margin > TIE * _size(better, classes) else -1
             octets(exact)[pick] = 1
