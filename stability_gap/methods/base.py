@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from stability_gap.data.batches import Batch, Rows, Source
+from stability_gap.methods.gradients import parts
 
 
 def epochs(examples: int, size: int, rng: np.random.Generator) -> Iterator[Rows]:
@@ -35,6 +36,8 @@ class Method:
             layers alone, to train through the quicker sparse pass. It is not inherited.
         rehearses: Set it in a class whose batches are `Batch.of` old tasks and, last, the newest.
             Most mitigations need that.
+        joins_late: Set it in a class whose `end_task` needs no weights but the present ones. A
+            branch can then bring the method in after several tasks.
 
     Example:
         class Penalised(Method):
@@ -45,6 +48,10 @@ class Method:
 
     first_order_only = True
     rehearses = False
+    joins_late = False
+
+    def check(self, tasks: Sequence[Source]) -> None:
+        """Raise `InputError` before training if the method does not fit the run's training sets."""
 
     def pool(self, tasks: Sequence[Source]) -> Sequence[Source]:
         """Return the tasks that batches are drawn from."""
@@ -73,9 +80,14 @@ class Method:
 
         An optimizer with a closure calls this several times per update, at different weights.
         """
-        loss = self.loss(model, batch)
-        loss.backward()
-        return loss
+        losses = []
+        for share, part in parts(batch):
+            loss = self.loss(model, part)
+            if share < 1:
+                loss = share * loss
+            loss.backward()
+            losses.append(loss.detach())
+        return sum(losses[1:], losses[0])
 
     def end_task(self, model: nn.Module, tasks: Sequence[Source], rng: np.random.Generator) -> None:
         """Act at a switch, when `tasks[-1]` has just been trained."""

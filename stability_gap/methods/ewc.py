@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from stability_gap.data.batches import Source
 from stability_gap.methods.base import Batch, Method
-from stability_gap.methods.gradients import flat_gradient, trained
+from stability_gap.methods.gradients import differentiate, trained
 from stability_gap.utils.checks import check_float, check_int
 from stability_gap.utils.isolation import evaluating
 
@@ -80,7 +80,7 @@ class EWC(Method):
                 batch = Batch.of([task], [row])
                 logs = batch.allowed(batch.objective.logits(model, batch))[0].log_softmax(0)
                 label = np.argmax(logs.detach().cpu().numpy() + rng.gumbel(size=len(logs)))
-                gradient = flat_gradient(logs[int(label)], model)
+                gradient, _ = differentiate(logs[int(label)], model)
                 total.addcmul_(gradient, gradient)
         means = iter((total / len(rows)).split(sizes))
         return [

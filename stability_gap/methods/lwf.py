@@ -33,6 +33,7 @@ class LwF(Method):
     """
 
     first_order_only = True
+    joins_late = True
 
     def __init__(self, strength: float, temperature: float) -> None:
         self.strength = check_float("method.strength", strength, 0)

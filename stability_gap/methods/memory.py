@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from stability_gap.data.batches import Rows, Source
 from stability_gap.data.examples import Examples
 from stability_gap.methods.base import Batch, Method, by_task
-from stability_gap.methods.gradients import differentiate, gradient_of, set_gradient
+from stability_gap.methods.gradients import current_gradient, gradient_of, set_gradient
 from stability_gap.utils.checks import check_int
 
 
 class MemoryMethod(Method):
     """`memory[i]` holds the rows that are kept of task i, as balanced by class as they can be."""
+
+    joins_late = True
 
     def __init__(self) -> None:
         self.memory: list[Tensor] = []
@@ -58,10 +60,9 @@ class ProjectingMethod(MemoryMethod):
         raise NotImplementedError
 
     def backward(self, model: nn.Module, batch: Batch) -> Tensor:
-        if not batch.memories:
-            return super().backward(model, batch)
-        loss = batch.mean(batch.objective.loss(model, batch))
-        gradient, used = differentiate(loss, model)
-        old = [gradient_of(memory, model)[1] for memory in batch.memories]
-        set_gradient(model, self.projected(gradient, old), used)
+        loss = super().backward(model, batch)
+        if batch.memories:
+            gradient, used = current_gradient(model)
+            old = [gradient_of(memory, model)[1] for memory in batch.memories]
+            set_gradient(model, self.projected(gradient, old), used)
         return loss
