@@ -28,7 +28,7 @@ if TYPE_CHECKING:
         plot_switch,
         plot_tradeoff,
     )
-    from stability_gap.reporting.verdicts import verdicts
+    from stability_gap.reporting.verdicts import load_verdicts, verdicts
     from stability_gap.training.api import RunResult, run
     from stability_gap.training.hooks import Hook, HookContext
 
@@ -49,6 +49,7 @@ __all__ = [
     "load_probes",
     "load_runs",
     "load_summary",
+    "load_verdicts",
     "noise_floor",
     "plot_bands",
     "plot_curves",
@@ -75,6 +76,7 @@ _MODULES = {
     "load_probes": "analysis.frames",
     "load_runs": "analysis.frames",
     "load_summary": "analysis.frames",
+    "load_verdicts": "reporting.verdicts",
     "noise_floor": "metrics.arrays",
     "plot_bands": "reporting.for_papers",
     "plot_curves": "reporting.for_papers",
