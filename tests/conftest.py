@@ -1,3 +1,4 @@
+import gc
 import os
 from typing import NamedTuple
 
@@ -12,6 +13,11 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Keep the libraries' millions of objects out of every later garbage collection."""
+    gc.freeze()
 
 
 class Finished(NamedTuple):

@@ -1,18 +1,18 @@
 """Follow the tutorial and the how-to pages as a reader would, and check what they claim."""
 
-import os
 import re
-import subprocess
+import shlex
 import sys
-import sysconfig
+from glob import glob
 
 import pytest
 from helpers import ROOT
 
 from stability_gap import load_summary
+from stability_gap.__main__ import main
+from stability_gap.sweeps import launchers
 
 pytestmark = pytest.mark.filterwarnings("ignore::stability_gap.RunWarning")
-ENVIRONMENT = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
 
 
 def wording(text):
@@ -20,9 +20,21 @@ def wording(text):
 
 
 @pytest.fixture
-def follow(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def follow(call, capsys, tmp_path, monkeypatch):
+    """Run a page's blocks in this process: starting Python anew would take most of the time."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.setattr(launchers, "cores", lambda: 1)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # The command adds its folder.
+
+    def run_commands(block):
+        output = ""
+        for line in block.replace("\\\n", "").splitlines():
+            program, *words = shlex.split(line, comments=True)
+            assert program == "stability-gap"
+            done = call(main, *(found for word in words for found in sorted(glob(word)) or [word]))
+            assert done.status == 0, done.err
+            output += done.out
+        return output
 
     def run(page):
         output = ""
@@ -33,13 +45,11 @@ def follow(tmp_path, monkeypatch):
             elif named := re.match(r"# (\S+\.\w+)\n", block):
                 (tmp_path / named[1]).parent.mkdir(parents=True, exist_ok=True)
                 (tmp_path / named[1]).write_text(block)
+            elif kind == "python":
+                exec(block, {"__name__": "__main__"})
+                output = capsys.readouterr().out
             else:
-                command = {"sh": ["bash", "-ec"], "python": [sys.executable, "-c"]}[kind]
-                done = subprocess.run(
-                    [*command, block], env=ENVIRONMENT, capture_output=True, text=True
-                )
-                assert done.returncode == 0, done.stderr
-                output = done.stdout
+                output = run_commands(block)
 
     return run
 
