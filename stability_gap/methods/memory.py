@@ -38,12 +38,14 @@ class MemoryMethod(Method):
         capacities = self.capacities(len(kept))
         self.memory = [rows[:size].clone() for rows, size in zip(kept, capacities, strict=True)]
 
-    def sample(self, size: int, rng: np.random.Generator) -> list[Rows]:
-        """Draw `size` remembered examples without replacement, as rows of each old task."""
+    def sample(self, size: int, rng: np.random.Generator, replacement: bool = False) -> list[Rows]:
+        """Draw up to `size` examples from the memory, as rows of each old task."""
+        if not self.memory:
+            return []
         sizes = list(map(len, self.memory))
-        picks = np.sort(rng.choice(sum(sizes), min(size, sum(sizes)), replace=False))
-        parts = zip(self.memory, by_task(picks, sizes), strict=True)
-        return [rows.cpu().numpy()[pick] for rows, pick in parts]
+        count = size if replacement else min(size, sum(sizes))
+        picks = by_task(np.sort(rng.choice(sum(sizes), count, replace=replacement)), sizes)
+        return [rows.cpu().numpy()[pick] for rows, pick in zip(self.memory, picks, strict=True)]
 
 
 class ProjectingMethod(MemoryMethod):

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from stability_gap.data.batches import Rows, Source
+from stability_gap.data.batches import Source
 from stability_gap.errors import InputError
-from stability_gap.methods.base import Batch, by_task, epochs
+from stability_gap.methods.base import Batch, epochs
 from stability_gap.methods.memory import MemoryMethod
 from stability_gap.utils.checks import check_bool, check_float, check_int
 
@@ -52,14 +52,8 @@ class Replay(MemoryMethod):
             )
 
     def capacities(self, tasks: int) -> Sequence[int]:
-        return [self.buffer // tasks + (task < self.buffer % tasks) for task in range(tasks)]
-
-    def sample(self, size: int, rng: np.random.Generator) -> list[Rows]:
-        if not (self.replacement and self.memory):
-            return super().sample(size, rng)
-        sizes = list(map(len, self.memory))
-        picks = by_task(np.sort(rng.choice(sum(sizes), size)), sizes)
-        return [rows.cpu().numpy()[pick] for rows, pick in zip(self.memory, picks, strict=True)]
+        each, left_over = divmod(self.buffer, tasks)
+        return [each + 1] * left_over + [each] * (tasks - left_over)
 
     def batches(
         self, tasks: Sequence[Source], size: int, rng: np.random.Generator
@@ -67,7 +61,7 @@ class Replay(MemoryMethod):
         (memory_rng,) = rng.spawn(1)  # The new examples are then those of fine-tuning.
         old_share, new_share = (1, 1) if self.summed else (1 - self.alpha, self.alpha)
         for new in epochs(len(tasks[-1]), size, rng):
-            remembered = self.sample(size, memory_rng)
+            remembered = self.sample(size, memory_rng, self.replacement)
             old = sum(map(len, remembered))
             weights = None
             if old or self.scale_first:

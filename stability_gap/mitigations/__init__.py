@@ -1,8 +1,7 @@
 """Remedies for the gap, which stack on top of any method. docs/mitigations.md describes them."""
 
-from stability_gap.mitigations.balanced import Balanced
 from stability_gap.mitigations.base import Gradients, Mitigation, MitigationContext
-from stability_gap.mitigations.curriculum import AdaptiveCurriculum, Curriculum
+from stability_gap.mitigations.curriculum import AdaptiveCurriculum, Balanced, Curriculum
 from stability_gap.mitigations.er_ace import ERACE
 from stability_gap.mitigations.lpr import LPR
 from stability_gap.mitigations.ncm import NearestClassMean

@@ -1,10 +1,15 @@
-"""Let the new task in slowly: the loss is old + λ · new, with λ rising from 0 at each switch.
+"""Weigh the new task against the old ones.
+
+A curriculum lets the new task in slowly: the loss is old + λ · new, with λ rising from 0 at each
+switch. With balanced gradients, the old and the new examples pull equally hard.
 
 Reuss, Walking the Valley: Mitigating the Stability Gap in Continual Learning, bachelor's thesis,
 University of Groningen.
 """
 
 from dataclasses import replace
+
+from torch.nn.functional import normalize
 
 from stability_gap.mitigations.base import Gradients, Mitigation, MitigationContext
 from stability_gap.utils.checks import check_float, check_int
@@ -62,3 +67,20 @@ class AdaptiveCurriculum(Mitigation):
             ratio = float(gradients.old.norm() / (length + 1e-8))
             self.ratio = self.momentum * self.ratio + (1 - self.momentum) * ratio
         return replace(gradients, new_weight=max(min(self.ratio, 1.0), self.floor))
+
+
+class Balanced(Mitigation):
+    """Normalise both parts of the gradient, add them, and normalise the sum.
+
+    Example:
+        stability-gap train mitigation=balanced
+    """
+
+    order = 20
+    needs_old_examples = True
+
+    def combine(self, gradients: Gradients, context: MitigationContext) -> Gradients:
+        old = normalize(gradients.old, dim=0)
+        new = normalize(gradients.new, dim=0)
+        length = replace(gradients, old=old, new=new).total.norm().clamp(min=1e-12)
+        return replace(gradients, old=old / length, new=new / length)

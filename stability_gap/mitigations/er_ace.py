@@ -10,11 +10,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from stability_gap.data.examples import Examples
+from stability_gap.data.batches import Source
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Batch, Method
 from stability_gap.mitigations.base import Mitigation, MitigationContext
-from stability_gap.mitigations.layers import some_inputs
+from stability_gap.mitigations.layers import trial_inputs
 
 
 class ERACE(Mitigation):
@@ -36,11 +36,11 @@ class ERACE(Mitigation):
         self.updates = 0
         self.newest_share = 0.0
 
-    def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
+    def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
         classes = {tuple(task.labels.unique().tolist()) for task in tasks}
         if len(classes) == 1 or _has_own_heads(tasks):
             raise InputError("It needs new classes in one head, as in scenario=split_class.")
-        self.outputs = model(some_inputs(tasks)).shape[1]
+        self.outputs = model(trial_inputs(tasks)).shape[1]
 
     def start_update(self, context: MitigationContext) -> None:
         self.newest_share = context.step / max(self.updates, 1)
@@ -79,6 +79,6 @@ class ERACE(Mitigation):
         )
 
 
-def _has_own_heads(tasks: Sequence[Examples]) -> bool:
+def _has_own_heads(tasks: Sequence[Source]) -> bool:
     """Say whether each task chooses among its own classes anyway."""
     return all(t.outputs is not None and t.outputs.sum() == len(t.labels.unique()) for t in tasks)

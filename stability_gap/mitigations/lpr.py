@@ -4,18 +4,29 @@ Yoo, Liu, Wood and Pleiss, Layerwise Proximal Replay: A Proximal Point Method fo
 Learning, ICML 2024.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad, unfold
 
-from stability_gap.data.examples import Examples
+from stability_gap.data.batches import Source
+from stability_gap.errors import InputError
 from stability_gap.methods.base import Method
 from stability_gap.methods.gradients import trained
+from stability_gap.mitigations import layers
 from stability_gap.mitigations.base import Gradients, Mitigation, MitigationContext
-from stability_gap.mitigations.layers import input_moments, is_transposed, some_inputs, trained_of
+from stability_gap.objectives.base import Inputs
 from stability_gap.utils.checks import check_bool, check_float, check_int
+from stability_gap.utils.isolation import evaluating
+from stability_gap.utils.machine import free_memory
+
+_INVERSE_BYTES = 48  # Per entry of a matrix that is inverted, with the copies in float64.
+_ALWAYS_FITS = 10**9  # Bytes.
 
 
 class LPR(Mitigation):
@@ -56,18 +67,18 @@ class LPR(Mitigation):
         self.inverses: dict[str, Tensor] = {}  # By the names of the layers.
         self.trained: list[str] | None = None  # The parameters' names, as of the last update.
 
-    def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
-        input_moments(model, some_inputs(tasks))
+    def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
+        _input_moments(model, layers.trial_inputs(tasks))
 
     def start_update(self, context: MitigationContext) -> None:
         strength = self.strength * (1 - context.step / self.fade if self.fade else 1)
         names = [name for name, p in context.model.named_parameters() if p.requires_grad]
-        trains_others = self.trained not in (None, names)
+        has_other_parameters = self.trained not in (None, names)
         self.trained = names
         if context.task == 1 or strength <= 0:
             self.inverses = {}
-        elif context.step % self.every == 0 or trains_others:
-            moments = input_moments(context.model, context.old_inputs(self.samples))
+        elif context.step % self.every == 0 or has_other_parameters:
+            moments = _input_moments(context.model, context.old_inputs(self.samples))
             self.inverses = {name: _inverse(strength * m) for name, m in moments.items()}
 
     def combines(self, context: MitigationContext) -> bool:
@@ -88,8 +99,8 @@ class LPR(Mitigation):
         views: dict[Tensor, Tensor] = dict(zip(parameters, parts, strict=True))
         for name, inverse in self.inverses.items():
             layer = model.get_submodule(name)
-            blocks = [views[p].view(len(p), -1) for p in trained_of(layer)]
-            if is_transposed(layer):
+            blocks = [views[p].view(len(p), -1) for p in _trained_of(layer)]
+            if layers.is_transposed(layer):
                 blocks[0] = blocks[0].T
             damped = torch.cat(blocks, 1) @ inverse.to(gradient)
             widths = [block.shape[1] for block in blocks]
@@ -102,3 +113,58 @@ def _inverse(matrix: Tensor) -> Tensor:
     """Return (I + matrix)⁻¹. The weights of a diverged run give NaN, and no error."""
     identity = torch.eye(len(matrix), dtype=torch.float64)
     return torch.linalg.inv_ex(identity + matrix.cpu().double()).inverse.to(matrix).contiguous()
+
+
+def _input_moments(model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
+    """Return the mean of zzᵀ over the inputs z of each trained layer, with a 1 for its bias."""
+    sums: dict[str, Tensor] = {}
+    counts = Counter[str]()
+    mask: Tensor | None = None
+
+    def add(name: str, layer: nn.Module, given: tuple[Tensor, ...]) -> None:
+        is_padded = mask is not None and given[0].shape[:-1] == mask.shape
+        rows = given[0][mask != 0] if is_padded else _input_rows(layer, given[0])
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))  # Sums overflow 16 bits.
+        if len(_trained_of(layer)) == 2:
+            rows = pad(rows, (0, 1), value=1.0)
+        if name not in sums:
+            _check_memory(name, rows.shape[1])
+        with torch.autocast(rows.device.type, enabled=False):
+            sums[name] = sums.get(name, 0) + rows.T @ rows
+        counts[name] += len(rows)
+
+    with ExitStack() as hooks, evaluating(model):
+        for name, layer in layers.matrix_layers(model).items():
+            weight_trains = any(part is layer.weight for part in _trained_of(layer))
+            if weight_trains and getattr(layer, "groups", 1) == 1:
+                hooks.enter_context(layer.register_forward_pre_hook(partial(add, name)))
+        for chunk in layers.chunks(inputs):
+            mask = chunk.get("attention_mask") if isinstance(chunk, Mapping) else None
+            layers.run_model(model, chunk)
+    if not sums:
+        raise InputError("The model calls no trained linear layer or 2-d convolution.")
+    return {name: total / counts[name] for name, total in sums.items()}
+
+
+def _trained_of(layer: nn.Module) -> list[Tensor]:
+    """Return a layer's weight and bias, as far as they are trained."""
+    parts = layer.weight, layer.bias
+    return [part for part in parts if isinstance(part, nn.Parameter) and part.requires_grad]
+
+
+def _input_rows(layer: nn.Module, inputs: Tensor) -> Tensor:
+    """Return the vectors that the layer multiplies by its weights: a convolution's are patches."""
+    if not isinstance(layer, nn.Conv2d):
+        return inputs.reshape(-1, inputs.shape[-1])
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    padded = pad(inputs, layer._reversed_padding_repeated_twice, mode)
+    return unfold(padded, layer.kernel_size, layer.dilation, 0, layer.stride).mT.flatten(0, 1)
+
+
+def _check_memory(name: str, width: int) -> None:
+    needed = _INVERSE_BYTES * width**2
+    if needed > _ALWAYS_FITS and needed > (free := free_memory()):
+        raise InputError(
+            f"The layer '{name}' has {width:,} inputs. Inverting a matrix of that size takes about "
+            f"{needed / 1e9:,.1f} GB of memory, but only {free / 1e9:,.1f} GB are free."
+        )

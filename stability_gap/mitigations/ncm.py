@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.nn.functional import normalize
 
-from stability_gap.data.examples import Examples
-from stability_gap.errors import InputError
+from stability_gap.data.batches import Source
 from stability_gap.methods.base import Batch, Method
 from stability_gap.mitigations.base import Mitigation
-from stability_gap.mitigations.layers import head_and_features, some_inputs
+from stability_gap.mitigations.layers import check_plain_head, head_inputs, trial_inputs
+from stability_gap.models.inspection import head
 from stability_gap.utils.checks import check_int
 
 
@@ -35,21 +35,19 @@ class NearestClassMean(Mitigation):
     def __init__(self, samples: int = 500) -> None:
         self.samples = check_int("mitigation.ncm.samples", samples, 1)
 
-    def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
-        head, _ = head_and_features(model, some_inputs(tasks))
-        uses = sum(p is head.weight for _, p in model.named_parameters(remove_duplicate=False))
-        if uses != 1 or type(head).forward is not nn.Linear.forward:
-            raise InputError("It needs a plain linear head: not pruned, parametrised or shared.")
+    def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
+        check_plain_head(model, trial_inputs(tasks))
 
     def readout(self, model: nn.Module, examples: Callable[[int], Batch]) -> None:
         batch = examples(self.samples)
-        head, features = head_and_features(model, batch.inputs)
+        features = head_inputs(model, batch.inputs)
+        layer = head(model)
         # Where tasks share a class, each counts equally, however few examples are left of it.
         sizes = batch.labels.new_tensor(batch.sizes)
         weighted = normalize(features) / sizes.repeat_interleave(sizes)[:, None]
-        means = normalize(torch.zeros_like(head.weight).index_add_(0, batch.labels, weighted))
+        means = normalize(torch.zeros_like(layer.weight).index_add_(0, batch.labels, weighted))
         # A class without examples gets less than the others' average score, so it never wins.
         is_known = batch.labels.bincount(minlength=len(means)) > 0
-        head.weight.copy_(means.where(is_known[:, None], means[is_known].mean(0)))
-        if head.bias is not None:
-            head.bias.copy_(is_known.float() - 1)
+        layer.weight.copy_(means.where(is_known[:, None], means[is_known].mean(0)))
+        if layer.bias is not None:
+            layer.bias.copy_(is_known.float() - 1)

@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from stability_gap.data.examples import Examples
+from stability_gap.data.batches import Source
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Method
 from stability_gap.mitigations.base import Mitigation, MitigationContext
-from stability_gap.mitigations.layers import some_inputs
+from stability_gap.mitigations.layers import trial_inputs
 from stability_gap.utils.checks import check_float
 
 ACTIVATIONS = ("relu", "leaky_relu", "elu", "gelu", "silu", "tanh", "sigmoid")
@@ -34,9 +34,9 @@ class NeuronalDecay(Mitigation):
     def __init__(self, strength: float = 1e-5) -> None:
         self.strength = check_float("mitigation.neuronal_decay.strength", strength, 0)
 
-    def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
+    def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
         with _SquaredActivations() as found:
-            model(some_inputs(tasks))
+            model(trial_inputs(tasks))
         if not found.sums:
             raise InputError(f"It finds none of the activations {', '.join(ACTIVATIONS)}.")
 

@@ -10,11 +10,17 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from stability_gap.data.examples import Examples
+from stability_gap.data.batches import Source
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Batch, Finetune, Method
 from stability_gap.mitigations.base import Mitigation, MitigationContext
-from stability_gap.mitigations.layers import head_and_features, some_inputs, weighted_layers
+from stability_gap.mitigations.layers import (
+    check_plain_head,
+    matrix_layers,
+    run_model,
+    trial_inputs,
+)
+from stability_gap.models.inspection import head
 from stability_gap.utils.checks import check_float
 from stability_gap.utils.isolation import evaluating
 
@@ -44,22 +50,23 @@ class NGM(Mitigation):
         self.layers: list[str] = []  # The names of those that have the gain.
         self.entropies: list[Tensor] = []  # Of each example in the last batch.
 
-    def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
+    def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
         if not (method.rehearses or isinstance(method, Finetune)):
             raise InputError("mitigation=ngm works only with method=joint, replay or finetune.")
-        inputs = some_inputs(tasks)
-        layers = weighted_layers(model)
+        inputs = trial_inputs(tasks)
+        layers = matrix_layers(model)
         if any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in model.modules()):
-            head, _ = head_and_features(model, inputs)
-            layers = {name: layer for name, layer in layers.items() if layer is head}
+            check_plain_head(model, inputs)
+            last = head(model)
+            layers = {name: layer for name, layer in layers.items() if layer is last}
         if not layers:
             raise InputError("The model has no linear layer or 2-d convolution.")
         self.layers = list(layers)
         with evaluating(model), self._amplifying(model, 2.0):
-            in_training = model(inputs)
+            in_training = run_model(model, inputs)
         with evaluating(model):
             self._fold(model, 2.0)
-            if not torch.allclose(model(inputs), in_training, rtol=1e-3, atol=1e-5):
+            if not torch.allclose(run_model(model, inputs), in_training, rtol=1e-3, atol=1e-5):
                 raise InputError(
                     "It needs layers that are called, and that multiply by their own weights: "
                     "not pruned, parametrised or attention layers."
@@ -91,6 +98,6 @@ class NGM(Mitigation):
             yield
 
     def _fold(self, model: nn.Module, gain: float) -> None:
-        layers = weighted_layers(model)
+        layers = matrix_layers(model)
         for weight in {layers[name].weight for name in self.layers}:
             weight.mul_(gain)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from stability_gap.data.examples import Examples
+from stability_gap.data.batches import Source
 from stability_gap.errors import InputError
 from stability_gap.methods import agem, gem
 from stability_gap.methods.base import Batch, Method
@@ -40,7 +40,7 @@ class Projection(Mitigation):
         self.reweight = check_bool("mitigation.projection.reweight", reweight)
         self.needs_each_old_task = rule == "gem"
 
-    def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
+    def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
         if isinstance(method, Replay) and method.alpha == 1 and not self.reweight:
             raise InputError(
                 "Under method.alpha=1, old examples give no gradient. Use method=agem."
