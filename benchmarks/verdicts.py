@@ -66,6 +66,9 @@ WITHOUT_GAP: dict[str, Simulation] = {
     "AR(1), 0.99": partial(normal, correlation=0.99),
     "normal, worsening": worsening,
 }
+CASES = {name: (simulation, 0.0) for name, simulation in WITHOUT_GAP.items()} | {
+    f"{name}, with a gap of 5 SD": (WITHOUT_GAP[name], 5 * SD) for name in ("normal", "AR(1), 0.9")
+}
 
 
 @cache
@@ -101,13 +104,37 @@ def simulate(simulation: Simulation, layout: str, gap: float, trials: int) -> tu
 
 
 def simulated(trials: int) -> str:
-    cases = {name: (simulation, 0.0) for name, simulation in WITHOUT_GAP.items()}
-    for name in ("normal", "AR(1), 0.9"):
-        cases[f"{name}, with a gap of 5 SD"] = (WITHOUT_GAP[name], 5 * SD)
     rows = [["% found (% no gap)", *LAYOUTS]]
-    for name, (simulation, gap) in cases.items():
+    for name, (simulation, gap) in CASES.items():
         rates = (simulate(simulation, layout, gap, trials) for layout in LAYOUTS)
         rows.append([name, *(f"{100 * found:.1f} ({100 * clear:.0f})" for found, clear in rates)])
+    return align(rows, left=[0])
+
+
+def paired_rate(simulation: Simulation, layout: str, gap: float, trials: int) -> float:
+    """Return the share of runs that find a fall against a control with the same first task."""
+    lengths, rule = LAYOUTS[layout]
+    switch, end = np.cumsum(lengths).tolist()
+    steps = np.arange(end + 1)
+    time = (steps - switch).clip(min=0) / 10
+    kept = np.exp(-time)  # The share of the control's jitter that the run still has.
+    rng = np.random.default_rng(0)
+    found = 0
+    for _ in range(trials):
+        values = simulation(rng, (end + 1, 2))
+        control = Curves(steps, values[:, [0, 0]], (switch,))
+        old = kept * values[:, 0] + (1 - kept) * values[:, 1] - gap * time * np.exp(1 - time)
+        run = thinned(Curves(steps, np.c_[old, old].clip(max=100), (switch,)), rule)
+        found += judge(run, control=control)[0].kind in FALLS
+    return found / trials
+
+
+def paired(trials: int) -> str:
+    layouts = ("2 × 500", "120 + 80", "0 + 80")
+    rows = [["% found against a control", *layouts]]
+    for name, (simulation, gap) in CASES.items():
+        rates = (paired_rate(simulation, layout, gap, trials) for layout in layouts)
+        rows.append([name, *(f"{100 * rate:.1f}" for rate in rates)])
     return align(rows, left=[0])
 
 
@@ -131,4 +158,5 @@ def stored() -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=500, help="simulated runs for each cell")
-    print(simulated(parser.parse_args().trials), stored(), sep="\n\n")
+    trials = parser.parse_args().trials
+    print(simulated(trials), paired(trials), stored(), sep="\n\n")

@@ -7,18 +7,21 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from stability_gap.cli.logged_runs import measure_logs
+from stability_gap.cli.logged_runs import BREACH_STATUS, measure_logs
 from stability_gap.cli.terminal import command_line, command_parser
 from stability_gap.logs.assemble import FILES
 from stability_gap.logs.matrices import ROWS
 from stability_gap.logs.timeline import REPEATS
 from stability_gap.logs.values import NANS, UNITS
+from stability_gap.metrics.budget import Budget
 from stability_gap.metrics.definitions import VARIANTS
 
 EXAMPLES = """\
 stability-gap measure my_log.csv --switches 500,1000
 stability-gap measure my_log.csv --switches 500,1000 --score loss --format json
 stability-gap measure my_log.csv --switches 500,1000 --store outputs --name mine
+stability-gap measure outputs/MY_RUN --control outputs/MY_CONTROL
+stability-gap measure my_log.csv --switches 500 --budget 1 --no-plot
 """
 
 
@@ -33,6 +36,16 @@ def _size(text: str) -> float:
         if 0 < float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"'{text}' is not a number above 0")
+
+
+def _budget(text: str) -> Budget:
+    """Read one number, or a number per task as in `english=0.1,2=1`."""
+    parts = [part.strip().rpartition("=") for part in text.split(",")]
+    with suppress(ValueError):
+        if "=" not in text:
+            return float(text)
+        return {int(task) if task.isdecimal() else task: float(size) for task, _, size in parts}
+    raise argparse.ArgumentTypeError(f"'{text}' is neither a number nor TASK=NUMBER,TASK=NUMBER")
 
 
 def _switches(text: str) -> tuple[int, ...]:
@@ -59,7 +72,7 @@ def _names(text: str) -> tuple[str, ...]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    description = "Measure the stability gap in CSV, .xlsx, .npy, JSON or TensorBoard logs."
+    description = "Measure the gap in CSV, .xlsx, .npy, JSON or TensorBoard logs, or a stored run."
     parser = command_parser("measure", description, EXAMPLES)
     parser.add_argument("paths", nargs="+", type=Path, metavar="FILE")
     add = parser.add_argument_group("reading").add_argument
@@ -87,10 +100,14 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("noise floor").add_argument
     add("--samples", type=_count, metavar="N", help="images drawn afresh for each evaluation")
     add("--test-size", type=_count, metavar="N", help="images that they are drawn from")
+    add = parser.add_argument_group("verdict").add_argument
+    add("--tolerance", type=_size, metavar="X", help="the gap that 'no gap' must rule out")
+    add("--control", type=Path, metavar="FILE", help="judge the difference from this log or run")
+    text = f"exit with {BREACH_STATUS} if an old task loses more. By task: english=0.1,2=1"
+    add("--budget", type=_budget, metavar="X", help=text)
     add = parser.add_argument_group("output").add_argument
     add("--format", choices=("text", "json", "csv"), default="text")
     add("--variant", choices=VARIANTS, default="equations", help="of the metrics and the verdict")
-    add("--tolerance", type=_size, metavar="X", help="the gap that 'no gap' must rule out")
     add("--details", action="store_true", help="text with all metrics, windows and variants")
     add("--plot", type=Path, metavar="FILE", help=".png, .pdf or .svg (default: NAME.gap.png)")
     add("--no-plot", action="store_true")
@@ -104,7 +121,9 @@ def main(argv: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if argv is None else argv
     options = _parser().parse_intermixed_args(_with_switches_joined(arguments))
     with command_line():
-        measure_logs(options, arguments)
+        breaches = measure_logs(options, arguments)
+    if breaches:
+        sys.exit(BREACH_STATUS)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 
 import pandas as pd
@@ -43,6 +44,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class LoggedRun:
+    path: Path
     title: str  # Where it comes from.
     label: str  # The same without folders and endings, as a name.
     curves: Curves
@@ -87,6 +89,20 @@ def read_runs(paths: Sequence[Path], choices: Choices) -> list[LoggedRun]:
         with about(chosen.title):
             runs.append(_run(chosen))
     return runs
+
+
+def read_control(path: Path, run: LoggedRun, choices: Choices) -> LoggedRun:
+    """Read the log of a run's control: the old tasks' columns, with the run's switches."""
+    switches = tuple(switch // run.reading.step_scale for switch in run.curves.switches)
+    flags = replace(choices, switches=switches, score=run.curves.score, end=None, partial=True)
+    logs = read_logs([path], flags)
+    if len(logs) > 1:
+        raise InputError(f"{path} holds {len(logs)} runs, and a control is one.")
+    old = run.reading.columns[: len(switches)]
+    log = producers.with_first_loader_whole(logs[0])
+    later = takewhile(lambda name: name in log.rows, old[1:])
+    with about(log.title):
+        return _run(_choose_tasks(log, replace(flags, columns=(old[0], *later))))
 
 
 def _choose_tasks(log: Log, choices: Choices) -> _Chosen:
@@ -211,7 +227,7 @@ def _run(chosen: _Chosen) -> LoggedRun:
     checks.check_order(list(tasks), curves, chosen.order_is_settled, choices)
     reading = Reading(str(log.layout), tuple(tasks), log.step_column, unit, chosen.offset, scale)
     diverged_at = None if chosen.diverged_at is None else scale * chosen.diverged_at
-    return LoggedRun(chosen.title, _label(log), curves, reading, diverged_at)
+    return LoggedRun(log.path, chosen.title, _label(log), curves, reading, diverged_at)
 
 
 def _label(log: Log) -> str:

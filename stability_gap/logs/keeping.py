@@ -13,7 +13,6 @@ from stability_gap import __version__
 from stability_gap.config.identity import folder_name
 from stability_gap.errors import InputError
 from stability_gap.logs.assemble import LoggedRun
-from stability_gap.logs.series import Layout
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.noise import Sampling
 from stability_gap.metrics.scores import ACCURACY
@@ -53,20 +52,16 @@ def keep(
     first_seed: int | None,
     sampling: Sampling | None,
     command: str,
-) -> list[str]:
-    """Store the runs, and return what to tell the user. Nothing is stored if one is refused.
-
-    Other curves of the same name and seed are never replaced. The same values are, if they were
-    stored before their steps were corrected.
-    """
+) -> list[Path]:
+    """Store the runs, and return their folders. Nothing is stored if one is refused."""
     seeds = _seeds(runs, name, first_seed)
     configs = [_config(run, name, seed, sampling) for run, seed in zip(runs, seeds, strict=True)]
     folders = [root / folder_name(config) for config in configs]
     if len(set(folders)) < len(folders):
         raise InputError(f"Two of these runs have one name and seed. {_ADVICE}")
-    stale = [_holds_misread(folder, run) for run, folder in zip(runs, folders, strict=True)]
-    messages = []
-    for run, config, folder, misread in zip(runs, configs, folders, stale, strict=True):
+    for run, folder in zip(runs, folders, strict=True):
+        _check_not_taken(folder, run)
+    for run, config, folder in zip(runs, configs, folders, strict=True):
         record = Record(
             command=command, versions={"stability-gap": __version__}, log=asdict(run.reading)
         )
@@ -76,13 +71,7 @@ def keep(
         with RunWriter(folder, config) as writer:
             if not writer.has_run() or _is_outdated(store.read_run(folder), run):
                 writer.finish(run.curves, record)
-        if misread:
-            messages.append(
-                "note: an earlier release stored this log with uncorrected steps. "
-                f"The corrected run replaces it, and its files in {folder} now end in .replaced"
-            )
-        messages.append(f"The run is in {folder}")
-    return messages
+    return folders
 
 
 def _is_outdated(stored: store.Run, run: LoggedRun) -> bool:
@@ -92,28 +81,16 @@ def _is_outdated(stored: store.Run, run: LoggedRun) -> bool:
     return is_unchecked_log(stored.record) or has_new_names or has_new_divergence
 
 
-def _holds_misread(folder: Path, run: LoggedRun) -> bool:
-    """Whether an earlier release stored this log at uncorrected steps. Refuse other curves."""
+def _check_not_taken(folder: Path, run: LoggedRun) -> None:
+    """Refuse to replace other curves. The same values at uncorrected steps may be replaced."""
     if not (folder / store.RECORD).exists():
-        return False
+        return
     stored = store.read_run(folder)
     old, new = stored.curves, run.curves
     same_steps = old.switches == new.switches and np.array_equal(old.steps, new.steps)
-    if same_steps and np.array_equal(old.values, new.values, equal_nan=True):
-        return False
-    refusal = f"{folder} holds other curves of this name and seed. {_ADVICE}"
-    if "log" in stored.record:
-        raise InputError(refusal)
-    corrected = run.reading.step_scale > 1 or (
-        run.reading.layout in (Layout.LIGHTNING, Layout.AVALANCHE)
-        and old.steps[0] + 1 == new.steps[0]
-    )
-    if corrected and np.array_equal(_values(old), _values(new), equal_nan=True):
-        return True
-    raise InputError(
-        f"{refusal} If they are from this log, an earlier release read it differently, such as "
-        "one step early: delete that folder, and store the log again."
-    )
+    same_values = np.array_equal(_values(old), _values(new), equal_nan=True)
+    if not (same_values and (same_steps or is_unchecked_log(stored.record))):
+        raise InputError(f"{folder} holds other curves of this name and seed. {_ADVICE}")
 
 
 def _values(curves: Curves) -> NDArray[np.float64]:

@@ -39,6 +39,7 @@ from stability_gap.logs.series import (
 )
 from stability_gap.logs.spelling import Cell, is_text, number
 from stability_gap.logs.tables import table_logs
+from stability_gap.runs import store
 
 _MAX_JSON_VALUES = 5_000_000  # Each takes far more memory than a cell of a table.
 _MAX_SHEET_ROWS = 2**20  # The most that the format allows.
@@ -63,7 +64,9 @@ def read_logs(paths: Sequence[Path], choices: Choices) -> list[Log]:
     events: dict[Path, list[Path]] = {}
     for path in dict.fromkeys(paths):
         with about(path):
-            if path.is_dir():
+            if (path / store.RECORD).exists():
+                logs += _file_logs(path / store.CURVES, choices)
+            elif path.is_dir():
                 logs += folder_logs(path, choices)
             elif "tfevents" in path.name:
                 events.setdefault(path.parent, []).append(path)

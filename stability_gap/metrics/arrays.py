@@ -55,6 +55,19 @@ def checked_curves(
     return curves
 
 
+def checked_control(control: ArrayLike, curves: Curves, unit: str | None) -> Curves:
+    """Make curves of a control's array, which may lack the columns of the last tasks."""
+    table = np.ma.filled(np.ma.column_stack([np.ma.asarray(control, float)]), np.nan)
+    rows, columns = table.shape[:2]
+    if table.ndim != 2 or rows != len(curves.steps) or columns > curves.tasks:
+        raise InputError(
+            f"The control needs the run's {len(curves.steps)} rows and at most {curves.tasks} "
+            f"columns, not the shape {list(table.shape)}."
+        )
+    table = np.pad(table, [(0, 0), (0, curves.tasks - columns)], constant_values=np.nan)
+    return checked_curves(table, curves.switches, curves.steps, unit, curves.score)
+
+
 def _checked_metrics(curves: Curves, variant: str) -> Metrics:
     if variant == "thesis" and curves.has_one_step_per_task:
         raise InputError(

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from stability_gap.errors import InputError
+from stability_gap.metrics.controls import control_values
 from stability_gap.metrics.curves import Curves, Steps, Values
 from stability_gap.metrics.definitions import check_variant, tie_of
 from stability_gap.metrics.jitter import Jitter, fit_jitter, student_quantile
@@ -57,6 +58,7 @@ class Verdict:
     spacing: int | None = None  # The most steps between evaluations soon after the switch.
     steady: bool = False  # Whether the fall exceeds jitter, but a steady drift explains it.
     tolerance: float = math.nan  # The depth that "no gap" must rule out.
+    against_control: bool = False  # Whether the sizes are those of the run less its control.
 
     @classmethod
     def of_record(cls, record: Mapping[str, Any]) -> Self:
@@ -69,22 +71,29 @@ def judge(
     variant: str = "equations",
     diverged_at: int | None = None,
     tolerance: float | None = None,
+    control: Curves | None = None,
 ) -> list[Verdict]:
     """Return a verdict for each window, in the order of `Metrics.windows`.
 
     After those comes one for each task that ends worse than it began while it was itself in
     training, since a test set that was listed as the new task may well be an old skill.
+    With a `control`, the paired difference is judged instead, for the old tasks that both have.
     """
     check_variant(variant)
     check_tolerance(tolerance)
-    tie = tie_of(curves)
-    evaluated = np.flatnonzero(~np.isnan(curves.values).all(axis=0)).tolist()
-    judges = [_TaskJudge(curves, task, variant, tie, diverged_at, tolerance) for task in evaluated]
+    paired = None if control is None else control_values(curves, control)
+    evaluated = ~np.isnan(curves.values if paired is None else paired).all(axis=0)
+    judges = [
+        _TaskJudge(curves, task, variant, diverged_at, tolerance, paired)
+        for task in np.flatnonzero(evaluated).tolist()
+    ]
     judges = [task_judge for task_judge in judges if len(task_judge.steps)]
 
     windows = [(old, new) for old in judges for new in curves.later_tasks(old.task)]
     chance = ALPHA * (1 - _OWN_PHASES_SHARE) / max(len(windows), 1)
     verdicts = [old.judge(new, chance) for old, new in windows]
+    if control is not None:
+        return verdicts
 
     trained = [task_judge for task_judge in judges if task_judge.task >= curves.past_tasks]
     for task_judge in trained:
@@ -144,27 +153,36 @@ class _TaskJudge:
         curves: Curves,
         task: int,
         variant: str,
-        tie: float,
         diverged_at: int | None,
         tolerance: float | None,
+        paired: Values | None,
     ) -> None:
         self.task = task
-        self.steps, self.values = curves.oriented(task)
+        self.steps, self._scores = curves.oriented(task)
+        self.values = self._scores  # What is judged.
+        self._is_paired = paired is not None
+        if paired is not None:
+            controls = curves.score.sign * paired[np.searchsorted(curves.steps, self.steps), task]
+            known = ~np.isnan(controls)
+            self.steps = self.steps[known]
+            self._scores = self._scores[known]
+            self.values = self._scores - controls[known]
         self._bounds = curves.bounds
         self._score = curves.score
         self._variant = variant
-        self._tie = tie
+        self._tie = tie_of(curves)
         self._tolerance = tolerance
         self._broken_from = min(
             _step_of_break(curves, task), math.inf if diverged_at is None else diverged_at
         )
-        self._example = _weight_of_one_example(self.values, curves.score)
+        self._example = _weight_of_one_example(self._scores, curves.score)
 
     def judge(self, during: int, chance: float) -> Verdict:
         """Judge the phase of task `during`, with this `chance` of a false alarm."""
         switch, end = self._bounds[during : during + 2]
         is_broken = self._broken_from <= end
-        verdict = Verdict(self.task + 1, during + 1, switch, "broken" if is_broken else "too few")
+        kind: Kind = "broken" if is_broken else "too few"
+        verdict = Verdict(self.task + 1, during + 1, switch, kind, against_control=self._is_paired)
         if not is_broken:
             verdict = replace(verdict, spacing=_early_spacing(self.steps, switch, end))
         found = find_window(self.steps, switch, end, self._variant)
@@ -180,27 +198,36 @@ class _TaskJudge:
             return verdict
 
         final_falls = _final_falls(window, falls, bottom)
+        level = abs(float(self._scores[rows[: window.before]].mean()))
         verdict = replace(
             verdict,
             lasting=snap(final_falls.mean(), self._tie),
-            tolerance=self._tolerance or _default_tolerance(self._score, baseline.mean()),
+            tolerance=self._tolerance or _default_tolerance(self._score, level),
         )
         jitter = self._calm_jitter(during, inside[bottom])
         if jitter is None:
             return verdict
         lags = self.steps[inside] - self.steps[rows[0]]
-        return _decide(verdict, window, baseline, falls, len(final_falls), lags, jitter, chance)
+        rounding = _ROUNDING * level
+        return _decide(
+            verdict, window, baseline, falls, len(final_falls), lags, jitter, chance, rounding
+        )
 
     def _calm_jitter(self, during: int, bottom_row: int) -> Jitter | None:
-        """Fit the last half of the phase before the switch or, failing that, of the window."""
+        """Fit the last half of the phase before the switch or, failing that, of the window.
+
+        A run and its control may be identical up to the switch, so their difference shows its
+        jitter only in the window. It gets no allowance for drift, which the control takes out.
+        """
         switch, end = self._bounds[during : during + 2]
         rows = self._last_half(self._bounds[max(during - 1, 0)], switch)
-        if len(rows) < FEWEST:
+        if len(rows) < FEWEST or self._is_paired:
             rows = self._last_half(switch, end)
             rows = rows[rows != bottom_row]  # A plunge must not pass for its own jitter.
         if len(rows) < FEWEST:
             return None
-        return fit_jitter(self.steps[rows], self.values[rows], self._example)
+        jitter = fit_jitter(self.steps[rows], self.values[rows], self._example)
+        return replace(jitter, drift=0.0, drift_variance=0.0) if self._is_paired else jitter
 
     def _last_half(self, start: int, end: int) -> Steps:
         middle = math.ceil((start + end) / 2)
@@ -216,9 +243,9 @@ def _decide(
     lags: Steps,
     jitter: Jitter,
     chance: float,
+    rounding: float,
 ) -> Verdict:
     """Give a window that has a baseline and a known jitter its kind and its thresholds."""
-    rounding = _ROUNDING * abs(float(baseline.mean()))
 
     def limit(risk: float, count: int, lag: int = 0) -> float:
         spread = math.sqrt(jitter.variance((window.before, count), lag))
@@ -279,8 +306,8 @@ def _time_shares(times: Steps, half_time: float) -> Values:
     return -np.diff(left) / (1 - left[-1])
 
 
-def _default_tolerance(score: Score, baseline: float) -> float:
-    return TOLERANCE_POINTS if score == ACCURACY else TOLERANCE_SHARE * abs(float(baseline))
+def _default_tolerance(score: Score, level: float) -> float:
+    return TOLERANCE_POINTS if score == ACCURACY else TOLERANCE_SHARE * level
 
 
 def _weight_of_one_example(values: Values, score: Score) -> float:

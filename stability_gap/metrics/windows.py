@@ -94,16 +94,20 @@ def is_evaluated(times: Steps, length: int) -> bool:
     return bool(((times > 0) & (times < length - 1)).any()) or len(times) == length
 
 
+def baseline_rows(steps: Steps, switch: int, variant: str) -> Steps:
+    """Return the rows of the last `SPAN` steps before a switch, or else the last row before it."""
+    if switch == 0:  # The baseline is the value before the first update.
+        return np.flatnonzero(steps[:1] == 0)
+    early, start = np.searchsorted(steps, np.array([switch - SPAN, switch]) + FIRST_TIME[variant])
+    return np.arange(max(min(early, start - 1), 0), start)
+
+
 def find_window(steps: Steps, switch: int, end: int, variant: str) -> tuple[Window, Steps] | None:
     """Find the window and the rows of its values, or None if it was not evaluated enough."""
-    first = FIRST_TIME[variant]
     length = end - switch
-    early, start, stop = np.searchsorted(steps, np.array([switch - SPAN, switch, end]) + first)
+    start, stop = np.searchsorted(steps, np.array([switch, end]) + FIRST_TIME[variant])
     times = steps[start:stop] - switch
-    if switch == 0:  # The baseline is the value before the first update.
-        baseline = np.flatnonzero(steps[:1] == 0)
-    else:
-        baseline = np.arange(max(min(early, start - 1), 0), start)
+    baseline = baseline_rows(steps, switch, variant)
     if not len(baseline) or not is_evaluated(times, length):
         return None
     rows = np.concatenate([baseline, np.arange(start, stop)])

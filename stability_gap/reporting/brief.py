@@ -24,11 +24,12 @@ def summarise_briefly(
     diverged_at: int | None = None,
     tolerance: float | None = None,
     variant: str = "equations",
+    control: Curves | None = None,
 ) -> str:
     """Return the verdict, the main metrics, and what could mislead."""
     metrics = measure_curves(curves, sampling, variant)
     if diverged_at is None:
-        verdict = _verdict(judge(curves, variant, tolerance=tolerance), curves)
+        verdict = _verdict(judge(curves, variant, None, tolerance, control), curves)
     else:
         verdict = [f"DIVERGED at step {diverged_at}, so these numbers describe a broken model."]
     lines = [textwrap.fill(text, WIDTH) for text in verdict]

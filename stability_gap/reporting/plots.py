@@ -3,6 +3,7 @@
 import io
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from matplotlib.typing import ColorType
 from numpy.typing import ArrayLike
 
 from stability_gap.errors import printable
+from stability_gap.metrics.controls import control_values
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.scores import ACCURACY
 from stability_gap.reporting.probe_panels import PATH_AXIS_LABEL, ProbePanel, probe_panels
@@ -88,8 +90,13 @@ def step_range(bounds: Sequence[int]) -> tuple[float, float]:
     return -0.02 * bounds[-1] if 0 in bounds[1:] else 0, bounds[-1]
 
 
-def plot_run(curves: Curves, title: str = "", probes: Readings | None = None) -> Figure:
-    """Plot every task's curve, the old tasks alone at the scale of their gaps, and the probes."""
+def plot_run(
+    curves: Curves, title: str = "", probes: Readings | None = None, control: Curves | None = None
+) -> Figure:
+    """Plot every task's curve, the old tasks alone at the scale of their gaps, and the probes.
+
+    The old tasks of a `control` are drawn in grey.
+    """
     of_probes = probe_panels(probes or {})
     score_panels = 2 if curves.switches else 1
     rows = score_panels + len(of_probes)
@@ -104,6 +111,16 @@ def plot_run(curves: Curves, title: str = "", probes: Readings | None = None) ->
         if task < curves.tasks - 1:
             old = steps >= curves.bounds[task + 1] - 0.1 * curves.bounds[1]
             draw_curve(panels[1], steps[old], values[old], colour, 0.5, alpha=0.85)
+    if control is not None:
+        paired = replace(curves, values=control_values(curves, control))
+        for task in range(curves.tasks - 1):
+            steps, values = paired.task(task)
+            old = steps >= curves.bounds[task + 1] - 0.1 * curves.bounds[1]
+            if old.any():
+                label = f"{curves.label(task)} in the control"
+                lines.append(
+                    draw_curve(panels[1], steps[old], values[old], "0.5", 0.5, label=label)
+                )
     if curves.score == ACCURACY:
         labels = ("Accuracy (%)", "Accuracy on old tasks (%)")
         panels[0].set_ylim(0, 100)

@@ -32,9 +32,10 @@ def summarise(
     diverged_at: int | None = None,
     tolerance: float | None = None,
     variant: str = "equations",
+    control: Curves | None = None,
 ) -> str:
     """Return a run's metrics under both variants, `variant`'s verdicts, and what could mislead."""
-    judged = judge(curves, variant, diverged_at, tolerance)
+    judged = judge(curves, variant, diverged_at, tolerance, control)
     variants = dict.fromkeys((variant, *VARIANTS))
     metrics = {name: measure_curves(curves, sampling, name) for name in variants}
     parts = [_overview(metrics)]

@@ -118,7 +118,7 @@ def to_text(table: Table) -> str:
     return caption + align(cells, table.left) + "\n"
 
 
-def to_json(content: dict[str, Any]) -> str:
+def to_json(content: object) -> str:
     return json.dumps(without_nan(content), indent=1) + "\n"
 
 

@@ -1,21 +1,26 @@
 """The verdicts on a run and on each of its windows, in plain words."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from stability_gap.metrics.arrays import checked_curves
+from stability_gap.metrics.arrays import checked_control, checked_curves
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import decimals
 from stability_gap.metrics.scores import Score
 from stability_gap.metrics.verdicts import FALLS, FEWEST, Finding, Verdict, conclude, judge
 from stability_gap.metrics.windows import SPAN
 from stability_gap.reporting.meanings import format_bound, format_change
+from stability_gap.runs.measuring import control_curves
+from stability_gap.runs.store import read_run
 
 MOST_WINDOWS = 10  # Those of five tasks. Beyond that, each switch is told by its worst window.
+_AGAINST = " against the control"
 KIND_WORDS = {
     "no gap": "no gap",
     "recovered": "a gap that closed",
@@ -46,6 +51,7 @@ def verdicts(
     unit: str | None = None,
     variant: str = "equations",
     tolerance: float | None = None,
+    control: ArrayLike | None = None,
 ) -> list[dict[str, Any]]:
     """Say whether each old task has a gap beyond jitter during each later one, and how it ends.
 
@@ -58,6 +64,8 @@ def verdicts(
         variant: "equations" or "thesis".
         tolerance: The depth that "no gap" must rule out, in the score's unit. By default 3 points
             of an accuracy, and 5% of the baseline of any other score.
+        control: The curves of the same training without the new data, with the rows of `values`
+            and a column for each old task. The verdict is then on the paired difference.
 
     Returns:
         A dict per window, with its `kind`, `depth` and `threshold`, and the verdict in words as
@@ -70,7 +78,38 @@ def verdicts(
         ('recovered', 20.0)
     """
     curves = checked_curves(values, switches, steps, unit, score)
-    return verdict_records(curves, variant, tolerance=tolerance)
+    if control is None:
+        return verdict_records(curves, variant, tolerance=tolerance)
+    return verdict_records(curves, variant, None, tolerance, checked_control(control, curves, unit))
+
+
+def load_verdicts(
+    folder: str | os.PathLike[str],
+    *,
+    control: str | os.PathLike[str] | None = None,
+    variant: str = "equations",
+    tolerance: float | None = None,
+) -> list[dict[str, Any]]:
+    """Give the verdicts of one stored run: trained, recorded, or stored from a log.
+
+    Args:
+        folder: The run's folder.
+        control: The folder of the same training without the new data, with the same steps, score
+            and old test sets. The verdict is then on the paired difference.
+        variant: "equations" or "thesis".
+        tolerance: The depth that "no gap" must rule out, as for `verdicts`.
+
+    Returns:
+        A dict per window, as `verdicts` gives.
+
+    Example:
+        result = stability_gap.run("optimizer=adam")
+        control = stability_gap.run("optimizer=adam", "scenario.control=true")
+        print(load_verdicts(result.folder, control=control.folder)[0]["text"])
+    """
+    run = read_run(Path(folder).expanduser())
+    other = None if control is None else control_curves(run, read_run(Path(control).expanduser()))
+    return verdict_records(run.curves, variant, run.record["diverged_at"], tolerance, other)
 
 
 def verdict_records(
@@ -78,9 +117,10 @@ def verdict_records(
     variant: str = "equations",
     diverged_at: int | None = None,
     tolerance: float | None = None,
+    control: Curves | None = None,
 ) -> list[dict[str, Any]]:
     """Return a dict per window, with its facts, its `text` and the whole run's `finding`."""
-    judged = judge(curves, variant, diverged_at, tolerance)
+    judged = judge(curves, variant, diverged_at, tolerance, control)
     finding = conclude(judged)
     return [
         vars(verdict)
@@ -102,7 +142,7 @@ def headline(judged: Sequence[Verdict], curves: Curves) -> str:
     words = FINDING_WORDS[finding]
     if finding == "no gap":
         words += f" deeper than {_ruled_out(max(v.threshold for v in judged), curves)}"
-    return f"Verdict: {words}."
+    return f"Verdict{_AGAINST * judged[0].against_control}: {words}."
 
 
 def describe(judged: Sequence[Verdict], curves: Curves) -> list[str]:
@@ -140,7 +180,7 @@ def verdict_text(verdict: Verdict, curves: Curves) -> str:
     words = FINDING_WORDS["worse"] if verdict.steady else KIND_WORDS[verdict.kind]
     if verdict.kind == "no gap":
         words += f" deeper than {_ruled_out(verdict.threshold, curves)}"
-    name = window_name(curves, verdict.task, verdict.during)
+    name = window_name(curves, verdict.task, verdict.during) + _AGAINST * verdict.against_control
     sentences = [f"{name}: {words}", _change(verdict, curves), _advice(verdict, curves)]
     return ". ".join(filter(None, sentences)) + "."
 
@@ -153,11 +193,16 @@ def _change(verdict: Verdict, curves: Curves) -> str:
         return ""
     score = curves.score
     fell, lower = ("fell", "lower") if score.higher_is_better else ("rose", "higher")
+    subject = f"Its {score.name}"
+    chance = "jitter and drift explain"
+    if verdict.against_control:
+        subject += " less the control's"
+        chance = "jitter explains"
     if verdict.depth <= 0:
-        return f"Its {score.name} was never {lower} than before"
-    text = f"Its {score.name} {fell} by {_amount(verdict.depth, curves)}"
+        return f"{subject} was never {lower} than before"
+    text = f"{subject} {fell} by {_amount(verdict.depth, curves)}"
     if verdict.kind in FALLS:
-        text += f" (jitter and drift explain up to {_amount(verdict.threshold, curves)})"
+        text += f" ({chance} up to {_amount(verdict.threshold, curves)})"
     if verdict.recovery_step is not None:
         time = verdict.recovery_step - verdict.switch
         return f"{text} and was back {time} steps after the switch; no clear forgetting lasts"
@@ -170,17 +215,18 @@ def _change(verdict: Verdict, curves: Curves) -> str:
 def _advice(verdict: Verdict, curves: Curves) -> str:
     """Say what the verdict could not see, and what would decide it."""
     if verdict.steady:
-        return "A steady drift explains that. The same run without the switch would tell why"
+        return "A steady drift explains that. A verdict against a control run would tell why"
     if verdict.kind == "undecided":
         return (
             f"A gap of up to {_ruled_out(verdict.threshold, curves)} is possible, and "
             f'"no gap" must rule out {_amount(verdict.tolerance, curves)}. More test examples, '
-            "the same at each step, or several seeds beside a control would decide it"
+            "the same at each step, or several seeds would decide it"
         )
     if verdict.spacing is not None and verdict.spacing > SPAN:
         return f"Evaluations {verdict.spacing} steps apart can miss a brief gap"
     if verdict.kind == "too few":
-        return f"Jitter needs {FEWEST} evaluations in the last half of this task or the one before"
+        tasks = "this task" if verdict.against_control else "this task or the one before"
+        return f"Jitter needs {FEWEST} evaluations in the last half of {tasks}"
     return ""
 
 

@@ -1,15 +1,28 @@
 """How a stored run was evaluated, and its metrics with the noise floor that follows from that."""
 
+import sys
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
-from stability_gap.config.identity import IMPLIED, flatten
+import numpy as np
+
+from stability_gap.config.identity import IMPLIED, flatten, identity, show
+from stability_gap.errors import InputError
+from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.metrics.noise import FIXED, Sampling, measure_curves
 from stability_gap.metrics.scores import ACCURACY, score_of
 from stability_gap.runs.store import Run
 
 _CLASSES = {"embedded_mnist": 10, "fashion_mnist": 10, "kmnist": 10, "cifar10": 10, "cifar100": 100}
+# The settings that can change a test set, by their beginnings, and those among them that cannot.
+_TEST_SET_KEYS = ("seed", "data.", "scenario.", "eval.samples", "eval.resample", "eval.split")
+_TRAINING_KEYS = {
+    "data.augment",
+    *("scenario.control", "scenario.ramp", "scenario.batch_size", "scenario.growing"),
+    *("scenario.steps_per_task", "scenario.epochs"),
+}
 
 
 def sampling_of(record: Mapping[str, Any], tasks: int) -> list[Sampling] | None:
@@ -37,6 +50,50 @@ def measure_run(
 ) -> Metrics:
     """Compute a stored run's metrics and floors, over all tasks or `tasks`, counted from 1."""
     return measure_curves(run.curves, sampling_of(run.record, run.curves.tasks), variant, tasks)
+
+
+def control_curves(run: Run, control: Run) -> Curves:
+    """Return the curves of a run's control, or raise `InputError` if its test sets are others."""
+    if control.folder.resolve() == run.folder.resolve():
+        raise InputError(f"The run in {run.folder} cannot be its own control.")
+    if control.diverged:
+        raise InputError(f"The control in {control.folder} has diverged.")
+    ours = _test_set_facts(run)
+    theirs = _test_set_facts(control)
+    for key, value in ours.items():
+        if value is not None and theirs.get(key) not in (None, value):
+            raise InputError(
+                f"The run and its control have other test sets: {key} is {show(value)} in "
+                f"{run.folder}, and {show(theirs[key])} in {control.folder}."
+            )
+    values = control.curves.values.copy()
+    values[:, first_repeated_task(control.config) :] = np.nan
+    return replace(control.curves, values=values)
+
+
+def first_repeated_task(config: Mapping[str, Any]) -> int:
+    """Return the first task, from 0, at which a control of ours repeats old data."""
+    settings = {} if "source" in config else flatten(config)
+    if settings.get("branch.scenario.control"):
+        return settings["branch.task"] - 1
+    return 1 if settings.get("scenario.control") else sys.maxsize
+
+
+def _test_set_facts(run: Run) -> dict[str, Any]:
+    """Return what is known to fix the test sets of the tasks before a run's first switch."""
+    facts = {}
+    if "source" not in run.config:
+        facts = {
+            key: value
+            for key, value in (IMPLIED | identity(run.config)).items()
+            if key.startswith(_TEST_SET_KEYS) and key not in _TRAINING_KEYS
+        }
+        facts["data_sha256"] = run.record.get("data_sha256")
+    first_tasks = max(run.curves.past_tasks, 1)
+    for key in ("test_sizes", "test_sha256"):
+        for task, value in enumerate(run.record.get(key, [])[:first_tasks], 1):
+            facts[f"{key} of task {task}"] = value
+    return facts
 
 
 def sizes_of(run: Run) -> list[int] | None:

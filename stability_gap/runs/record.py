@@ -12,6 +12,8 @@ class Record(TypedDict, total=False):
 
     diverged_at: int | None
     test_sizes: list[int | None]
+    test_sha256: list[str | None]
+    breaches: list[dict[str, Any]]
     skipped_updates: list[int]
     engine: str
     fallback: str | None

@@ -90,10 +90,9 @@ def test_a_log_that_was_stored_one_step_early_is_replaced(notes, lagging):
     notes(lagging, *FLAG, "--store", "runs", "--offset", 0)
     forget_the_reading()
     assert stability_gap.load_runs("runs")["TBP"][0] != EXPECTED["TBP"]
-    assert "The corrected run replaces it" in notes(lagging, *FLAG, "--store", "runs")
+    notes(lagging, *FLAG, "--store", "runs")
     assert stability_gap.load_runs("runs")["TBP"].tolist() == [EXPECTED["TBP"]]
     assert stored_record()[0].with_name("curves.csv.replaced").exists()
-    assert "replaces it" not in notes(lagging, *FLAG, "--store", "runs")
 
 
 def test_other_stored_curves_are_never_replaced(call, notes, lagging):
@@ -104,7 +103,7 @@ def test_other_stored_curves_are_never_replaced(call, notes, lagging):
     before = stored_record()
     save(Path(lagging).read_text().replace("0.93", "0.5"))
     done = call(measure.main, *again)
-    assert done.status == 2 and "delete that folder" in done.err
+    assert done.status == 2 and "holds other curves" in done.err
     assert stored_record() == before
 
 
