@@ -1,4 +1,4 @@
-"""Tell a plain model from one that a user has changed in ways that its weights do not show."""
+"""Look into a model: its head, the size of a pass, and changes that its weights do not show."""
 
 from typing import Any
 
@@ -6,11 +6,44 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.nn.utils import parametrize
 
+from stability_gap.data.batches import Source
+from stability_gap.errors import InputError
 from stability_gap.models.normalising import Normalise, split_normalising
 from stability_gap.models.perceptron import linear_layers
 from stability_gap.utils.isolation import tensors
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def head(model: nn.Module) -> nn.Linear:
+    """Return the linear layer that gives the model's outputs.
+
+    timm and Hugging Face models name it. In any other model it is the last one that is defined.
+    """
+    named = None
+    if hasattr(model, "get_classifier"):
+        named = model.get_classifier()
+    elif hasattr(model, "get_output_embeddings"):
+        named = model.get_output_embeddings()
+    if isinstance(named, tuple):
+        raise InputError(f"The model has {len(named)} heads, and this needs a single one.")
+    layers = [
+        layer
+        for name, layer in (model if named is None else named).named_modules()
+        if isinstance(layer, nn.Linear) and "lora_" not in name
+    ]
+    if not layers:
+        raise InputError("The model has no head: it does not end in a linear layer.")
+    return layers[-1]
+
+
+def examples_per_pass(model: nn.Module, source: Source, most: int) -> int:
+    """Return how many examples a measurement may pass through the model at once.
+
+    A pretrained model enlarges small images to its `input_shape`, so that shape counts.
+    """
+    shape = getattr(model, "input_shape", source.shape)
+    return min(most, source.objective.examples_per_pass(shape))
 
 
 def customisation(model: nn.Module) -> str | None:

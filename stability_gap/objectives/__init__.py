@@ -2,5 +2,6 @@
 
 from stability_gap.objectives.base import Objective
 from stability_gap.objectives.classification import Classification
+from stability_gap.objectives.language import LanguageModelling
 
-__all__ = ["Classification", "Objective"]
+__all__ = ["Classification", "LanguageModelling", "Objective"]

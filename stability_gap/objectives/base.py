@@ -1,7 +1,8 @@
 """The interface of an objective."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -29,15 +30,21 @@ class Objective(ABC):
 
     Attributes:
         score: The name, direction and unit of what `evaluate` measures.
+        values_per_pass: How many input values a measurement passes through the model at once.
     """
 
     score: Score
+    values_per_pass = 2**21  # 13 colour images of 224 × 224.
+
+    def examples_per_pass(self, shape: Sequence[int]) -> int:
+        """Return how many inputs of this shape a measurement takes at once."""
+        return max(1, self.values_per_pass // math.prod(shape))
 
     def logits(self, model: nn.Module, batch: Labelled) -> Tensor:
         """Run the model on the batch's inputs."""
-        if isinstance(batch.inputs, Mapping):
-            return model(**batch.inputs)
-        return model(batch.inputs)
+        inputs = batch.inputs
+        outputs = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+        return getattr(outputs, "logits", outputs)  # Hugging Face wraps them.
 
     def loss(self, model: nn.Module, batch: Labelled) -> Tensor:
         """Return the loss of each example, as a vector."""
