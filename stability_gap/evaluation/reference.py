@@ -1,20 +1,24 @@
 """The reference engine for our trainer: plain PyTorch, for any model, data and objective."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Generic
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
-from stability_gap.data.batches import Rows
+from stability_gap.data.batches import Batch, Rows, Source
 from stability_gap.data.examples import Examples, SourceT, as_inputs
 from stability_gap.evaluation.evaluator import Evaluation
+from stability_gap.models.inspection import examples_per_pass
 from stability_gap.models.perceptron import linear_layers
 from stability_gap.objectives.classification import mask_logits
 
 BATCH = 2048
 IMAGE_BATCH = 128  # For models other than perceptrons, whose activations are far larger.
+KEPT_BYTES = 10**9  # Of fetched test examples, for all tasks together.
 
 
 class ReferenceEngine(Generic[SourceT]):
@@ -26,6 +30,7 @@ class ReferenceEngine(Generic[SourceT]):
     def __init__(self, tests: Sequence[SourceT]) -> None:
         self.tests = tests
         self._applied: dict[int, SourceT] = {}  # By the id of the test set.
+        self._kept: dict[int, tuple[Rows, dict[bytes, Batch]]] = {}  # Likewise, its last pick.
 
     def test(self, task: int) -> SourceT:
         """Return a task's test set. Images get their pixels in place when they are first needed."""
@@ -53,7 +58,8 @@ class ReferenceEngine(Generic[SourceT]):
     ) -> Tensor:
         """Classify the picked images of one task in plain PyTorch."""
         test = self.test(task)
-        batches = (torch.from_numpy(rows).to(test.labels.device) for rows in _split(pick, model))
+        device = test.labels.device
+        batches = (torch.from_numpy(rows).to(device) for rows in _split(pick, model, test))
         logits = [model(as_inputs(test.take(rows))) for rows in batches]
         return mask_logits(torch.cat(logits), test.outputs).argmax(-1)
 
@@ -61,10 +67,28 @@ class ReferenceEngine(Generic[SourceT]):
         scores = []
         for task, pick in enumerate(picks):
             test = self.test(task)
-            batches = (test.fetch(rows, None) for rows in _split(pick, model))
+            batches = self._batches(test, pick, model)
             sums, counts = zip(*(test.objective.evaluate(model, b) for b in batches), strict=True)
             scores.append(float(_total(sums) / _total(counts)))
         return scores
+
+    def _batches(self, test: Source, pick: Rows, model: nn.Module) -> Iterator[Batch]:
+        """Fetch the picked rows, and keep as many as fit for the next evaluation of the same."""
+        if isinstance(test, Examples):  # They are in memory already.
+            yield from (test.fetch(rows, None) for rows in _split(pick, model, test))
+            return
+        last_pick, kept = self._kept.get(id(test), (pick, {}))
+        if not _are_equal(pick, last_pick):
+            kept = {}
+        self._kept[id(test)] = pick, kept
+        size = 0
+        for rows in _split(pick, model, test):
+            batch = kept.get(rows.tobytes()) or test.fetch(rows, None)
+            size += sum(tensor.nbytes for tensor in tree_leaves([batch.inputs, batch.labels]))
+            if size <= KEPT_BYTES / len(self.tests):
+                kept[rows.tobytes()] = batch
+            # A model may write into its inputs.
+            yield replace(batch, inputs=tree_map(torch.clone, batch.inputs))
 
 
 class PredictingEngine(ReferenceEngine[Examples]):
@@ -79,10 +103,12 @@ class PredictingEngine(ReferenceEngine[Examples]):
         return scores
 
 
-def _split(pick: Rows, model: nn.Module) -> list[Rows]:
+def _split(pick: Rows, model: nn.Module, test: Source) -> list[Rows]:
     """Split rows into batches whose activations are of a size that suits the model's device."""
-    is_on_cpu = all(parameter.is_cpu for parameter in model.parameters())
-    size = IMAGE_BATCH if is_on_cpu and linear_layers(model) is None else BATCH
+    size = BATCH
+    if linear_layers(model) is None:
+        is_on_cpu = all(parameter.is_cpu for parameter in model.parameters())
+        size = examples_per_pass(model, test, IMAGE_BATCH if is_on_cpu else BATCH)
     return np.split(pick, range(size, len(pick), size))
 
 

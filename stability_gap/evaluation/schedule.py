@@ -1,4 +1,4 @@
-"""At which steps a run is evaluated, and on which images."""
+"""At which steps a run is evaluated, and on which examples."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -16,16 +16,29 @@ from stability_gap.utils.streams import Stream, generator
 
 
 class EvalSchedule:
-    """`bounds` are the steps at which tasks start and end, and `sizes` their numbers of images."""
+    """Say at which steps a run is evaluated, and on which rows of each test set.
 
-    def __init__(self, config: EvalConfig, bounds: Sequence[int], sizes: Sequence[int]) -> None:
+    Args:
+        config: The run's `eval` settings.
+        bounds: The steps at which tasks start and end.
+        sizes: Each task's number of test examples.
+        rules: Each task's own rule for the steps, in place of the config's.
+    """
+
+    def __init__(
+        self,
+        config: EvalConfig,
+        bounds: Sequence[int],
+        sizes: Sequence[int],
+        rules: Sequence[StepRule] = (),
+    ) -> None:
         self.config = config
         self.bounds = bounds
         self.sizes = sizes
         self.samples = [min(config.samples or size, size) for size in sizes]
-        rule = StepRule(config.schedule, config.every)
+        rules = rules or [StepRule(config.schedule, config.every)] * (len(bounds) - 1)
         steps = [0]
-        for start, end in pairwise(bounds):
+        for (start, end), rule in zip(pairwise(bounds), rules, strict=False):
             steps += [step for step in range(start + 1, end + 1) if rule.is_due(step, start, end)]
         self.steps = np.array(steps)
         self.rows = {step: row for row, step in enumerate(self.steps.tolist())}

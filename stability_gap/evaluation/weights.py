@@ -76,6 +76,7 @@ class EvaluatedWeights:
         """Estimate the buffers at `point`, since the model's belong to the weights in training."""
         model = self._model
         norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+        norms = [norm for norm in norms if norm.training]  # A frozen one keeps its statistics.
         if not norms:
             return {}
         weights = [(tensor, point[name]) for name, tensor in _named_tensors(model).items()]

@@ -1,4 +1,4 @@
-"""Measurements of an update other than accuracy. They see only copies of the model."""
+"""Measurements of a run other than its score. They leave no trace on the training."""
 
 from stability_gap.probes.angles import Angles
 from stability_gap.probes.outputs import Classes, Loss

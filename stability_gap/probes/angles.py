@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from stability_gap.methods.gradients import gradient_of
-from stability_gap.probes.base import Probe, ProbeContext, Reading, shares
+from stability_gap.probes.base import Probe, ProbeContext, Reading
 
 
 class Angles(Probe):
-    """Measure the angles in degrees, at the weights before the update, on fixed training images.
+    """Measure the angles in degrees, at the weights before the update, on fixed training data.
 
     Gradients count downhill: an update at over 90° to a gradient raises that loss to first order.
 
     Args:
         every: Steps between readings.
-        samples: Images per task, or `all`.
+        samples: Examples per task, or `all`.
 
     Example:
         stability-gap train probe=angles
@@ -26,8 +26,7 @@ class Angles(Probe):
     of_update = True
 
     def measure(self, context: ProbeContext) -> Iterator[Reading]:
-        names = [name for name, p in context.model.named_parameters() if p.requires_grad]
-        update = torch.cat([context.update[name].flatten() for name in names])
+        update = torch.cat([change.flatten() for change in context.update.values()])
         new = self._downhill(context, [context.trained])
         yield "new and update", context.step, angle(new, update)
         if context.trained:
@@ -36,8 +35,8 @@ class Angles(Probe):
             yield "old and new", context.step, angle(old, new)
 
     def _downhill(self, context: ProbeContext, tasks: Sequence[int]) -> Tensor:
-        chunks = (pair for t in tasks for pair in shares(context.images(t, self.samples, "train")))
-        parts = (share * gradient_of(chunk, context.model)[1] for chunk, share in chunks)
+        batches = (pair for task in tasks for pair in context.batches(task, self.samples, "train"))
+        parts = (share * gradient_of(batch, context.model)[1] for batch, share in batches)
         return -sum(parts, torch.zeros(()))
 
 

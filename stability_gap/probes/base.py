@@ -5,16 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
+from stability_gap.data.batches import Batch
 from stability_gap.data.examples import Task
-from stability_gap.methods.base import Batch
+from stability_gap.models.inspection import examples_per_pass
 from stability_gap.utils.checks import check_int
 from stability_gap.utils.streams import Stream, generator
 
 Reading = tuple[str, float, float]  # A series, a place on its axis (mostly the step), a value.
-_CHUNK = 512
+Share = tuple[Batch, float]  # A batch, and its share of all the examples.
+_BATCH = 512
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class ProbeContext:
         model: The model in eval mode, at the weights that the curves describe. For a probe
             `of_update` it has the weights in training from before the update. All that a probe
             does to it is undone, but a probe must not write into its parameters.
-        update: For a probe `of_update`, the change of each parameter by its name.
+        update: For a probe `of_update`, the change of each trained parameter by its name.
         gradient_norm: For a probe `of_update`, the length of the gradient before clipping.
     """
 
@@ -47,16 +48,19 @@ class ProbeContext:
         """The task, counted from 0, that made the update."""
         return bisect_left(self.bounds, self.step) - 1
 
-    def images(self, task: int, samples: int | None, part: str = "test") -> list[Batch]:
-        """Return the same `samples` images of a task's `train` or `test` set, in chunks."""
-        examples = getattr(self.tasks[task], part)
+    def batches(self, task: int, samples: int | None, part: str = "test") -> Iterator[Share]:
+        """Yield the same `samples` examples of a task's `train` or `test` set, a few at a time."""
+        source = getattr(self.tasks[task], part)
         rng = generator(self.seed, Stream.PROBE, task)
-        rows = rng.choice(len(examples), min(samples or len(examples), len(examples)), False)
-        return [Batch.of([examples], [r]) for r in np.split(rows, range(_CHUNK, len(rows), _CHUNK))]
+        count = min(samples or len(source), len(source))
+        picked = rng.choice(len(source), count, replace=False)
+        size = examples_per_pass(self.model, source, _BATCH)
+        for rows in np.split(picked, range(size, count, size)):
+            yield Batch.of([source], [rows]), len(rows) / count
 
 
 class Probe:
-    """A measurement each `every` steps, on `samples` images. Checkpoints store its attributes."""
+    """A measurement each `every` steps, on `samples` examples. Checkpoints hold its attributes."""
 
     of_update = False  # Whether it measures the update, which costs a copy of the weights.
 
@@ -69,15 +73,3 @@ class Probe:
 
     def measure(self, context: ProbeContext) -> Iterator[Reading]:
         raise NotImplementedError
-
-
-def shares(chunks: Sequence[Batch]) -> Iterator[tuple[Batch, float]]:
-    """Pair each chunk with its share of all images."""
-    total = sum(len(chunk.labels) for chunk in chunks)
-    return ((chunk, len(chunk.labels) / total) for chunk in chunks)
-
-
-@torch.no_grad()
-def hits(model: nn.Module, chunks: Sequence[Batch]) -> Tensor:
-    """Mark the images that the model gets right."""
-    return torch.cat([c.allowed(model(c.inputs)).argmax(1) == c.labels for c in chunks]).cpu()

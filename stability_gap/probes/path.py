@@ -1,13 +1,13 @@
-"""Accuracy on the straight line from the weights at a switch to those after the recovery."""
+"""The score on the straight line from the weights at a switch to those after the recovery."""
 
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from stability_gap.probes.base import Probe, ProbeContext, Reading, hits
+from stability_gap.probes.base import Probe, ProbeContext, Reading
 from stability_gap.utils.checks import check_int
 from stability_gap.utils.isolation import copied, isolated, tensors
 
@@ -15,14 +15,14 @@ MAX_POINTS = 10_000  # Each is an evaluation of the old tasks, and a stored read
 
 
 class Path(Probe):
-    """Measure the old tasks' mean accuracy along the line from a switch to their recovery.
+    """Measure the old tasks' mean score along the line from a switch to their recovery.
 
-    The probe watches that accuracy on its own images. The recovery is its first look, from the
-    lowest one on, with the accuracy at the switch. If there is none, the line ends with the task.
+    The probe watches that score on its own examples. The recovery is the first reading after the
+    worst one that is as good as at the switch. If there is none, the line ends with the task.
 
     Args:
         every: Steps between readings.
-        samples: Images per task, or `all`.
+        samples: Examples per task, or `all`.
         points: The number of readings along the line, at most 10,000.
 
     Example:
@@ -34,7 +34,7 @@ class Path(Probe):
         self.points = check_int("probe.path.points", points, 2, MAX_POINTS)
         self.start: list[Tensor] = []
         self.end: list[Tensor] = []
-        self.base = self.lowest = math.nan
+        self.base = self.lowest = math.nan  # Times the score's sign, so that higher is better.
         self.recovery = 0
 
     def due(self, step: int, bounds: Sequence[int]) -> bool:
@@ -43,12 +43,13 @@ class Path(Probe):
     def measure(self, context: ProbeContext) -> Iterator[Reading]:
         model = context.model
         old = context.trained
+        sign = context.tasks[0].test.objective.score.sign
         if old:
-            accuracy = self._accuracy(context, model, old)
-            if accuracy < self.lowest:
-                self.lowest = accuracy
+            score = sign * self._mean_score(context, old)
+            if score < self.lowest:
+                self.lowest = score
                 self.end = []
-            if not self.end and accuracy >= self.base:
+            if not self.end and score >= self.base:
                 self.end = copied(model)
                 self.recovery = context.step
         if context.step in context.bounds:
@@ -57,7 +58,7 @@ class Path(Probe):
             self.start = copied(model)
             self.end = []
             self.lowest = math.inf
-            self.base = self._accuracy(context, model, old + 1)
+            self.base = sign * self._mean_score(context, old + 1)
 
     def _line(self, context: ProbeContext, old: int) -> Iterator[Reading]:
         model = context.model
@@ -67,9 +68,15 @@ class Path(Probe):
             pairs = zip(self.start, end, strict=True)
             mixed = [a.lerp(b, share) if a.is_floating_point() else b for a, b in pairs]
             with isolated(model, list(zip(tensors(model), mixed, strict=True))):
-                accuracy = self._accuracy(context, model, old)
-            yield f"step {context.bounds[old]} to {until}", share, accuracy
+                score = self._mean_score(context, old)
+            yield f"step {context.bounds[old]} to {until}", share, score
 
-    def _accuracy(self, context: ProbeContext, model: nn.Module, tasks: int) -> float:
-        right = (hits(model, context.images(task, self.samples)) for task in range(tasks))
-        return 100 * float(torch.stack([task.double().mean() for task in right]).mean())
+    def _mean_score(self, context: ProbeContext, tasks: int) -> float:
+        return sum(_score(context, task, self.samples) for task in range(tasks)) / tasks
+
+
+@torch.no_grad()
+def _score(context: ProbeContext, task: int, samples: int | None) -> float:
+    batches = (batch for batch, _ in context.batches(task, samples))
+    sums, counts = zip(*(b.objective.evaluate(context.model, b) for b in batches), strict=True)
+    return sum(map(float, sums)) / sum(map(float, counts))

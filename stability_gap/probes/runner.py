@@ -77,7 +77,7 @@ class ProbeRunner:
         after = [parameter.detach() for parameter in self._model.parameters()]
         with before.restored():
             pairs = zip(self._model.named_parameters(), after, strict=True)
-            return {name: new - old for (name, old), new in pairs}
+            return {name: new - old for (name, old), new in pairs if old.requires_grad}
 
     def _read(self, probes: dict[str, Probe], context: ProbeContext, at: Snapshot | None) -> None:
         with _gradients_set_aside(self._model), self._evaluator.measuring(at), torch.enable_grad():
