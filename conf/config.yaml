@@ -5,6 +5,7 @@ defaults:
   - _self_
   - optimizer: sgd
   - model: mlp
+  - adapter: null
   - scenario: rotated_mnist
   - method: joint
   - data: mnist

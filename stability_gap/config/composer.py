@@ -35,7 +35,7 @@ from tqdm import tqdm
 from stability_gap.config import job_secrets
 from stability_gap.config.fields import defaults
 from stability_gap.config.identity import flatten
-from stability_gap.config.overrides import CONF, LIST_GROUPS
+from stability_gap.config.overrides import CONF
 from stability_gap.config.schema import NUMBERED_GPUS, Settings
 from stability_gap.config.secrets import Mask
 from stability_gap.config.sweep_loader import SweepLoader
@@ -46,6 +46,7 @@ from stability_gap.config.typed_overrides import (
     quote_path,
     unknown_key,
 )
+from stability_gap.config.values import LIST_GROUPS
 from stability_gap.errors import InputError, suggest
 
 MAX_RUNS = 100_000  # Of one sweep.
@@ -293,7 +294,7 @@ def _run_job(work: Callable[[dict[str, Any]], Any], config: DictConfig) -> Any:
 def _check_one_option(overrides: Iterable[Override]) -> None:
     """Refuse a list for a group that takes one option. Hydra would merge the options' files."""
     for override in overrides:
-        group = override.key_or_group
+        group = override.key_or_group.removeprefix("branch.")
         is_group = (CONF / group).is_dir() or group == "hydra/launcher"
         if not is_group or group in LIST_GROUPS or override.is_delete():
             continue

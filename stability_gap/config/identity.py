@@ -3,37 +3,15 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from stability_gap.config.fields import REQUIRED, Identity, walk
 from stability_gap.config.schema import Settings
+from stability_gap.config.values import canonical as canonical
+from stability_gap.config.values import flatten as flatten
 
 _IN_NAME = ("method.name", "data.name", "switch")
-
-
-def canonical(value: Any) -> Any:
-    """Return one hashable spelling per value: 1.0 is 1, and a list is a tuple."""
-    if isinstance(value, list | tuple):
-        return tuple(map(canonical, value))
-    if isinstance(value, Mapping):
-        return tuple(sorted(flatten(value).items()))
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def flatten(
-    config: Mapping[str, Any], prefix: str = "", spell: Callable[[Any], Any] = canonical
-) -> dict[str, Any]:
-    """Return the values by the dotted keys that the command line uses."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.", spell)
-        else:
-            flat[f"{prefix}{key}"] = spell(value)
-    return flat
-
-
 RECORDED_ONLY = frozenset(name for name, key in walk(Settings) if key.identity is Identity.NEVER)
 # Keys that are left out of the identity while they have these values.
 IMPLIED = flatten(
@@ -59,6 +37,12 @@ def identity(config: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in sorted(flatten(config).items())
         if key not in ignored and not (key in defaults and defaults[key] == value)
     }
+
+
+def without_score(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a trained run's config as it was composed. Its `eval.score` follows from its data."""
+    evaluation = {key: value for key, value in config["eval"].items() if key != "score"}
+    return {**config, "eval": evaluation}
 
 
 def show(value: Any) -> str:

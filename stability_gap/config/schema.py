@@ -5,15 +5,15 @@ runs behaved as. Only a key that is `ALWAYS` in the identity can get another def
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from stability_gap.config import values
+from stability_gap.config import branches, values
 from stability_gap.config.fields import REQUIRED, Identity, declared, group, parse, section, setting
 from stability_gap.config.targets import TargetConfig
 from stability_gap.config.values import above, integer, one_of, optional
-from stability_gap.errors import ConfigError
+from stability_gap.errors import ConfigError, InputError
 from stability_gap.utils.checks import check_bool, check_mapping
 
 ALWAYS = Identity.ALWAYS
@@ -22,7 +22,6 @@ NUMBERED_GPUS = tuple(f"cuda:{number}" for number in range(16))
 EVAL_SCHEDULES = ("regular", "near_switch")
 _DEVICE = one_of("cpu", "cuda", "mps", "auto", *NUMBERED_GPUS)
 _SWITCH = one_of("keep", "reset", "reset_first", "reset_second")
-_DECAY = one_of("none", "linear", "cosine")
 _JOINT = {"name": "joint", "_target_": "stability_gap.methods.Joint"}
 _MNIST = {"name": "mnist", "_target_": "stability_gap.data.embedded_mnist"}
 
@@ -41,24 +40,27 @@ class EvalConfig:
 @dataclass(frozen=True)
 class ScheduleConfig:
     warmup: int = setting(0, integer(0))
-    decay: str = setting("none", _DECAY)
-
-
-@dataclass(frozen=True)
-class BranchScheduleConfig:
-    warmup: int | None = setting(None, optional(integer(0)))
-    decay: str | None = setting(None, optional(_DECAY))
+    decay: str = setting("none", one_of("none", "linear", "cosine"))
+    restart: bool = setting(True, check_bool)  # False lays one schedule over the whole run.
 
 
 @dataclass(frozen=True)
 class BranchConfig:
-    """What changes at the start of `task`, counted from 1. What is None goes on as before."""
+    """Where a branch starts and stops. Any other key below `branch` is a changed setting."""
 
-    task: int | None = setting(None, optional(integer(2)))
-    optimizer: dict[str, Any] = setting({"lr": None}, values.without_nulls)
-    switch: str | None = setting(None, optional(_SWITCH))
-    schedule: BranchScheduleConfig = section(BranchScheduleConfig)
-    clip: float | None = setting(None, optional(above(0)))
+    task: int | None = setting(None, optional(integer(2)))  # Counted from 1.
+    steps: int | None = setting(None, optional(integer(1)))
+    seed: int | None = setting(None, optional(integer(0)))
+    settings: "Settings | None" = None  # Those that hold from the start of `task` on.
+
+
+_NO_BRANCH = dict.fromkeys(declared(BranchConfig)) | branches.UNCHANGED
+
+
+def _branch(key: str, value: Any) -> BranchConfig:
+    given = check_mapping(key, value)
+    own = {name: given[name] for name in declared(BranchConfig) if name in given}
+    return parse(BranchConfig, own, f"{key}.")
 
 
 @dataclass(frozen=True)
@@ -104,12 +106,18 @@ class Settings:
     schedule: ScheduleConfig = section(ScheduleConfig)
     clip: float | None = setting(None, optional(above(0)))
     normalise: bool = setting(False, check_bool)
-    branch: BranchConfig = section(BranchConfig)
+    freeze: tuple[str, ...] = setting([], values.patterns)
+    freeze_batch_norm: bool = setting(False, check_bool)
+    lr_factors: dict[str, float] = setting({}, values.factors)
+    accumulate: int = setting(1, integer(1))
+    precision: str = setting("fp32", one_of("fp32", "bf16"))
+    branch: BranchConfig = setting(_NO_BRANCH, _branch)
     eval: EvalConfig = section(EvalConfig)
     hooks: dict[str, TargetConfig] = setting({}, values.targets)
 
     optimizer: TargetConfig = group(values.optimizer)
     model: TargetConfig = group(values.model)
+    adapter: TargetConfig | None = group(optional(values.target), None)
     scenario: ScenarioConfig = group(_scenario, schema=ScenarioConfig)
     method: TargetConfig = group(values.named_target, _JOINT)
     data: TargetConfig = group(values.named_target, _MNIST, DataLocation)
@@ -121,7 +129,16 @@ class Settings:
         """Whether a part that sees the model or the tasks comes from outside the package."""
         parts = [self.model, self.scenario.tasks, self.method]
         parts += [*self.mitigation.values(), *self.probe.values()]
-        return bool(self.hooks) or not all(part.is_builtin for part in parts)
+        parts += [self.adapter] if self.adapter else []
+        in_branch = self.branch.settings is not None and self.branch.settings.runs_user_code
+        return in_branch or bool(self.hooks) or not all(part.is_builtin for part in parts)
+
+    def during(self, task: int) -> "Settings":
+        """Return the settings that hold during `task`, counted from 1."""
+        branch = self.branch
+        if branch.settings and branch.task and task >= branch.task:
+            return branch.settings
+        return self
 
 
 @dataclass(frozen=True)
@@ -133,34 +150,32 @@ class UpdateConfig:
     warmup: int = 0
     decay: str = "none"
     clip: float | None = None
+    lr_factors: tuple[tuple[str, float], ...] = ()
 
 
 def update_config(settings: Settings, task: int = 1) -> UpdateConfig:
-    """Return the settings that apply during `task`, counted from 1, with a branch's changes."""
-    chosen = {"optimizer": settings.optimizer, "switch": settings.switch, "clip": settings.clip}
-    chosen |= vars(settings.schedule)
-    if settings.branch.task is not None and task >= settings.branch.task:
-        chosen |= _branch_changes(settings)
-    return UpdateConfig(**chosen)  # type: ignore[arg-type]
-
-
-def _branch_changes(settings: Settings) -> dict[str, Any]:
-    branch = settings.branch
-    before = settings.optimizer
-    changes = {"switch": branch.switch, "clip": branch.clip, **vars(branch.schedule)}
-    if "_target_" in branch.optimizer:
-        changes["optimizer"] = values.optimizer("branch.optimizer", branch.optimizer)
-    elif branch.optimizer:
-        merged = {"name": "", "_target_": before.target, **before.arguments, **branch.optimizer}
-        changes["optimizer"] = values.optimizer("branch.optimizer", merged)
-    return {key: value for key, value in changes.items() if value is not None}
+    """Return what the updater needs of the settings that hold during `task`, counted from 1."""
+    settings = settings.during(task)
+    return UpdateConfig(
+        optimizer=settings.optimizer,
+        switch=settings.switch,
+        warmup=settings.schedule.warmup,
+        decay=settings.schedule.decay,
+        clip=settings.clip,
+        lr_factors=tuple(sorted(settings.lr_factors.items())),
+    )
 
 
 def parse_settings(config: Mapping[str, Any]) -> Settings:
     """Check a composed config. Raises `InputError` for the first thing that is wrong."""
     settings = parse(Settings, config)
-    if (changes := _branch_changes(settings)) and settings.branch.task is None:
-        key = min(changes)
-        key = f"schedule.{key}" if key in declared(BranchScheduleConfig) else key
-        raise ConfigError(f"branch.{key} needs branch.task, the task that it starts at.")
-    return settings
+    if settings.branch.task is None:
+        if given := branches.given_keys(config):
+            raise ConfigError(f"branch.{min(given)} needs branch.task, the task that it starts at.")
+        return settings
+    branches.check_changes(config)
+    try:
+        changed = parse(Settings, branches.branch_config(config))
+    except InputError as error:
+        raise type(error)(f"In the branch: {error}") from None
+    return replace(settings, branch=replace(settings.branch, settings=changed))

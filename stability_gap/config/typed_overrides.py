@@ -1,7 +1,8 @@
-"""Accept two kinds of override that Hydra would refuse or misread.
+"""Accept three kinds of override that Hydra would refuse or misread.
 
 An argument of a `_target_` needs no plus, although no config file lists it. Listing all arguments
-in the files instead would change the identity of every stored run. And a path needs no quotes,
+in the files instead would change the identity of every stored run. A branch chooses a group as
+`branch.method=replay`, for Hydra's `+method@branch.method=replay`. And a path needs no quotes,
 although Hydra's grammar would read some paths as something else.
 """
 
@@ -16,16 +17,19 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import ConfigCompositionException, HydraException
 from omegaconf import DictConfig
 
+from stability_gap.config.branches import branch_config
 from stability_gap.config.fields import declared
 from stability_gap.config.identity import flatten
-from stability_gap.config.overrides import LIST_GROUPS
 from stability_gap.config.schema import ScenarioConfig, Settings
 from stability_gap.config.targets import TargetConfig, resolve
+from stability_gap.config.values import LIST_GROUPS
 from stability_gap.errors import InputError
 
 _GROUPS = (name for name, key in declared(Settings).items() if key.is_group)
-_WITH_TARGETS = tuple(f"{name}." for name in (*_GROUPS, "hooks", "branch.optimizer"))
-PATH_KEYS = ("output_dir", "init_weights", "data.path", "data.root")
+_WITH_TARGETS = tuple(f"{name}." for name in (*_GROUPS, "hooks"))
+_OPEN = (*_WITH_TARGETS, "branch.", "lr_factors")  # Below these, keys are added without a plus.
+_BRANCH_GROUP = re.compile(r"\+*branch\.(optimizer|method|scenario|mitigation|probe)=(?!\{|\[\]$)")
+PATH_KEYS = ("output_dir", "init_weights", "data.path", "data.root", "model.id")
 
 
 def unknown_key(error: Exception) -> str | None:
@@ -43,20 +47,34 @@ def load_with_arguments(
         The config, the overrides with a plus where Hydra needs one, and the keys that got it.
         Whether these are arguments is for `is_argument` to say.
     """
-    words = list(overrides)
+    words = list(map(_in_hydras_words, overrides))
     added: list[str] = []
     while True:
         try:
             return load(words), words, added
         except ConfigCompositionException as error:
             key = unknown_key(error)
-            if key is None or key in added or not key.startswith(_WITH_TARGETS):
+            if key is None or key in added or not key.startswith(_OPEN):
                 raise
             added.append(key)
             words = [f"++{word}" if word.startswith(f"{key}=") else word for word in words]
 
 
+def _in_hydras_words(override: str) -> str:
+    if found := _BRANCH_GROUP.match(override):
+        group = found[1]
+        plus = "" if group == "optimizer" else "+"  # Only that one is in the defaults list.
+        return f"{plus}{group}@branch.{group}={override[found.end() :]}"
+    return override
+
+
 def is_argument(config: Mapping[str, Any], key: str) -> bool:
+    """Say whether a key that was added may stay. The schema checks those outside a `_target_`."""
+    if key.startswith("branch."):
+        key = key.removeprefix("branch.")
+        return key in flatten(config) or is_argument(branch_config(config), key)
+    if not key.startswith(_WITH_TARGETS):
+        return True
     parent, _, name = key.rpartition(".")
     if name != "_target_":
         return key in arguments(config, parent)
@@ -71,9 +89,6 @@ def arguments(config: Mapping[str, Any], parent: str) -> list[str]:
     """
     target = flatten(config).get(f"{parent}._target_")
     names = ["_recursive_", *(declared(ScenarioConfig) if parent == "scenario" else ())]
-    if parent == "branch.optimizer" and target is None:  # It goes on with the first optimizer.
-        target = config["optimizer"].get("_target_")
-        names += config["optimizer"]
     if not isinstance(target, str):
         return []
     parameters = inspect.signature(resolve(TargetConfig(parent, target, {}))).parameters.values()

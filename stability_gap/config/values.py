@@ -1,7 +1,7 @@
 """The checks that the schema's keys and groups name. Each takes a key and its value."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,29 @@ from stability_gap.utils.checks import (
 )
 
 MAX_TASKS = 10_000
+LIST_GROUPS = ("mitigation", "probe")  # The groups that take several options.
+
+
+def canonical(value: Any) -> Any:
+    """Return one hashable spelling per value: 1.0 is 1, and a list is a tuple."""
+    if isinstance(value, list | tuple):
+        return tuple(map(canonical, value))
+    if isinstance(value, Mapping):
+        return tuple(sorted(flatten(value).items()))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def flatten(
+    config: Mapping[str, Any], prefix: str = "", spell: Callable[[Any], Any] = canonical
+) -> dict[str, Any]:
+    """Return the values by the dotted keys that the command line uses."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.", spell)
+        else:
+            flat[f"{prefix}{key}"] = spell(value)
+    return flat
 
 
 def integer(least: int, most: int = 2**63 - 1) -> Check:
@@ -54,12 +77,30 @@ def sample_count(key: str, value: Any) -> int | None:
 
 def step_counts(key: str, value: Any) -> int | tuple[int, ...]:
     if isinstance(value, list):
-        return tuple(check_int(f"Each of {key}", steps, 1) for steps in value)
+        counts = tuple(check_int(f"Each of {key}", steps, 0) for steps in value)
+        if not any(counts) or 0 in counts[counts.count(0) :]:
+            raise InputError(
+                f"Each of {key} must be at least 1. Only the first tasks may have 0 steps, which "
+                "says that the model has learnt them in the past."
+            )
+        return counts
     return check_int(key, value, 1)
 
 
-def without_nulls(key: str, value: Any) -> dict[str, Any]:
-    return {name: item for name, item in check_mapping(key, value).items() if item is not None}
+def patterns(key: str, value: Any) -> tuple[str, ...]:
+    """Take a list of names or patterns. Hydra reads a layer's name such as 1 as a number."""
+    items = value if isinstance(value, list) else [value]
+    if not all(type(item) in (str, int) for item in items):
+        raise ConfigError(
+            f"{key} must be a list of names, such as '{key}=[backbone]', not {value!r}. Quote a "
+            "name that looks like a number."
+        )
+    return tuple(map(str, items))
+
+
+def factors(key: str, value: Any) -> dict[str, float]:
+    given = flatten(check_mapping(key, value))
+    return {name: check_float(f"{key}.{name}", factor, 0) for name, factor in given.items()}
 
 
 def target(key: str, value: Any) -> TargetConfig:

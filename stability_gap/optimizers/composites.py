@@ -1,6 +1,7 @@
-"""Optimizers that are made of others."""
+"""Optimizers that are made of others, and the groups of parameters within them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -34,3 +35,35 @@ def leaves(optimizer: Any) -> list[Optimizer]:
         return optimizer.parts
     inner = getattr(optimizer, "base_optimizer", None)
     return [inner if isinstance(inner, Optimizer) else optimizer]
+
+
+def split_groups(optimizer: Any, factors: Mapping[Tensor, float]) -> None:
+    """Split the groups in place, so that each has one `lr_factor`. The parameters keep their order.
+
+    That serves any optimizer, also one whose constructor takes no groups, and keeps its state.
+    """
+    factors = dict(factors)
+    if isinstance(optimizer, Muon):
+        factors |= {matrix: factors.get(w, 1.0) for w, matrix in optimizer.stand_ins.items()}
+    for leaf in leaves(optimizer):
+        parts = []
+        for group in leaf.param_groups:
+            runs = groupby(group["params"], lambda parameter: factors.get(parameter, 1.0))
+            parts += [
+                group | {"params": list(run), "lr_factor": factor, "continues": number > 0}
+                for number, (factor, run) in enumerate(runs)
+            ] or [group]
+        leaf.param_groups[:] = parts
+
+
+def merge_groups(optimizer: Any) -> None:
+    """Undo `split_groups`."""
+    for leaf in leaves(optimizer):
+        merged: list[dict[str, Any]] = []
+        for group in leaf.param_groups:
+            group.pop("lr_factor", None)
+            if group.pop("continues", False):
+                merged[-1]["params"] += group["params"]
+            else:
+                merged.append(group)
+        leaf.param_groups[:] = merged

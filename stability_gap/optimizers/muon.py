@@ -57,8 +57,8 @@ class Muon:
             )
         # torch's Muon takes only matrices, so each kernel has one as its stand-in. That is a copy,
         # since a channels-last kernel has no such view.
-        self._stand_ins = {w: w.detach().flatten(1).clone() for w in hidden if w.ndim > 2}
-        matrices = [self._stand_ins.get(weight, weight) for weight in hidden]
+        self.stand_ins = {w: w.detach().flatten(1).clone() for w in hidden if w.ndim > 2}
+        matrices = [self.stand_ins.get(weight, weight) for weight in hidden]
         taken = set(hidden)
         others = [parameter for parameter in parameters if parameter not in taken]
         # As a group, a list may be empty.
@@ -71,12 +71,12 @@ class Muon:
     def step(self) -> None:
         """Update every parameter that has a gradient."""
         muon, adamw = self.parts
-        for kernel, matrix in self._stand_ins.items():
+        for kernel, matrix in self.stand_ins.items():
             matrix.copy_(kernel.flatten(1))
             matrix.grad = None if kernel.grad is None else kernel.grad.flatten(1)
         with _ProductsInFloat32():
             muon.step()
-        for kernel, matrix in self._stand_ins.items():
+        for kernel, matrix in self.stand_ins.items():
             kernel.copy_(matrix.reshape(kernel.shape))
         adamw.step()
 

@@ -1,7 +1,7 @@
 """Make an optimizer and take its steps: clipping, the schedule, and its state at a switch."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ from stability_gap.config.targets import TargetConfig, instantiate, resolve
 from stability_gap.errors import InputError
 from stability_gap.optimizers import moments
 from stability_gap.optimizers.closures import step_with_closure, takes_closure
-from stability_gap.optimizers.composites import leaves
+from stability_gap.optimizers.composites import leaves, merge_groups, split_groups
 from stability_gap.optimizers.moments import FIRST, SECOND
 
 _FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)
@@ -66,13 +66,25 @@ def rate(config: UpdateConfig, done: int, length: int) -> float:
 class Updater:
     """Apply updates to a model.
 
-    With `watch_gradient` set, `gradient_norm` is that of the last update, before clipping.
+    Args:
+        model: The model in training.
+        config: The settings of the first task.
+        calls: Makes the optimizer, and takes its steps.
+        select: Returns the parameters that a pattern of `lr_factors` names.
+
+    Attributes:
+        gradient_norm: With `watch_gradient` set, that of the last update, before clipping.
     """
 
     def __init__(
-        self, model: nn.Module, config: UpdateConfig, calls: OptimizerCalls | None = None
+        self,
+        model: nn.Module,
+        config: UpdateConfig,
+        calls: OptimizerCalls | None = None,
+        select: Callable[[str], Iterable[Tensor]] = lambda pattern: (),
     ) -> None:
         self._model = model
+        self._select = select
         self._calls = calls or OptimizerCalls()
         self.watch_gradient = False
         self.gradient_norm: Tensor | None = None
@@ -88,8 +100,17 @@ class Updater:
         self._updates = 0
         self._ages = {FIRST: 0, SECOND: 0}  # The updates since each moment was last reset.
         self._initial = [dict(group) for group in self._groups()]
+        self._split_groups()
         if self.is_schedule_free:
             self.optimizer.train()
+
+    def _split_groups(self) -> None:
+        factors: dict[Tensor, float] = {}
+        for pattern, factor in self.config.lr_factors:
+            for parameter in self._select(pattern):
+                factors[parameter] = factors.get(parameter, 1.0) * factor
+        if factors:
+            split_groups(self.optimizer, factors)
 
     def _check(self) -> None:
         config = self.config
@@ -102,11 +123,13 @@ class Updater:
             )
         if self.is_schedule_free and config.decay != "none":
             raise InputError(f"{name} averages its weights in place of a schedule.decay.")
-        scheduled = config.warmup or config.decay != "none"
+        scheduled = config.warmup or config.decay != "none" or config.lr_factors
         if scheduled and any(group.get("lr") is None for group in self._groups()):
-            raise InputError(f"{name} has no learning rate for a schedule to change.")
+            raise InputError(f"{name} has no learning rate for a schedule or lr_factors to change.")
         if config.clip and isinstance(self.optimizer, torch.optim.LBFGS):
             raise InputError("LBFGS estimates curvature from true gradients, so clip cannot apply.")
+        if config.lr_factors and isinstance(self.optimizer, torch.optim.LBFGS):
+            raise InputError("LBFGS has one learning rate, so lr_factors cannot apply.")
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for leaf in leaves(self.optimizer) for group in leaf.param_groups]
@@ -149,7 +172,7 @@ class Updater:
         """Change the groups' settings for one update only, so that no rounding builds up."""
         corrected = min(self._ages.values()) < self._updates
         before = []
-        if not corrected and share == 1:
+        if not corrected and share == 1 and not self.config.lr_factors:
             yield
             return
         for leaf in leaves(self.optimizer):
@@ -158,13 +181,13 @@ class Updater:
                 if corrected:
                     changes |= moments.corrections(leaf, group, self._ages, self._updates)
                 before.append((group, {key: group[key] for key in changes}))
-                group.update(changes, lr=changes["lr"] * share)
+                group.update(changes, lr=changes["lr"] * share * group.get("lr_factor", 1))
         rates = [group["lr"] for group, _ in before]
         yield
         if rates != [group["lr"] for group, _ in before]:
             raise InputError(
-                "The learning rate was changed within a step, while a schedule or a partial reset "
-                "sets it. Change it in a hook's on_update instead."
+                "The learning rate was changed within a step, while a schedule, lr_factors or a "
+                "partial reset sets it. Change it in a hook's on_update instead."
             )
         for group, settings in before:
             group.update(settings)
@@ -177,16 +200,20 @@ class Updater:
                 self.optimizer.eval()  # What was learnt is the average.
             self._begin(config)
             return
-        if config.optimizer.arguments != self.config.optimizer.arguments:
-            self._inherit(config)
+        before = self.config
         self.config = config
+        if (config.optimizer, config.lr_factors) != (before.optimizer, before.lr_factors):
+            merge_groups(self.optimizer)
+            if config.optimizer != before.optimizer:
+                self._inherit(config)
+            self._split_groups()
         if config.switch != "keep":
             moments.reset(self.optimizer, config.switch)
             self._ages[config.switch] = 0
 
     def _inherit(self, config: UpdateConfig) -> None:
         """Keep the state and what the groups count, but take the settings that have changed."""
-        new = Updater(self._model, config, self._calls)
+        new = Updater(self._model, replace(config, lr_factors=()), self._calls)
         if self._shapes() != new._shapes():
             raise InputError("The branch groups the parameters otherwise. Use branch.switch=reset.")
         with self.evaluation_point(restore=False):  # The other point may depend on the settings.

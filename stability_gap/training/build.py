@@ -1,31 +1,38 @@
 """From settings to the parts of one run. All that can be checked before training is checked."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from stability_gap.config.schema import Settings
-from stability_gap.config.targets import instantiate
 from stability_gap.data.examples import Examples, Task
+from stability_gap.errors import InputError
 from stability_gap.evaluation.evaluator import Evaluator
 from stability_gap.evaluation.reference import ReferenceEngine
 from stability_gap.evaluation.schedule import EvalSchedule
 from stability_gap.evaluation.scheduled import ScheduledEvaluator
+from stability_gap.evaluation.steps import StepRule
 from stability_gap.evaluation.weights import EvaluatedWeights
 from stability_gap.methods.base import Method
+from stability_gap.methods.gradients import trained
 from stability_gap.mitigations.in_run import RunMitigations
 from stability_gap.models.perceptron import linear_layers
 from stability_gap.optimizers.updater import OptimizerCalls, Updater
 from stability_gap.probes.base import Probe
 from stability_gap.runs.record import Record
-from stability_gap.training import parts
+from stability_gap.training import network
 from stability_gap.training.hooks import Hook
-from stability_gap.training.tasks import Phase, make_phases, make_tasks
+from stability_gap.training.parts import Parts, check_late_start, make_parts
+from stability_gap.training.phases import Phase, plan, without_control
+from stability_gap.training.tasks import make_tasks
 from stability_gap.utils import hardware
-from stability_gap.utils.isolation import Snapshot
-from stability_gap.utils.machine import cores
+from stability_gap.utils.isolation import Snapshot, isolated, seed_global_rngs
+from stability_gap.utils.machine import cores, free_memory
+from stability_gap.utils.streams import Stream, torch_seed
 
 if TYPE_CHECKING:
     from stability_gap.accel.acceleration import Acceleration
@@ -41,22 +48,39 @@ class Experiment:
     settings: Settings
     device: torch.device
     threads: int
-    tasks: list[Task]
+    scenario_tasks: list[Task]  # As the scenario gave them. Forks share them.
+    tasks: list[Task]  # As this run has them, after its control and its branch.
     own_data: Record  # The digests of what a user's dataset and scenario have returned.
     phases: list[Phase]
     schedule: EvalSchedule
     model: nn.Module
-    method: Method
-    mitigations: RunMitigations | None
+    can_copy_model: bool  # Whether a fork may copy it. A user's model may hold closures.
+    frozen: list[str]  # The parameters and layers that the settings have frozen.
+    parts: Parts  # Those that act now.
+    branch: Parts | None  # Those that are still to take their place.
     updater: Updater
     evaluated: EvaluatedWeights
     evaluator: Evaluator
     engine: ReferenceEngine
-    probes: dict[str, Probe]
-    hooks: dict[str, Hook]
     acceleration: "Acceleration | None"
     plain_reason: str | None  # Why nothing of `accel` serves the run.
     final: Snapshot | None = None  # The model that the curves end on, if hooks change it later.
+
+    @property
+    def method(self) -> Method:
+        return self.parts.method
+
+    @property
+    def mitigations(self) -> RunMitigations | None:
+        return self.parts.mitigations
+
+    @property
+    def hooks(self) -> dict[str, Hook]:
+        return self.parts.hooks
+
+    @property
+    def probes(self) -> dict[str, Probe]:
+        return self.parts.probes
 
     @property
     def bounds(self) -> tuple[int, ...]:
@@ -85,59 +109,144 @@ class Experiment:
         return ScheduledEvaluator(*given)
 
     def training_model(self) -> nn.Module:
-        return self.acceleration.training_model() if self.acceleration else self.model
+        """Return the model that the method is to call: the run's own, or the quicker sparse one."""
+        # Not inherited: a subclass may take second derivatives where its base takes none.
+        is_first_order = vars(type(self.method)).get("first_order_only", False)
+        can_be_sparse = is_first_order and self.parts.settings.precision == "fp32"
+        if self.acceleration and can_be_sparse and self.acceleration.serves():
+            return self.acceleration.sparse_model
+        return self.model
+
+    def enter_branch(self) -> None:
+        """Let the branch's parts take the place of the trunk's."""
+        assert self.branch
+        old = self.parts.settings
+        new = self.branch.settings
+        self.parts = self.branch
+        self.branch = None
+        if (new.freeze, new.freeze_batch_norm) != (old.freeze, old.freeze_batch_norm):
+            network.set_training(self.model, self.frozen, True)
+            self.frozen = network.freeze(self.model, new)
+        if new.eval.average != old.eval.average:
+            average = self.evaluated.state_dict() if new.eval.average else None
+            self.evaluated = EvaluatedWeights(self.model, new.eval.average)
+            self.evaluated.load_state_dict(average, self.updater)
+            self.evaluator.weights = self.evaluated.current
+        self.evaluator.readout = self.parts.readout
 
 
 @hardware.torch_settings(threads=1)
-def build(settings: Settings, copies: int = 1) -> Experiment:
-    """Make a run's parts, or raise `InputError`. The memory must hold `copies` of the run."""
+def build(
+    settings: Settings,
+    copies: int = 1,
+    *,
+    tasks: Sequence[Task] | None = None,
+    model: nn.Module | None = None,
+) -> Experiment:
+    """Make a run's parts, or raise `InputError`.
+
+    Args:
+        settings: The run's settings.
+        copies: How many copies of the run the memory must hold.
+        tasks: Takes the place of the dataset and the scenario.
+        model: Takes the place of the model, its adapter and its initial weights. It is trained.
+    """
     device = hardware.choose_device(settings.device)
-    threads = settings.threads or cores()
-    tasks, own_data = make_tasks(settings, device)
-    phases = make_phases(settings, len(tasks))
-    method = parts.make_method(settings, tasks, phases)
-    probes = {name: instantiate(config) for name, config in settings.probe.items()}
-    hooks = parts.make_hooks(settings)
-    parts.check_memory(settings, tasks, phases, device, copies)
-    model = parts.make_model(settings, tasks[0], device)
+    own_data = Record()
+    if tasks is None:
+        tasks, own_data = make_tasks(without_control(settings), device)
+    scenario_tasks = list(tasks)
+    tasks, phases = plan(settings, scenario_tasks, device)
+    check_memory = partial(_check_memory, settings, tasks, phases, device, copies)
+    parts = make_parts(settings)
+
+    can_copy_model = model is not None or not settings.runs_user_code
+    if model is None:
+        check_memory(5 * 4 * network.count_weights(settings, tasks[0]), 0)
+        model = network.make_model(settings, tasks[0], device)
+    frozen = network.freeze(model, settings)
+    example_bytes = network.try_model(model, tasks[0], settings.scenario.batch_size)
+    # A weight that trains has a gradient, two moments and a temporary too.
+    check_memory(4 * sum(parameter.nbytes for parameter in trained(model)), example_bytes)
 
     engine = ReferenceEngine([task.test for task in tasks])
     calls = OptimizerCalls()
-    acceleration, quick_engine, plain_reason = _accelerate(settings, model, method, tasks)
+    acceleration, quick_engine, plain_reason = _accelerate(settings, model, parts.method, tasks)
     if acceleration:
         tasks = acceleration.tasks
         calls = acceleration.optimizer_calls
     if quick_engine and settings.eval.engine == "auto":
         engine = quick_engine
-    mitigations = parts.make_mitigations(settings, model, method, tasks)
-    readout = mitigations.readout if mitigations and mitigations.driver.acts_at("readout") else None
 
-    updater = Updater(model, phases[0].update, calls)
-    last_updater = Updater(model, phases[-1].update, calls) if settings.branch.task else updater
-    if mitigations:
-        parts.check_mitigations(mitigations.driver, probes.values(), [updater, last_updater])
+    make_updater = partial(
+        Updater, model, calls=calls, select=partial(network.select, model, "lr_factors")
+    )
+    past = settings.branch.task - 1 if settings.branch.task else len(phases)
+    updater = make_updater(phases[0].update)
+    parts.bind(model, tasks, phases[:past], updater)
+    branch = None
+    if changed := settings.branch.settings:
+        with isolated(model):  # The branch is checked on the model as it will freeze it.
+            seed_global_rngs(torch_seed(settings.seed, Stream.BRANCH))
+            branch = make_parts(changed, parts)
+            check_late_start(branch.method, parts.method, phases[:past])
+            network.set_training(model, frozen, True)
+            network.freeze(model, changed)
+            branch.bind(model, tasks, phases[past:], make_updater(phases[past].update))
+
     evaluated = EvaluatedWeights(model, settings.eval.average)
     bounds = (0, *(phase.stop for phase in phases))
+    rules = [StepRule(p.settings.eval.schedule, p.settings.eval.every) for p in phases]
     return Experiment(
         settings=settings,
         device=device,
-        threads=threads,
+        threads=settings.threads or cores(),
+        scenario_tasks=scenario_tasks,
         tasks=tasks,
         own_data=own_data,
         phases=phases,
-        schedule=EvalSchedule(settings.eval, bounds, [len(task.test) for task in tasks]),
+        schedule=EvalSchedule(settings.eval, bounds, [len(task.test) for task in tasks], rules),
         model=model,
-        method=method,
-        mitigations=mitigations,
+        can_copy_model=can_copy_model,
+        frozen=frozen,
+        parts=parts,
+        branch=branch,
         updater=updater,
         evaluated=evaluated,
-        evaluator=Evaluator(model, engine, evaluated.current, readout),
+        evaluator=Evaluator(model, engine, evaluated.current, parts.readout),
         engine=engine,
-        probes=probes,
-        hooks=hooks,
         acceleration=acceleration,
         plain_reason=plain_reason,
     )
+
+
+def _check_memory(
+    settings: Settings,
+    tasks: Sequence[Task],
+    phases: Sequence[Phase],
+    device: torch.device,
+    copies: int,
+    model_bytes: int,
+    example_bytes: int,
+) -> None:
+    """Refuse a run that is too large for the free memory, before it allocates."""
+    examples = max(phase.batch_size // phase.settings.accumulate for phase in phases)
+    test_bytes = sum(task.test.pixels.nbytes for task in tasks if isinstance(task.test, Examples))
+    steps = phases[-1].stop
+    evaluations = steps // settings.eval.every * (len(phases) + 1)
+    needs = {
+        "the model (model.hidden, freeze, adapter)": copies * model_bytes,
+        "a batch (scenario.batch_size, accumulate, stack)": copies * examples * example_bytes,
+        "the tasks (scenario.angles, scenario.tasks)": 2 * test_bytes,
+        "the curves (scenario.steps_per_task, eval.every)": 8 * steps + 80 * evaluations,
+    }
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_memory()
+    if sum(needs.values()) > free:
+        largest = max(needs, key=lambda part: needs[part])
+        raise InputError(
+            f"This run needs about {sum(needs.values()) / 1e9:,.1f} GB of memory, but only "
+            f"{free / 1e9:,.1f} GB are free. The largest part is {largest}."
+        )
 
 
 def _accelerate(
@@ -146,8 +255,10 @@ def _accelerate(
     """Return the quicker parts for training, the quicker engine, and why if there is neither."""
     if not settings.accelerate:
         return None, None, "accelerate is false"
-    if not _has_only_images(tasks):
+    if not all(isinstance(part, Examples) for task in tasks for part in (task.train, task.test)):
         return None, None, "the data are not images in memory"
+    if settings.adapter:
+        return None, None, "the model has an adapter"
     from stability_gap.accel import accelerate
 
     answer = accelerate(settings, model, method, tasks)
@@ -156,7 +267,3 @@ def _accelerate(
     if isinstance(answer, ReferenceEngine):
         return None, answer, None
     return answer, answer.engine, None
-
-
-def _has_only_images(tasks: list[Task]) -> bool:
-    return all(isinstance(part, Examples) for task in tasks for part in (task.train, task.test))

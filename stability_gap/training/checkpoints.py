@@ -14,6 +14,7 @@ from stability_gap.config.secrets import Mask
 from stability_gap.errors import InputError
 from stability_gap.methods.ewc import EWC, trained_places
 from stability_gap.training.build import Experiment
+from stability_gap.training.contract import CannotResume
 from stability_gap.training.provenance.origin import Origin
 from stability_gap.utils.files import write_atomically
 
@@ -38,22 +39,9 @@ class Checkpointing:
     mask: Mask  # A user's class may keep a secret of the settings among its attributes.
 
 
-class CannotResume(Exception):
-    """The checkpoint is of no use. It is kept, with `suffix` added to its name."""
-
-    def __init__(self, reason: str, suffix: str = "unused") -> None:
-        super().__init__(reason)
-        self.suffix = suffix
-
-
 def save(path: Path, state: dict[str, Any], stamp: str) -> None:
     content = {"format_version": FORMAT_VERSION, "stamp": stamp, "state": state}
     write_atomically(path, _serialise(content))
-
-
-def copy_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Return `state` as a checkpoint would give it back."""
-    return torch.load(io.BytesIO(_serialise(state)), weights_only=True)
 
 
 def _serialise(values: dict[str, Any]) -> bytes:
@@ -104,7 +92,7 @@ def _migrate(state: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
     absent: dict[str, Any] = {"hooks": {}, "origin": {}, "gradients": []}
     absent |= {"model_attributes": [], "optimizer_attributes": {}, "other_attributes": {}}
     absent |= dict.fromkeys(["average", "invocation", "structure", "task_start"])
-    absent |= dict.fromkeys(["rows", "last_batch"])
+    absent |= dict.fromkeys(["rows", "last_batch", "next_task"])
     state = absent | state
     if "correct" not in state:
         return state

@@ -24,13 +24,20 @@ from stability_gap.config.targets import TargetConfig
 from stability_gap.models.inspection import plain_attributes, structure
 from stability_gap.optimizers.composites import leaves
 from stability_gap.optimizers.updater import OptimizerCalls, make_optimizer
-from stability_gap.training.checkpoints import CannotResume
 
 _TORCH_ATTRIBUTES = {*vars(nn.Module()), "state", "param_groups", "defaults"}
 _USER_STATE = (
     *("method", "hooks", "mitigations", "task_start"),
     *("model_attributes", "optimizer_attributes"),
 )
+
+
+class CannotResume(Exception):
+    """The checkpoint is of no use. It is kept, with `suffix` added to its name."""
+
+    def __init__(self, reason: str, suffix: str = "unused") -> None:
+        super().__init__(reason)
+        self.suffix = suffix
 
 
 def describe(model: nn.Module, optimizer: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from stability_gap.methods.memory import ProjectingMethod
 from stability_gap.metrics.curves import Curves, Values
 from stability_gap.mitigations.base import overrides
 from stability_gap.mitigations.ngm import NGM
+from stability_gap.optimizers.updater import rate
 from stability_gap.runs.csv_files import Readings
 from stability_gap.runs.record import Record
 from stability_gap.training.build import Experiment
@@ -58,18 +59,38 @@ def collect_result(experiment: Experiment, losses: Tensor, scores: Values) -> Tr
     """Sum up a run from its losses and its scores [evaluated steps, tasks]."""
     names = [task.name for task in experiment.tasks]
     curves = experiment.schedule.curves(scores, names, experiment.tasks[0].test.objective.score)
-    weights = torch.cat([p.detach().flatten().float().cpu() for p in experiment.model.parameters()])
+    digest = hashlib.sha256()
+    is_finite = True
+    for parameter in experiment.model.parameters():
+        weights = parameter.detach().flatten().float().cpu()
+        digest.update(weights.contiguous().numpy().data)
+        is_finite &= bool(weights.isfinite().all())
     trust_loss = isinstance(experiment.tasks[0].test, Examples) and (
         _starts_at_chance(experiment, losses) or _ends_at_chance(experiment, curves)
     )
     record = conditions(experiment) | Record(
-        diverged_at=diverged_at(losses.cpu().numpy(), bool(weights.isfinite().all()), trust_loss),
+        diverged_at=diverged_at(losses.cpu().numpy(), is_finite, trust_loss),
         test_sizes=list(experiment.schedule.sizes),
         threads=experiment.threads,
-        weights_sha256=hashlib.sha256(weights.numpy().data).hexdigest(),
+        weights_sha256=digest.hexdigest(),
     )
-    (experiment.final or experiment.evaluator.snapshot()).apply()
-    return TrainingResult(curves, record, experiment.model)
+    if experiment.final or experiment.evaluator.readout or experiment.evaluator.weights():
+        (experiment.final or experiment.evaluator.snapshot()).apply()
+    return TrainingResult(curves, record, experiment.model, _learning_rates(experiment))
+
+
+def _learning_rates(experiment: Experiment) -> Readings:
+    """Return the rate that the settings give each evaluated update, unless it is constant."""
+    rates: dict[float, float] = {}
+    for phase in experiment.phases:
+        update = phase.update
+        if (base := update.optimizer.arguments.get("lr")) is None:
+            return {}
+        for step in range(phase.start + 1, phase.stop + 1):
+            if step in experiment.schedule.rows:
+                done = step - 1 - phase.schedule.start
+                rates[step] = base * rate(update, done, len(phase.schedule))
+    return {"learning rate": {"lr": rates}} if len(set(rates.values())) > 1 else {}
 
 
 def diverged_at(

@@ -11,16 +11,17 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stability_gap.config.identity import folder_name, identity
+from stability_gap.config.identity import folder_name, identity, without_score
 from stability_gap.config.schema import Settings, parse_settings
 from stability_gap.config.secrets import Mask, without_secrets
 from stability_gap.data import embedded
 from stability_gap.errors import InputError, RunWarning
+from stability_gap.metrics.scores import ACCURACY
 from stability_gap.runs import corrections, migrations, store
 from stability_gap.runs.record import Record
 from stability_gap.runs.writer import RunWriter
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from stability_gap.training.build import Experiment
     from stability_gap.training.checkpoints import Checkpointing
     from stability_gap.training.result import TrainingResult
+    from stability_gap.training.state import TrainState
 
 TRUNKS = ".trunks"
 
@@ -96,12 +98,30 @@ class Job:
         """Train and store the run. Without `wait`, raise `Busy` while another process does."""
         from stability_gap.training.single_run import train
 
-        with RunWriter(self.folder, self.config, wait) as writer:
+        files = self._checkpointing(experiment)
+        return self._make(experiment, partial(train, experiment, progress, files), wait)
+
+    def run_fork(
+        self, fork: "TrainState", progress: Callable[[int], None] | None = None
+    ) -> store.Run:
+        """Train a state that was forked with this job's settings to its end, and store the run."""
+        from stability_gap.training.single_run import finish
+
+        self.origin.own_data = fork.experiment.own_data
+        return self._make(fork.experiment, partial(finish, fork, progress), wait=True)
+
+    def _make(
+        self, experiment: "Experiment", train: Callable[[], "TrainingResult"], wait: bool
+    ) -> store.Run:
+        config = self.config
+        if (score := experiment.tasks[0].test.objective.score) != ACCURACY:
+            config = {**config, "eval": config["eval"] | {"score": score.to_config()}}
+        with RunWriter(self.folder, config, wait) as writer:
             if run := self.finished():
                 return run
             self.begin(writer)
             start = time.perf_counter()
-            result = train(experiment, progress, self._checkpointing(experiment))
+            result = train()
             self.write(writer, result, time.perf_counter() - start)
             (self.folder / store.CHECKPOINT).unlink(missing_ok=True)
         return store.read_run(self.folder)
@@ -139,7 +159,10 @@ class Job:
             if problem.kind in ("unfinished", "damaged"):
                 return None
             raise
-        if identity(run.config) != identity(without_secrets(self.config)):
+        is_ours = "source" not in run.config
+        if not is_ours or identity(without_score(run.config)) != identity(
+            without_secrets(self.config)
+        ):
             raise InputError(f"{self.folder} holds a run with other settings. Move it elsewhere.")
         return run
 
@@ -184,6 +207,7 @@ class Job:
         if task := self.settings.branch.task:  # Branches share it if all else agrees.
             shared = {"task": task, "conditions": conditions(experiment)}
             shared["origin"] = self._trunk_origin.record() | Record(code_edited_at=0)
+            shared |= self._bearing_on_trunk(experiment)
             name = folder_name({**self.config, "branch": shared})
             trunk = self.folder.with_name(TRUNKS) / f"{name}.pt"
         return Checkpointing(
@@ -196,9 +220,20 @@ class Job:
             mask=Mask.of(self.config),
         )
 
+    def _bearing_on_trunk(self, experiment: "Experiment") -> dict[str, Any]:
+        """Return those of a branch's settings that reach back into its trunk."""
+        found: dict[str, Any] = {}
+        if held_out := len(experiment.scenario_tasks[0].train) - len(experiment.tasks[0].train):
+            found["held_out"] = held_out
+        if self.settings.runs_user_code:  # Its trunk keeps the last gradients.
+            found["gradients"] = True
+        if self.settings.hooks:  # They may change the model after the switch has been measured.
+            found["scenario"] = self.config["branch"].get("scenario", {})
+        return found
+
     @property
     def _trunk_origin(self) -> Origin:
-        """The origin without a branch's own optimizer, which has no part in the trunk."""
+        """The origin without a branch's own parts, which have no part in the trunk."""
         origin = Origin({**self.config, "branch": None}, self.settings, self._invocation)
         origin.files = self.origin.files
         origin.own_data = self.origin.own_data
@@ -218,7 +253,17 @@ def _anchor_paths(settings: Settings, base: Path) -> Settings:
         paths = {k: base / Path(str(v)).expanduser() for k, v in given.items() if v is not None}
         data = replace(data, arguments=data.arguments | {k: str(p) for k, p in paths.items()})
     weights = None if settings.init_weights is None else base / settings.init_weights
-    return replace(settings, data=data, init_weights=weights, output_dir=base / settings.output_dir)
+    model = settings.model
+    folder = base / Path(str(model.arguments.get("id"))).expanduser()
+    if model.is_builtin and "id" in model.arguments and folder.is_dir():
+        model = replace(model, arguments=model.arguments | {"id": str(folder)})
+    branch = settings.branch
+    if branch.settings:
+        branch = replace(branch, settings=_anchor_paths(branch.settings, base))
+    output_dir = base / settings.output_dir
+    return replace(
+        settings, data=data, model=model, init_weights=weights, output_dir=output_dir, branch=branch
+    )
 
 
 def _import_torch(settings: Settings) -> None:

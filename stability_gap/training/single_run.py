@@ -10,7 +10,8 @@ from stability_gap.errors import RunWarning
 from stability_gap.runs.writer import free_paths
 from stability_gap.training import checkpoints
 from stability_gap.training.build import Experiment, build
-from stability_gap.training.checkpoints import CannotResume, Checkpointing
+from stability_gap.training.checkpoints import Checkpointing
+from stability_gap.training.contract import CannotResume
 from stability_gap.training.result import TrainingResult, collect_result
 from stability_gap.training.state import OnStep, TrainState
 from stability_gap.utils import hardware
@@ -25,15 +26,20 @@ def train(
         _keep_freed_memory()
         state = _initial_state(experiment)
         resumed_at = None
-        if files is None:
-            state.train(progress=progress)
-        else:
+        if files:
             state = _restore(state, files, files.checkpoint, files.stamp, progress)
             resumed_at = state.step or None
             state = _reach_branch(state, files, progress)
             _train_with_checkpoints(state, experiment.bounds[-1], files, progress)
-        result = collect_result(state.experiment, state.losses, state.scores)
+        result = finish(state, progress)
     result.record["resumed_at"] = resumed_at
+    return result
+
+
+def finish(state: TrainState, progress: OnStep | None = None) -> TrainingResult:
+    """Train what is left of a run, and sum it up."""
+    state.train(progress=progress or (lambda step: None))
+    result = collect_result(state.experiment, state.losses, state.scores)
     result.readings.update(state.probes.readings)
     return result
 

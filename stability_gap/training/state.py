@@ -4,7 +4,9 @@ An update takes its batch and its gradient from the method (methods/base.py), an
 updater (optimizers/updater.py).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,15 +14,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stability_gap.config.fields import Identity, declared
+from stability_gap.config.schema import Settings
+from stability_gap.config.targets import instantiate
 from stability_gap.data.batches import Batch, BatchStream
+from stability_gap.errors import InputError
+from stability_gap.methods.gradients import accumulating
+from stability_gap.probes.base import Probe
 from stability_gap.probes.runner import ProbeRunner
-from stability_gap.training import checkpoints, contract
+from stability_gap.training import contract, network
 from stability_gap.training.build import Experiment, build
-from stability_gap.training.checkpoints import CannotResume
+from stability_gap.training.contract import CannotResume
 from stability_gap.training.hooks import HookContext
-from stability_gap.training.tasks import Phase
+from stability_gap.training.phases import Phase
 from stability_gap.utils import hardware
 from stability_gap.utils.isolation import (
+    are_equal,
     deep_copy,
     get_rng_state,
     preserve_rng_state,
@@ -55,7 +64,7 @@ class TrainState:
     Example:
         trunk = TrainState(build(settings))
         trunk.train(until=500)
-        branch = trunk.fork()
+        branch = trunk.fork(settings_with_a_branch)
         branch.train()
     """
 
@@ -65,14 +74,7 @@ class TrainState:
         self.step = 0
         self.losses = torch.zeros(experiment.bounds[-1], device=experiment.device)
         self.scores = np.full((len(experiment.schedule.steps), len(experiment.tasks)), np.nan)
-        self.probes = ProbeRunner(
-            experiment.probes,
-            experiment.evaluator,
-            experiment.updater,
-            experiment.tasks,
-            experiment.bounds,
-            experiment.settings.seed,
-        )
+        self.probes = self._make_runner(experiment.probes)
         self._train_sets = [task.train for task in experiment.tasks]
         self._batches = self._open_batches(experiment.phases[0])
         self._task_start: dict[str, Any] | None = None  # What a user's batches are drawn from.
@@ -96,7 +98,6 @@ class TrainState:
             while self.step < until:
                 if self.step == 0:
                     measure(0)
-                self.probes.prepare(self.step + 1)
                 self.update(measure)
                 progress(self.step)
             self.scores = evaluator.scores()
@@ -109,6 +110,8 @@ class TrainState:
         step_in_task = self.step - phase.start
         if step_in_task == 0:
             self._start_task(phase)
+        else:
+            self.probes.prepare(self.step + 1)
 
         batch = self._batches.draw()
         backward: Callable[[], Tensor]
@@ -118,7 +121,17 @@ class TrainState:
             )
         else:
             backward = partial(experiment.method.backward, experiment.training_model(), batch)
-        loss = experiment.updater.update(backward, step_in_task, phase.length)
+        is_bfloat16 = phase.settings.precision == "bf16"
+        with (
+            accumulating(phase.settings.accumulate),
+            network.in_bfloat16(experiment.model, experiment.device)
+            if is_bfloat16
+            else nullcontext(),
+        ):
+            done = self.step - phase.schedule.start
+            loss = experiment.updater.update(backward, done, len(phase.schedule))
+        if experiment.mitigations:
+            experiment.mitigations.end_update()
         self.losses[self.step] = loss
         self.step += 1
 
@@ -131,19 +144,64 @@ class TrainState:
 
     def _start_task(self, phase: Phase) -> None:
         experiment = self.experiment
+        before = experiment.method
+        if phase.settings is not experiment.parts.settings:
+            self._start_branch(phase)
+        self.probes.prepare(self.step + 1)
         method = experiment.method
         if phase.task:
-            rng = generator(experiment.settings.seed, Stream.METHOD, phase.task)
+            # A method that has trained none of the past tasks is told of each of them now.
+            is_new = self.step == 0 or type(method) is not type(before)
             with experiment.updater.evaluation_point():
-                method.end_task(experiment.training_model(), self._train_sets[: phase.task], rng)
+                for ended in range(1 if is_new else phase.task, phase.task + 1):
+                    rng = generator(experiment.settings.seed, Stream.METHOD, ended)
+                    seen = self._train_sets[:ended]
+                    method.end_task(experiment.training_model(), seen, rng)
             experiment.updater.switch(phase.update)
         if experiment.mitigations:
             experiment.mitigations.enter_task(phase.task + 1)
         for hook in experiment.hooks.values():
             hook.on_task_start(self._hook_context(phase))
-        if self._resumable and not experiment.settings.method.is_builtin:
+        self._task_start = None
+        if self._resumable and not phase.settings.method.is_builtin:
             self._task_start = {"method": self._copy(method.state_dict()), "rng": get_rng_state()}
         self._batches = self._open_batches(phase)
+
+    def _start_branch(self, phase: Phase) -> None:
+        """Hand the run over to the branch's parts."""
+        experiment = self.experiment
+        trunk = experiment.parts
+        assert experiment.branch
+        probes = experiment.branch.probes
+        self._read_now({name: p for name, p in probes.items() if p is not trunk.probes.get(name)})
+        self._enter_branch()
+        if inherited := experiment.parts.inherited:
+            learnt = trunk.method.state_dict()
+            state = experiment.method.state_dict()
+            kept = {
+                key: value for key, value in learnt.items() if key in inherited or key not in state
+            }
+            experiment.method.load_state_dict(state | kept)
+        if phase.seed != experiment.settings.seed:
+            seed_global_rngs(torch_seed(phase.seed, Stream.TRAINING))
+
+    def _enter_branch(self) -> None:
+        self.experiment.enter_branch()
+        readings = self.probes.readings
+        self.probes = self._make_runner(self.experiment.probes)
+        self.probes.readings.update(readings)
+
+    def _make_runner(self, probes: Mapping[str, Probe]) -> ProbeRunner:
+        run = self.experiment
+        return ProbeRunner(
+            probes, run.evaluator, run.updater, run.tasks, run.bounds, run.settings.seed
+        )
+
+    def _read_now(self, probes: Mapping[str, Probe]) -> None:
+        """Add the readings that `probes` take of the present weights."""
+        runner = self._make_runner(probes)
+        self.probes.readings = runner.readings = runner.readings | self.probes.readings
+        runner.measure(self.step)
 
     def _end_task(self, phase: Phase) -> None:
         experiment = self.experiment
@@ -157,7 +215,8 @@ class TrainState:
 
     def _phase_of(self, update: int) -> Phase:
         """Return the phase of the update that leads to the step `update`."""
-        return next(phase for phase in self.experiment.phases if update <= phase.stop)
+        phases = self.experiment.phases
+        return next((phase for phase in phases if update <= phase.stop), phases[-1])
 
     def _hook_context(
         self, phase: Phase, batch: Batch | None = None, loss: Tensor | None = None
@@ -167,34 +226,51 @@ class TrainState:
         return HookContext(self.step, phase.task + 1, model, optimizer, batch, loss)
 
     def _open_batches(self, phase: Phase) -> BatchStream:
-        seed = self.experiment.settings.seed
-        rng = generator(seed, Stream.DATA_ORDER, phase.task + 1)
+        rng = generator(phase.seed, Stream.DATA_ORDER, phase.task + 1)
         tasks = self._train_sets[: phase.task + 1]
         batches = partial(self.experiment.method.batches, tasks, phase.batch_size, rng)
-        return BatchStream(batches, seed, phase.start)
+        return BatchStream(batches, phase.seed, phase.start)
 
-    def fork(self) -> "TrainState":
-        """Return an independent state that goes on exactly as this one would.
+    def fork(self, settings: Settings | None = None) -> "TrainState":
+        """Return an independent state that goes on as this one would, or as another branch.
+
+        The fork shares the data, and copies the model unless users' code has had a hand in it.
+
+        Args:
+            settings: This run's settings with another `branch`, whose switch has not been passed.
 
         Raises:
+            InputError: The run has ended, or `settings` would not have led to this state.
             CannotResume: The user's code keeps state where contract.py does not allow it.
-            ValueError: The run has ended.
         """
-        if self.step == self.experiment.bounds[-1]:
-            raise ValueError("A run that has ended cannot be forked.")
-        with preserve_rng_state([self.experiment.device]):
-            fork = TrainState(build(self.experiment.settings))
-            fork.load_state_dict(checkpoints.copy_state(self.state_dict()))
+        parent = self.experiment
+        if self.step == parent.bounds[-1]:
+            raise InputError("A run that has ended cannot be forked.")
+        model = None
+        if parent.can_copy_model:
+            model = deep_copy(parent.model, {})
+            network.set_training(model, parent.frozen, True)
+        changed = replace(settings or parent.settings, threads=parent.threads)
+        with preserve_rng_state([parent.device]):
+            experiment = build(changed, tasks=parent.scenario_tasks, model=model)
+            experiment.own_data = parent.own_data
+            if settings:
+                _check_same_trunk(parent, experiment, self.step)
+            fork = TrainState(experiment)
+            state = self.state_dict(with_gradients=changed.runs_user_code)
+            pairs = zip(tensors(parent.model), tensors(experiment.model), strict=False)
+            fork.load_state_dict(deep_copy(state, {id(old): new for old, new in pairs}))
         return fork
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, with_gradients: bool = False) -> dict[str, Any]:
         """Return the whole state. Its keys are part of the checkpoints' format."""
         experiment = self.experiment
         model = experiment.model
         state: dict[str, Any] = {
             "step": self.step,
-            "losses": self.losses,
+            "losses": self.losses[: self.step].clone(),
             "scores": self.scores.tolist(),
+            "next_task": _task_settings(self._phase_of(self.step + 1).settings),
             "probes": self.probes.state_dict(),
             "rng": self._rng,
             "model": model.state_dict(),
@@ -208,11 +284,11 @@ class TrainState:
             "last_batch": None,
             **contract.describe(model, experiment.updater.optimizer),
         }
-        if not experiment.settings.method.is_builtin:
+        if not experiment.parts.settings.method.is_builtin:
             state["last_batch"] = self._batches.last_digest()
-        if experiment.settings.runs_user_code:  # Ours reads no gradient of an earlier update.
+        if with_gradients or experiment.settings.runs_user_code:  # Ours reads no old gradient.
             state["gradients"] = [parameter.grad for parameter in model.parameters()]
-        if experiment.settings.eval.average:
+        if experiment.parts.settings.eval.average:
             state["average"] = experiment.evaluated.state_dict()
         if experiment.mitigations:
             state["mitigations"] = experiment.mitigations.driver.state_dict()
@@ -224,12 +300,17 @@ class TrainState:
         model = experiment.model
         updater = experiment.updater
         phase = self._phase_of(state["step"])
+        if phase.settings is not experiment.parts.settings:
+            self._enter_branch()
         contract.check_structure(state, model, phase.update.optimizer)
         state = contract.with_model_tensors(state, model)
 
         self.step = state["step"]
-        self.losses.copy_(state["losses"])
-        self.scores = np.array(state["scores"], np.float64)
+        self.losses[: self.step] = state["losses"][: self.step]
+        # Another branch of the same trunk may have other tasks and evaluations from here on.
+        rows = np.searchsorted(experiment.schedule.steps, self.step, "right")
+        tasks = len(experiment.schedule.tasks_at(self.step))
+        self.scores[:rows, :tasks] = np.array(state["scores"], np.float64)[:rows, :tasks]
         self.probes.load_state_dict(state["probes"])
         self._rng = state["rng"]
         self._task_start = state["task_start"]
@@ -248,6 +329,20 @@ class TrainState:
         for name, hook in experiment.hooks.items():
             hook.load_state_dict(state["hooks"][name])
         experiment.evaluated.load_state_dict(state["average"], updater)
+        measured_under = state["next_task"] or _task_settings(experiment.settings)
+        is_other_task = measured_under != _task_settings(self._phase_of(self.step + 1).settings)
+        if is_other_task and self.step:
+            self._measure_next_task()
+
+    def _measure_next_task(self) -> None:
+        """Measure this switch again, since the state was made for another next task."""
+        experiment = self.experiment
+        with hardware.torch_settings(experiment.training_threads, experiment.device):
+            picks = experiment.schedule.picks(experiment.settings.seed, self.step)
+            *_, new = experiment.evaluator.evaluate(picks)
+            self.scores[experiment.schedule.rows[self.step], len(picks) - 1] = new.value
+            configs = experiment.parts.settings.probe  # Fresh probes, as some have a state.
+            self._read_now({name: instantiate(config) for name, config in configs.items()})
 
     def _resume_batches(self, state: dict[str, Any], phase: Phase) -> None:
         """Bring the method and its batches to `self.step`.
@@ -266,7 +361,7 @@ class TrainState:
         refilled = {
             name: value
             for name, value in method.state_dict().items()
-            if _are_equal(value, state["method"].get(name))
+            if are_equal(value, state["method"].get(name))
         }
         method.load_state_dict(state["method"] | refilled)
 
@@ -276,10 +371,19 @@ class TrainState:
         return deep_copy(method_state, shared)
 
 
-def _are_equal(first: Any, second: Any) -> bool:
-    """Compare tensors, numbers and containers of them. Anything else counts as different."""
-    try:
-        torch.testing.assert_close(first, second, rtol=0, atol=0)
-    except (AssertionError, TypeError):
-        return False
-    return True
+def _task_settings(settings: Settings) -> str:
+    """Describe the settings that decide what a task's test data are."""
+    return repr((settings.scenario.tasks, settings.scenario.control))
+
+
+def _check_same_trunk(parent: Experiment, fork: Experiment, step: int) -> None:
+    for name, key in declared(Settings).items():
+        is_free = name == "branch" or key.identity is Identity.NEVER
+        if not is_free and getattr(parent.settings, name) != getattr(fork.settings, name):
+            raise InputError(f"A fork can change {name} only from a switch on, as branch.{name}.")
+    for experiment in (parent, fork):
+        task = experiment.settings.branch.task
+        if task and step > experiment.bounds[task - 1]:
+            raise InputError(f"At step {step}, it is too late to fork for a branch at task {task}.")
+    if step and len(parent.tasks[0].train) != len(fork.tasks[0].train):
+        raise InputError("The fork holds other examples out of the training than this state has.")

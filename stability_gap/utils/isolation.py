@@ -328,11 +328,15 @@ def _has_content(container: Any, content: Any) -> bool:
 
 
 class Snapshot:
-    """What a model's output depends on: its attributes, weights, precision and random states."""
+    """What a model's output depends on: its attributes, weights, precision and random states.
 
-    def __init__(self, model: nn.Module) -> None:
+    With `only_trained`, frozen parameters are not copied, so they must not change meanwhile.
+    """
+
+    def __init__(self, model: nn.Module, only_trained: bool = False) -> None:
         self._attributes = Attributes(model)
-        self._weights = with_copies(tensors(model))
+        kept = [p for p in model.parameters() if p.requires_grad or not only_trained]
+        self._weights = with_copies([*kept, *model.buffers()])
         self._devices = {tensor.device for tensor in tensors(model)}
         self._rng_state = get_rng_state(self._devices)
         self._autocast = {
@@ -395,6 +399,15 @@ class UndoableWrites(TorchDispatchMode):
 
 def _memory_of(tensor: Tensor) -> int | None:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Compare tensors, numbers and containers of them. Anything else counts as different."""
+    try:
+        torch.testing.assert_close(first, second, rtol=0, atol=0)
+    except (AssertionError, TypeError):
+        return False
+    return True
 
 
 def deep_copy(value: Value, memo: dict[int, Any]) -> Value:

@@ -17,6 +17,7 @@ class Stream(IntEnum):
     SCENARIO = 6
     MITIGATION = 7
     BATCH = 8  # What a source draws for a training batch, such as its augmentation.
+    BRANCH = 20  # The seed of a branch with a data order of its own.
 
 
 def generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:

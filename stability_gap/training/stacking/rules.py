@@ -39,6 +39,11 @@ def unsupported_reason(run: Experiment) -> str | None:
         return "mitigations need a run of their own"
     if settings.eval.average:
         return "averaged weights need a run of their own"
+    splits_update = settings.lr_factors or settings.accumulate > 1 or settings.precision != "fp32"
+    if splits_update or settings.adapter or not settings.schedule.restart:
+        return "lr_factors, accumulate, precision, adapters and schedule.restart are not stacked"
+    if not run.phases[0].length:
+        return "a task in the past needs a run of its own"
     if reason := customisation(run.model):
         return reason
     try:

@@ -22,12 +22,12 @@ from stability_gap.objectives.classification import mask_logits
 from stability_gap.optimizers.updater import Updater
 from stability_gap.runs.record import Record
 from stability_gap.training.build import Experiment
+from stability_gap.training.phases import Phase
 from stability_gap.training.result import TrainingResult, collect_result
 from stability_gap.training.stacking import rules
 from stability_gap.training.stacking.graphs import Graphed
 from stability_gap.training.stacking.model import Stack
 from stability_gap.training.stacking.pool import Pool
-from stability_gap.training.tasks import Phase
 from stability_gap.utils import hardware
 from stability_gap.utils.streams import Stream, generator
 

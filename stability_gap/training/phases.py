@@ -1,0 +1,133 @@
+"""The plan of a run: which tasks it trains, for which steps, and under which settings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+import torch
+
+from stability_gap.config.schema import Settings, UpdateConfig, update_config
+from stability_gap.data.examples import Task
+from stability_gap.errors import InputError
+from stability_gap.training.tasks import make_tasks
+from stability_gap.utils.streams import Stream, generator
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The training of one task. A task that lies in the past has no steps.
+
+    Attributes:
+        task: The task, counted from 0.
+        start: The number of updates before it.
+        stop: The number of updates at its end.
+        settings: Those of the run, or of its branch.
+        seed: Fixes the batches.
+        schedule: The steps that the warm-up and the decay are laid over.
+    """
+
+    task: int
+    start: int
+    stop: int
+    settings: Settings
+    seed: int
+    schedule: range
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def batch_size(self) -> int:
+        scenario = self.settings.scenario
+        return scenario.batch_size * (self.task + 1 if scenario.growing else 1)
+
+    @property
+    def update(self) -> UpdateConfig:
+        return update_config(self.settings, self.task + 1)
+
+
+def task_steps(settings: Settings, tasks: Sequence[Task]) -> list[int]:
+    steps = settings.scenario.steps_per_task
+    lengths = [steps] * len(tasks) if isinstance(steps, int) else list(steps)
+    if len(lengths) != len(tasks):
+        raise InputError(
+            f"scenario.steps_per_task has {len(lengths)} values for {len(tasks)} tasks."
+        )
+    return lengths
+
+
+def without_control(settings: Settings) -> Settings:
+    return replace(settings, scenario=replace(settings.scenario, control=False))
+
+
+def plan(
+    settings: Settings, scenario: Sequence[Task], device: torch.device
+) -> tuple[list[Task], list[Phase]]:
+    """Return a run's tasks and a phase for each, from the tasks that its `scenario` has given."""
+    tasks = [scenario[0]] * len(scenario) if settings.scenario.control else list(scenario)
+    phases = _lay_out(settings, task_steps(settings, scenario), settings.seed)
+    branch = settings.branch
+    if branch.task and branch.settings:
+        past = branch.task - 1
+        later = _branch_tasks(settings, branch.settings, scenario, past, device)
+        lengths = [phase.length for phase in phases[:past]]
+        lengths += task_steps(branch.settings, later)[past:]
+        if 0 in lengths[past:] and any(lengths[:past]):
+            raise InputError("A task of the branch has 0 steps, but follows one that is trained.")
+        phases[past:] = _lay_out(branch.settings, lengths, _branch_seed(settings))[past:]
+        if branch.settings.scenario.control:  # No new data: the trunk's last task goes on.
+            later = [tasks[past - 1]] * len(later)
+        tasks[past:] = later[past:]
+        if branch.steps:
+            phases = _stop_early(phases, phases[past].start, branch.steps)
+    for phase in phases:
+        warmup = phase.settings.schedule.warmup
+        if phase.length and warmup > len(phase.schedule):
+            span = "task" if phase.settings.schedule.restart else "run"
+            raise InputError(
+                f"A warm-up of {warmup} steps outlasts a {span} of {len(phase.schedule)}."
+            )
+    return tasks[: len(phases)], phases
+
+
+def _branch_tasks(
+    trunk: Settings, branch: Settings, scenario: Sequence[Task], past: int, device: torch.device
+) -> Sequence[Task]:
+    """Return the tasks of the branch's scenario, whose `past` ones must be the trunk's."""
+    tasks = scenario
+    if branch.scenario.tasks != trunk.scenario.tasks:
+        tasks, _ = make_tasks(without_control(branch), device)
+        for number, (old, new) in enumerate(zip(scenario[:past], tasks, strict=False), 1):
+            if (old.classes, old.test.digest()) != (new.classes, new.test.digest()):
+                raise InputError(
+                    f"The branch's scenario gives another task {number} than the trunk has "
+                    "trained. It may change only the tasks from branch.task on."
+                )
+    if past >= (count := min(len(scenario), len(tasks))):
+        raise InputError(f"branch.task is {past + 1}, but there are {count} tasks.")
+    return tasks
+
+
+def _lay_out(settings: Settings, lengths: Sequence[int], seed: int) -> list[Phase]:
+    phases = []
+    for task, (start, stop) in enumerate(pairwise(accumulate(lengths, initial=0))):
+        schedule = range(start, stop) if settings.schedule.restart else range(sum(lengths))
+        phases.append(Phase(task, start, stop, settings, seed, schedule))
+    return phases
+
+
+def _branch_seed(settings: Settings) -> int:
+    if settings.branch.seed is None:
+        return settings.seed
+    return int(generator(settings.seed, Stream.BRANCH, settings.branch.seed).integers(2**63))
+
+
+def _stop_early(phases: Sequence[Phase], start: int, steps: int) -> list[Phase]:
+    end = start + steps
+    if end > phases[-1].stop:
+        raise InputError(
+            f"branch.steps is {steps}, but only {phases[-1].stop - start} steps follow the switch. "
+            "branch.scenario.steps_per_task makes the later tasks longer."
+        )
+    return [replace(phase, stop=min(phase.stop, end)) for phase in phases if phase.start < end]
