@@ -16,7 +16,7 @@ QUICK := metrics runs config data evaluation methods models optimizers probes re
 
 .PHONY: run test test-quick lint benchmark grid tables figures docs site reproduce reproduce-quick noise \
 	split_mnist_replay $(STUDIES) studies $(PAPERS) papers leaderboard $(CLOSED) \
-	language_model avalanche $(BENCHMARKS)
+	language_model pacs rewarming avalanche $(BENCHMARKS)
 
 run: $(VENV)/.installed
 	$(PY) -m stability_gap.train optimizer=rmsprop $(ARGS)
@@ -69,6 +69,27 @@ site: $(VENV)/.dev
 language_model: $(VENV)/.transformers
 	$(PY) examples/language_model.py $(ARGS)
 
+pacs: $(VENV)/.timm $(VENV)/.lora downloads/PACS
+	$(PY) -m stability_gap.train experiment=$@ $(ARGS)
+
+rewarming: $(VENV)/.transformers downloads/english.txt downloads/german.txt
+	$(PY) -m stability_gap.train experiment=$@ $(ARGS)
+
+downloads/PACS:
+	git clone --depth 1 https://github.com/MachineLearning2020/Homework3-PACS $@.tmp
+	mv $@.tmp/PACS $@
+	rm -rf $@.tmp
+
+# From Debian's packages fortunes and fortunes-de, in which a line of % ends each quotation.
+FORTUNES ?= /usr/share/games/fortunes
+downloads/english.txt: FILES := cookie computers people science politics work men-women art wisdom \
+	law literature education
+downloads/german.txt: FILES := de/zitate
+downloads/english.txt downloads/german.txt:
+	mkdir -p downloads
+	sed 's/^%$$//' $(addprefix $(FORTUNES)/,$(FILES)) > $@.tmp
+	mv $@.tmp $@
+
 avalanche: $(VENV)/.avalanche
 	$(PY) benchmarks/beside_avalanche.py $(ARGS)
 
@@ -85,11 +106,11 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/.created
 	$(PY) -m pip install --quiet -e .
 	touch $@
 
-$(VENV)/.avalanche $(VENV)/.transformers: $(VENV)/.%: $(VENV)/.installed
+$(addprefix $(VENV)/.,avalanche lora timm transformers): $(VENV)/.%: $(VENV)/.installed
 	$(PY) -m pip install --quiet -e '.[$*]'
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(VENV)/.created
 	@echo 'Installing into $(VENV). The first time, this takes a few minutes.'
 	$(PY) -m pip install --quiet -e '.[dev]'
-	touch $(VENV)/.installed $(VENV)/.avalanche $(VENV)/.transformers $@
+	touch $(addprefix $(VENV)/.,installed avalanche lora timm transformers) $@
