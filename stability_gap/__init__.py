@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         load_summary,
     )
     from stability_gap.analysis.statistics import bootstrap_interval
+    from stability_gap.diagnosis.own_model import diagnose
     from stability_gap.metrics.arrays import gap_metrics, noise_floor, window_metrics
     from stability_gap.metrics.scores import Score
     from stability_gap.recording.recorder import Recorder
@@ -43,6 +44,7 @@ __all__ = [
     "Score",
     "bootstrap_interval",
     "compare_runs",
+    "diagnose",
     "format_table",
     "gap_metrics",
     "load_curves",
@@ -70,6 +72,7 @@ _MODULES = {
     "Score": "metrics.scores",
     "bootstrap_interval": "analysis.statistics",
     "compare_runs": "analysis.frames",
+    "diagnose": "diagnosis.own_model",
     "format_table": "reporting.for_papers",
     "gap_metrics": "metrics.arrays",
     "load_curves": "analysis.frames",

@@ -11,6 +11,7 @@ from stability_gap.cli.terminal import command_parser
 COMMANDS = {
     "train": ("train", "train on a sequence of tasks, and measure the gap"),
     "measure": ("measure", "measure the gap in the logs of another program"),
+    "diagnose": ("diagnosis.__main__", "name the cause of a gap, and try the remedy"),
     "aggregate": ("aggregate", "make a table of stored runs: text, LaTeX, CSV and more"),
     "compare": ("compare", "test which settings differ, seed by seed"),
     "plot": ("plot", "draw figures for a paper"),
@@ -20,6 +21,7 @@ COMMANDS = {
 EXAMPLES = """\
 stability-gap train optimizer=rmsprop
 stability-gap measure my_log.csv --switches 500,1000
+stability-gap diagnose optimizer=rmsprop
 stability-gap report outputs
 stability-gap train --help
 """
@@ -43,7 +45,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.print_help()
         return
     command = parser.parse_args(arguments[:1]).command
-    if command in ("train", "leaderboard") and not sys.flags.safe_path:
+    if command in ("train", "diagnose", "leaderboard") and not sys.flags.safe_path:
         sys.path.insert(0, os.getcwd())  # As `python -m` does, for a `_target_` of the user's.
     module, _ = COMMANDS[command]
     import_module(f"stability_gap.{module}").main(arguments[1:])

@@ -38,7 +38,7 @@ class ArmRecord(TypedDict):
     label: str
     cause: str | None  # The one that it tests. None for `control` and `plain`.
     effect: Literal["removes", "reproduces"] | None
-    share: Estimate | None  # Of the gap, at most 1. Shares do not add up.
+    share: Estimate | None  # Of the gap, at most 1. None if the arm learns too little.
     depth: Estimate
     new_score: float | None  # At its end. None for surgery.
     stretch: int  # So many of its updates stand for one of the plain arm's.
@@ -67,7 +67,7 @@ class RemedyRecord(TypedDict):
     label: str
     settings: list[str] | None
     code: str | None
-    share: Estimate
+    share: Estimate | None  # Of the plain depth. None if the remedy learns too little.
     target: float | None  # The new task's score at 90% of plain training's gain, if it has one.
     plain: Outcome
     remedied: Outcome

@@ -1,0 +1,1 @@
+"""Name the cause of a gap by paired experiments at its switch, and try the remedy."""

@@ -1,0 +1,430 @@
+"""`stability_gap.diagnose`: the arms of a diagnosis with a user's own model, optimizer and data.
+
+The arms train the user's objects in place, on copies of their values, and each puts all back.
+"""
+
+import itertools
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.optim import SGD, Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from stability_gap.diagnosis import remedies
+from stability_gap.diagnosis.arms import CONTROL, RATE_0, STEPS, Arm, Remedy, Switch, Trial
+from stability_gap.diagnosis.engine import ORDERS, Diagnosis, check_options, diagnose_switch
+from stability_gap.diagnosis.training_data import joined, read_training_data
+from stability_gap.errors import InputError
+from stability_gap.evaluation.batch_engine import BatchEngine, device_of
+from stability_gap.evaluation.batches import TestBatch, with_class_numbers
+from stability_gap.evaluation.evaluator import Evaluator
+from stability_gap.evaluation.predictions import Forward, predict, unwrapped
+from stability_gap.evaluation.scoring import checked_score
+from stability_gap.evaluation.testset import Batching, TestSet, TestSetReader
+from stability_gap.metrics.scores import ACCURACY, LOSS, Score
+from stability_gap.optimizers.closures import step_with_closure, takes_closure
+from stability_gap.utils.checks import check_float, check_int
+from stability_gap.utils.isolation import (
+    Weights,
+    contents_preserved,
+    isolated,
+    seeded,
+    swapped,
+    with_copies,
+)
+from stability_gap.utils.streams import Stream, generator
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+_LOOK_AHEAD = 5000  # Steps of a scheduler.
+_SETTLING = 20  # Updates at rate 0 that give a fresh optimizer the old data's state.
+_SAMPLE_BATCHES = 4
+
+
+def diagnose(
+    model: nn.Module,
+    optimizer: Optimizer,
+    *,
+    old_train: Any,
+    old_test: Any,
+    new_train: Any,
+    new_test: Any,
+    loss: Loss | None = None,
+    score: Any = None,
+    scheduler: LRScheduler | None = None,
+    batch_size: tuple[int, int] | None = None,
+    lr_before: float | None = None,
+    clip: float | None = None,
+    forward: Forward | None = None,
+    steps: int | None = None,
+    orders: int = ORDERS,
+    samples: int | None = 2000,
+    tolerance: float | None = None,
+    output_dir: str | os.PathLike[str] | None = "outputs",
+    progress: bool = True,
+) -> Diagnosis:
+    """Name the cause of the gap that new data would make in a model, and try a remedy.
+
+    Call it at the switch, before the first update on the new data. The model, the optimizer, the
+    scheduler and the global random states are afterwards as they were.
+
+    Args:
+        model: The model after its training on the old data.
+        optimizer: The one that will train it on, with its state if it has one.
+        old_train: A data loader, a dataset, a pair `(inputs, labels)` or a dict of tensors.
+        old_test: Likewise. The gap is measured on these data.
+        new_train: Likewise. Each update takes a batch of these, and one of the old data.
+        new_test: Likewise. These show the progress on the new task.
+        loss: `loss(outputs, labels)`. By default the cross-entropy, of classes or of tokens.
+        score: As for `Recorder`. By default the accuracy if each example has one class, and else
+            the loss.
+        scheduler: One of torch's that steps after each update.
+        batch_size: The numbers of old and of new examples in an update, such as `(0, 64)` for
+            training without replay. By default those of the loaders, or else 32 of each.
+        lr_before: The rate of the last update on the old data. By default the present one, or 0
+            for a fresh optimizer, which has never trained the model.
+        clip: The greatest norm of a gradient.
+        forward: `forward(model, inputs, task)` returns the output, with task 0 for old data and 1
+            for new or mixed ones. By default the model is called as `Recorder` calls it.
+        steps: The length of an arm. By default 50, after the scheduler's warm-up.
+        orders: The number of data orders, which the intervals come from.
+        samples: The size of a fixed subset of each test set, or None for all of it.
+        tolerance: The gap that `none` must rule out: by default 3 points, or 5% of another score.
+        output_dir: The finding and its arms get a new folder in it. None stores nothing.
+        progress: Whether to say the cost beforehand, and to show a progress bar.
+
+    Returns:
+        The finding: its `cause`, its `record` of plain values, and its `folder`. Print it.
+
+    Raises:
+        InputError: If an argument or the model's output cannot be used.
+
+    Example:
+        finding = stability_gap.diagnose(
+            model, optimizer, old_train=a, old_test=a_test, new_train=b, new_test=b_test
+        )
+        print(finding)
+    """
+    check_options(steps, orders, tolerance)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    data = {"old_train": old_train, "old_test": old_test}
+    data |= {"new_train": new_train, "new_test": new_test}
+    with seeded(0, {weight.device for weight in model.parameters()}):
+        optimization = Optimization(unwrapped(model), optimizer, scheduler, lr_before, clip)
+        switch = ModelSwitch(optimization, data, loss, score, forward, batch_size, samples)
+        folder = None if output_dir is None else Path(output_dir).expanduser().absolute()
+        return diagnose_switch(switch, folder, steps, orders, tolerance, progress)
+
+
+class Optimization:
+    """A user's model, optimizer and scheduler, and the steps that an arm takes with them.
+
+    Attributes:
+        rates_before: Each group's rate before the switch.
+        rates: [steps, groups]: the rates after it, as far as the scheduler goes.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        scheduler: Any,
+        lr_before: float | None,
+        clip: float | None,
+    ) -> None:
+        self.model = model
+        self.optimizer = _without_wrapper(optimizer, "optimizer")
+        self.scheduler = _without_wrapper(scheduler, "scheduler")
+        self._clip = None if clip is None else check_float("clip", clip, 0)
+        self._check()
+        groups = self.optimizer.param_groups
+        is_stateless = isinstance(self.optimizer, SGD) and not any(g["momentum"] for g in groups)
+        self.is_fresh = not is_stateless and not any(self.optimizer.state.values())
+        self._is_schedule_free = hasattr(self.optimizer, "eval")
+        self._takes_closure = takes_closure(self.optimizer)
+        self.rates = self._look_ahead()
+        self.rates_before = self.rates[0] * (not self.is_fresh)
+        if lr_before is not None:  # The groups keep their proportions.
+            peaks = self.rates.max(axis=0)
+            self.rates_before = check_float("lr_before", lr_before, 0) * peaks / peaks.max()
+
+    def _check(self) -> None:
+        groups = getattr(self.optimizer, "param_groups", None)
+        if not groups or any(group.get("lr") is None for group in groups):
+            raise InputError("The optimizer must be one of PyTorch's kind, with a learning rate.")
+        if not {weight for group in groups for weight in group["params"]} <= set(
+            self.model.parameters()
+        ):
+            raise InputError("The optimizer trains parameters that are not the model's.")
+        if self.scheduler is None:
+            return
+        if not isinstance(self.scheduler, LRScheduler) or isinstance(
+            self.scheduler, ReduceLROnPlateau
+        ):
+            raise InputError("The scheduler must be one of torch's that steps after each update.")
+        if _without_wrapper(self.scheduler.optimizer, "optimizer") is not self.optimizer:
+            raise InputError("The scheduler belongs to another optimizer.")
+
+    def _look_ahead(self) -> np.ndarray:
+        rates = []
+        # torch warns of a scheduler that steps alone, and OneCycleLR raises an error at its end.
+        with self.borrowed(), warnings.catch_warnings(action="ignore"), suppress(ValueError):
+            for _ in range(_LOOK_AHEAD if self.scheduler else 1):
+                rates.append([float(group["lr"]) for group in self.optimizer.param_groups])
+                if self.scheduler:
+                    self.scheduler.step()
+        if not np.any(rates):
+            raise InputError("The learning rate is 0, so nothing would be trained.")
+        return np.array(rates)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Let the block train the model, and then undo all that it did."""
+        weights = list(self.model.parameters())
+        with ExitStack() as stack:
+            stack.enter_context(isolated(self.model, with_copies(self._trained())))
+            for weight in weights:
+                stack.callback(setattr, weight, "grad", weight.grad)
+                weight.grad = None
+            containers, tensors = _state_of([self.optimizer, self.scheduler])
+            stack.enter_context(contents_preserved(containers))
+            stack.enter_context(swapped(with_copies(tensors)))
+            if not self.model.training:  # Else its layers' own modes count, as of frozen ones.
+                self.model.train()
+                stack.callback(self.model.eval)
+            if self._is_schedule_free:
+                self.optimizer.train()
+            stack.enter_context(torch.enable_grad())
+            yield
+
+    def step(self, arm: Arm, backward: Callable[[], Tensor]) -> None:
+        """Make one update under the arm's settings, which the scheduler never sees."""
+
+        def gradient() -> Tensor:
+            self.model.zero_grad()
+            loss = backward()
+            if self._clip:
+                nn.utils.clip_grad_norm_(self.model.parameters(), self._clip)
+            return loss
+
+        scheduled = []
+        for group, before in zip(self.optimizer.param_groups, self.rates_before, strict=True):
+            changes = arm.change_group(group)
+            if not arm.restart:
+                changes["lr"] = min(float(changes.get("lr", group["lr"])), float(before))
+            scheduled.append((group, {key: group[key] for key in changes}))
+            group.update(changes)
+        if self._takes_closure:
+            step_with_closure(self.optimizer, self.model, gradient)
+        else:
+            gradient()
+            self.optimizer.step()
+        for group, settings in scheduled:
+            group.update(settings)
+
+    def evaluated_weights(self) -> Weights:
+        """Return the weights that a schedule-free optimizer means to be used."""
+        if not self._is_schedule_free:
+            return ()
+        self.optimizer.eval()
+        weights = with_copies(self._trained())
+        self.optimizer.train()
+        return weights
+
+    def _trained(self) -> list[Tensor]:
+        return [weight for weight in self.model.parameters() if weight.requires_grad]
+
+
+class ModelSwitch(Switch):
+    """The switch from a user's old data to a mixture of old and new ones."""
+
+    def __init__(
+        self,
+        optimization: Optimization,
+        data: dict[str, Any],
+        loss: Loss | None,
+        score: Any,
+        forward: Forward | None,
+        batch_size: tuple[int, int] | None,
+        samples: int | None,
+    ) -> None:
+        self._optimization = optimization
+        self._loss = loss
+        model = optimization.model
+        self.name = type(model).__name__
+        self.device = device_of(model) or torch.device("cpu")
+
+        samples = None if samples is None else check_int("samples", samples, 1)
+        reader = TestSetReader(samples, None, Batching(), {self.device})
+        read_test = partial(reader.read, task=0, rng=generator(0, Stream.EVALUATION))
+        self._tests = [_read(read_test, data, key) for key in ("old_test", "new_test")]
+        self._old = _read(read_training_data, data, "old_train")
+        self._new = _read(read_training_data, data, "new_train")
+        self._sizes = _checked_sizes(batch_size or (self._old.batch_size, self._new.batch_size))
+        self.test_sizes = [test.size for test in self._tests]
+        self.replays = self._sizes[0] > 0
+
+        self.score = checked_score(score or _default_score(self._tests[0].batches[0], loss))
+        if not self.score.function:
+            self._tests = [TestSet(list(map(with_class_numbers, t.batches))) for t in self._tests]
+        self._engine = BatchEngine(partial(predict, forward), self.score)
+        self._training_engine = BatchEngine(partial(predict, forward), self.score)
+
+        rates = optimization.rates
+        self.most_steps = len(rates) if 1 < len(rates) < _LOOK_AHEAD else _LOOK_AHEAD
+        self.steps = STEPS + int(rates[:, 0].argmax()) * (rates[0, 0] < rates[:STEPS, 0].max())
+        self.keeps_state = not optimization.is_fresh
+        self.was_training = bool(optimization.rates_before.any())
+        rises = (rates[: self.steps] > 1.01 * optimization.rates_before).any()
+        self.restarts = optimization.is_fresh or bool(rises)
+
+    @contextmanager
+    def trial(self, arm: Arm, order: int) -> Iterator[Trial]:
+        optimization = self._optimization
+        model = optimization.model
+        with optimization.borrowed(), seeded(order, [self.device]):
+            if optimization.is_fresh and self.was_training and not arm.restart:
+                self._settle(order)
+            arm.change_state(model, optimization.optimizer)
+            names = {"torch": torch, "model": model, "optimizer": optimization.optimizer}
+            if arm.remedy and arm.remedy.code:
+                exec(arm.remedy.code, names)  # One of the fixed texts of remedies.py.
+            updates = self._updates(arm, order, names.get("batch_sizes", lambda step: self._sizes))
+            evaluator = Evaluator(
+                model, self._engine, optimization.evaluated_weights, undo_hooks=False
+            )
+            yield Trial(partial(next, updates), evaluator, lambda: optimization.optimizer)
+
+    def _settle(self, order: int) -> None:
+        """Give a fresh optimizer the state that it would have had from the old data."""
+        arm = replace(CONTROL, change_group=RATE_0.change_group)
+        rng = generator(order, Stream.METHOD)
+        with isolated(self._optimization.model, undo_hooks=False):
+            for _ in range(_SETTLING):
+                batch = self._old.draw(sum(self._sizes), rng)
+                self._optimization.step(arm, partial(self._backward, [[batch]], 0))
+
+    def _updates(self, arm: Arm, order: int, batch_sizes: Any) -> Iterator[None]:
+        old_rng, new_rng = generator(order, Stream.DATA_ORDER).spawn(2)
+        arriving = self._new if arm.new_data else self._old
+        for step in itertools.count():
+            old_count, new_count = batch_sizes(step)
+            new = [arriving.draw(new_count, new_rng)] if new_count else []
+            mixtures = [new]
+            if old_count:
+                total = arm.old_factor * old_count
+                count = max(old_count, min(total, new_count))
+                passes = range(math.ceil(total / count))
+                mixtures = [[self._old.draw(count, old_rng), *new] for _ in passes]
+            task = int(arm.new_data and new_count > 0)
+            self._optimization.step(arm, partial(self._backward, mixtures, task))
+            if self._optimization.scheduler and (step + 1) % arm.stretch == 0:
+                with suppress(ValueError):  # OneCycleLR has ended, after the arm's last update.
+                    self._optimization.scheduler.step()
+            yield
+
+    def _backward(self, mixtures: Sequence[list[TestBatch]], task: int) -> Tensor:
+        """Average the gradients of several mixtures. Only the first moves running statistics."""
+        model = self._optimization.model
+        total = torch.zeros((), device=self.device)
+        for number, parts in enumerate(mixtures):
+            whole = joined(parts)
+            with swapped(with_copies(model.buffers()) if number else ()):
+                for batch in parts if whole is None else [whole]:
+                    share = len(batch) / sum(map(len, parts)) / len(mixtures)
+                    loss = share * self._loss_of(model, batch, task)
+                    loss.backward()
+                    total += loss.detach()
+        return total
+
+    def _loss_of(self, model: nn.Module, batch: TestBatch, task: int) -> Tensor:
+        (prediction,) = self._training_engine.predictions(model, TestSet([batch]), task)
+        if prediction.outputs.ndim == 0:  # The model has computed its loss itself.
+            return prediction.outputs
+        if self._loss:
+            counted = prediction.without_ignored()
+            return self._loss(counted.outputs, counted.labels).mean()
+        if not prediction.has_logits or prediction.labels.is_floating_point():
+            raise InputError(
+                "The cross-entropy needs logits and class numbers. Pass your own loss, as in "
+                "loss=torch.nn.functional.mse_loss."
+            )
+        return functional.cross_entropy(prediction.outputs.float(), prediction.labels.long())
+
+    def scores(self, model: nn.Module) -> tuple[float, float]:
+        old, new = self._engine.evaluate(model, self._tests)
+        return old.value, new.value
+
+    def sample(self, task: Literal["old", "new"], order: int) -> list[Any]:
+        rng = generator(order, Stream.PROBE)
+        data = self._old if task == "old" else self._new
+        size = sum(self._sizes)
+        return [(data.draw(size, rng), int(task == "new")) for _ in range(_SAMPLE_BATCHES)]
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        return self._loss_of(model, *batch)
+
+    def remedy(self, kind: str, optimizer: Any, divisor: int, steps: int) -> Remedy:
+        is_scheduled = self._optimization.scheduler is not None
+        return remedies.as_code(kind, optimizer, divisor, steps, self._sizes, is_scheduled)
+
+
+def _read(read: Callable[[Any], Any], data: dict[str, Any], key: str) -> Any:
+    try:
+        return read(data[key])
+    except InputError as error:
+        raise InputError(f"{key} cannot be used. {error}") from error
+
+
+def _checked_sizes(sizes: Any) -> tuple[int, int]:
+    if not isinstance(sizes, tuple | list) or len(sizes) != 2:
+        raise InputError(
+            f"batch_size must count the old and the new examples, as (32, 32) does, not {sizes!r}."
+        )
+    return check_int("batch_size[0]", sizes[0], 0), check_int("batch_size[1]", sizes[1], 1)
+
+
+def _default_score(batch: TestBatch, loss: Loss | None) -> Score:
+    labels = batch.labels
+    if not labels.is_floating_point() and labels.numel() == len(labels):
+        return ACCURACY
+    if loss:
+        return Score("test loss", higher_is_better=False, function=loss)
+    if labels.is_floating_point():
+        raise InputError("The labels are no class numbers. Pass your loss: loss(outputs, labels).")
+    return LOSS
+
+
+def _without_wrapper(wrapped: Any, attribute: str) -> Any:
+    """Return the optimizer or the scheduler inside one of Accelerate's or Lightning's."""
+    package = type(wrapped).__module__.partition(".")[0]
+    is_wrapper = package in ("accelerate", "lightning", "pytorch_lightning")
+    return getattr(wrapped, attribute, wrapped) if is_wrapper else wrapped
+
+
+def _state_of(holders: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
+    """Return the containers and the tensors of optimizers and schedulers, nested ones included."""
+    found: dict[int, Any] = {}
+    waiting = [vars(holder) for holder in holders if holder is not None]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, Optimizer | LRScheduler):
+            waiting.append(vars(value))
+        elif isinstance(value, dict | list | Tensor) and id(value) not in found:
+            found[id(value)] = value
+            if not isinstance(value, Tensor):
+                waiting += value.values() if isinstance(value, dict) else value
+    containers = [v for v in found.values() if not isinstance(v, Tensor)]
+    tensors = [v for v in found.values() if isinstance(v, Tensor)]
+    return containers, [tensor for tensor in tensors if not isinstance(tensor, nn.Parameter)]

@@ -1,0 +1,143 @@
+"""The remedy for each cause, as overrides of our trainer and as lines for a user's own loop.
+
+What is printed is what has been run: the overrides are composed, and the lines are executed.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stability_gap.config.schema import Settings
+from stability_gap.diagnosis.arms import ADAMS, MORE_OLD, Remedy, momentum_of, without_momentum
+from stability_gap.optimizers import moments
+from stability_gap.optimizers.composites import leaves
+
+_KINDS = {
+    "restart": "keep_state",
+    "overshoot": "lower_rate",
+    "batch_norm": "freeze_batch_norm",
+    "second_moment": "reset_second",
+    "replay_noise": "more_old",
+    "head": "ramp",
+    "path": "ramp",
+}
+_LABELS = {
+    "keep_state": "keep the optimizer's state",
+    "lower_rate": "divide the rate by {divisor}",
+    "freeze_batch_norm": "freeze batch norm's statistics",
+    "reset_second": "restart the second moment's average",
+    "no_momentum": "drop the momentum, at the same step size",
+    "emptied": "empty the momentum at the switch",
+    "more_old": f"train on {MORE_OLD} times the old examples",
+    "ramp": "let the new task in over {steps} steps",
+    "replay": "replay old examples",
+}
+_RATE_LINES = """\
+for group in optimizer.param_groups:
+    group["lr"] *= {factor}
+"""
+_SCHEDULED_RATE_LINES = """\
+def scale_rate(factor):  # Around each step, so that the scheduler goes on as before.
+    for group in optimizer.param_groups:
+        group["lr"] *= factor
+optimizer.register_step_pre_hook(lambda *_: scale_rate({factor}))
+optimizer.register_step_post_hook(lambda *_: scale_rate(1 / ({factor})))
+"""
+_LINES = {
+    "freeze_batch_norm": """\
+for layer in model.modules():  # Again after each model.train().
+    if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
+        layer.eval()
+""",
+    # Adam-Rel, of Ellis et al. (2024): the bias correction then bounds the next updates.
+    "reset_second": """\
+for state in optimizer.state.values():
+    state["step"].zero_()
+""",
+    "no_momentum": """\
+for group in optimizer.param_groups:
+    {no_momentum}
+""",
+    "emptied": """\
+for state in optimizer.state.values():
+    state["{first_moment}"].zero_()
+""",
+}
+_BATCH_LINES = """\
+def batch_sizes(step):  # The old and the new examples in each update, from step 0.
+{body}
+"""
+
+
+def kind_of_remedy(cause: str, arm: str) -> str:
+    """Choose by the cause, and for momentum by the `arm` that has shown it."""
+    return _KINDS.get(cause, arm)
+
+
+def as_settings(
+    kind: str, optimizer: Any, divisor: int, steps: int, settings: Settings, task: int
+) -> Remedy:
+    """Return the overrides that make a branch at `task`, in which `settings` would hold."""
+    arguments = settings.optimizer.arguments
+    if kind == "reset_second" and not moments.can_reset(optimizer, moments.SECOND):
+        kind = "lower_rate"
+    changes: Mapping[str, Any]
+    if kind == "lower_rate":
+        rate = arguments.get("lr", leaves(optimizer)[0].defaults["lr"])
+        changes = {"optimizer.lr": rate / divisor}
+    elif kind == "no_momentum":
+        group = {**leaves(optimizer)[0].defaults, **arguments}
+        changed = without_momentum(group) | ({"nesterov": False} if group.get("nesterov") else {})
+        changes = {f"optimizer.{key}": value for key, value in changed.items()}
+    elif kind == "more_old":
+        changes = {"scenario.batch_size": MORE_OLD * settings.scenario.batch_size}
+        if buffer := settings.method.arguments.get("buffer"):
+            changes = {**changes, "method.buffer": MORE_OLD * buffer}
+    else:
+        changes = {
+            "keep_state": {"switch": "keep"},
+            "freeze_batch_norm": {"freeze_batch_norm": True},
+            "reset_second": {"switch": moments.SECOND},
+            "emptied": {"switch": moments.FIRST},
+            "ramp": {"scenario.ramp": steps},
+            "replay": {"method": "replay"},
+        }[kind]
+    overrides = [f"branch.{key}={_spell(value)}" for key, value in changes.items()]
+    label = _LABELS[kind].format(divisor=divisor, steps=steps)
+    return Remedy(label, settings=[f"branch.task={task}", *overrides])
+
+
+def as_code(
+    kind: str, optimizer: Any, divisor: int, steps: int, sizes: tuple[int, int], scheduled: bool
+) -> Remedy:
+    """Return lines to run at the switch. `sizes` are a batch's old and new examples."""
+    is_adam = isinstance(leaves(optimizer)[0], ADAMS)
+    if kind == "keep_state" or (kind == "reset_second" and not is_adam):
+        kind = "lower_rate"
+    old, new = sizes
+    if kind == "ramp" and not old:
+        kind = "replay"
+    rate_lines = _SCHEDULED_RATE_LINES if scheduled else _RATE_LINES
+    bodies = {
+        "more_old": f"    return {MORE_OLD * old}, {new}",
+        "replay": f"    return {new}, {new}",
+        "ramp": f"    new = min({new} * step // {steps}, {new})\n    return {old + new} - new, new",
+    }
+    if kind in bodies:
+        code = _BATCH_LINES.format(body=bodies[kind])
+    elif kind == "lower_rate":
+        code = rate_lines.format(factor=f"1 / {divisor}")
+    elif is_adam:
+        no_momentum = 'group["betas"] = (0.0, group["betas"][1])'
+        code = _LINES[kind].format(no_momentum=no_momentum, first_moment="exp_avg")
+    else:
+        no_momentum = 'group["momentum"] = 0.0'
+        code = _LINES[kind].format(no_momentum=no_momentum, first_moment="momentum_buffer")
+        if kind == "no_momentum":
+            code += rate_lines.format(factor=f"{1 / (1 - momentum_of(optimizer)):.4g}")
+    return Remedy(_LABELS[kind].format(divisor=divisor, steps=steps), code=code)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{','.join(map(_spell, value))}]"
+    return f"{value:.4g}" if isinstance(value, float) else str(value).lower()

@@ -1,0 +1,166 @@
+"""From the arms' curves to shares of the gap, and from those to its cause.
+
+docs/diagnosing.md states the rule. Intervals come from the data orders, which pair the arms.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy import special
+
+from stability_gap.metrics.curves import Values
+from stability_gap.runs.diagnoses import Estimate
+
+Answer = Literal["yes", "no", "unclear"]
+# Shorter steps cure most of these too, so they outrank `overshoot`.
+SPECIFIC = ("restart", "batch_norm", "second_moment", "momentum", "replay_noise")
+_BROKEN = 100  # Times the starting scores. A score that is not finite has dropped so far.
+_LAST = 5  # Evaluations whose mean is the level that an arm ends on.
+
+
+@dataclass(frozen=True)
+class ArmCurves:
+    """An arm's test scores [orders, evaluations] from the switch on, with higher as better."""
+
+    old: Values
+    new: Values
+
+    @property
+    def drops(self) -> Values:
+        return self.drop_to(self.old)
+
+    @property
+    def depths(self) -> Values:
+        return self.drops.max(axis=1)
+
+    @property
+    def gains(self) -> Values:
+        """What the new task has gained since the switch."""
+        return -self._bounded(self.new[:, :1] - self.new)
+
+    @property
+    def final_gains(self) -> Values:
+        return self.gains[:, 1:][:, -_LAST:].mean(axis=1)
+
+    def drop_to(self, old_scores: Values) -> Values:
+        return self._bounded(self.old[:, :1] - old_scores)
+
+    def _bounded(self, drops: Values) -> Values:
+        ceiling = _BROKEN * (max(abs(self.old[0, 0]), abs(self.new[0, 0])) or 1)
+        return np.nan_to_num(drops, nan=ceiling).clip(max=ceiling)
+
+
+def estimate(values: Values) -> Estimate:
+    """Return the mean of one value per data order, with Student's 95% interval."""
+    mean = float(values.mean())
+    quantile = special.stdtrit(len(values) - 1, 0.975)
+    margin = float(quantile * values.std(ddof=1) / np.sqrt(len(values)))
+    return Estimate(mean=mean, low=mean - margin, high=mean + margin)
+
+
+def share_of(parts: Values, wholes: Values) -> Estimate:
+    """Return the ratio of two means, at most 1, with the interval of the paired residuals."""
+    ratio = parts.mean() / wholes.mean()
+    found = estimate(ratio + (parts - ratio * wholes) / wholes.mean())
+    return Estimate(
+        mean=min(found["mean"], 1.0), low=min(found["low"], 1.0), high=min(found["high"], 1.0)
+    )
+
+
+def removed_depths(plain: ArmCurves, arm: ArmCurves, tolerance: float) -> Values | None:
+    """Return the depth that an arm removes at matched progress, or None if it learns too little.
+
+    A slow arm has a shallow gap only because it has not got far. So the plain arm's drop counts
+    only until it has left the arm's final level on the new task behind for good.
+    """
+    gain = plain.final_gains.mean()
+    if gain > tolerance and arm.final_gains.mean() < gain / 2:
+        return None
+    levels = arm.final_gains + max(gain / 10, tolerance / 3)
+    is_behind = plain.gains <= levels[:, None]
+    is_behind_now_or_later = np.logical_or.accumulate(is_behind[:, ::-1], axis=1)[:, ::-1]
+    return np.where(is_behind_now_or_later, plain.drops, 0).max(axis=1) - arm.depths
+
+
+def has_gap(gap: Estimate, tolerance: float) -> Answer:
+    """Say whether the depth beyond the control's is a gap. "No" must rule out the `tolerance`."""
+    if gap["low"] > 0 and gap["mean"] > tolerance / 3:
+        return "yes"
+    return "no" if gap["high"] < tolerance else "unclear"
+
+
+def explains(share: Estimate | None) -> Answer:
+    """Say whether a share is most of the gap. One whose interval leaves that open is unclear."""
+    if share is None or share["mean"] < 0.25:
+        return "no"
+    if share["mean"] >= 0.5:
+        return "yes" if share["low"] >= 0.25 else "unclear"
+    return "no" if share["high"] <= 0.75 else "unclear"
+
+
+def counts(share: Estimate | None) -> bool:
+    """Say whether a share is a clear and sizeable part of the gap."""
+    return share is not None and share["mean"] >= 0.25 and share["low"] > 0
+
+
+def deciding_arms(shares: Mapping[str, Estimate | None]) -> dict[str, str]:
+    """Return the name of the arm that decides on each cause which has been tested."""
+
+    def size(name: str) -> float:
+        share = shares[name]
+        return -np.inf if share is None else share["mean"]
+
+    choices = {
+        "restart": (max, "restart_only", "no_restart"),
+        # Statistics that lag behind long steps can be estimated again too, so both must agree.
+        "batch_norm": (min, "rate_0", "old_statistics"),
+        "second_moment": (max, "refreshed"),
+        "momentum": (max, "no_momentum", "emptied"),
+        "replay_noise": (max, "more_old"),
+        "overshoot": (max, "ladder_3", "ladder_10"),
+        "head": (max, "old_head"),
+    }
+    return {
+        cause: choose(tested, key=size)
+        for cause, (choose, *names) in choices.items()
+        if (tested := [name for name in names if name in shares])
+    }
+
+
+def name_cause(
+    shares: Mapping[str, Estimate | None], features_train: bool, follows_path: bool
+) -> tuple[str, str | None]:
+    """Return the main cause or "undecided", and the arm that this rests on, if it is one.
+
+    Args:
+        shares: By the arms' names. None is an arm that learns too little to count.
+        features_train: Whether anything but the head trains. If not, the head is to blame for any
+            gap, which says little.
+        follows_path: Whether the new gradient leads, and the shortest steps still fall gradually.
+    """
+    arms = deciding_arms(shares)
+    evidence = {cause: shares[name] for cause, name in arms.items()}
+    head = evidence.get("head")
+    ladder = evidence.get("overshoot")
+    # Overshoot says why and the head only where, unless the head explains clearly more.
+    head_first = head and ladder and features_train and head["low"] > ladder["high"]
+    general = ("head", "overshoot") if head_first else ("overshoot", "head")
+    for cause in (*SPECIFIC, *general):
+        answer = explains(evidence.get(cause))
+        if answer != "no":
+            return cause if answer == "yes" else "undecided", arms[cause]
+    if ladder and follows_path and all(explains(share) == "no" for share in shares.values()):
+        return "path", arms["overshoot"]
+    return "undecided", None
+
+
+def other_causes(shares: Mapping[str, Estimate | None], main: str) -> list[str]:
+    """Return the causes besides `main` that count."""
+    evidence = {cause: shares[name] for cause, name in deciding_arms(shares).items()}
+    others = [cause for cause, share in evidence.items() if counts(share)]
+    # Only the finest rung shows what shorter steps leave.
+    if (ladder := shares.get("ladder_10")) and main == "overshoot" and ladder["high"] < 0.75:
+        others.append("path")
+    return [cause for cause in others if cause != main]

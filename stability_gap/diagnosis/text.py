@@ -1,0 +1,149 @@
+"""A diagnosis in words, for one screen."""
+
+import math
+import shlex
+import textwrap
+
+from stability_gap.metrics.scores import Score
+from stability_gap.reporting.brief import WIDTH
+from stability_gap.reporting.tables import align
+from stability_gap.runs.diagnoses import ArmRecord, DiagnosisRecord, Estimate, RemedyRecord
+
+_MEANINGS = {
+    "restart": "A fresh optimizer or a rising rate makes the gap, more than the new data do.",
+    "batch_norm": "Batch norm's running statistics move away from the old data.",
+    "second_moment": "The second moment is stale, so the first updates are too long.",
+    "momentum": "Momentum carries the weights too far.",
+    "replay_noise": "Each update has too few old examples.",
+    "overshoot": "The steps are too long, and shorter ones remove most of the gap.",
+    "head": "The classifier moves, while the features hold.",
+    "path": "The new task's gradient leads, and shorter steps take the same way down.",
+}
+_SHOWN_LAYERS = 3
+
+
+def reason_for(record: DiagnosisRecord, has_gap: str, deciding_arm: str | None) -> str:
+    """Say in a sentence what the record's cause means, or why it has none."""
+    if record["cause"] in _MEANINGS:
+        return _MEANINGS[record["cause"]]
+    if record["cause"] == "none":
+        return "The switch makes no gap beyond the control's."
+    if has_gap == "no":
+        return "The old score falls about as far without the new data."
+    if has_gap == "unclear":
+        return "The data orders differ too much to show a gap or rule one out. Try more orders."
+    if deciding_arm:
+        cause = next(arm["cause"] for arm in record["arms"] if arm["name"] == deciding_arm)
+        return f"There is a gap, but the test of {cause} is unclear. Try more orders."
+    return "There is a gap, but no single experiment explains most of it."
+
+
+def describe(record: DiagnosisRecord) -> str:
+    """Return the whole finding."""
+    words = _Wording(record)
+    also = f" Also counts: {', '.join(record['also'])}." if record["also"] else ""
+    parts = [
+        _fill(f"Cause: {record['cause']}. {record['reason']}{also}") + "\n" + words.gap(),
+        words.table(),
+        words.layers(),
+        words.remedy(record["remedy"]) if record["remedy"] else "",
+        "\n".join(map(_fill, record["notes"])),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+class _Wording:
+    """The paragraphs of one record, with as many decimals as suit its score."""
+
+    def __init__(self, record: DiagnosisRecord) -> None:
+        self._record = record
+        self._score = Score(**record["score"])
+        self._decimals = max(0, 1 - math.floor(math.log10(record["tolerance"] or 1)))
+
+    def gap(self) -> str:
+        record = self._record
+        unit = f" {self._score.difference_unit}".rstrip()
+        return _fill(
+            f"Within {record['steps']} steps the old {self._score.name} gets worse by "
+            f"{self._number(record['arms'][1]['depth']['mean'])}{unit}, which is "
+            f"{self._interval(record['gap'])} more than in the control. Brackets are 95% "
+            f"intervals over {record['orders']} data orders."
+        )
+
+    def table(self) -> str:
+        arms = self._record["arms"]
+        rows = [["experiment", "depth", f"new {self._score.name}", "share of the gap"]]
+        for arm in arms:
+            new_score = self._number(arm["new_score"]) if arm["curves"] else ""
+            rows.append([arm["label"], self._number(arm["depth"]["mean"]), new_score, _effect(arm)])
+        footer = "\nShares are at matched progress on the new task. They do not add up."
+        return align(rows, left=[0, 3]).rstrip() + (footer if len(arms) > 2 else "")
+
+    def layers(self) -> str:
+        record = self._record
+        if not record["loss_rise"]:
+            return ""
+        layers = sorted(record["layers"], key=lambda layer: -layer["rise"]["mean"])
+        parts = [f"{layer['rise']['mean']:.2g} in {layer['name']!r}" for layer in layers]
+        if rest := layers[_SHOWN_LAYERS:]:
+            total = sum(layer["rise"]["mean"] for layer in rest)
+            parts[_SHOWN_LAYERS:] = [f"{total:.2g} in the rest"]
+        text = f"The old training loss changes by {record['loss_rise']['mean']:.2g}: "
+        text += f"{', '.join(parts)}."
+        if record["gradient_ratio"] is not None:
+            text += f" At the switch, |old gradient| / |new| is {record['gradient_ratio']:.2g}."
+        return _fill(text)
+
+    def remedy(self, remedy: RemedyRecord) -> str:
+        plain = remedy["plain"]
+        remedied = remedy["remedied"]
+        name = self._score.name
+        text = (
+            f"Remedy: {remedy['label']}. On fresh data orders the depth is "
+            f"{self._interval(remedied['depth'])} instead of {self._interval(plain['depth'])}"
+        )
+        if remedy["share"] is None:
+            text += ", but the new task is hardly learnt"
+        elif remedy["share"]["low"] <= 0:
+            text += ", which is no clear gain at matched progress"
+        if remedy["target"] is None:
+            text += (
+                f". Price: the new {name} is {self._number(remedied['new_score'])} instead of "
+                f"{self._number(plain['new_score'])} after {self._record['steps']} steps."
+            )
+        else:
+            needed, usual = (
+                outcome["steps_to_target"] or f"over {outcome['curves']['steps'][-1]}"
+                for outcome in (remedied, plain)
+            )
+            text += (
+                f". Price: the new {name} reaches {self._number(remedy['target'])} after {needed} "
+                f"steps instead of {usual}."
+            )
+        if remedy["settings"]:
+            return f"{_fill(text + ' Add:')}\n    {shlex.join(remedy['settings'])}"
+        code = textwrap.indent(str(remedy["code"]).rstrip(), "    ")
+        return f"{_fill(text + ' At the switch, add:')}\n{code}"
+
+    def _number(self, value: float | None) -> str:
+        return "diverged" if value is None else f"{value:z.{self._decimals}f}"
+
+    def _interval(self, found: Estimate) -> str:
+        mean, low, high = map(self._number, (found["mean"], found["low"], found["high"]))
+        return f"{mean} [{low}, {high}]"
+
+
+def _effect(arm: ArmRecord) -> str:
+    share = arm["share"]
+    if arm["effect"] is None:
+        return ""
+    if share is None:
+        return "learns too little"
+    if share["mean"] < -1 and arm["effect"] == "removes":
+        return "makes it far deeper"
+    mean, low, high = (f"{100 * share[key]:z.0f}" for key in ("mean", "low", "high"))  # type: ignore[literal-required]
+    return f"{arm['effect']} {mean}% [{low}, {high}]"
+
+
+def _fill(text: str) -> str:
+    return textwrap.fill(text, WIDTH)
