@@ -202,7 +202,7 @@ class _TaskJudge:
         verdict = replace(
             verdict,
             lasting=snap(final_falls.mean(), self._tie),
-            tolerance=self._tolerance or _default_tolerance(self._score, level),
+            tolerance=self._tolerance or default_tolerance(self._score, level),
         )
         jitter = self._calm_jitter(during, inside[bottom])
         if jitter is None:
@@ -306,7 +306,8 @@ def _time_shares(times: Steps, half_time: float) -> Values:
     return -np.diff(left) / (1 - left[-1])
 
 
-def _default_tolerance(score: Score, level: float) -> float:
+def default_tolerance(score: Score, level: float) -> float:
+    """Return the depth that "no gap" must rule out, for a score of the size `level`."""
     return TOLERANCE_POINTS if score == ACCURACY else TOLERANCE_SHARE * level
 
 

@@ -51,14 +51,17 @@ class RunWriter:
     already stays until the new one is on disk, and its files then get the suffix `.replaced`,
     or `.replaced.2` and so on where that is taken.
     Without `wait`, entering raises `Busy` while another process holds the lock. The system frees
-    the lock of a process that dies.
+    the lock of a process that dies. With `reentrant`, a lock that this process holds in the same
+    way is no obstacle.
     """
 
-    def __init__(self, folder: Path, config: Mapping[str, Any], wait: bool = True) -> None:
+    def __init__(
+        self, folder: Path, config: Mapping[str, Any], wait: bool = True, reentrant: bool = False
+    ) -> None:
         self.folder = folder
         self._config = config
         self._wait = wait
-        self._lock = FileLock(folder / store.LOCK, thread_local=False)
+        self._lock = FileLock(folder / store.LOCK, thread_local=False, is_singleton=reentrant)
         self._under_way = False
 
     def __enter__(self) -> Self:
