@@ -19,8 +19,7 @@ from stability_gap.diagnosis.surgery import LowPoint, Surgery
 from stability_gap.diagnosis.text import describe, reason_for
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves, Values
-from stability_gap.metrics.verdicts import _default_tolerance as default_tolerance
-from stability_gap.metrics.verdicts import check_tolerance
+from stability_gap.metrics.verdicts import check_tolerance, default_tolerance
 from stability_gap.runs import diagnoses
 from stability_gap.runs.diagnoses import ArmRecord, DiagnosisRecord, Estimate, MeanCurves, Outcome
 from stability_gap.runs.record import Record

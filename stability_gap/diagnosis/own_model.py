@@ -340,7 +340,7 @@ class ModelSwitch(Switch):
         total = torch.zeros((), device=self.device)
         for number, parts in enumerate(mixtures):
             whole = joined(parts)
-            with swapped(with_copies(model.buffers()) if number else ()):
+            with swapped(with_copies(model.buffers() if number else ())):
                 for batch in parts if whole is None else [whole]:
                     share = len(batch) / sum(map(len, parts)) / len(mixtures)
                     loss = share * self._loss_of(model, batch, task)

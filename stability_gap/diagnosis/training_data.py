@@ -90,14 +90,15 @@ def _select(table: TestBatch, rows: Rows) -> TestBatch:
 def joined(batches: Sequence[TestBatch]) -> TestBatch | None:
     """Return the batches as one, or None if their shapes differ, as those of padded texts do."""
     first = batches[0]
-    if not all(batch.is_divisible and _layout(batch) == _layout(first) for batch in batches):
-        return None
-    columns = zip(*(tensors_in([batch.inputs, batch.labels]) for batch in batches), strict=True)
-    whole = map(torch.cat, columns)
+    parts = [tensors_in([batch.inputs, batch.labels]) for batch in batches]
+    for batch, tensors in zip(batches, parts, strict=True):
+        shapes = [(len(batch), *values.shape[1:]) for values in parts[0]]
+        if _keys(batch) != _keys(first) or [values.shape for values in tensors] != shapes:
+            return None
+    whole = map(torch.cat, zip(*parts, strict=True))
     inputs, labels = map_tensors(lambda _: next(whole), [first.inputs, first.labels])
     return TestBatch(inputs, labels, first.label_key)
 
 
-def _layout(batch: TestBatch) -> list[object]:
-    keys = list(batch.inputs) if isinstance(batch.inputs, Mapping) else []
-    return [*keys, *(values.shape[1:] for values in tensors_in([batch.inputs, batch.labels]))]
+def _keys(batch: TestBatch) -> list[str]:
+    return list(batch.inputs) if isinstance(batch.inputs, Mapping) else []
