@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
 from stability_gap.errors import InputError
 from stability_gap.logs.series import Choices, Unsettled, listing
@@ -73,27 +74,23 @@ def check_orientation(curves: Curves, choices: Choices) -> None:
 
 
 def check_order(series: Sequence[str], curves: Curves, settled: bool, choices: Choices) -> None:
-    """Object if two tasks each gain in the other's phase.
+    """Object if the tasks gain clearly more in each other's phases than in their own.
 
     That is refused unless a flag, the tasks' numbers or their starts have `settled` the order.
     """
     # A log may show a task's gain from its switch on, or from the evaluation before.
-    benefit = np.minimum(*(_swap_benefit(curves, len(series), early) for early in (0, 1)))
-    first, second = sorted(divmod(int(benefit.argmax()), len(series)))
+    tables = [_gains_by_phase(curves, len(series), early) for early in (1, 0)]
+    _, order = linear_sum_assignment(tables[-1].T, maximize=True)
+    benefit = min(gains[order].trace() - gains.trace() for gains in tables)
     # After a switch at 0, nothing else tells the old task from the new one.
-    margin = 0 if curves.past_tasks and not settled else _clear_difference(curves)
-    if benefit[first, second] > margin:
-        doubt = f"by when they are learned, '{series[second]}' comes before '{series[first]}'"
+    if benefit > (0 if curves.past_tasks and not settled else _clear_difference(curves)):
+        learned = [series[task] for task in order]
+        doubt = f"by when they are learned, the tasks' order is {listing(learned)}"
         if not settled:
-            from scipy.optimize import linear_sum_assignment  # Slow to import.
-
-            gains = _gains_by_phase(curves, len(series), early=0)
-            _, order = linear_sum_assignment(np.nan_to_num(gains.T, neginf=-1e9), maximize=True)
             raise Unsettled(
-                f"the order of its columns is not that of the tasks: {doubt}. List them in order:",
-                [columns_flag([series[task] for task in order])],
+                f"{doubt}, unlike in the file. List them in order:", [columns_flag(learned)]
             )
-        choices.notes.append(f"{doubt}; check their order, which --columns sets")
+        choices.notes.append(f"{doubt}; --columns sets it")
     elif not settled:
         choices.notes.append(
             f"neither their names nor their starts order the tasks {listing(series)}, so they are "
@@ -103,13 +100,6 @@ def check_order(series: Sequence[str], curves: Curves, settled: bool, choices: C
 
 def _clear_difference(curves: Curves) -> float:
     return _CLEARLY if curves.score == ACCURACY else _CLEARLY / 100 * curves.magnitude
-
-
-def _swap_benefit(curves: Curves, count: int, early: int) -> Values:
-    """Return, for each two tasks, how much more they gain in each other's phase than their own."""
-    gains = _gains_by_phase(curves, count, early)
-    own = gains.diagonal()
-    return gains + gains.T - own[:, None] - own[None, :]
 
 
 def _gains_by_phase(curves: Curves, count: int, early: int) -> Values:

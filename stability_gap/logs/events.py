@@ -5,18 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from stability_gap.errors import InputError
-from stability_gap.logs.series import (
-    MAX_STEP,
-    Choices,
-    Layout,
-    Log,
-    check_names,
-    check_size,
-    points_frame,
-)
+from stability_gap.logs.series import MAX_STEP, Choices, Layout, Log, check_size, points_frame
 
 _FRAME = 16  # Bytes around each record of an event file.
 _LARGEST_CUT = 1000  # Bytes. A kill cuts one record; more that cannot be read is damage.
@@ -58,14 +48,12 @@ def folder_logs(root: Path, choices: Choices) -> list[Log]:
 
 
 def _log(path: Path, scalars: Scalars) -> Log:
-    check_names(scalars)
-    tags = [tag for tag, points in scalars.items() for _ in points]
-    triples = [point for points in scalars.values() for point in points]
-    steps, values, records = np.array(triples, float).reshape(-1, 3).T
-    if (np.abs(steps) >= MAX_STEP).any():
+    series = {
+        tag: points_frame(*zip(*points, strict=True)) for tag, points in scalars.items() if points
+    }
+    if any(points["step"].abs().max() >= MAX_STEP for points in series.values()):
         raise InputError("one of its steps is too large to be a count of updates.")
-    frame = points_frame(tags, steps, values, records).sort_values("record", kind="stable")
-    return Log(path, Layout.TENSORBOARD, "step", list(scalars), frame)
+    return Log(path, Layout.TENSORBOARD, "step", series)
 
 
 def _scalar_group(root: Path, folder: Path, tag: str) -> tuple[Path, str] | None:

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from stability_gap.errors import InputError
 from stability_gap.logs.series import (
     MAX_CELLS,
-    MAX_RUNS,
     MAX_STEP,
     MAX_TASKS,
     Choices,
@@ -25,7 +24,6 @@ from stability_gap.logs.series import (
     points_frame,
 )
 from stability_gap.logs.spelling import as_text, is_missing, is_text, number
-from stability_gap.metrics.scores import ACCURACY, LOSS
 
 ROWS = ("steps", "tasks")
 Matrix = NDArray[np.float64]
@@ -51,7 +49,7 @@ def array_logs(path: Path, array: NDArray[np.generic], choices: Choices) -> list
         values = np.array(array, float) + 0
     if values.ndim < 3:
         return [_log(path, values.reshape(len(values), -1), choices)]
-    check_size(len(values), MAX_RUNS, "runs")
+    check_size(len(values), MAX_TASKS, "runs")
     return [_log(path, matrix, choices, run=f"seed {i}") for i, matrix in enumerate(values)]
 
 
@@ -99,52 +97,44 @@ def _log(
         layout = Layout.TASK_MATRIX
     elif not choices.every:
         choices.notes.append("the array's rows count as steps 0, 1, ...; --every changes that")
-    names = list(names) or [f"task_{task + 1}" for task in range(len(curves))]
-    tasks, records = np.indices(curves.shape).reshape(2, -1)
-    frame = points_frame(np.array(names, object)[tasks], steps[records], curves.ravel(), records)
+    task_names = {name: name for name in names} or {
+        f"task_{i + 1}": None for i in range(len(curves))
+    }
+    rows = np.arange(len(steps))
+    series = {
+        name: points_frame(steps, curve, rows)
+        for name, curve in zip(task_names, curves, strict=True)
+    }
     counts_tasks = layout == Layout.TASK_MATRIX
-    return Log(path, layout, step_column, names, frame, run, counts_tasks, only_tasks=True)
+    return Log(path, layout, step_column, series, run, counts_tasks, task_names)
 
 
 def _rows_are_steps(matrix: Matrix, choices: Choices) -> bool:
-    """Tell which axis is time: by --rows, by a line of steps, by length, or by empty cells."""
+    """Tell which axis is time: by --rows, as the longer one, or by a square's empty cells."""
     if choices.rows:
         return choices.rows == "steps"
     rows, columns = matrix.shape
-    if rows > columns:
-        return True
-    # A task matrix with a column of steps is as wide as it is long, or wider.
-    may_have_steps = columns - 2 == len(choices.switches) if choices.switches else rows == columns
-    if may_have_steps and _count_up(matrix[:, 0]) != _count_up(matrix[0]):
-        return _count_up(matrix[:, 0])
-    if rows < columns:
-        return False
-    empty_above = np.triu(np.isnan(matrix), 1).any()
-    empty_below = np.tril(np.isnan(matrix), -1).any()
+    if not rows <= columns <= rows + 1:  # A square may have a column of steps beside it.
+        return rows > columns
+    square = matrix[:, columns - rows :]
+    empty_above = np.triu(np.isnan(square), 1).any()
+    empty_below = np.tril(np.isnan(square), -1).any()
     if empty_above != empty_below:  # A task has no value before it is trained.
         return bool(empty_above)
-    if choices.every:  # Which says how far apart the rows are.
+    if choices.every and rows == columns:  # Which says how far apart the rows are.
         return True
     raise Unsettled(
-        f"it is a square of {rows} by {rows}, which does not show which axis is time. Say whether "
-        "each row is an evaluation of all tasks, or a task:",
+        f"its shape of {rows} by {columns} does not show which axis is time. Say whether each row "
+        "is an evaluation of all tasks, or a task:",
         [["--rows", rows] for rows in ROWS],
     )
 
 
-def _are_counts(line: Matrix) -> bool:
-    return bool(((line >= 0) & (line < MAX_STEP)).all() and not (line % 1).any())
-
-
-def _count_up(line: Matrix) -> bool:
-    return len(line) > 1 and _are_counts(line) and bool((np.diff(line) > 0).all())
-
-
 def _first_holds_steps(curves: Matrix, choices: Choices) -> bool:
-    if len(curves) == 1 or not _are_counts(curves[0]):
+    """Whether the first curve is one more than --switches make tasks, or else counts up."""
+    first = curves[0]
+    if len(curves) == 1 or not ((first >= 0) & (first < MAX_STEP)).all() or (first % 1).any():
         return False
-    if curves[0].max() > 100 and choices.measured in (ACCURACY, LOSS):
-        return True
     if choices.switches is not None and not choices.partial and not choices.past_tasks:
         return len(curves) == len(choices.switches) + 2
-    return _count_up(curves[0])
+    return len(first) > 1 and bool((np.diff(first) > 0).all())

@@ -5,7 +5,7 @@ one step early. Hugging Face's `Trainer`, TensorBoard and plain tables count as 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,16 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from stability_gap.errors import InputError
-from stability_gap.logs.series import Choices, Layout, Log, Tasks, Unsettled, all_steps, listing
+from stability_gap.logs.series import (
+    Choices,
+    Layout,
+    Log,
+    Tasks,
+    Unsettled,
+    all_steps,
+    listing,
+    points_frame,
+)
 from stability_gap.logs.tables import plain
 from stability_gap.logs.timeline import ends_evenly, equally_long
 from stability_gap.metrics.scores import SCORES
@@ -24,12 +33,11 @@ Early = dict[str, Mask]  # For each task, which of its values are logged one ste
 
 def candidates(log: Log) -> list[str]:
     """Return the names of a log's series, without those that a tool logs for single batches."""
-    names = set(log.names)
     return [
         name
-        for name in log.names
+        for name in log.series
         if not _AVALANCHE_BATCHES.match(name)
-        and not _is_lightning_batch_twin(name, names)
+        and not _is_lightning_batch_twin(name, log)
         and not _CALLBACK_KEY.match(name)
     ]
 
@@ -119,11 +127,11 @@ _CALLBACK_KEY = re.compile(rf"{_CALLBACK_PREFIX}([^/]+)/.")
 def callback_tasks(log: Log, choices: Choices) -> dict[str, str | None]:
     """Return the callback's keys for the measured score, each with the name of its task."""
     key = re.compile(rf"{_CALLBACK_PREFIX}{re.escape(choices.measured.name)}/(.+)", re.IGNORECASE)
-    found = filter(None, map(key.fullmatch, log.names))
+    found = filter(None, map(key.fullmatch, log.series))
     return {match[0]: None if re.fullmatch(r"task_\d+", match[1]) else match[1] for match in found}
 
 
-def callback_score_flags(names: Sequence[str]) -> list[list[str]]:
+def callback_score_flags(names: Iterable[str]) -> list[list[str]]:
     """Return the flags that measure each score which the callback's keys among `names` state."""
     scores = dict.fromkeys(match[1] for match in map(_CALLBACK_KEY.match, names) if match)
     readings = []
@@ -150,37 +158,34 @@ def callback_wrote(names: Sequence[str]) -> bool:
 
 def with_first_loader_whole(log: Log) -> Log:
     """Join `val_acc` to `val_acc/dataloader_idx_0`: a loader has no number while it is alone."""
-    renamed = {}
-    for name in log.rows:
+    series = dict(log.series)
+    for name, points in log.series.items():
         alone = name.removesuffix("/dataloader_idx_0")
-        if alone == name or alone not in log.rows or alone in log.faults:
+        if alone == name or not log.has(alone) or alone in log.faults:
             continue
         # If they overlap, the plain name is something else, such as a mean over the loaders.
-        if log.points(alone)["record"].max() < log.points(name)["record"].min():
-            renamed[alone] = name
-    if not renamed:
-        return log
-    names = [name for name in log.names if name not in renamed]
-    return replace(log, names=names, frame=log.frame.replace({"series": renamed}))
+        if series[alone]["record"].max() < points["record"].min():
+            series[name] = pd.concat([series.pop(alone), points], ignore_index=True)
+    return replace(log, series=series)
 
 
-def _is_lightning_batch_twin(name: str, names: set[str]) -> bool:
+def _is_lightning_batch_twin(name: str, log: Log) -> bool:
     """`on_step=True` logs `val_acc_step` for each batch, beside `val_acc_epoch`."""
     twin = re.sub(r"_step(?=$|/dataloader_idx_)", "_epoch", name)
-    return twin != name and twin in names
+    return twin != name and twin in log.series
 
 
 def _has_lightning_mark(log: Log) -> bool:
     folder = log.path if log.path.is_dir() else log.path.resolve().parent
     return plain(log.step_column or "") == "step" and (
-        any("/dataloader_idx_" in name or name == "hp_metric" for name in log.names)
+        any("/dataloader_idx_" in name or name == "hp_metric" for name in log.series)
         or (folder / "hparams.yaml").exists()
         or (folder.name.startswith("version_") and log.path.name == "metrics.csv")
     )
 
 
 def _epochs(log: Log) -> pd.DataFrame:
-    return log.points("epoch").dropna()
+    return log.series.get("epoch", points_frame([], [], [])).dropna()
 
 
 def _have_epochs(log: Log, tasks: Tasks) -> bool:
@@ -202,7 +207,7 @@ def check_not_per_batch(log: Log, tasks: Tasks, choices: Choices) -> None:
 
     Such values have no epoch and a row each, and each loader counts them 0, 1, 2, ...
     """
-    is_lightning = _has_lightning_mark(log) or (_is_lightnings_wandb(log) and "epoch" in log.rows)
+    is_lightning = _has_lightning_mark(log) or (_is_lightnings_wandb(log) and log.has("epoch"))
     if not is_lightning or choices.offset is not None or callback_wrote(list(tasks)):
         return
     steps = [points["step"].unique() for points in tasks.values()]
@@ -282,7 +287,7 @@ def _avalanche_early(log: Log, tasks: Tasks, choices: Choices) -> Early:
             return {}
         boundaries = np.union1d(repeated, steps[-1:])
         return {name: _after_iteration(points, boundaries) for name, points in tasks.items()}
-    if dense and "TrainingExperience" in log.names:  # W&B, which keeps one value of each step.
+    if dense and "TrainingExperience" in log.series:  # W&B, which keeps one value of each step.
         return {name: _after_iteration(points, steps[-1:]) for name, points in tasks.items()}
     tracked = all("train_phase" in name for name in tasks)  # By a plugin, during training.
     if (dense or tracked) and not ends_evenly(tasks, choices):
@@ -292,7 +297,9 @@ def _avalanche_early(log: Log, tasks: Tasks, choices: Choices) -> Early:
 
 def _changes_within_a_step(log: Log, tasks: Tasks) -> bool:
     """Whether one step has two results, so that an update lay between them. A loss shows it too."""
-    losses = [log.points(name).dropna() for name in log.names if name.startswith("Loss_Exp/")]
+    losses = [
+        points.dropna() for name, points in log.series.items() if name.startswith("Loss_Exp/")
+    ]
     changes = (points[["step", "value"]].diff() for points in [*tasks.values(), *losses])
     return any(((change["step"] == 0) & (change["value"].abs() > 0)).any() for change in changes)
 
@@ -323,9 +330,9 @@ def _check_wandb_step(log: Log, tasks: Tasks, choices: Choices) -> None:
             f"no two tasks share a '{log.step_column}', so it counts the calls of wandb.log and "
             "not updates. Name the column of updates with --step-column."
         )
-    others = (name for name in log.rows if name not in tasks and not re.search("^_|epoch", name))
+    others = (name for name in log.series if name not in tasks and not re.search("^_|epoch", name))
     for name in others:
-        if _is_slower_counter(log.points(name).dropna(), max(map(len, steps))):
+        if _is_slower_counter(log.series[name].dropna(), max(map(len, steps))):
             raise Unsettled(
                 f"'{log.step_column}' may count the calls of wandb.log, and '{name}' the updates. "
                 "Name the column of updates:",

@@ -16,7 +16,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from stability_gap.errors import InputError
@@ -25,15 +24,14 @@ from stability_gap.logs.events import event_log, folder_logs
 from stability_gap.logs.matrices import array_logs, load_npy, matrix_logs
 from stability_gap.logs.series import (
     MAX_BYTES,
-    MAX_CELLS,
     MAX_LINES,
     MAX_NAME,
-    MAX_SERIES,
     Choices,
     Layout,
     Log,
     NoTable,
     about,
+    check_shape,
     check_size,
     listing,
 )
@@ -42,10 +40,6 @@ from stability_gap.logs.tables import table_logs
 from stability_gap.runs import store
 
 _MAX_JSON_VALUES = 5_000_000  # Each takes far more memory than a cell of a table.
-_MAX_SHEET_ROWS = 2**20  # The most that the format allows.
-_KINDS = (
-    "The kinds of file that are read: CSV, .xlsx, .npy, JSON, JSON Lines and TensorBoard events."
-)
 _JSON_SHAPES = (
     "JSON is read as a list of records, a record per line, an object with one list of records or "
     "with equally long lists, or a list of lists."
@@ -87,56 +81,41 @@ def _file_logs(path: Path, choices: Choices) -> list[Log]:
         if content.startswith(start):
             raise InputError(f"it is {kind}.")
     if content.startswith(b"\x93NUMPY"):
-        return _npy_logs(path, choices)
+        array = load_npy(path)
+        if not array.dtype.names or array.ndim != 1:
+            return array_logs(path, array, choices)
+        return table_logs(path, _cells([array.dtype.names, *array.tolist()]), choices)
     if b"brain.Event:" in content[:64]:
         return [event_log(path, [path], choices)]
     if content.startswith(b"PK\x03\x04"):
         return _workbook_logs(path, content, choices)
     text = content.decode(json.detect_encoding(content), errors="replace")
-    text = re.sub(r"\r\n?", "\n", text)
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
-        raise InputError(f"it is neither text nor a workbook, an array or an event file. {_KINDS}")
-    return _json_logs(path, text, choices) if _is_json(text) else _text_logs(path, text, choices)
-
-
-def _cells(frame: pd.DataFrame) -> pd.DataFrame:
-    """Return a frame's cells as text or numbers, without its empty rows and columns."""
-    cells = np.vectorize(_cell, otypes=[object])(frame.to_numpy(object))
-    filled = cells != ""
-    return pd.DataFrame(cells, frame.index, dtype=object).loc[
-        filled.any(axis=1), filled.any(axis=0)
-    ]
-
-
-def _cell(value: Any) -> Cell:
-    if isinstance(value, str):
-        return value.strip(" \t\n\xa0\ufeff\x1a")
-    if type(value) in (int, float):
-        return "" if math.isnan(value) else float(value)
-    return "" if value is None else str(value)
-
-
-def _npy_logs(path: Path, choices: Choices) -> list[Log]:
-    array = load_npy(path)
-    if not array.dtype.names or array.ndim != 1:
-        return array_logs(path, array, choices)
-    check_size(len(array) * len(array.dtype.names), MAX_CELLS, "cells")
-    records = [dict(zip(array.dtype.names, row, strict=True)) for row in array.tolist()]
-    return table_logs(path, _record_cells(dict(enumerate(records, 1))), choices)
-
-
-def _text_logs(path: Path, text: str, choices: Choices) -> list[Log]:
-    text = own_files.without_cut_line(path, text, choices)
+        raise InputError("it is neither text nor an .xlsx, .npy or TensorBoard event file.")
+    if _is_json(text):
+        return _json_logs(path, text, choices)
+    is_own = own_files.is_own(path, text)
+    if is_own and not text.endswith("\n"):  # A recording was killed. Its 9 may have been 91.5.
+        text = text[: text.rindex("\n") + 1]
+        choices.notes.append(f"the last line of {path} is cut off and is left out")
     try:
         logs = table_logs(path, _text_cells(text, choices), choices)
     except NoTable as error:
-        lines = [line[:1000] for line in text[:100_000].split("\n") if re.search(r"\d", line)]
-        if 2 * sum(map(_is_sentence, lines)) > len(lines):
-            raise InputError(f"it is running text, and no table. {_KINDS}") from error
-        raise
-    if own_files.is_own(path, text):
-        return [replace(log, layout=Layout.OURS, only_tasks=True) for log in logs]
-    return logs
+        raise InputError(f"{error} Only tables are read, and not what a script prints.") from error
+    return [replace(log, layout=Layout.OURS) for log in logs] if is_own else logs
+
+
+def _cells(rows: Sequence[Any], lines: Sequence[int] | None = None) -> pd.DataFrame:
+    """Return rows of any values as text and numbers, indexed by line."""
+    frame = pd.DataFrame(rows, dtype=object).map(_cell).astype(object)
+    return frame.set_axis(lines or frame.index + 1)
+
+
+def _cell(value: Any) -> Cell:
+    if type(value) in (int, float):
+        return "" if math.isnan(value) else float(value)
+    return "" if value is None else str(value)
 
 
 def _text_cells(text: str, choices: Choices) -> pd.DataFrame:
@@ -144,30 +123,25 @@ def _text_cells(text: str, choices: Choices) -> pd.DataFrame:
     separator = _separator(text)
     if separator == " ":
         text = re.sub(r"(?m)^# +", "#", text)  # As numpy.savetxt marks its header.
-    lines = text.split("\n")
-    if separator == " ":
-        widths = [len(line.split()) for line in lines]
-        _check_aligned(lines)
+        _check_aligned(text.split("\n"))
     else:
-        widths = [line.count(separator) + 1 for line in lines]
-        _check_last_line(lines, separator, choices)
-    check_size(max(widths), MAX_SERIES, "columns")
-    check_size(max(widths) * len(lines), MAX_CELLS, "cells")
+        _check_last_line(text, separator, choices)
+    width = max(len(line.split(separator.strip(" ") or None)) for line in text.split("\n"))
+    check_shape(text.count("\n"), width)
     try:
-        frame = pd.read_csv(
-            io.StringIO(text),
+        cells = pd.read_csv(
+            io.BytesIO(text.encode(errors="replace")),
             sep=r"\s+" if separator == " " else separator,
-            names=range(max(*widths, 1)),
+            names=range(max(width, 1)),
             index_col=False,
             dtype=object,
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=True,
-            low_memory=False,
         )
     except pd.errors.ParserError as error:
         raise NoTable(f"it is not CSV ({str(error).strip()}).") from error
-    return _cells(frame.set_axis(frame.index + 1))
+    return cells.set_axis(cells.index + 1)
 
 
 def _separator(text: str) -> str:
@@ -175,13 +149,10 @@ def _separator(text: str) -> str:
     lines = [line[:10_000] for line in text.split("\n", 300)[:300]]
 
     def count_numbers(separator: str) -> float:
-        rows = [next(csv.reader([line], delimiter=separator), []) for line in lines]
+        rows = (next(csv.reader([line], delimiter=separator), []) for line in lines)
         cells = [cell.strip() for row in rows for cell in row]
         count = sum(number(cell) is not None and "  " not in cell for cell in cells)
-        # Decimal commas would pass for separators, but they make the rows wider than the header.
-        header = max((len(row) for row in rows if is_text(row)), default=0)
-        too_wide = 0 < header < max(map(len, rows))
-        return count / 2 if too_wide or separator == " " else count
+        return count / 2 if separator == " " else count
 
     return max("\t;,| ", key=count_numbers)
 
@@ -194,26 +165,15 @@ def _check_aligned(lines: Sequence[str]) -> None:
         raise NoTable("spaces do not show which of its cells are empty. Write nan in them.")
 
 
-def _check_last_line(lines: Sequence[str], separator: str, choices: Choices) -> None:
+def _check_last_line(text: str, separator: str, choices: Choices) -> None:
     """Compare a last line that has no line end with the line before it."""
-    if len(lines) < 3 or number(lines[-1].partition(separator)[0]) is None:
+    *earlier, last = (line.split(separator) for line in text[-100_000:].split("\n")[-3:])
+    if len(earlier) < 2 or number(last[0]) is None:
         return
-    before, last = (line.split(separator) for line in lines[-2:])
-    if len(last) < len(before):
-        raise InputError(f"it is cut off in line {len(lines)}. Remove that line.")
-    if len(last[-1]) < len(before[-1]):
-        choices.notes.append(
-            f"line {len(lines)} has no line end; check that its last value is whole"
-        )
-
-
-def _is_sentence(line: str) -> bool:
-    """Whether a line's numbers stand between words, as in "step 3" or "acc=0.9"."""
-    words = line.split()
-    mostly_numbers = 2 * sum(number(word) is not None for word in words) > len(words)
-    has_cells = not is_text(cell.strip('"') for cell in re.split(r"[,;|\t]", line))
-    has_phrase = re.search(r"[^\W\d]['\"]?[ =:]{1,3}[-.]?\d", line)
-    return bool(has_phrase) and not mostly_numbers and not has_cells
+    if len(last) < len(earlier[-1]):
+        raise InputError("its last line is cut off. Remove that line.")
+    if len(last[-1]) < len(earlier[-1][-1]):
+        choices.notes.append("its last line has no line end; check that its last value is whole")
 
 
 def _workbook_logs(path: Path, content: bytes, choices: Choices) -> list[Log]:
@@ -222,7 +182,7 @@ def _workbook_logs(path: Path, content: bytes, choices: Choices) -> list[Log]:
     refusals = []
     for name, sheet in _sheets(content).items():
         try:
-            found[name] = table_logs(path, _cells(sheet.set_axis(sheet.index + 1)), choices)
+            found[name] = table_logs(path, sheet, choices)
         except NoTable as error:
             refusals.append(f"sheet '{name}': {error}")
     if not found:
@@ -239,20 +199,19 @@ def _sheets(content: bytes) -> dict[str, pd.DataFrame]:
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             check_size(sum(part.file_size for part in archive.infolist()))
+        sheets = {}
         with warnings.catch_warnings(action="ignore"):  # About styles and extensions.
-            workbook = pd.ExcelFile(io.BytesIO(content), engine="openpyxl")
-            for sheet in workbook.book.worksheets:  # pandas fills in every cell up to the last.
-                sheet.reset_dimensions()
-                widths = [len(row) for row in islice(sheet.values, _MAX_SHEET_ROWS + 1)]
-                check_size(len(widths), _MAX_SHEET_ROWS, "rows")
-                check_size(len(widths) * max(widths, default=0), MAX_CELLS, "cells")
-            sheets = workbook.parse(None, header=None, dtype=object, na_filter=False)
+            workbook = pd.ExcelFile(io.BytesIO(content), engine="openpyxl").book
+            for sheet in workbook.worksheets:
+                sheet.reset_dimensions()  # The size that a file states may be wrong.
+                rows = list(islice(sheet.values, MAX_LINES + 1))
+                check_shape(len(rows), max(map(len, rows), default=0))
+                sheets[sheet.title] = _cells(rows)
     except InputError:
         raise
     except Exception as error:  # A damaged archive can raise anything.
         raise InputError(f"it is not a readable .xlsx workbook ({error}).") from error
-    # Without its filter, pandas gives NaN only for a cell that shows an error.
-    return {name: sheet.fillna("#ERROR") for name, sheet in sheets.items()}
+    return sheets
 
 
 def _is_json(text: str) -> bool:
@@ -313,7 +272,6 @@ def _json_documents(text: str, choices: Choices) -> dict[int, Any]:
 def _records_in(document: dict[str, Any], choices: Choices) -> list[Any]:
     """Return an object's one list of records, or else a record for each place in its lists."""
     lists = {name: item for name, item in _flatten(document, dict) if isinstance(item, list)}
-    check_size(len(lists), MAX_SERIES, "columns")
     kept = lists
     if len(set(map(len, lists.values()))) > 1:  # Some are settings, such as the tasks' names.
         records = {name: items for name, items in lists.items() if _all_are(items, dict)}
@@ -341,9 +299,9 @@ def _record_cells(records: dict[int, Any]) -> pd.DataFrame:
             raise InputError(f"record {line} is not an object with names. {_JSON_SHAPES}")
         rows[line] = dict(_flatten(record, (dict, list)))
         header |= {name: name for name in rows[line]}
-        check_size(len(header), MAX_SERIES, "columns")
-        check_size(len(header) * len(records), MAX_CELLS, "cells")
-    return _cells(pd.DataFrame([header, *rows.values()], index=[0, *rows], dtype=object))
+        check_shape(len(records), len(header))
+    table = [list(header), *([row.get(name) for name in header] for row in rows.values())]
+    return _cells(table, [0, *rows])
 
 
 def _flatten(value: Any, containers: Any, name: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,10 +1,9 @@
 """What every reader yields, the flags that settle what a log leaves open, and the size limits."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +19,11 @@ MAX_LINES = 2_000_000
 MAX_CELLS = 20_000_000
 MAX_SERIES = 50_000
 MAX_TASKS = 1000
-MAX_RUNS = 10_000
 MAX_NAME = 1000  # Characters.
-MAX_NAMES = 2_000_000  # Characters in all of a log's names together.
 MAX_STEP = 2**53  # From here on, a float skips whole numbers.
 _MAX_LISTED = 60
 
-Tasks = dict[str, pd.DataFrame]  # Each task's rows of `Log.frame`, by the name of its series.
+Tasks = dict[str, pd.DataFrame]  # Series by their names, each as `points_frame` makes it.
 
 
 class Layout(StrEnum):
@@ -46,19 +43,17 @@ class Layout(StrEnum):
 
 @dataclass(frozen=True)
 class Log:
-    """Everything that one run logged in one file or folder.
-
-    `frame` has a row per value, in the order of logging, with the columns of `points_frame`.
-    """
+    """Everything that one run logged in one file or folder."""
 
     path: Path
     layout: Layout
     step_column: str | None  # None where the rows are counted.
-    names: list[str]  # Of all series in the file's order, including those without a number.
-    frame: pd.DataFrame
+    series: Tasks  # In the file's order. A column without numbers has an empty frame.
     run: str = ""  # What tells it from the file's other runs.
     counts_tasks: bool = False  # Whether a step is a whole task, as in a task matrix.
-    only_tasks: bool = False  # Whether every series is a task, and `names` has them in order.
+    # Where the layout says which series are the tasks: each in order, with the task's name.
+    task_names: dict[str, str | None] | None = None
+    diverged_at: int | None = None  # Where a record beside the log says so.
     faults: dict[str, str] = field(default_factory=dict)  # Why a series cannot be read.
     cells: pd.DataFrame | None = None  # The table that it comes from, indexed by record.
 
@@ -66,31 +61,36 @@ class Log:
     def title(self) -> str:
         return f"{self.path} ({self.run})" if self.run else str(self.path)
 
-    @cached_property
-    def rows(self) -> dict[str, Any]:
-        """The positions in `frame` of each series that has a value."""
-        return self.frame.groupby("series", sort=False).indices
+    @property
+    def label(self) -> str:
+        """The title without folders and endings, as a name."""
+        stem = self.path.resolve().name if self.path.is_dir() else self.path.stem
+        if stem in ("metrics", "curves"):  # Lightning and we give every run's file one name.
+            stem = self.path.resolve().parent.name
+        return f"{stem} {self.run}".strip()
 
-    def points(self, name: str) -> pd.DataFrame:
-        """Return the rows of one series. Only the series that are used need to be readable."""
-        return self.frame.iloc[self.rows.get(name, [])]
+    def has(self, name: str) -> bool:
+        """Whether there is a series of this name with a value."""
+        return name in self.series and not self.series[name].empty
 
 
-def points_frame(
-    series: Any, step: Any, value: Any, record: Any, percent: Any = False
-) -> pd.DataFrame:
-    """Return the frame of a `Log`.
+def points_frame(step: Any, value: Any, record: Any, percent: Any = False) -> pd.DataFrame:
+    """Return a series, with a row per value in the order of logging.
 
     Args:
-        series: The name of each value's series.
-        step: Its step, as logged.
+        step: Each value's step, as logged.
         value: The value, which is NaN or infinite only if it was logged so.
         record: A number that values share if they were logged together, such as their line.
         percent: Whether the value was written with a % sign.
     """
-    columns = {"series": series, "step": step, "value": value, "record": record, "percent": percent}
-    types = {"step": np.int64, "value": np.float64, "record": np.int64, "percent": bool}
-    return pd.DataFrame(columns).astype(types)
+    return pd.DataFrame(
+        {
+            "step": np.asarray(step, np.int64),
+            "value": np.asarray(value, np.float64),
+            "record": np.asarray(record, np.int64),
+            "percent": np.asarray(percent, bool),
+        }
+    )
 
 
 def all_steps(tasks: Tasks) -> Steps:
@@ -162,11 +162,11 @@ def check_size(size: int, limit: int = MAX_BYTES, what: str = "bytes") -> None:
         )
 
 
-def check_names(names: Collection[str]) -> None:
-    """Raise `InputError` if a log's columns or tags are too many, or their names too long."""
-    check_size(len(names), MAX_SERIES, "columns")
-    check_size(max(map(len, names), default=0), MAX_NAME, "characters in a name")
-    check_size(sum(map(len, names)), MAX_NAMES, "characters in its names")
+def check_shape(rows: int, columns: int) -> None:
+    """Raise `InputError` if a table of this shape is too large to be read."""
+    check_size(rows, MAX_LINES, "lines")
+    check_size(columns, MAX_SERIES, "columns")
+    check_size(rows * columns, MAX_CELLS, "cells")
 
 
 @contextmanager

@@ -9,8 +9,11 @@ from stability_gap.errors import InputError
 
 Cell = str | float  # An empty cell is "".
 
+_PADDING = " \t\n\xa0\ufeff\x1a"
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "–", "—"}
-_DECORATION = re.compile(r"[\s\ufffd]|^'|%$")  # A spreadsheet marks text with an apostrophe.
+_DECORATION = re.compile(
+    r"[\s\ufffd\ufeff\x1a]|^'|%\s*$"
+)  # A spreadsheet marks text with an apostrophe.
 _WRAPPED = re.compile(r"(?:tensor|np\.float\d+)\(([^,]*)(,.*)?\)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\u2019])\d{3}(?:\1\d{3})*")
 
@@ -39,11 +42,11 @@ def finite_number(cell: Cell) -> float | None:
 
 
 def as_text(cell: Cell) -> str:
-    return cell if isinstance(cell, str) else f"{cell:.15g}"
+    return cell.strip(_PADDING) if isinstance(cell, str) else f"{cell:.15g}"
 
 
 def is_missing(cell: Cell) -> bool:
-    return isinstance(cell, str) and cell.lower() in _MISSING
+    return isinstance(cell, str) and as_text(cell).lower() in _MISSING
 
 
 def is_text(cells: Iterable[Cell]) -> bool:
@@ -53,7 +56,7 @@ def is_text(cells: Iterable[Cell]) -> bool:
 
 def maybe_thousands(cells: Sequence[Cell]) -> str | None:
     """Return a cell such as 1,234 if its column has values like 987, and no decimal comma."""
-    texts = [cell for cell in cells if isinstance(cell, str)]
+    texts = [cell.strip() for cell in cells if isinstance(cell, str)]
     for mark in ",.":
         marked = [text for text in texts if mark in text]
         if marked and all(_GROUPED.fullmatch(text.lstrip("+-−")) for text in marked):

@@ -4,20 +4,18 @@ Every other column is a series. In a long table, a column such as `task` splits 
 """
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from stability_gap.errors import InputError, suggest
-from stability_gap.logs import tasks
+from stability_gap.logs import spelling, tasks
 from stability_gap.logs.matrices import matrix_logs
 from stability_gap.logs.series import (
-    MAX_RUNS,
+    MAX_NAME,
     MAX_SERIES,
     MAX_STEP,
     Choices,
@@ -25,21 +23,11 @@ from stability_gap.logs.series import (
     Log,
     NoTable,
     Unsettled,
-    check_names,
     check_size,
     listing,
     points_frame,
 )
-from stability_gap.logs.spelling import (
-    Cell,
-    as_text,
-    finite_number,
-    is_missing,
-    is_text,
-    maybe_thousands,
-    number,
-    step_numbers,
-)
+from stability_gap.logs.spelling import Cell, as_text, is_text, number
 
 # Names of columns, as `plain` spells them. Of the steps, an earlier one wins.
 _TRAINED_TASK = r"(train|training|trained|after)(task|exp|experience)(id|index)?|after"
@@ -66,28 +54,19 @@ _HEADER_WITHIN = 100  # Rows.
 
 @dataclass(frozen=True)
 class _Table:
-    """The rows below the header, indexed by line. A column is known by its place in `header`."""
+    """The rows that have a step, indexed by line, without the column of steps."""
 
-    header: list[str]
     body: pd.DataFrame
-    steps: pd.Series  # Of each row.
-    stepless: dict[int, int]  # By place: a line in which that column has a value, but no step.
-    step_place: int | None  # None where the rows are counted.
+    steps: pd.Series
+    stepless: pd.DataFrame  # The rows in between that have numbers, but no step.
 
-    def places(self, pattern: str) -> list[int]:
-        """Return the places of the columns whose names match, except that of the steps."""
-        found = (i for i, name in enumerate(self.header) if re.fullmatch(pattern, plain(name)))
-        return [place for place in found if place != self.step_place]
+    def named(self, pattern: str) -> list[str]:
+        """Return the columns whose plain names match."""
+        return [name for name in self.body if re.fullmatch(pattern, plain(name))]
 
-    def place(self, name: str) -> int:
-        """Return the place of a column that a flag names."""
-        if name not in self.header:
-            raise InputError(f"it has no column '{name}'. {suggest(name, self.header[:100])}")
-        return self.header.index(name)
-
-    def labels_overlap(self, place: int) -> bool:
+    def labels_overlap(self, column: str) -> bool:
         """Whether a column's labels are in use at the same time, and not one after the other."""
-        spans = self.steps.groupby(self.body[place].map(as_text)).agg(["min", "max"])
+        spans = self.steps.groupby(self.body[column].map(as_text)).agg(["min", "max"])
         spans = spans.sort_values("min")
         return bool((spans["min"] <= spans["max"].shift()).any())
 
@@ -101,32 +80,43 @@ def plain(name: str) -> str:
 
 def table_logs(path: Path, cells: pd.DataFrame, choices: Choices) -> list[Log]:
     """Return a log for each run in the cells. Raises `NoTable` if they hold none."""
-    if cells.size < 2:
+    filled = cells != ""
+    cells = cells.loc[:, filled.any(axis=0)][filled.any(axis=1)]
+    if is_text(cell for column in cells for cell in cells[column]):
         raise NoTable("it holds no numbers.")
     counts_rows = bool(choices.rows or choices.every) and len(cells) > 1
     if counts_rows and re.fullmatch(_TOTAL, plain(as_text(cells.iat[-1, 0]))):
         choices.notes.append(f"line {cells.index[-1]} sums up the others, and is left out")
         cells = cells.iloc[:-1]
-    top = cells.to_numpy()[:_HEADER_WITHIN].tolist()
-    naming_steps = [index for index, row in enumerate(top) if _step_ranks(row, choices)]
+    top = cells.head(_HEADER_WITHIN).to_numpy().tolist()
+    naming_steps = [
+        index for index, row in enumerate(top) if _step_ranks(map(as_text, row), choices)
+    ]
     if choices.rows == "tasks" or (choices.rows and not naming_steps and not is_text(top[0])):
         return matrix_logs(path, cells, choices)
     # The header is the fullest row that names the steps, or else the fullest above the numbers.
     first_numbers = next((index for index, row in enumerate(top) if not is_text(row)), 0)
     candidates = naming_steps or range(first_numbers)
-    header_row = max(candidates, key=lambda index: _fullness(top[index]), default=None)
-    table = _table(cells, header_row, choices)
+    body = _body(cells, max(candidates, key=lambda index: _fullness(top[index]), default=None))
+    header = list(body)
+    if sum(plain(name).startswith("after") for name in header) > 1 and not choices.columns:
+        raise Unsettled(
+            f"its columns {listing(header)} look like moments of training. Name the tasks with "
+            "--columns or, if each row is a task:",
+            [["--rows", "tasks"]],
+        )
+    step_column = _step_column(body, choices)
+    table = _with_steps(body, step_column, choices)
 
-    step_column = None if table.step_place is None else table.header[table.step_place]
     counts_tasks = _counts_tasks(step_column) if step_column else not choices.every
-    layout = _layout(table.header, counts_tasks)
-    template = Log(path, layout, step_column, [], pd.DataFrame(), counts_tasks=counts_tasks)
-    if any(name.endswith("__MIN") for name in table.header):
-        return _chart_export_logs(template, table)
-    if layout == Layout.TENSORBOARD:  # Only the file's name says what it holds.
+    template = Log(path, _layout(header, counts_tasks), step_column, {}, counts_tasks=counts_tasks)
+    if runs := _chart_export_runs(list(table.body)):
+        return [_log(replace(template, run=run), table, columns) for run, columns in runs.items()]
+    if template.layout == Layout.TENSORBOARD:  # Only the file's name says what it holds.
         tag = re.fullmatch(r"run-.*-tag-(.+)", path.stem)
-        name = tag[1] if tag and not choices.columns else table.header[2]
-        return [_log(template, table, {2: name})]
+        return [
+            _log(template, table, {header[2]: tag[1] if tag and not choices.columns else header[2]})
+        ]
     return _labelled_logs(template, table, choices)
 
 
@@ -151,273 +141,226 @@ def _counts_tasks(name: str) -> bool:
     return bool(re.fullmatch(_TRAINED_TASK, plain(name)))
 
 
-def _table(cells: pd.DataFrame, header_row: int | None, choices: Choices) -> _Table:
-    """Return the table without its titles, comments, repeated headers and totals."""
-    body = cells.set_axis(range(cells.shape[1]), axis=1)
-    header = [f"column_{place + 1}" for place in body]
-    if header_row is not None:
-        names = body.iloc[header_row]
-        _check_one_header(body, names)
-        body = body.iloc[header_row + 1 :]
-        body = body[(body.to_numpy() != names.to_numpy()).any(axis=1)]
-        header = [as_text(name) or f"Unnamed: {place}" for place, name in names.items()]
-    body = body.loc[[not str(cell).startswith("#") for cell in body[0]]]
-    if is_text(body.to_numpy().flat):
-        raise NoTable("it holds no numbers.")
-    check_names(header)
-    if sum(plain(name).startswith("after") for name in header) > 1 and not choices.columns:
-        raise Unsettled(
-            f"its columns {listing(header)} look like moments of training. Name the tasks with "
-            "--columns or, if each row is a task:",
-            [["--rows", "tasks"]],
-        )
-    step_place = _step_place(header, body, choices)
-    stepless: dict[int, int] = {}
-    if step_place is None:
-        rows = body.to_numpy()
-        with_numbers = np.flatnonzero([any(number(c) is not None for c in row) for row in rows])
-        body = body.iloc[with_numbers[0] : with_numbers[-1] + 1]
-        steps = pd.Series(np.arange(len(body)) * (choices.every or 1), body.index)
-    else:
-        steps, stepless = _steps(body, step_place, header[step_place], choices)
-        body = body.loc[steps.index]
-    if header_row is not None and names.iloc[-1] == "":
-        beyond = body.iloc[:, np.flatnonzero(names != "")[-1] + 1 :]
-        if len(lines := beyond.index[(beyond != "").any(axis=1)]):
-            raise NoTable(
-                f"line {lines[0]} has more cells than the header. With decimal commas, separate "
-                "the columns by semicolons or quote the numbers."
-            )
-    return _Table(header, body, steps, stepless, step_place)
-
-
-def _check_one_header(cells: pd.DataFrame, header: pd.Series) -> None:
-    """Refuse a header that is repeated with other columns, as when two logs were joined."""
-    names = [name for name in header if name != "" and number(name) is None]
-    alike = cells[cells.isin(names).sum(axis=1) > 1]
-    if len(lines := alike.index[(alike.to_numpy() != header.to_numpy()).any(axis=1)]):
+def _body(cells: pd.DataFrame, header_row: int | None) -> pd.DataFrame:
+    """Return the rows below the header, under its names, without comments and repeated headers."""
+    cells = cells.set_axis(range(cells.shape[1]), axis=1)
+    if header_row is None:
+        return cells.rename(columns=lambda place: f"column_{place + 1}")
+    names = cells.iloc[header_row]
+    repeats = (cells == names).all(axis=1)
+    words = [name for name in names if name != "" and number(name) is None]
+    if len(lines := cells.index[(cells.isin(words).sum(axis=1) > 1) & ~repeats]):
         raise NoTable(
-            f"line {lines[0]} has a header with other columns than that of line {header.name}. "
+            f"line {lines[0]} has a header with other columns than that of line {names.name}. "
             "Give the file one header, or split it and give --files phases."
         )
+    comments = cells[0].map(lambda cell: str(cell).startswith("#")).astype(bool)
+    body = cells[(cells.index > names.name) & ~repeats & ~comments]
+    beyond = body.iloc[:, np.flatnonzero(names != "")[-1] + 1 :]
+    for line, row in beyond[(beyond != "").any(axis=1)].iterrows():
+        if not is_text([body.at[line, 0]]) and not all(map(spelling.is_missing, row)):
+            raise NoTable(
+                f"line {line} has more cells than the header. With decimal commas, separate the "
+                "columns by semicolons or quote the numbers."
+            )
+    header = pd.Index([as_text(name) or f"Unnamed: {place}" for place, name in names.items()])
+    check_size(max(map(len, header)), MAX_NAME, "characters in a name")
+    if header.has_duplicates:
+        raise NoTable(f"two columns have one name, '{header[header.duplicated()][0]}'. Rename one.")
+    return body.set_axis(header, axis=1)
 
 
-def _step_ranks(header: Sequence[Cell], choices: Choices) -> dict[int, int]:
-    """Return the places of the columns that may hold the steps, each with its rank, 0 the best."""
+def _step_ranks(header: Iterable[str], choices: Choices) -> dict[str, int]:
+    """Return the names that may be those of the steps, each with its rank, 0 the best."""
     ranks = {}
-    for place, cell in enumerate(header):
-        if number(cell) is not None and not choices.step_column:
-            continue
-        name = as_text(cell)
-        spelled = plain(name)
+    for name in header:
+        spelled = plain(name[:MAX_NAME])
         if choices.step_column:
             matches = [name == choices.step_column, spelled == plain(choices.step_column)]
         else:
             matches = [bool(re.fullmatch(pattern, spelled)) for pattern in _STEPS]
         if any(matches):
-            ranks[place] = matches.index(True)
+            ranks[name] = matches.index(True)
     return ranks
 
 
-def _step_place(header: Sequence[str], body: pd.DataFrame, choices: Choices) -> int | None:
-    """Return the place of the column of steps, or None where the rows are counted."""
-    ranks = _step_ranks(header, choices)
-    places = sorted(ranks, key=lambda place: ranks[place])[:10]
-    if len(places) > 1 or choices.every:  # A setting such as `total_steps` never changes.
-        changing = [place for place in places if len(set(body[place]) - {""}) > 1]
-        places = changing if changing or choices.every else places
-    if not places:
-        _check_rows_can_be_counted(header, choices)
-        return None
-    best, *others = places
-    if choices.every and not _counts_tasks(header[best]):
-        raise InputError(f"it has the steps in '{header[best]}', so --every does not apply.")
-    for other in others:
-        ours, theirs = (body[place].map(finite_number).astype(float) for place in (best, other))
-        if (ours.isna() | (ours == theirs)).all():
-            best = other if theirs.count() > ours.count() else best
-        elif ranks[other] == ranks[best]:
-            raise Unsettled(
-                f"both '{header[best]}' and '{header[other]}' may be the steps. Name one:",
-                [["--step-column", header[place]] for place in (best, other)],
-            )
-        elif not choices.step_column and not _counts_tasks(header[other]):
-            choices.notes.append(
-                f"the steps are '{header[best]}', not '{header[other]}'; --step-column changes that"
-            )
-    return None if choices.every else best
-
-
-def _check_rows_can_be_counted(header: Sequence[str], choices: Choices) -> None:
-    if choices.step_column:
-        hint = suggest(choices.step_column, header[:100])
-        raise NoTable(f"it has no column '{choices.step_column}'. {hint}")
-    if not choices.every and not choices.rows:
+def _step_column(body: pd.DataFrame, choices: Choices) -> str | None:
+    """Return the column of steps, or None where the rows are counted."""
+    ranks = _step_ranks(body, choices)
+    found = sorted(ranks, key=lambda name: ranks[name])
+    if len(found) > 1 or choices.every:  # A setting such as `total_steps` never changes.
+        changing = [name for name in found if len(set(body[name]) - {""}) > 1]
+        found = changing if changing or choices.every else found
+    if not found and choices.step_column:
+        raise NoTable(_no_column(choices.step_column, body))
+    if not found and not choices.every and not choices.rows:
         raise NoTable(
-            f"none of its columns ({listing(header)}) is named as the step. Name one with "
+            f"none of its columns ({listing(body)}) is named as the step. Name one with "
             "--step-column, or give --every N if its rows are N steps apart from step 0. For a "
             "task matrix, say with --rows whether its rows are steps or tasks."
         )
+    if choices.every and found and not _counts_tasks(found[0]):
+        raise InputError(f"it has the steps in '{found[0]}', so --every does not apply.")
+    if choices.every or not found:
+        return None
+    best, *others = found
+    for other in others:
+        if body[other].equals(body[best]) or _counts_tasks(other):
+            continue
+        if ranks[other] == ranks[best]:
+            raise Unsettled(
+                f"both '{best}' and '{other}' may be the steps. Name one:",
+                [["--step-column", best], ["--step-column", other]],
+            )
+        choices.notes.append(f"the steps are '{best}', not '{other}'; --step-column changes that")
+    return best
 
 
-def _steps(
-    body: pd.DataFrame, place: int, name: str, choices: Choices
-) -> tuple[pd.Series, dict[int, int]]:
-    """Return `_Table.steps` and `_Table.stepless`. Text may stand anywhere, and totals last."""
-    steps = pd.Series(step_numbers(body[place].tolist()), body.index, dtype=float)
+def _no_column(name: str, body: pd.DataFrame) -> str:
+    return f"it has no column '{name}'. {suggest(name, body.columns[:100])}"
+
+
+def _with_steps(body: pd.DataFrame, column: str | None, choices: Choices) -> _Table:
+    """Give each row its step. Rows of text may stand anywhere, and totals last."""
+    if column is None:
+        has_numbers = [any(number(cell) is not None for cell in row) for row in body.to_numpy()]
+        kept = np.flatnonzero(has_numbers)
+        body = body.iloc[min(kept, default=0) : max(kept, default=-1) + 1]
+        steps = pd.Series(np.arange(len(body)) * (choices.every or 1), body.index)
+        return _Table(body, steps, body[:0])
+    steps = pd.Series(spelling.step_numbers(list(map(as_text, body[column]))), body.index, float)
     known = steps.dropna()
     if known.empty:
-        raise NoTable("its column of steps holds no numbers. Name another with --step-column.")
+        raise NoTable(f"'{column}' holds no steps. Name another column with --step-column.")
     if len(wrong := known.index[(known % 1 != 0) | (known < 0) | (known >= MAX_STEP)]):
-        step = as_text(body.at[wrong[0], place])
+        step = as_text(body.at[wrong[0], column])
         raise InputError(f"the step '{step[:40]}' in line {wrong[0]} is no count of updates.")
-    stepless: dict[int, int] = {}
-    others = body[steps.isna()]
-    for line, row in zip(others.index, others.to_numpy(), strict=True):
-        before_avalanche_trains = name == "training_exp" and row[place] == "None"
-        if is_text(row) or before_avalanche_trains:
-            continue
-        if line > known.index[-1]:
-            choices.notes.append(f"line {line} has no step and is left out")
-        else:
-            stepless = {i: line for i, cell in enumerate(row) if not is_text([cell])} | stepless
-    return known, stepless
+    stepless = body[steps.isna()]
+    if column == "training_exp":  # Avalanche writes None there before it trains.
+        stepless = stepless[stepless[column] != "None"]
+    stepless = stepless.loc[[not is_text(row) for row in stepless.to_numpy()]]
+    last = known.index[-1]
+    choices.notes.extend(
+        f"line {line} has no step and is left out" for line in stepless.loc[last:].index
+    )
+    return _Table(body[steps.notna()].drop(columns=column), known, stepless.loc[:last])
 
 
-def _chart_export_logs(template: Log, table: _Table) -> list[Log]:
-    """W&B names a column `run - metric`, and adds one with `__MIN` and one with `__MAX`."""
-    runs: dict[str, dict[int, str]] = {}
-    names = set(table.header)
-    for place, name in enumerate(table.header):
+def _chart_export_runs(header: Sequence[str]) -> dict[str, dict[str, str]]:
+    """W&B names a column `run - metric`, and adds one with `__MIN`. Return each run's metrics."""
+    runs: dict[str, dict[str, str]] = {}
+    names = set(header)
+    for name in header:
         if f"{name}__MIN" in names:
             run, _, metric = name.rpartition(" - ")
-            runs.setdefault(run, {})[place] = metric
-    if not runs:
-        raise InputError("it has W&B's __MIN columns, but not the values that they belong to.")
-    return [_log(replace(template, run=run), table, columns) for run, columns in runs.items()]
+            runs.setdefault(run, {})[name] = metric
+    return runs
 
 
 def _labelled_logs(template: Log, table: _Table, choices: Choices) -> list[Log]:
     """Split the rows into runs, and each run's columns into series, by their labels."""
-    run_places = {*table.places(_SEEDS), *map(table.place, choices.run_columns)}
-    for place in table.places(_RUNS):  # An `optimizer` may also change within a run.
-        if table.step_place is None or table.labels_overlap(place):
-            run_places.add(place)
-    varying = [place for place in sorted(run_places) if table.body[place].nunique() > 1]
-    runs = _labels(table, varying, of_runs=True)
-    check_size(runs.nunique(), MAX_RUNS, "runs")
+    for name in filter(None, [*choices.run_columns, choices.task_column]):
+        if name not in table.body:
+            raise InputError(_no_column(name, table.body))
+    is_counted = template.step_column is None
+    of_runs = {*table.named(_SEEDS), *choices.run_columns}
+    # An `optimizer` may also change within a run.
+    of_runs |= {name for name in table.named(_RUNS) if is_counted or table.labels_overlap(name)}
+    varying = [name for name in table.body if name in of_runs and table.body[name].nunique() > 1]
     logs = []
-    for run, body in table.body.groupby(runs, sort=False):
-        part = replace(table, body=body, steps=table.steps[body.index])
-        label_places = [place for place in _label_places(part, choices) if place not in varying]
-        if table.step_place is None and (varying or label_places):
+    for run, part in _split(table, varying, of_runs=True).items():
+        labels = [name for name in _label_columns(part, choices) if name not in varying]
+        if is_counted and (varying or labels):
             raise InputError(
                 "its rows belong to several tasks or runs, so they cannot be counted as steps. "
                 "Name a column of steps with --step-column. If each row is one task's curve, give "
                 "--rows tasks."
             )
-        used = {table.step_place, *varying, *label_places}
-        columns = {place: name for place, name in enumerate(table.header) if place not in used}
-        logs.append(_log(replace(template, run=run), part, columns, label_places))
+        columns = {name: name for name in part.body if name not in (*varying, *labels)}
+        logs.append(_log(replace(template, run=run), part, columns, labels))
     return logs
 
 
-def _label_places(table: _Table, choices: Choices) -> list[int]:
+def _label_columns(table: _Table, choices: Choices) -> list[str]:
     """Return the columns whose labels say which series a row belongs to.
 
     A column such as `task` or `phase` may instead say what is being trained. It does so if its
     labels follow one another in time, or if the header already has a column for each task.
     """
-    places = set(table.places(_LABELS))
-    has_values = bool(table.places(_VALUES))
-    if has_values and not places:
-        places = set(table.places("name"))
-    if choices.task_column or table.places(_EVALUATED_TASK):
-        places -= set(table.places(_TASKS))
-    is_wide = tasks.has_column_per_task(table.header, choices.measured)
+    has_values = bool(table.named(_VALUES))
+    names = table.named(_LABELS) or (table.named("name") if has_values else [])
+    if choices.task_column or table.named(_EVALUATED_TASK):
+        names = [name for name in names if name not in table.named(_TASKS)]
+    is_wide = bool(names) and tasks.has_column_per_task(list(table.body), choices.measured)
     found = []
-    for place in sorted(places):
-        labels = [as_text(label) for label in table.body[place].unique()]
+    for name in names:
+        labels = [as_text(label) for label in table.body[name].unique()]
         may_split = not is_wide or all(map(tasks.is_split, labels))
-        if (may_split and table.labels_overlap(place)) or (has_values and len(labels) == 1):
-            found.append(place)
-    if choices.task_column:
-        found.append(table.place(choices.task_column))
-    return list(dict.fromkeys(found))
+        if (may_split and table.labels_overlap(name)) or (has_values and len(labels) == 1):
+            found.append(name)
+    return list(dict.fromkeys(filter(None, [*found, choices.task_column])))
 
 
-def _labels(table: _Table, places: Sequence[int], of_runs: bool = False) -> pd.Series:
-    """Return each row's labels as one text. A number gets a word, and case makes no difference."""
+def _split(table: _Table, columns: Sequence[str], of_runs: bool = False) -> dict[str, _Table]:
+    """Split the rows by their labels. A number gets a word, and case makes no difference."""
+    if not columns:
+        return {"": table}
     joined = pd.Series("", table.body.index, dtype=object)
-    for place in places:
-        word = table.header[place] if of_runs else "task"
+    for column in columns:
+        word = column if of_runs else "task"
         if re.fullmatch(_SEEDS, plain(word)):
             word = "seed"
         labels = {}
         first_spelling: dict[str, str] = {}
-        for cell in table.body[place].unique():
-            value = finite_number(cell)
+        for cell in table.body[column].unique():
+            value = spelling.finite_number(cell)
             label = as_text(cell)[:200] if value is None else f"{word} {as_text(value)}"
             labels[cell] = first_spelling.setdefault(label.lower(), label)
-        separator = "" if place == places[0] else " "
-        joined = joined + separator + table.body[place].map(labels).astype(object)
-    return joined
+        separator = "" if column == columns[0] else " "
+        joined = joined + separator + table.body[column].map(labels).astype(object)
+    check_size(joined.nunique() * table.body.shape[1], MAX_SERIES, "series")
+    parts = table.body.groupby(joined, sort=False)
+    return {
+        label: replace(table, body=rows, steps=table.steps[rows.index]) for label, rows in parts
+    }
 
 
-def _log(
-    template: Log, table: _Table, columns: dict[int, str], label_places: Sequence[int] = ()
-) -> Log:
-    """Return the log with a series for each of the named `columns` under each label."""
-    label_codes, labels = pd.factorize(_labels(table, label_places))
-    check_size(len(labels) * len(columns), MAX_SERIES, "series")
-    names = [_series_name(column, label) for label in labels for column in columns.values()]
-    grid = table.body[list(columns)].to_numpy()
-    rows, places = np.nonzero(grid != "")
-    cells = grid[rows, places]
-    series = np.array(names, object)[label_codes[rows] * len(columns) + places]
-    lines = table.body.index[rows]
-    values = [number(cell) for cell in cells]
-    is_number = np.array([value is not None for value in values], bool)
-    percent = [isinstance(cell, str) and cell.endswith("%") for cell in cells]
-    frame = points_frame(series, table.steps.to_numpy()[rows], values, lines, percent)
-
-    faults = _faults(pd.DataFrame({"series": series, "line": lines, "cell": cells}), is_number)
-    for name, count in Counter(names).items():
-        if count > 1:
-            faults[name] = f"two columns have one name, '{name}'. Rename one of them."
-    for index, place in enumerate(columns):
-        if line := table.stepless.get(place):
-            fault = f"line {line} has values, but no step. Correct it, or see --step-column."
-            faults |= dict.fromkeys(names[index :: len(columns)], fault)
-    return replace(
-        template,
-        names=list(dict.fromkeys(names)),
-        frame=frame[is_number],
-        faults=faults,
-        cells=table.body.set_axis(table.header, axis=1),
-    )
-
-
-def _series_name(column: str, label: str) -> str:
-    if label and re.fullmatch(_VALUES, plain(column)):
-        return label
-    return f"{column} {label}".strip()
-
-
-def _faults(cells: pd.DataFrame, is_number: NDArray[np.bool_]) -> dict[str, str]:
-    """Return, for each series that has a cell which cannot be read, a message on the first."""
+def _log(template: Log, table: _Table, columns: dict[str, str], labels: Sequence[str] = ()) -> Log:
+    """Return the log with a series for each of `columns`, as renamed there, under each label."""
+    series = {}
     faults = {}
-    for name, numbers in cells[is_number].groupby("series", sort=False)["cell"]:
-        if doubtful := maybe_thousands(numbers.tolist()):
-            faults[name] = (
-                f"'{doubtful}' in column '{name}' may have decimals or a thousands separator. "
-                "Save the values without thousands separators."
+    for label, part in _split(table, labels).items():
+        for column, name in columns.items():
+            name = (
+                label if label and re.fullmatch(_VALUES, plain(name)) else f"{name} {label}".strip()
             )
-    texts = cells[~is_number]
-    unreadable = texts.loc[[not is_missing(cell) for cell in texts["cell"].to_numpy()]]
-    for row in unreadable.drop_duplicates("series").itertuples():
-        faults[row.series] = (
-            f"'{row.cell[:40]}' in line {row.line}, column '{row.series}', is not a number. "
-            "Correct it, or choose other columns with --columns."
+            cells = part.body[column]
+            values = [number(cell) for cell in cells.to_numpy()]
+            is_number = np.array([value is not None for value in values], bool)
+            numbers = cells[is_number]
+            fault = _fault(name, numbers, cells[~is_number & (cells != "")], table.stepless[column])
+            if fault or name in series:
+                faults[name] = fault or f"two columns have one name, '{name}'. Rename one."
+            percent = ["%" in str(cell) for cell in numbers.to_numpy()]
+            known = np.array(values, float)[is_number]
+            series[name] = points_frame(part.steps[is_number], known, numbers.index, percent)
+    return replace(template, series=series, faults=faults, cells=table.body)
+
+
+def _fault(name: str, numbers: pd.Series, texts: pd.Series, stepless: pd.Series) -> str | None:
+    """Say why a series cannot be read. That counts only if it turns out to be a task."""
+    for line, cell in stepless.items():
+        if not is_text([cell]):
+            return f"line {line} has values, but no step. Correct it, or see --step-column."
+    for line, cell in texts.items():
+        if not spelling.is_missing(cell):
+            return (
+                f"'{cell[:40]}' in line {line}, column '{name}', is not a number. "
+                "Correct it, or choose other columns with --columns."
+            )
+    if doubtful := spelling.maybe_thousands(numbers.tolist()):
+        return (
+            f"'{doubtful}' in column '{name}' may have decimals or a thousands separator. "
+            "Save the values without thousands separators."
         )
-    return faults
+    return None

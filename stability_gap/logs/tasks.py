@@ -115,16 +115,16 @@ def choose(log: Log, candidates: Sequence[str], choices: Choices) -> list[list[s
     """Return the tasks' series in groups. The groups are in order; their members may not be."""
     if choices.columns:
         return _named_by_flag(log, choices)
-    if log.only_tasks:
-        return [[name] for name in log.names]
+    if log.task_names:
+        return [[name] for name in log.task_names if name in log.series]
     names = [parse(name, choices.measured) for name in candidates if not _BOOKKEEPING.match(name)]
-    curves = [name for name in names if name.text in log.rows and not name.has(_SPREAD)]
+    curves = [name for name in names if log.has(name.text) and not name.has(_SPREAD)]
     sets = _sets(names)
     best = _best_sets(sets) if sets else _all_other_series(log, curves, choices)
     if len(best) > 1:
         raise Unsettled(
-            f"several sets of its columns may be the tasks. It has {listing(log.names)}. Choose:",
-            [columns_flag([name.text for name in found], log.names) for found in best],
+            f"several sets of its columns may be the tasks. It has {listing(log.series)}. Choose:",
+            [columns_flag([name.text for name in found], list(log.series)) for found in best],
         )
     # Without a spread beside it, a single mean is one over the tasks, and not over seeds.
     has_spread = any(name.has(_SPREAD) for name in names)
@@ -175,7 +175,7 @@ def _all_other_series(log: Log, curves: Sequence[Name], choices: Choices) -> lis
     names = [name for name in names if not name.has(_MEAN)] or names
     if not names or any(name.has(_STATISTIC) for name in names):
         return []
-    starts = {log.points(name.text).dropna()["step"].min() for name in names}
+    starts = {log.series[name.text].dropna()["step"].min() for name in names}
     one_per_task = len(names) == len(choices.switches or ()) + 1 and not choices.partial
     count_fits = one_per_task or log.counts_tasks or len(starts) == len(names)
     # `rot0, rot80` are tasks. Of other scores, such names may be `rouge1, rouge2`.
@@ -203,7 +203,9 @@ def _count_from_start(numbers: Sequence[int]) -> bool:
 
 def _no_tasks(log: Log, curves: Sequence[Name], score: Score) -> InputError:
     """Return the error for a log in which the rule finds no task."""
-    message = f"it has no column that looks like a task's {score.name}, among {listing(log.names)}."
+    message = (
+        f"it has no column that looks like a task's {score.name}, among {listing(log.series)}."
+    )
     if any(name.states_score and name.has(f"{_TRAINING}|{_MEAN}") for name in curves):
         message += " A mean over tasks or a value of the training batches cannot show a gap."
     others = dict.fromkeys(name.other_score for name in curves if score.name in SCORES)
@@ -232,10 +234,10 @@ def _matching(names: Sequence[str], pattern: str) -> list[str]:
 
 
 def _named_by_flag(log: Log, choices: Choices) -> list[list[str]]:
-    groups = [_matching(log.names, pattern) for pattern in choices.columns]
+    groups = [_matching(list(log.series), pattern) for pattern in choices.columns]
     if not all(groups):
         pattern = choices.columns[groups.index([])]
-        raise InputError(f"nothing matches --columns '{pattern}'. It has {listing(log.names)}.")
+        raise InputError(f"nothing matches --columns '{pattern}'. It has {listing(log.series)}.")
     chosen = [name for group in groups for name in group]
     if len(set(chosen)) < len(chosen):
         raise InputError("--columns names a column twice.")

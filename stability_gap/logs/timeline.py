@@ -53,9 +53,9 @@ def chain_phases(log: Log, tasks: Tasks, choices: Choices) -> Tasks:
             steps = [part + start for part, start in zip(parts, starts, strict=True)]
             chained[name] = tasks[name].assign(step=np.concatenate(steps))
         return chained
-    clashing = [points for points in tasks.values() if len(_clashes(points))]
+    clashing = [name for name, points in tasks.items() if len(_clashes(points))]
     if clashing and not stops_short:
-        _check_no_column_explains(log, clashing[0], choices)
+        _check_no_column_explains(log, clashing[0], tasks[clashing[0]], choices)
     restarts = len(longest) > 1 and all(part[0] <= longest[0][0] for part in longest)
     if restarts and clashing and choices.repeats is None:
         message = (
@@ -92,7 +92,9 @@ def _clashes(points: pd.DataFrame) -> pd.DataFrame:
     return distinct[distinct.duplicated("step", keep=False)]
 
 
-def _check_no_column_explains(log: Log, points: pd.DataFrame, choices: Choices) -> None:
+def _check_no_column_explains(
+    log: Log, series: str, points: pd.DataFrame, choices: Choices
+) -> None:
     """Refuse repeated steps that a table's column tells apart: they are other runs or tasks.
 
     Such a column has no more labels than a step has rows, which a clock or a score would.
@@ -104,7 +106,7 @@ def _check_no_column_explains(log: Log, points: pd.DataFrame, choices: Choices) 
     found = []
     for name, labels in log.cells.loc[points["record"]].items():
         pairs = pd.DataFrame({"step": steps, "label": labels.to_numpy()}).drop_duplicates()
-        is_label = labels.nunique() <= most_rows and name != points["series"].iloc[0]
+        is_label = labels.nunique() <= most_rows and name != series
         if is_label and len(pairs) > len(set(steps)):
             found.append(str(name))
     # Lightning's and Avalanche's counters differ between the two values that they log at a step.
@@ -157,7 +159,10 @@ def to_curves(tasks: Tasks, choices: Choices) -> Curves:
     values = np.full((len(steps), len(switches) + 1), np.nan)
     for index, points in enumerate(tasks.values()):
         values[np.searchsorted(steps, points["step"]), index] = points["value"]
-    curves = Curves(steps, values, switches, choices.measured)
+    try:
+        curves = Curves(steps, values, switches, choices.measured)
+    except ValueError as error:  # A damaged record may state any switches.
+        raise InputError(f"{error}. Give --switches.") from error
     for index in range(len(tasks)):
         _check_span(curves, index, last, choices)
     return curves

@@ -139,10 +139,10 @@ def test_a_number_at_the_end_orders_the_tasks(measured):
 def test_the_order_of_the_columns_is_checked_against_learning(refused, notes, measured):
     log = frame(["wiki_acc", "code_acc", "news_acc"])
     assert "taken as the file has them" in notes(save(log), *FLAG)
-    assert "comes before" in refused(save(log.sort_index(axis=1)), *FLAG)
+    assert "when they are learned" in refused(save(log.sort_index(axis=1)), *FLAG)
     assert is_true(measured("log.csv", *FLAG, "--columns", "wiki_acc,code_acc,news_acc"))
     misnumbered = save(frame(["task_2", "task_1", "task_3"]))
-    assert "'task_2' comes before 'task_1'" in notes(misnumbered, *FLAG)
+    assert "order is 'task_2', 'task_1', 'task_3'" in notes(misnumbered, *FLAG)
 
 
 def test_every_column_that_is_left_out_is_named(notes):

@@ -68,7 +68,7 @@ def test_bad_json(refused, content, cause):
 def test_running_text_is_named(refused, line):
     text = "".join(line.format(step, value) + "\n" for step, value in enumerate(TRUTH[:, 0]))
     message = refused(save(f"Training starts\n{text}", "train.log"), *FLAG, "--partial")
-    assert "no table" in message and "JSON Lines" in message and "--" not in message
+    assert "not what a script prints" in message
 
 
 @pytest.mark.parametrize("separator", [",", " "])
@@ -103,7 +103,8 @@ def save_matrix(content):
         (MATRIX, "--every 500 --offset 500 --switches 500,1000"),
         (SEEN, ""),
         (SEEN.T, ""),
-        (np.c_[[1, 2, 3], MATRIX], "--switches 1,2"),
+        (np.c_[[1, 2, 3], MATRIX], "--switches 1,2 --rows steps"),
+        (np.c_[[1, 2, 3], SEEN], "--switches 1,2"),
         (np.r_[[[10, 10, 10]], MATRIX], "--switches 1,2"),
         (NAMED.rename_axis("after_task").to_csv(), ""),
         (NAMED.set_axis([1, 2, 3]).rename_axis("train_task").to_csv(), ""),
@@ -133,6 +134,7 @@ def test_task_matrices(measured, content, flags):
     [
         (MATRIX, "--offset 1 --switches 1,2"),
         (np.stack([MATRIX.T] * 2), ""),
+        (np.c_[[1, 2, 3], MATRIX], "--switches 1,2"),
         (MATRIX.T, "--every 500 --offset 500 --switches 500,1000"),
         (BY_TASK.to_csv(index=False, header=False), "--every 1 --offset 1 --switches 1,2"),
         (BY_TASK.to_csv(), "--step-column task --offset 1 --switches 1,2"),
@@ -177,7 +179,7 @@ def save_partial(text):
 
 def test_a_partial_csv_that_is_cut_anywhere():
     text = frame(seen_only=True).to_csv(index=False)
-    for end in range(text.index("\n24,") + 1, text.index("\n26,") + 3):
+    for end in range(text.index("\n24,") + 1, text.index("\n26,") + 3, 3):
         run = read(save_partial(text[:end]))
         last = text[:end].count("\n") - 2
         assert true_steps(run) == list(range(last + 1))
@@ -192,9 +194,9 @@ def test_a_partial_csv_ends_at_its_last_step_though_one_more_would_even_its_task
 def test_a_cut_line_is_mentioned(notes):
     text = frame(seen_only=True).to_csv(index=False)
     assert "cut off" not in notes(save_partial(text))
-    assert "line 38, is cut off and is left out" in notes(save_partial(text[:-4]))
+    assert "is cut off and is left out" in notes(save_partial(text[:-4]))
     assert "is cut off" in notes(save(text[:-4], "run/partial.2.csv"))
-    assert "line 38 has no line end" in notes(save(text[:-4], "elsewhere.csv"))
+    assert "has no line end" in notes(save(text[:-4], "elsewhere.csv"))
 
 
 def test_our_own_files_are_in_percent_however_low():

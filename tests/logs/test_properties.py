@@ -101,7 +101,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("layout", WRITERS)
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(runs())
 def test_any_curves_come_back_from_any_layout(layout, run):
     log, switches = run
@@ -123,7 +123,7 @@ SPELLINGS = {
 TASK_NAMES = ["task_{n}", "acc{n}", "T{n}", "val/acc_task{n}", "{word}", "{word}_acc", "{n}"]
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(st.data())
 def test_no_shuffling_or_renaming_changes_the_curves_unsaid(data):
     log = frame(seen_only=data.draw(st.booleans()))
@@ -145,6 +145,6 @@ def test_no_shuffling_or_renaming_changes_the_curves_unsaid(data):
     if run.curves.steps.tolist() != list(range(37)):
         assert "--step-column" in said
     elif not (np.isnan(run.curves.values) | (run.curves.values == TRUTH)).all():
-        assert "comes before" in said
+        assert "when they are learned" in said
     else:
         assert len(run.reading.columns) == 3

@@ -111,7 +111,7 @@ def test_long_tables_and_a_column_of_the_task_in_training():
         ({"task_1": "91%"}, AS_LOSS, "is in %"),
         ({"val_ppl": OLD / 4}, ("--score", "perplexity"), "0.75 at step 0"),
         ({"val_ppl": ["987.5"] * 30 + ["1,234"]}, ("--score", "perplexity"), "thousands"),
-        ({"de_loss": NEW, "en_loss": OLD}, AS_LOSS, "'en_loss' comes before 'de_loss'"),
+        ({"de_loss": NEW, "en_loss": OLD}, AS_LOSS, "--columns en_loss,de_loss"),
         ({"bleu": ["-987"] * 30 + ["-1.234"]}, BLEU, "thousands"),
         ({"en_loss": [None, *OLD[1:]], "de_loss": NEW}, AS_LOSS, "'en_loss' has no value at step"),
         ({"val_loss": [None, *OLD[1:]]}, AS_LOSS, "no value at step 0"),
