@@ -5,8 +5,9 @@ sees that format only. The stored files are never changed.
 """
 
 import json
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -121,6 +122,37 @@ def parse_probe_number(text: str) -> float:
     """Read a number in probes.csv, where release 0.2.0 wrote a tensor as `tensor(0.5000)`."""
     tensor = re.fullmatch(r"tensor\(\[*([^],)]+)\]*(,.*)?\)", text)
     return float(tensor[1] if tensor else text)
+
+
+def migrate_checkpoint(
+    state: dict[str, Any], samples: Sequence[int], trained_places: list[int]
+) -> dict[str, Any]:
+    """Return the state in a checkpoint or trunk of any format, with today's keys.
+
+    Args:
+        state: As it was stored. What it cannot know is None.
+        samples: How many examples evaluate each task. Formats 1 and 2 count right answers.
+        trained_places: The positions of the parameters that are not frozen, which EWC's vectors
+            covered in those formats.
+    """
+    absent: dict[str, Any] = {"hooks": {}, "origin": {}, "frozen": {}}
+    absent |= {"model_attributes": [], "optimizer_attributes": {}, "other_attributes": {}}
+    absent |= dict.fromkeys(["average", "gradients", "invocation", "structure", "task_start"])
+    absent |= dict.fromkeys(["rows", "last_batch", "next_task"])
+    state = absent | state
+    if "correct" in state:
+        state["scores"] = [
+            [
+                math.nan if count < 0 else 100 * count / size
+                for count, size in zip(row, samples, strict=False)
+            ]
+            for row in state.pop("correct").tolist()
+        ]
+        state["probes"] = state.pop("panel")
+        state["rng"] = state.pop("chance")
+        if "least" in state["method"] and state["method"].get("fisher") is not None:
+            state["method"]["places"] = trained_places
+    return state
 
 
 def migrate_leaderboard_file(content: dict[str, Any]) -> dict[str, Any]:

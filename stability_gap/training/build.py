@@ -26,8 +26,8 @@ from stability_gap.probes.base import Probe
 from stability_gap.runs.record import Record
 from stability_gap.training import network
 from stability_gap.training.hooks import Hook
-from stability_gap.training.parts import Parts, check_late_start, make_parts
-from stability_gap.training.phases import Phase, plan, without_control
+from stability_gap.training.parts import Parts, check_branch, make_parts
+from stability_gap.training.phases import Phase, plan
 from stability_gap.training.tasks import make_tasks
 from stability_gap.utils import hardware
 from stability_gap.utils.isolation import Snapshot, isolated, seed_global_rngs
@@ -154,7 +154,7 @@ def build(
     device = hardware.choose_device(settings.device)
     own_data = Record()
     if tasks is None:
-        tasks, own_data = make_tasks(without_control(settings), device)
+        tasks, own_data = make_tasks(settings, device)
     scenario_tasks = list(tasks)
     tasks, phases = plan(settings, scenario_tasks, device)
     check_memory = partial(_check_memory, settings, tasks, phases, device, copies)
@@ -162,7 +162,7 @@ def build(
 
     can_copy_model = model is not None or not settings.runs_user_code
     if model is None:
-        check_memory(5 * 4 * network.count_weights(settings, tasks[0]), 0)
+        check_memory(*network.least_bytes(settings, tasks[0]))
         model = network.make_model(settings, tasks[0], device)
     frozen = network.freeze(model, settings)
     example_bytes = network.try_model(model, tasks[0], settings.scenario.batch_size)
@@ -189,7 +189,7 @@ def build(
         with isolated(model):  # The branch is checked on the model as it will freeze it.
             seed_global_rngs(torch_seed(settings.seed, Stream.BRANCH))
             branch = make_parts(changed, parts)
-            check_late_start(branch.method, parts.method, phases[:past])
+            check_branch(parts, branch, phases[:past])
             network.set_training(model, frozen, True)
             network.freeze(model, changed)
             branch.bind(model, tasks, phases[past:], make_updater(phases[past].update))

@@ -1,5 +1,10 @@
-"""The state of a run under way, as one file. Loading one runs no code from it."""
+"""The state of a run under way, as one file. Loading one runs no code from it.
 
+A frozen parameter that still has its initial values is left out, since building the model again
+brings it back. Its checksum takes its place.
+"""
+
+import copy
 import io
 import pickle
 import zipfile
@@ -9,16 +14,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from stability_gap.config.secrets import Mask
 from stability_gap.errors import InputError
-from stability_gap.methods.ewc import EWC, trained_places
+from stability_gap.methods.ewc import trained_places
+from stability_gap.runs.migrations import migrate_checkpoint
 from stability_gap.training.build import Experiment
 from stability_gap.training.contract import CannotResume
 from stability_gap.training.provenance.origin import Origin
 from stability_gap.utils.files import write_atomically
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By their bytes.
 _HOST_GENERATORS = ("python", "numpy", "cpu")
 _ADVICE = (
     "The state_dict() of the method, the optimizer and the hooks must give tensors, numbers, "
@@ -37,6 +45,48 @@ class Checkpointing:
     origin: Origin
     invocation: str | None  # Under `overwrite`, only this command's own checkpoints count.
     mask: Mask  # A user's class may keep a secret of the settings among its attributes.
+    initial: dict[str, int]  # The checksums of the parameters as they were built.
+
+
+def checksums(model: nn.Module) -> dict[str, int]:
+    """Return the sum of each parameter's bits, which is the same on any device."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    return {name: _checksum(parameter) for name, parameter in parameters}
+
+
+def _checksum(tensor: Tensor) -> int:
+    return int(tensor.detach().view(_INTEGERS[tensor.element_size()]).sum())
+
+
+def without_frozen(
+    state: dict[str, Any], model: nn.Module, initial: dict[str, int]
+) -> dict[str, Any]:
+    """Return `state` without the frozen parameters that still have their `initial` checksums."""
+    frozen = {
+        name: initial[name]
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if not parameter.requires_grad and initial.get(name) == _checksum(parameter)
+    }
+    state = state | {"frozen": frozen}
+    for key in ("model", "average"):
+        if state[key]:
+            state[key] = copy.copy(state[key])  # A state dict has attributes too.
+            for name in frozen:
+                state[key].pop(name, None)
+    return state
+
+
+def _add_frozen(state: dict[str, Any], model: nn.Module) -> None:
+    own = dict(model.named_parameters(remove_duplicate=False))
+    for name, checksum in state["frozen"].items():
+        if name not in own or _checksum(own[name]) != checksum:
+            raise CannotResume(f"the frozen parameter {name} has other values now")
+    left_out = {
+        name: value for name, value in model.state_dict().items() if name in state["frozen"]
+    }
+    for key in ("model", "average"):
+        if state[key] is not None:
+            state[key].update(left_out)
 
 
 def save(path: Path, state: dict[str, Any], stamp: str) -> None:
@@ -81,26 +131,17 @@ def load(path: Path, stamp: str, experiment: Experiment) -> dict[str, Any]:
     state["rng"] = {name: generators[name] for name in _HOST_GENERATORS}
     if same_kind:
         state["rng"][str(device)] = generators[saved_on]
+    _add_frozen(state, experiment.model)
     return state
 
 
 def _migrate(state: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
-    """Bring a state of format 1 or 2 up to today's. Nothing else knows these formats."""
-    acts_at_switch = experiment.hooks or not experiment.settings.method.is_builtin
-    if acts_at_switch and state["step"] in experiment.bounds and "gradients" not in state:
-        raise CannotResume("it lacks the gradients, which your code may read at the switch")
-    absent: dict[str, Any] = {"hooks": {}, "origin": {}, "gradients": []}
-    absent |= {"model_attributes": [], "optimizer_attributes": {}, "other_attributes": {}}
-    absent |= dict.fromkeys(["average", "invocation", "structure", "task_start"])
-    absent |= dict.fromkeys(["rows", "last_batch", "next_task"])
-    state = absent | state
-    if "correct" not in state:
-        return state
-    state["scores"] = experiment.schedule.accuracies(state.pop("correct"))
-    state["probes"] = state.pop("panel")
-    state["rng"] = state.pop("chance")
-    if isinstance(experiment.method, EWC) and state["method"].get("fisher") is not None:
-        state["method"]["places"] = trained_places(experiment.model)
+    state = migrate_checkpoint(state, experiment.schedule.samples, trained_places(experiment.model))
+    if state["gradients"] is None:
+        acts_at_switch = experiment.hooks or not experiment.settings.method.is_builtin
+        if acts_at_switch and state["step"] in experiment.bounds:
+            raise CannotResume("it lacks the gradients, which your code may read at the switch")
+        state["gradients"] = []
     return state
 
 

@@ -40,12 +40,12 @@ class CannotResume(Exception):
         self.suffix = suffix
 
 
-def describe(model: nn.Module, optimizer: Any) -> dict[str, Any]:
-    """Return the plain attributes, and what the checks compare."""
+def describe(model: nn.Module, optimizer: Any, is_users: bool) -> dict[str, Any]:
+    """Return the plain attributes, and what the checks compare. Our own models keep rule 2."""
     return {
         "model_attributes": [plain_attributes(module) for module in model.modules()],
         "optimizer_attributes": plain_attributes(optimizer),
-        "other_attributes": _digest_other_attributes(model, optimizer),
+        "other_attributes": _digest_other_attributes(model if is_users else None, optimizer),
         "structure": _structure(model, optimizer),
     }
 
@@ -68,6 +68,8 @@ def load_attributes(state: dict[str, Any], model: nn.Module, optimizer: Any) -> 
                 current[:] = value  # A hook may hold the list too.
             else:
                 vars(holder)[name] = value
+    if not state["other_attributes"]:
+        return
     digests = _digest_other_attributes(model, optimizer)
     for name, digest in state["other_attributes"].items():
         if digests.get(name) != digest:
@@ -114,10 +116,11 @@ def _structure(model: nn.Module, optimizer: Any) -> list[str]:
     return [*structure(model), f"optimizer: {trained}, {hooks}"]
 
 
-def _digest_other_attributes(model: nn.Module, optimizer: Any) -> dict[str, str]:
+def _digest_other_attributes(model: nn.Module | None, optimizer: Any) -> dict[str, str]:
     """Hash each attribute that is not plain. One that cannot be pickled is left out."""
     digests = {}
-    for path, holder in [*model.named_modules(prefix="model"), ("optimizer", optimizer)]:
+    modules = model.named_modules(prefix="model") if model is not None else ()
+    for path, holder in [*modules, ("optimizer", optimizer)]:
         for name in vars(holder).keys() - plain_attributes(holder).keys() - _TORCH_ATTRIBUTES:
             content = io.BytesIO()
             try:

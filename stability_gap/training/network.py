@@ -1,7 +1,7 @@
 """Make a run's model, freeze parts of it, and set the precision of its passes."""
 
+import math
 import pickle
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -57,12 +57,18 @@ def make_model(settings: Settings, first: Task, device: torch.device) -> nn.Modu
     return model
 
 
-def count_weights(settings: Settings, first: Task) -> int:
-    """Count the weights of one of our own architectures without allocating them, or return 0."""
+def least_bytes(settings: Settings, first: Task) -> tuple[int, int]:
+    """Return the least memory that a model and one example need, without allocating any.
+
+    Only our own architectures can be made without their weights. Any other model gets (0, 0).
+    """
     if not settings.model.is_builtin or pretrained.is_pretrained(settings.model):
-        return 0
-    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-        return sum(parameter.numel() for parameter in _instantiate(settings, first).parameters())
+        return 0, 0
+    with torch.device("meta"):
+        model = _instantiate(settings, first)
+    channels = next((m.out_channels for m in model.modules() if isinstance(m, nn.Conv2d)), 0)
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    return weights, 4 * channels * math.prod(first.train.shape[1:])
 
 
 def _instantiate(settings: Settings, first: Task) -> nn.Module:

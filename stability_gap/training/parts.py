@@ -1,6 +1,6 @@
 """The parts of a run that a branch can replace, and the checks that they fit together."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +13,10 @@ from stability_gap.data.examples import Task
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Method
 from stability_gap.mitigations.driver import Driver
+from stability_gap.mitigations.head import FrozenRows, HeadStart, HeadWarmup
 from stability_gap.mitigations.in_run import RunMitigations
 from stability_gap.mitigations.ngm import NGM
+from stability_gap.optimizers.moments import FIRST, SECOND
 from stability_gap.optimizers.updater import Updater
 from stability_gap.probes.angles import Angles
 from stability_gap.probes.base import Probe
@@ -63,16 +65,7 @@ class Parts:
         driver = Driver(model, [self.made[f"mitigation.{name}"][1] for name in names])
         seed = self.settings.seed
         self.mitigations = RunMitigations(driver, model, self.method, train_sets, seed)
-        has_gain = any(isinstance(mitigation, NGM) for mitigation in driver.mitigations)
-        if has_gain and any(isinstance(probe, Angles) for probe in self.probes.values()):
-            raise InputError(
-                "probe=angles would take its gradients without NGM's gain. Leave it out."
-            )
-        is_lbfgs = isinstance(updater.optimizer, torch.optim.LBFGS)
-        if is_lbfgs and driver.acts_at("combine", "transform"):
-            raise InputError(
-                "LBFGS needs the loss's true gradient, so no mitigation may change it."
-            )
+        _check_mitigations(driver, self.probes.values(), updater)
 
     @property
     def readout(self) -> Callable[[nn.Module], None] | None:
@@ -118,14 +111,44 @@ def make_parts(settings: Settings, trunk: Parts | None = None) -> Parts:
     return parts
 
 
-def check_late_start(method: Method, trunk: Method, past: Sequence[Phase]) -> None:
-    """Refuse a branch's method that would have needed the weights at the trunk's switches."""
-    trained_tasks = sum(phase.length > 0 for phase in past)
-    is_new = type(method) is not type(trunk)
-    acts_at_switch = type(method).end_task is not Method.end_task
-    missed_a_switch = trained_tasks > 0 and len(past) > 1
-    if is_new and acts_at_switch and missed_a_switch and not method.joins_late:
+def _check_mitigations(driver: Driver, probes: Iterable[Probe], updater: Updater) -> None:
+    """Refuse the probes and optimizers that a mitigation would mislead."""
+
+    def has(*kinds: type) -> bool:
+        return any(isinstance(mitigation, kinds) for mitigation in driver.mitigations)
+
+    if has(NGM) and any(isinstance(probe, Angles) for probe in probes):
+        raise InputError("probe=angles would take its gradients without NGM's gain. Leave it out.")
+    is_lbfgs = isinstance(updater.optimizer, torch.optim.LBFGS)
+    if is_lbfgs and driver.acts_at("combine", "transform"):
+        raise InputError("LBFGS needs the loss's true gradient, so no mitigation may change it.")
+    if has(HeadStart, FrozenRows) and updater.is_schedule_free:
         raise InputError(
-            f"{type(method).__name__} needs the model as each earlier task left it, which a trunk "
-            "does not keep. Use branch.task=2, or train the whole run with this method."
+            "head_start and frozen_rows set weights, and a schedule-free optimizer keeps a copy "
+            "of its own. Use another optimizer."
+        )
+    if has(HeadWarmup) and updater.config.switch in (FIRST, SECOND):
+        raise InputError(
+            "Under head_warmup the backbone skips the updates that restart a moment. Use "
+            "switch=keep or switch=reset."
+        )
+
+
+def check_branch(trunk: Parts, branch: Parts, past: Sequence[Phase]) -> None:
+    """Refuse a branch that would need more of the `past` tasks than its trunk has kept."""
+    method = type(branch.method)
+    if not past[-1].stop:  # Nothing has been trained.
+        return
+    needs_past = method.end_task is not Method.end_task and not method.joins_late
+    if method is not type(trunk.method) and needs_past and len(past) > 1:
+        raise InputError(
+            f"{method.__name__} needs the model as each earlier task left it, which a trunk does "
+            "not keep. Use branch.task=2, or train the whole run with this method."
+        )
+    switches = {branch.settings.switch, *(phase.update.switch for phase in past[1:])}
+    thaws = set(trunk.settings.freeze) - set(branch.settings.freeze)
+    if thaws and switches & {FIRST, SECOND} and branch.settings.switch != "reset":
+        raise InputError(
+            "The parameters that the branch unfreezes have no moments yet, so resetting one moment "
+            "alone would give them wrong steps. Use switch=keep or branch.switch=reset."
         )

@@ -20,6 +20,7 @@ from stability_gap.config.identity import folder_name, identity, without_score
 from stability_gap.config.schema import Settings, parse_settings
 from stability_gap.config.secrets import Mask, without_secrets
 from stability_gap.data import embedded
+from stability_gap.data.fingerprint import anchored
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.metrics.scores import ACCURACY
 from stability_gap.runs import corrections, migrations, store
@@ -200,7 +201,7 @@ class Job:
         return not_a_plain_perceptron(self.prepare().model) is None
 
     def _checkpointing(self, experiment: "Experiment") -> "Checkpointing":
-        from stability_gap.training.checkpoints import Checkpointing
+        from stability_gap.training.checkpoints import Checkpointing, checksums
         from stability_gap.training.result import conditions
 
         trunk = None
@@ -218,6 +219,7 @@ class Job:
             origin=self.origin,
             invocation=self._invocation if self.settings.overwrite else None,
             mask=Mask.of(self.config),
+            initial=checksums(experiment.model) if trunk or self.settings.checkpoint_every else {},
         )
 
     def _bearing_on_trunk(self, experiment: "Experiment") -> dict[str, Any]:
@@ -247,11 +249,7 @@ class Job:
 
 def _anchor_paths(settings: Settings, base: Path) -> Settings:
     """Start the relative paths at `base`, since a worker may have another working directory."""
-    data = settings.data
-    if data.is_builtin:
-        given = {key: data.arguments.get(key) for key in ("path", "root")}
-        paths = {k: base / Path(str(v)).expanduser() for k, v in given.items() if v is not None}
-        data = replace(data, arguments=data.arguments | {k: str(p) for k, p in paths.items()})
+    data = anchored(settings.data, base)
     weights = None if settings.init_weights is None else base / settings.init_weights
     model = settings.model
     folder = base / Path(str(model.arguments.get("id"))).expanduser()

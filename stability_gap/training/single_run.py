@@ -79,7 +79,8 @@ def _reach_branch(state: TrainState, files: Checkpointing, progress: OnStep) -> 
 
 def _save(state: TrainState, files: Checkpointing, path: Path, stamp: str) -> None:
     made_by = {"invocation": files.invocation, "origin": files.origin.record()}
-    checkpoints.save(path, files.mask.hide(state.state_dict()) | made_by, stamp)
+    content = checkpoints.without_frozen(state.state_dict(), state.experiment.model, files.initial)
+    checkpoints.save(path, files.mask.hide(content) | made_by, stamp)
 
 
 def _restore(

@@ -27,6 +27,7 @@ from stability_gap.training.build import Experiment, build
 from stability_gap.training.contract import CannotResume
 from stability_gap.training.hooks import HookContext
 from stability_gap.training.phases import Phase
+from stability_gap.training.tasks import open_batches
 from stability_gap.utils import hardware
 from stability_gap.utils.isolation import (
     are_equal,
@@ -226,10 +227,11 @@ class TrainState:
         return HookContext(self.step, phase.task + 1, model, optimizer, batch, loss)
 
     def _open_batches(self, phase: Phase) -> BatchStream:
-        rng = generator(phase.seed, Stream.DATA_ORDER, phase.task + 1)
+        method = self.experiment.method
         tasks = self._train_sets[: phase.task + 1]
-        batches = partial(self.experiment.method.batches, tasks, phase.batch_size, rng)
-        return BatchStream(batches, phase.seed, phase.start)
+        return open_batches(
+            phase.settings, method, tasks, phase.batch_size, phase.seed, phase.start
+        )
 
     def fork(self, settings: Settings | None = None) -> "TrainState":
         """Return an independent state that goes on as this one would, or as another branch.
@@ -282,7 +284,7 @@ class TrainState:
             "task_start": self._task_start,
             "rows": self._batches.rows_digest,
             "last_batch": None,
-            **contract.describe(model, experiment.updater.optimizer),
+            **contract.describe(model, experiment.updater.optimizer, not experiment.can_copy_model),
         }
         if not experiment.parts.settings.method.is_builtin:
             state["last_batch"] = self._batches.last_digest()

@@ -147,7 +147,8 @@ def test_a_change_that_the_first_task_does_not_feel_gives_the_run_that_had_it_al
         "method.buffer=20 branch.method=replay branch.mitigation=[curriculum,ncm]",
         "scenario.control=true branch.steps=2",
         "freeze=[backbone] branch.lr_factors={head:2} branch.seed=1",
-        "eval.every=3 branch.eval.average=0.5 branch.probe=classes branch.scenario.steps_per_task=7",
+        "eval.every=3 branch.eval.average=0.5 branch.probe=classes",
+        "scenario.steps_per_task=7 branch.scenario.batch_size=4 branch.scenario.angles=[0,50,9,9]",
     ],
 )
 def test_a_branch_is_the_same_run_unbroken_from_a_trunk_resumed_and_forked(tmp_path, changes):

@@ -53,7 +53,7 @@ def planted(tmp_path):
     return shutil.copy(SAMPLE, folder / store.CHECKPOINT)
 
 
-@pytest.mark.parametrize("sample", ["checkpoint_2", "checkpoint_3"])
+@pytest.mark.parametrize("sample", ["checkpoint_2", "checkpoint_3", "checkpoint_4"])
 def test_a_stored_checkpoint_resumes_with_its_gradients(tmp_path, monkeypatch, sample):
     """The samples lie at a switch, and have the digest of the hook's module in checkpoint_2."""
     given = (*TINY, "model.hidden=[3]", "eval.resample=false", "threads=1")
