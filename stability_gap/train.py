@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
             return
         composer = _composer(options)
         if not composer.is_sweep:
-            run_single(composer.single(), options.details, options.tolerance)
+            run_single(composer.single(), options.details, options.tolerance, _settings(options))
         elif options.tolerance is not None:
             raise InputError("--tolerance is for the verdict of one run. A sweep prints none.")
         elif not run_sweep(composer):
@@ -55,6 +55,16 @@ def _composer(options: argparse.Namespace) -> Composer:
         options.config_path,
         options.config_name,
     )
+
+
+def _settings(options: argparse.Namespace) -> list[str] | None:
+    """Return the words that give `diagnose` the same settings, or None if it has no such flags."""
+    if options.config_path or options.config_name:
+        return None
+    return [
+        *(["--config-dir", options.config_dir] if options.config_dir else []),
+        *options.overrides,
+    ]
 
 
 def _answer_hydra_flags(arguments: list[str], options: argparse.Namespace) -> None:

@@ -1,11 +1,14 @@
 """One run in the terminal: a progress bar, then its verdict, its files and a plot."""
 
-import textwrap
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from stability_gap.reporting.brief import WIDTH, summarise_briefly
+from stability_gap.cli.terminal import PROGRAM
+from stability_gap.config.secrets import without_secrets
+from stability_gap.metrics.verdicts import conclude, judge
+from stability_gap.reporting.brief import summarise_briefly
 from stability_gap.reporting.summary import summarise
 from stability_gap.runs import store
 from stability_gap.runs.measuring import sampling_of
@@ -18,18 +21,13 @@ from stability_gap.utils.files import write_atomically
 if TYPE_CHECKING:
     from stability_gap.training.build import Experiment
 
-_FILES = {
-    store.PLOT: "the plot",
-    store.SUMMARY: "all metrics, as --details prints them",
-    store.CURVES: "every evaluation",
-    store.RECORD: "settings and metrics",
-    store.PROBES: "probes",
-    store.WEIGHTS: "the model",
-}
+_FILES = (store.PLOT, store.SUMMARY, store.CURVES, store.RECORD, store.PROBES, store.WEIGHTS)
 
 
-def run_single(config: Mapping[str, Any], details: bool, tolerance: float | None) -> None:
-    """Train one run unless it is stored, and print its verdict."""
+def run_single(
+    config: Mapping[str, Any], details: bool, tolerance: float | None, words: Sequence[str] | None
+) -> None:
+    """Train one run unless it is stored, and print its verdict. `words` are its typed settings."""
     job = Job(config)
     if run := job.finished():
         print("This run has finished before, so nothing was trained. overwrite=true redoes it.")
@@ -44,6 +42,8 @@ def run_single(config: Mapping[str, Any], details: bool, tolerance: float | None
         if experiment.fallback != fallback:
             print(f"It went on in plain PyTorch, as {experiment.fallback}.")
     _print_result(run, details, tolerance)
+    if words is not None and not (run.diverged or job.settings.scenario.control):
+        _print_next_step(run, words, job.settings.branch.task)
 
 
 def _print_plan(job: Job, experiment: "Experiment") -> None:
@@ -51,16 +51,23 @@ def _print_plan(job: Job, experiment: "Experiment") -> None:
     phases = experiment.phases
     if (job.folder / store.RECORD).exists() and settings.save_weights and not settings.overwrite:
         print("This run has finished before, but without its weights, so it is trained again.")
-    smallest = min(experiment.schedule.sizes)
-    if smallest < (samples := settings.eval.samples or 0):
-        print(f"Tasks with under {samples} images, down to {smallest}, are evaluated on all.")
     if phases[0].update.optimizer.target != phases[-1].update.optimizer.target:
         task = settings.branch.task
         print(f"At task {task}, another class of optimizer begins, with an empty state.")
     fallback = f" (fell back, as {experiment.fallback})" if experiment.fallback else ""
     print(
         f"Training on {experiment.device}, threads: {experiment.threads}, "
-        f"engine: {experiment.engine.name}{fallback}",
+        f"engine: {experiment.engine.name}{fallback}"
+    )
+    schedule = experiment.schedule
+    least = min(schedule.samples)
+    most = max(schedule.samples)
+    examples = f"{most:,}" if least == most else f"{least:,} to {most:,}"
+    if list(schedule.samples) == list(schedule.sizes):
+        examples = f"all {examples}"
+    print(
+        f"A task is evaluated on {examples} test examples, at {len(schedule.steps) - 1:,} of "
+        f"{phases[-1].stop:,} steps",
         flush=True,
     )
 
@@ -79,8 +86,24 @@ def _print_result(run: store.Run, details: bool, tolerance: float | None) -> Non
             write_atomically(run.folder / store.SUMMARY, f"{summarise(*measured)}\n")
     if not (run.folder / store.PLOT).exists():
         _save_plot(run)
-    files = [f"{name} ({what})" for name, what in _FILES.items() if (run.folder / name).exists()]
-    print(textwrap.indent(textwrap.fill(", ".join(files), WIDTH - 2), "  "))
+    print(f"  {', '.join(name for name in _FILES if (run.folder / name).exists())}")
+
+
+def _print_next_step(run: store.Run, words: Sequence[str], branch_task: int | None) -> None:
+    """If the run has a gap, give the command that looks for the cause of the deepest."""
+    gaps = [
+        verdict
+        for verdict in judge(run.curves)
+        if conclude([verdict]) in ("gap", "gap and forgetting")
+        and branch_task in (None, verdict.during)
+    ]
+    if not gaps:
+        return
+    task = max(gaps, key=lambda verdict: verdict.depth).during
+    flags = ["--task", str(task)] if task > 2 else []
+    print(
+        f"For the gap's cause: {shlex.join([PROGRAM, 'diagnose', *without_secrets(words), *flags])}"
+    )
 
 
 def _save_plot(run: store.Run) -> None:

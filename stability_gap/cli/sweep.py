@@ -33,8 +33,8 @@ def run_sweep(composer: Composer) -> bool:
     )
     for reason in sorted({run.record.get("fallback") or "" for run in finished.values()} - {""}):
         print(f"Runs fell back to the reference engine: {reason}.")
-    if any(map(_has_few_test_images, finished.values())):
-        print("Tasks with fewer images than eval.samples were evaluated on all.")
+    if any(map(_has_small_test_sets, finished.values())):
+        print("Tasks with fewer test examples than eval.samples were evaluated on all.")
     for entry, run in finished.items():
         if run.diverged:
             print(f"diverged: {_label(entry)}")
@@ -52,7 +52,7 @@ def _label(entry: SweepEntry) -> str:
     return without_secrets(" ".join(entry.overrides))
 
 
-def _has_few_test_images(run: store.Run) -> bool:
+def _has_small_test_sets(run: store.Run) -> bool:
     samples = run.config["eval"]["samples"]
     return samples != "all" and any(size < samples for size in run.record.get("test_sizes", ()))
 
@@ -62,13 +62,7 @@ def _progress_bar(folders: Sequence[Path], skipped: int) -> Iterator[None]:
     """Show one bar for all workers. It watches the folders, and needs nothing from the launcher."""
     stop = threading.Event()
     before = {folder: _record_mtime(folder) for folder in folders}
-    bar = tqdm(
-        total=skipped + len(folders),
-        initial=skipped,
-        unit="run",
-        smoothing=0,
-        bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} runs [{elapsed} gone, {remaining} left]",
-    )
+    bar = tqdm(total=skipped + len(folders), initial=skipped, unit="run", smoothing=0)
 
     def count() -> None:
         done = skipped + sum(_record_mtime(f) not in (None, before[f]) for f in folders)

@@ -14,24 +14,17 @@ if TYPE_CHECKING:
 
 
 def run_with_progress(job: Job, experiment: "Experiment", show: bool = True) -> store.Run:
+    """Train and store the job's run. If another process is at it, wait for that one."""
     phases = experiment.phases
-
-    def work(step: int) -> int:
-        """Batches and evaluations grow with the tasks seen, so the bar counts work, not steps."""
-        return sum((p.task + 1) * min(max(step - p.start, 0), p.length) for p in phases)
-
+    seconds_between_lines = 0.1 if sys.stderr.isatty() else 5
     with tqdm(
-        total=work(phases[-1].stop),
-        disable=not show,
-        smoothing=0,
-        mininterval=0.1 if sys.stderr.isatty() else 5,
-        bar_format="{l_bar}{bar}| [{elapsed} gone, {remaining} left]",
+        total=phases[-1].stop, unit="step", disable=not show, mininterval=seconds_between_lines
     ) as bar:
 
         def progress(step: int) -> None:
-            seen = sum(phase.start < step for phase in phases)
-            bar.set_description_str(f"task {seen}/{len(phases)}, step {step}", refresh=False)
-            bar.update(work(step) - bar.n)
+            started = sum(phase.start < step for phase in phases)
+            bar.set_description(f"Task {started}/{len(phases)}", refresh=False)
+            bar.update(step - bar.n)
 
         try:
             return job.run(experiment, progress, wait=False)

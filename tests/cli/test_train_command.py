@@ -1,4 +1,5 @@
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -6,11 +7,14 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, config, start_training, wait_until
+from helpers import TINY, config, curves_of, start_training, wait_until
 
 from stability_gap import train
 from stability_gap.metrics.definitions import METRICS
 from stability_gap.runs import store
+from stability_gap.runs.corrections import REVISION
+from stability_gap.runs.writer import RunWriter
+from stability_gap.training.run import Job
 
 
 def only_run(folder):
@@ -22,7 +26,7 @@ def test_a_run_reports_and_stores_its_results(call, tmp_path):
     result = call(train.main, "optimizer=rmsprop", *TINY)
     run = only_run(tmp_path / "outputs")
     assert result.status == 0
-    assert "left]" in result.err
+    assert "Task 2/2: 100%" in result.err and "12/12 [" in result.err
     assert "Verdict: " in result.out and run.folder.name in result.out
     assert f"{run.record['metrics']['equations']['ACC']:.2f}" in result.out
     assert sorted(os.listdir(run.folder)) == ["curves.csv", "curves.png", "run.json", "summary.txt"]
@@ -51,7 +55,7 @@ def test_a_run_reports_and_stores_its_results(call, tmp_path):
 def test_a_run_fits_a_screen_of_80_by_24(call, overrides):
     lines = call(train.main, *TINY, *overrides.split()).out.splitlines()
     assert len(lines) + 1 <= 24  # With the progress bar.
-    assert all(len(line) <= 80 for line in lines if not line.startswith("The run is in"))
+    assert all(len(line) <= 80 for line in lines if not line.startswith(("The run is", "For the")))
 
 
 @pytest.mark.parametrize(
@@ -71,6 +75,19 @@ def test_unusual_settings_work(call, tmp_path, overrides):
     assert run.record["steps"] == len(scenario["angles"]) * scenario["steps_per_task"]
     assert run.curves.values.shape == (run.record["steps"] + 1, len(scenario["angles"]))
     assert np.isfinite(run.curves.values[-1]).all()
+
+
+@pytest.mark.parametrize("drop", [10, 0])
+def test_a_gap_leads_to_the_diagnosis_of_its_switch_with_the_same_settings(call, drop):
+    given = "scenario.angles=[0,10,90]", "scenario.steps_per_task=30"
+    old = [90] * 61 + [90 - drop] * 5 + [90] * 25
+    job = Job(config(*given))
+    with RunWriter(job.folder, job.config) as writer:
+        curves = curves_of(old, [90] * 61, [90] * 31, switches=[30, 60])
+        writer.finish(curves, {"revision": REVISION})
+    command = shlex.join(["stability-gap", "diagnose", *given, "--task", "3"])
+    out = call(train.main, *given).out
+    assert out.endswith(f"{command}\n") if drop else "diagnose" not in out
 
 
 def test_a_diverged_run_says_so(call, tmp_path):
@@ -107,7 +124,7 @@ def test_a_diverged_run_says_so(call, tmp_path):
         ("scenario.angles=[0,inf]", "must be finite"),
         ("scenario.steps_per_task=0", "at least 1"),
         ("scenario.steps_per_task=2.5", "whole number"),
-        ("scenario.batch_size=60001", "only 60000 training images"),
+        ("scenario.batch_size=60001", "only 60000 training examples"),
         ("eval.samples=0", "at least 1"),
         ("eval.every=0", "at least 1"),
         ("eval.engine=referense", "Did you mean 'reference'"),
