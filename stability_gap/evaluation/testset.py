@@ -75,6 +75,8 @@ class TestSet:
 class Batching:
     """How test data become batches. A callback has a subclass that does it as its trainer does."""
 
+    default_size: int | None = None
+
     def batches(self, dataset: Any, size: int | None) -> Iterable[Any]:
         """Batch a dataset of single examples."""
         return collated(dataset, size, _collate)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet
 
 import torch
 from avalanche.benchmarks import CLExperience, CLStream, OnlineCLExperience
@@ -27,20 +27,20 @@ from stability_gap.errors import InputError, RunWarning
 from stability_gap.evaluation.batches import TestBatch
 from stability_gap.evaluation.predictions import FORWARD_ADVICE
 from stability_gap.evaluation.testset import Batching, Collate, collated
-from stability_gap.integrations.base import BaseCallback, Fit, folders_of
+from stability_gap.integrations.base import BaseCallback, Fit, open_folders
 from stability_gap.integrations.plan import EACH_FIT
-from stability_gap.integrations.resuming import Saved, clock_of, has_ended, read_saved
+from stability_gap.integrations.resuming import Saved, trainer_steps
 from stability_gap.integrations.trainer_settings import (
     TrainerSettings,
     arguments_of,
     optimizer_settings,
     relevant,
 )
-from stability_gap.recording.tasks import RecordedTasks
+from stability_gap.recording.state import State
 
-# The live callbacks by their folders. Loading a checkpoint replaces a strategy's plugins, so
-# nothing else leads from a `StandIn` to the callback that has the test data.
-_CALLBACKS: WeakValueDictionary[Path, "GapCallback"] = WeakValueDictionary()
+# Loading a checkpoint replaces a strategy's plugins, so nothing but this set leads from a `StandIn`
+# to the callback that the user has made, which has the test data.
+_CALLBACKS: WeakSet["GapCallback"] = WeakSet()
 
 
 class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  # type: ignore[call-arg]
@@ -62,19 +62,18 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
             test_data = list(test_data)
             self._numbers = [experience.logging().current_experience for experience in test_data]
         super().__init__(_datasets(test_data), EACH_FIT, **options)
-        self._loaded: Saved | None = None  # From the checkpoint that the strategy has loaded.
+        self._loaded: dict[str, Any] | None = None  # From the checkpoint of the strategy.
         self._is_task_due = False
         self._parts = 0  # How many experiences of an online stream this task has had.
-        self._first_task_label: int | None = None  # None unless the model takes task labels.
+        self._task = 0  # The task in training.
+        self._task_label: int | None = None  # Its label, if the model takes task labels.
         self._optimizer_steps = 0  # Since the last update that was recorded.
         self._counter: Any = None  # The hook that counts them.
-        self._final_scores: list[float | None] = []  # Of the task that has just ended.
-        self._last_tasks: RecordedTasks | None = None  # Which has given them.
-        for name in self._settings.names({}):
-            _CALLBACKS[self.folder.with_name(name)] = self
+        self._must_compare = False  # Whether a task has ended since `_compare_final_scores`.
+        _CALLBACKS.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StandIn, (str(self._plain_folder), self._loaded or self._saved(), self._parts)
+        return StandIn, (str(self.folder), self._loaded or self._saved(), self._parts)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
         return StandIn(None, None, 0)
@@ -83,16 +82,16 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         if not DistributedHelper.is_main_process:
             return
         self._compare_final_scores()
-        _check_strategy(strategy, has_forward=bool(self._forward or self._test_data is None))
+        _check_strategy(strategy, self._test_data is not None and not self._settings.forward)
         experience = strategy.experience.logging()
         if not isinstance(experience, OnlineCLExperience):
             self._is_task_due = True
         elif experience.is_first_subexp:
-            if self._is_recording and experience.sub_stream_length is None:
+            if self._open and experience.sub_stream_length is None:
                 self._end_task(strategy)  # Its end could not be foreseen.
             self._is_task_due = True
             self._parts = 0
-        elif self._loaded or not self._saved():
+        elif self._loaded or not self._recording:
             self._is_task_due = True
 
     def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
@@ -100,7 +99,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         if self._is_task_due:
             self._begin_task(strategy)
         self._stop_counting()
-        if self._is_recording and not isinstance(strategy, MetaUpdate):
+        if self._open and not isinstance(strategy, MetaUpdate):
             self._counter = strategy.optimizer.register_step_post_hook(self._count)
 
     def after_update(self, strategy: Any, **kwargs: Any) -> None:
@@ -118,41 +117,43 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
             self._parts += 1  # Avalanche does not mark the last part if it is of full size.
             if not (experience.is_last_subexp or self._parts == experience.sub_stream_length):
                 return
-        if self._is_task_due or self._is_recording:
+        if self._is_task_due or self._open:
             self._end_task(strategy)
 
     def after_training(self, strategy: Any, **kwargs: Any) -> None:
         self._compare_final_scores()
 
-    def _load(self, saved: Saved | None, parts: int) -> None:
+    def _load(self, saved: dict[str, Any] | None, parts: int) -> None:
         """Drop what has been recorded, and go on from a checkpoint's `StandIn`."""
         self._abort(InterruptedError("a checkpoint was loaded"))
-        self._kept = None
-        self._is_stored = False
+        self._recording = None
         self._loaded = saved
         self._parts = parts
 
     def _begin_task(self, strategy: Any) -> None:
         if self._log and not strategy.evaluator.loggers:
             raise InputError("log=True needs a logger, and the strategy's evaluator has none.")
-        saved = self._loaded or self._saved()
-        self._check_order(strategy.experience.logging(), saved)
-        if is_multi_task_module(strategy.model) and not self._forward:
-            self._first_task_label = int(strategy.mb_task_id[0])
         step = strategy.clock.train_iterations
-        if saved:
-            step = clock_of(saved).trainer_step(saved["recording"]["step"])
-        self._refuse_same_folder(folders_of(strategy.plugins))
-        # A strategy changes its own settings as it goes, so only the first ones name the run.
-        settings = saved["recording"]["trainer"] if saved else _settings(strategy)
+        state = None
+        self._task = 0
+        if saved := self._loaded or self._saved():
+            earlier = Saved.from_dict(saved)
+            state = earlier.state
+            step = earlier.first_step + trainer_steps(state)
+            self._task = len(state.starts) if state.task_has_ended else len(state.starts) - 1
+        self._check_order(strategy.experience.logging(), state)
+        if is_multi_task_module(strategy.model) and not self._settings.forward:
+            self._task_label = int(strategy.mb_task_id[0])
         fit = Fit(
             model=strategy.model,
             optimizers=[strategy.optimizer] if strategy.optimizer else [],
-            settings=settings,
+            # A strategy changes its own settings as it goes, so only the first ones name the run.
+            settings=state.trainer if state else _settings(strategy),
+            batching=_AvalancheBatching(self._collate),
             step=step,
             last_step=None,
             saved=[self._loaded] if self._loaded else [],
-            batching=_AvalancheBatching(self._collate),
+            other_folders=open_folders(strategy.plugins, self),
         )
         self._begin(fit)
         self._loaded = None
@@ -160,7 +161,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         self._optimizer_steps = 0
         self._log_scores(strategy)
 
-    def _check_order(self, experience: Any, saved: Saved | None) -> None:
+    def _check_order(self, experience: Any, state: State | None) -> None:
         """Refuse an experience that is not the test stream's next. The first may be any."""
         if isinstance(experience, OnlineCLExperience):
             if experience.origin_experience is None:
@@ -171,9 +172,9 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         number = experience.current_experience
         if len(self._numbers) == 1 and len(experience.origin_stream) > 1:
             raise InputError("The test stream has one experience. Pass a list of each task's data.")
-        if not (saved and saved["recording"]["step"]) and number in self._numbers:
-            self._plan.past = self._numbers.index(number)
-        elif number not in self._numbers or self._numbers.index(number) != _next_task(saved):
+        if not (state and state.step) and number in self._numbers:
+            self._task = self._plan.past = self._numbers.index(number)
+        elif number not in self._numbers or self._numbers.index(number) != self._task:
             raise InputError(
                 f"The strategy trains on experience {number}, which is not the next of the test "
                 f"stream's {self._numbers}. Pass test data in the order of the training."
@@ -182,21 +183,22 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
     def _collate(self, examples: list[Any]) -> Any:
         """Batch examples as Avalanche does, with the task labels among the inputs if needed."""
         batch = getattr(self._plan.test_data[0], "collate_fn", default_collate)(examples)
-        if self._first_task_label is not None and isinstance(batch, list | tuple) and batch[2:]:
+        if self._task_label is not None and isinstance(batch, list | tuple) and batch[2:]:
             return (batch[0], batch[-1]), batch[1]
         return batch
 
     def _predict(self, model: nn.Module, batch: TestBatch, task: int) -> Any:
-        if self._first_task_label is None:
+        if self._task_label is None:
             return super()._predict(model, batch, task)
-        return model(*_with_task_labels(batch.inputs))
-
-    def _trial_predict(self, model: nn.Module, batch: TestBatch, task: int) -> Any:
-        """Use the first task's head, since a later task's does not exist yet."""
-        if self._first_task_label is None:
-            return super()._predict(model, batch, task)
-        x, task_labels = _with_task_labels(batch.inputs)
-        return model(x, torch.full_like(task_labels, self._first_task_label))
+        if not (isinstance(batch.inputs, tuple) and len(batch.inputs) == 2):
+            raise InputError(
+                "The model needs task labels: pass experiences or datasets that have them, or "
+                f"choose the head yourself. {FORWARD_ADVICE} its output."
+            )
+        inputs, task_labels = batch.inputs
+        if task > self._task:  # It is only tried, and its own head does not exist yet.
+            task_labels = torch.full_like(task_labels, self._task_label)
+        return model(inputs, task_labels)
 
     def _count(self, *args: Any) -> None:
         self._optimizer_steps += 1
@@ -210,39 +212,35 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         """Take in the update since the last call, if there was one."""
         steps = self._optimizer_steps
         self._optimizer_steps = 0
-        if not (steps and self._is_recording):
+        if not (steps and self._open):
             return
         if steps > 1:
             raise InputError(
                 f"The strategy made {steps} updates in a row without telling its plugins. Let it "
                 "call self._after_update() after each."
             )
-        if strategy.model is not self._recorded_model:
+        if strategy.model is not self._open.tasks.model:
             raise InputError("The strategy has replaced its model within a task.")
-        self._update()
+        self._open.advance()
         self._log_scores(strategy)
 
     def _end_task(self, strategy: Any) -> None:
-        if self._is_task_due or self._state()["step"] == self._state()["starts"][-1]:
+        recording = self._open
+        if not recording or self._is_task_due or recording.state.step == recording.state.starts[-1]:
             raise InputError("The strategy's optimizer made no update during this experience.")
-        assert self._recorder
-        self._last_tasks = self._recorder.timeline.tasks
-        self._keep_ended()
+        self._end(recording)
         self._log_scores(strategy)
-        state = self._state()
-        self._final_scores = list(state["rows"].get(state["step"], []))
-        self._end()
+        self._must_compare = True
 
     def _compare_final_scores(self) -> None:
         """Warn if the model was changed after a task's last update, as CWR* does."""
-        recorded = self._final_scores
-        self._final_scores = []
-        tasks = self._last_tasks
-        self._last_tasks = None
-        if not (recorded and tasks):
+        recording = self._recording
+        if not (recording and self._must_compare):
             return
-        tasks.tests = self._tests[: len(recorded)]
-        for task, (then, now) in enumerate(zip(recorded, tasks.evaluate_all(), strict=True)):
+        self._must_compare = False
+        recorded = recording.state.rows.get(recording.state.step, [])
+        pairs = zip(recorded, recording.tasks.evaluate_all(), strict=False)
+        for task, (then, now) in enumerate(pairs):
             if then is not None and not math.isclose(then, now.value, rel_tol=1e-4):
                 message = (
                     f"The model was changed after the last update of task {len(recorded)}: the "
@@ -253,7 +251,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
                 return
 
     def _log_scores(self, strategy: Any) -> None:
-        for step, logs in self._logs_by_step().items():
+        for step, logs in self._take_logs().items():
             values = [MetricValue(self, key, value, step) for key, value in logs.items()]
             for logger in strategy.evaluator.loggers:
                 logger.log_metrics(values)
@@ -266,12 +264,12 @@ class StandIn(SupervisedPlugin, supports_distributed=True):  # type: ignore[call
     hands the curves and its place back to the callback that the strategy was made with.
     """
 
-    def __init__(self, folder: str | None, saved: Saved | None, parts: int) -> None:
+    def __init__(self, folder: str | None, saved: dict[str, Any] | None, parts: int) -> None:
         super().__init__()
         self._folder = folder
-        self._saved = None if saved is None else read_saved(saved)
+        self._saved = saved
         self._parts = parts
-        self._callback = None if folder is None else _callback_for(Path(folder))
+        self._callback = None if folder is None else _callback_for(Path(folder), saved)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StandIn, (self._folder, self._saved, self._parts)
@@ -313,11 +311,13 @@ def _settings(strategy: Any) -> TrainerSettings:
     return settings
 
 
-def _callback_for(folder: Path) -> GapCallback | None:
-    """Return the callback of this run. A new one may have another `output_dir`."""
-    namesakes = [callback for path, callback in _CALLBACKS.items() if path.name == folder.name]
-    unused = [callback for callback in namesakes if callback._saved() is None]
-    return unused[0] if len(unused) == 1 else _CALLBACKS.get(folder)
+def _callback_for(folder: Path, saved: dict[str, Any] | None) -> GapCallback | None:
+    """Return the callback of a checkpoint's run. A new one may have another `output_dir`."""
+    state = Saved.from_dict(saved).state if saved else State(folder.name, {}, {})
+    namesakes = [callback for callback in _CALLBACKS if callback._settings.has_made(state)]
+    unused = [callback for callback in namesakes if not callback._recording]
+    in_place = [c for c in unused or namesakes if c.folder.parent == folder.parent]
+    return unused[0] if len(unused) == 1 else next(iter(in_place), None)
 
 
 def _datasets(test_data: Any) -> Any:
@@ -332,27 +332,10 @@ def _dataset(data: Any) -> Any:
     return data.eval() if isinstance(data, AvalancheDataset) else data
 
 
-def _next_task(saved: Saved | None) -> int:
-    """Return the task that training goes on with, counted from 0."""
-    if saved is None:
-        return 0
-    state = saved["recording"]
-    return len(state["starts"]) if has_ended(state) else len(state["starts"]) - 1
-
-
-def _with_task_labels(inputs: Any) -> tuple[Any, torch.Tensor]:
-    if not (isinstance(inputs, tuple) and len(inputs) == 2):
-        raise InputError(
-            "The model needs task labels: pass experiences or datasets that have them, or choose "
-            f"the head yourself. {FORWARD_ADVICE} its output."
-        )
-    return inputs
-
-
-def _check_strategy(strategy: Any, has_forward: bool) -> None:
+def _check_strategy(strategy: Any, calls_model: bool) -> None:
     if isinstance(strategy, JointTraining):
         raise InputError("JointTraining learns all experiences at once, so it has no switches.")
-    if has_forward:
+    if not calls_model:
         return
     has_own_forward = type(strategy).forward is not SupervisedProblem.forward
     if has_own_forward or any(isinstance(plugin, BiCPlugin) for plugin in strategy.plugins):

@@ -1,67 +1,56 @@
-"""What the callbacks share: drive a `Recorder` from a trainer's begin, update and end."""
+"""What the callbacks share. Each fit, which is one call of a trainer, opens a `Recording`.
 
-import math
-import os
+A subclass calls `_begin` before a fit's first update, `_recording.advance()` after each update,
+`_start_due_tasks` before the next, and `_end` after the last. It puts `_saved()` into checkpoints.
+"""
+
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 from torch import nn
 
 from stability_gap.errors import InputError, RunWarning
-from stability_gap.evaluation.batch_engine import BatchEngine, Evaluate
+from stability_gap.evaluation.batch_engine import BatchEngine
 from stability_gap.evaluation.batches import TestBatch
-from stability_gap.evaluation.predictions import Forward, Predict, predict
+from stability_gap.evaluation.predictions import predict
 from stability_gap.evaluation.scoring import UnknownClass, checked_score
 from stability_gap.evaluation.testset import Batching, TestSet
 from stability_gap.integrations.plan import (
     EACH_FIT,
-    Clock,
-    Plan,
     Switches,
     checked_switches,
-    is_each_fit,
+    plan_scores,
+    plan_test_data,
 )
-from stability_gap.integrations.resuming import (
-    Saved,
-    after_fit,
-    clock_of,
-    ended,
-    from_checkpoint,
-    has_ended,
-)
+from stability_gap.integrations.resuming import Saved, after_fit, from_checkpoint, trainer_steps
 from stability_gap.integrations.trainer_settings import TrainerSettings, with_changes
-from stability_gap.recording.recorder import Recorder, summary_of
-from stability_gap.recording.saved import State
+from stability_gap.recording.folder import RunFolder
+from stability_gap.recording.recording import Recording, summary_of
 from stability_gap.recording.settings import RecorderSettings
+from stability_gap.recording.state import State
 from stability_gap.recording.tasks import RecordedTasks
-from stability_gap.recording.timeline import Timeline
 from stability_gap.runs.store import UnreadableRun, read_run
 from stability_gap.utils.isolation import Weights
-
-# The callback that records to each folder. Hugging Face and Avalanche tell no callback of an error,
-# so that of a failed training still holds its lock when a notebook's cell is run again.
-_FOLDER_HOLDERS: WeakValueDictionary[Path, "BaseCallback"] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
 class Fit:
-    """One call of a trainer, which takes it from `step` to `last_step`, if that is known.
-
-    `saved` is what `_saved` returned, in each callback, for the checkpoint that it resumes.
-    """
+    """What a trainer tells its callback when it is called."""
 
     model: nn.Module
     optimizers: Sequence[Any]
     settings: TrainerSettings
-    step: int
-    last_step: int | None
-    saved: Sequence[Saved] = ()
-    batching: Batching = field(default_factory=Batching)
+    batching: Batching
+    step: int  # The trainer's count of updates now.
+    last_step: int | None  # Its count at the end of this fit, if that is known.
+    saved: Iterable[Mapping[str, Any]]  # By each callback, in the checkpoint that it resumes.
+    other_folders: Collection[Path]  # Those of its other callbacks that have begun.
+    seed: int = 0
+    may_stop_early: bool = False
 
 
 class BaseCallback:
@@ -73,12 +62,12 @@ class BaseCallback:
         switches: The trainer's steps at which the second and each later task start, or
             "each_fit" for a task per call of the trainer. By default the last task starts with
             the training, and the others lie in the past.
-        evaluate: `evaluate(model)` returns scores by name, which take the place of test data.
-            Without `switches`, each is of a task that lies in the past.
         seed: Labels the run. By default it is the trainer's seed, or 0.
-        log: Where to pass each evaluation on, under keys such as `gap/loss/english`.
-
-    The other arguments are those of `Recorder`.
+        log: Whether to pass each evaluation on to the trainer's loggers, under keys such as
+            `gap/loss/english`.
+        **options: The arguments of `Recorder`, other than `model` and `optimizer`. The scores of
+            `evaluate` take the place of test data. Without `switches`, each is of a task that
+            lies in the past.
 
     Raises:
         InputError: If an argument is invalid.
@@ -91,67 +80,32 @@ class BaseCallback:
         test_data: Any = None,
         switches: Switches = None,
         *,
-        output_dir: str | os.PathLike[str] = "outputs",
-        name: str = "recorded",
         seed: int | None = None,
-        settings: Mapping[str, Any] | None = None,
-        every: int = 1,
-        samples: int | None = None,
-        batch_size: int | None = None,
-        forward: Forward | None = None,
-        overwrite: bool = False,
-        score: Any = "accuracy",
-        schedule: str = "regular",
-        evaluate: Evaluate | None = None,
-        ignore_index: int | None = None,
         log: Any = False,
+        **options: Any,
     ) -> None:
         super().__init__()
-        if evaluate is None:
+        self._settings = RecorderSettings(seed=0 if seed is None else seed, **options)
+        self._switches = checked_switches(switches)
+        if not self._settings.evaluate:
             if test_data is None:
                 raise InputError("Pass test data, or evaluate=, a function that gives the scores.")
-            checked_score(score)
-            self._plan = Plan(test_data, switches)
-        elif not callable(evaluate):
-            raise InputError("evaluate must be a function from the model to a dict of scores.")
+            checked_score(self._settings.score)
+            self._plan = plan_test_data(test_data, self._switches)
         elif test_data is not None and switches is not None:
-            raise InputError(
-                "With switches, pass either test data or evaluate, to one callback each."
-            )
-        self._each_fit = is_each_fit(switches)
-        self._switches = EACH_FIT if self._each_fit else checked_switches(switches)
+            raise InputError("With switches, pass test data or evaluate, to one callback each.")
         self._test_data = test_data
-        self._evaluate = evaluate
-        self._seed = seed
-        self._forward = forward
-        self._overwrite = overwrite
+        self._has_own_seed = seed is not None
         self._log = log
-        self._options: dict[str, Any] = {
-            "output_dir": Path(output_dir).expanduser().absolute(),
-            "name": name,
-            "seed": 0 if seed is None else seed,
-            "settings": settings,
-            "every": every,
-            "samples": samples,
-            "batch_size": batch_size,
-            "score": score,
-            "schedule": schedule,
-            "ignore_index": ignore_index,
-        }
-        self._settings = RecorderSettings(**self._options)
         self._tests: list[TestSet] = []
-        self._recorder: Recorder | None = None  # None before and after the recording.
-        self._recorded_model: nn.Module | None = None
-        self._clock = Clock()
-        self._last_step: int | None = None  # The trainer's step at the end of this fit, if known.
-        self._kept: Saved | None = None  # As the last fit left it. None during a fit.
-        self._logged: set[tuple[int, str]] = set()  # Steps and keys.
-        self._is_stored = False
+        self._recording: Recording | None = None  # That of the latest fit.
+        self._first_step = 0  # The trainer's step at the recording's step 0.
+        self._last_step: int | None = None
 
     @property
     def folder(self) -> Path:
         """The run's folder. Its name follows from the trainer's settings, so read it afterwards."""
-        return self._settings.folder
+        return (self._recording.settings if self._recording else self._settings).folder
 
     def summary(self, brief: bool = True, *, tolerance: float | None = None) -> str:
         """Measure what has been recorded so far. The arguments are those of `Recorder.summary`.
@@ -162,11 +116,11 @@ class BaseCallback:
         Example:
             print(callback.summary())
         """
-        if self._recorder:
-            return self._recorder.summary(brief, tolerance=tolerance)
+        if recording := self._recording:
+            return summary_of(recording.curves(), recording.state.diverged_at, brief, tolerance)
         if not self.folder.exists():
             raise InputError("Nothing was recorded. Add the callback to the trainer, and train.")
-        run = read_run(self.folder)
+        run = read_run(self.folder)  # Another process has recorded it.
         return summary_of(run.curves, run.record["diverged_at"], brief, tolerance)
 
     def close(self) -> None:
@@ -175,150 +129,22 @@ class BaseCallback:
         Example:
             callback.close()
         """
-        if self._recorder:
-            self._keep_ended()
-            self._recorder.close()
-            self._recorder = None
-            self._is_stored = True
+        if self._recording:
+            self._recording.store()
 
     @property
-    def _is_recording(self) -> bool:
-        """Whether a fit is under way, and this is the process that records it."""
-        return self._recorder is not None and self._kept is None
-
-    def _use_defaults(self, seed: int, batch_size: int | None = None) -> None:
-        """Take the trainer's values for the arguments that the user has left open."""
-        if self._kept and has_ended(self._kept["recording"]):
-            return  # A later fit may have another seed, but the run keeps its folder.
-        if self._seed is None and seed != self._options["seed"]:
-            self._options["seed"] = seed
-            self._tests = []  # The seed picks the `samples`, so they are read again.
-        if self._options["batch_size"] is None:
-            self._options["batch_size"] = batch_size
-        self._settings = RecorderSettings(**self._options)
+    def _open(self) -> Recording | None:
+        """The recording, while a fit is under way."""
+        return self._recording if self._recording and self._recording.status == "open" else None
 
     @property
-    def _plain_folder(self) -> Path:
-        """The folder that follows from the user's arguments alone, without the trainer's."""
-        return self._settings.with_trainer({}).folder
-
-    def _refuse_same_folder(self, folders: Iterable[Path]) -> None:
-        """Raise `InputError` if this callback's is twice among the `folders` of all callbacks."""
-        if list(folders).count(self._plain_folder) > 1:
-            raise InputError("Two callbacks would record to one folder. Give each a name.")
-
-    def _begin(self, fit: Fit) -> None:
-        """Begin a fit. What can be refused is refused before the run's folder is touched."""
-        tasks = self._recorded_tasks(fit)
-        is_first = not self._tests
-        if is_first and self._evaluate:
-            names = tasks.starting_scores()
-            self._plan = Plan.of_scores(names, self._test_data, self._switches)
-        self._plan.check_length(fit.last_step)
-        if is_first:  # Every task's test data now, so that none fails after hours of training.
-            self._tests = [
-                self._settings.read(data, task, fit.model, fit.batching)
-                for task, data in enumerate(self._plan.test_data)
-            ]
-        loaded = from_checkpoint(fit.saved, fit.step, self._plan, self._settings, self._tests)
-        state = self._state_to_continue(loaded["recording"] if loaded else None)
-        if state is None or not self._kept:
-            self._check_later_tasks(fit, state)
-        self._check_evaluation(tasks)
-        if loaded and not self._each_fit:
-            self._clock = clock_of(loaded)
-        else:
-            self._clock = Clock(fit.step - (state["step"] if state else 0))
-        self._last_step = fit.last_step
-        if not self._each_fit:
-            self._plan.starts(self._clock)
-        self._settings = self._settings.with_trainer(self._trainer_settings(fit, state), state)
-        try:
-            self._open(tasks, fit, state)
-            if not self._each_fit:
-                self._start_due_tasks()
-            elif state is None:
-                for _ in range(self._plan.past + 1):
-                    self._start_task()
-            elif has_ended(state) and fit.step != fit.last_step:
-                self._start_task()
-        except BaseException as error:
-            self._abort(error)
-            raise
-        self._kept = None
-        self._is_stored = False
-
-    def _update(self) -> None:
-        """Take in a step of the trainer, whose update a gradient scaler may have skipped."""
-        assert self._recorder
-        step = self._recorder.timeline.step
-        self._recorder.step()
-        if self._recorder.timeline.step == step:
-            skipped = (*self._clock.skipped, self._clock.trainer_step(step) + 1)
-            self._clock = replace(self._clock, skipped=skipped)
-
-    def _end(self) -> None:
-        """End a fit, and store the run unless further fits are to come."""
-        state = self._state()
-        trained = sum(start < state["step"] for start in state["starts"])
-        if self._each_fit and len(state["starts"]) < len(self._tests):
-            self._keep_ended()
-            return
-        self.close()
-        if trained < len(self._tests):
-            message = f"The training ended before task {trained + 1}, so the run lacks its switch."
-            warnings.warn(message, RunWarning, stacklevel=2)
-
-    def _abort(self, error: BaseException) -> None:
-        """Free the folder, and leave the curves so far and the cause in it."""
-        if self._recorder:
-            self._kept = self._saved()  # The trainer may yet write a checkpoint.
-            recorder = self._recorder
-            self._recorder = None
-            recorder.abort(error)
-
-    def _saved(self) -> Saved | None:
-        """Return what a checkpoint of this moment is to hold."""
-        if self._kept or not self._recorder:
-            return self._kept
-        return self._with_clock(self._state())
-
-    def _with_clock(self, state: State) -> Saved:
-        skipped = list(self._clock.skipped)
-        return Saved(first_step=self._clock.first, skipped_steps=skipped, recording=state)
-
-    def _logs(self, steps_back: int = 0) -> dict[str, float]:
-        """Return the scores of this step, or of an earlier one, that the logger has not had."""
-        if not (self._recorder and self._log):
-            return {}
-        state = self._state()
-        logs = {}
-        step = state["step"] - steps_back
-        for task, value in enumerate(state["rows"].get(step, [])):
-            name = self._plan.names[task] or f"task_{task + 1}"
-            key = f"gap/{self._settings.score.name}/{name}"
-            if value is not None and (step, key) not in self._logged:
-                self._logged.add((step, key))
-                logs[key] = value
-        return logs
-
-    def _logs_by_step(self) -> dict[int, dict[str, float]]:
-        """Return `_logs` by the number of updates. A task's last steps may be evaluated late."""
-        step = self._state()["step"]
-        updates = max(self._clock.trainer_step(step), step)  # Of all trainers so far.
-        by_step = {}
-        for steps_back in reversed(range(self._settings.rule.final_steps)):
-            if logs := self._logs(steps_back):
-                by_step[updates - steps_back] = logs
-        return by_step
+    def _trainer_step(self) -> int:
+        """The trainer's step that the recording has got to."""
+        return self._first_step + (trainer_steps(self._recording.state) if self._recording else 0)
 
     def _predict(self, model: nn.Module, batch: TestBatch, task: int) -> Any:
         """Call the model. A subclass adds its trainer's precision, for example."""
-        return predict(self._forward, model, batch, task)
-
-    def _trial_predict(self, model: nn.Module, batch: TestBatch, task: int) -> Any:
-        """Call the model for a task that has not started."""
-        return self._predict(model, batch, task)
+        return predict(self._settings.forward, model, batch, task)
 
     def _averaged_weights(self) -> Weights:
         """Return the weights that the trainer evaluates in place of the model's own, if any."""
@@ -327,149 +153,179 @@ class BaseCallback:
     def _check_evaluation(self, tasks: RecordedTasks) -> None:
         """Raise `InputError` if the trainer itself evaluates the test data differently."""
 
-    def _recorded_tasks(self, fit: Fit, call: Predict | None = None) -> RecordedTasks:
-        engine = BatchEngine(call or self._predict, self._settings.score, self._evaluate)
+    def _begin(self, fit: Fit) -> None:
+        """Begin a fit. What can be refused is refused before the run's folder is touched."""
+        self._abort(InterruptedError("the training was started again"))
+        engine = BatchEngine(self._predict, self._settings.score, self._settings.evaluate)
         tasks = RecordedTasks(fit.model, engine, self._averaged_weights)
         tasks.optimizers.use(fit.optimizers)
-        return tasks
+        self._read_tests(fit, tasks)
+        saved = list(map(Saved.from_dict, fit.saved))
+        loaded = from_checkpoint(saved, fit.step, self._plan, self._settings, self._tests)
+        state = self._state_to_continue(loaded.state if loaded else None)
+        self._check_evaluation(tasks)
+        if not (state and self._recording):
+            self._try_later_tasks(tasks, must_be_finite=not (state and state.diverged_at))
+        self._first_step = fit.step - (trainer_steps(state) if state else 0)
+        self._last_step = None if fit.may_stop_early else fit.last_step
+        self._open_recording(fit, tasks, state)
 
-    def _check_later_tasks(self, fit: Fit, state: State | None) -> None:
-        """Evaluate the tasks that start later once now, to find what is wrong with them."""
-        if self._forward and self._heads_may_grow:  # It may choose one that does not exist yet.
-            return
-        tasks = self._recorded_tasks(fit, self._trial_predict)
-        has_diverged = state is not None and state["diverged_at"] is not None
-        for task in self._plan.later_tasks():
-            if self._tests[task].batches:
-                with suppress(UnknownClass) if self._heads_may_grow else nullcontext():
-                    tasks.evaluate_new(self._tests[task], task, not has_diverged)
+    def _read_tests(self, fit: Fit, tasks: RecordedTasks) -> None:
+        """Read every task's test data now, so that none fails after hours of training."""
+        settings = self._seeded_settings(fit.seed)
+        if settings.seed != self._settings.seed:
+            self._settings = settings
+            self._tests = []  # The seed picks the `samples`.
+        if self._settings.evaluate and not self._tests:
+            self._plan = plan_scores(list(tasks.named_scores()), self._test_data, self._switches)
+        self._plan.check_length(fit.last_step)
+        self._tests = self._tests or [
+            self._settings.read(data, task, fit.model, fit.batching)
+            for task, data in enumerate(self._plan.test_data)
+        ]
+
+    def _seeded_settings(self, trainer_seed: int) -> RecorderSettings:
+        """Take the trainer's seed, unless the user has given one or a task has been recorded."""
+        has_task = self._recording and self._recording.state.task_has_ended
+        if self._has_own_seed or has_task:
+            return self._settings
+        return replace(self._settings, seed=trainer_seed)
 
     def _state_to_continue(self, loaded: State | None) -> State | None:
         """Return the recording that this fit goes on with, or None if it begins a new one."""
-        if self._is_stored and not loaded:
-            advice = (
-                "Every task needs test data."
-                if self._each_fit
-                else f'For a task per call of the trainer, pass switches="{EACH_FIT}".'
-            )
+        earlier = self._recording
+        if earlier and earlier.status == "stored" and not loaded:
+            advice = f'For a task per call of the trainer, pass switches="{EACH_FIT}".'
+            if self._switches == EACH_FIT:
+                advice = "Every task needs test data."
             raise InputError(
                 f"This callback has stored its run in {self.folder}. {advice} For another run, "
                 "make a new callback with another name."
             )
-        if self._each_fit and not self._is_stored and (earlier := self._saved()):
-            return after_fit(earlier["recording"], loaded)
+        if earlier and earlier.status != "stored" and self._switches == EACH_FIT:
+            return after_fit(State.from_dict(earlier.state_dict()), loaded)
         return loaded
 
-    def _trainer_settings(self, fit: Fit, state: State | None) -> TrainerSettings:
-        """Return the settings that the recording began under, with what has changed since."""
-        if state and state["trainer"]:
-            return with_changes(state["trainer"], fit.settings, state["step"])
-        began_without = state is not None and self._settings.has_made(state)
-        return {} if began_without else fit.settings
-
-    def _open(self, tasks: RecordedTasks, fit: Fit, state: State | None) -> None:
-        """Have a recorder at `state`: that of the last fit if it will do, or else a new one."""
-        earlier = self._recorder
-        is_at_state = earlier and state and earlier.timeline.step == state["step"]
-        # Changed settings of the trainer give the run another name, and its curves move with it.
-        moves = bool(earlier and is_at_state and earlier.folder != self.folder)
-        is_kept = self._kept is not None and state is self._kept["recording"]
-        if earlier and is_kept and fit.model is self._recorded_model and not moves:
-            earlier.timeline.tasks.optimizers.use(fit.optimizers)
+    def _try_later_tasks(self, tasks: RecordedTasks, must_be_finite: bool) -> None:
+        """Evaluate the tasks that start later once now, to find what is wrong with them."""
+        if self._settings.forward and self._heads_may_grow:  # It may choose a head to come.
             return
-        restart = InterruptedError("the training was started again")
-        if not moves:
-            self._abort(restart)
-        holder = _FOLDER_HOLDERS.get(self.folder)
-        if holder and holder._recorder and holder._recorder.folder == self.folder:
-            holder._abort(restart)
-        overwrite = self._overwrite or (state is not None and state["run"] == self.folder.name)
-        if state and overwrite and not self._overwrite:
-            _warn_of_replacing(self.folder, state)
-        self._recorder = Recorder._from_parts(tasks, self._settings, overwrite)
-        self._recorded_model = fit.model
-        _FOLDER_HOLDERS[self.folder] = self
-        self._logged.clear()
-        if state is not None:
-            self._resume(state)
-        if earlier and moves:
-            self._recorder.timeline.partial.save()
-            earlier._discard()
+        for task in self._plan.later_tasks():
+            if self._tests[task].batches:
+                with suppress(UnknownClass) if self._heads_may_grow else nullcontext():
+                    tasks.evaluate_new(self._tests[task], task, must_be_finite)
 
-    def _resume(self, state: State) -> None:
-        assert self._recorder
-        tasks = len(state["starts"])
-        end = self._plan.end_of(tasks - 1, self._clock, self._last_step)
-        if end == state["step"] or (self._each_fit and has_ended(state)):
-            end = None  # So that this step, the task's last, is evaluated if it has not been.
-        pairs = zip(self._plan.names, state["names"], strict=False)
-        names = [planned or saved for planned, saved in pairs]
-        self._recorder._resume({**state, "end": end, "names": names}, self._tests[:tasks])
-        self._logs_by_step()  # The logger had these before the checkpoint.
-        if not state["trainer"] and not has_ended(state):
-            _warn_if_evaluated_otherwise(self._recorder.timeline)
+    def _open_recording(self, fit: Fit, tasks: RecordedTasks, state: State | None) -> None:
+        settings = self._settings_for(fit, state)
+        if settings.folder in fit.other_folders:
+            raise InputError("Two callbacks would record to one folder. Give each a name.")
+        if self._switches != EACH_FIT:
+            new_tasks = 0
+            self._plan.starts(self._first_step)  # It refuses a switch that has passed.
+        elif state:
+            new_tasks = int(state.task_has_ended and fit.step != fit.last_step)
+        else:
+            new_tasks = self._plan.past + 1
+        if state:
+            begun = len(state.starts)
+            tasks.tests = self._tests[:begun]
+            state.names = self._plan.names[:begun]
+            steps_left = None if new_tasks else self._steps_left(begun - 1, fit.step)
+            state.end = state.step + steps_left if steps_left else None
+        earlier = self._recording
+        self._recording = Recording(tasks, settings, RunFolder(settings, reentrant=True), state)
+        if earlier and state and earlier.state.step == state.step:
+            earlier.folder.discard(settings.folder)
+        try:
+            self._recording.folder.save(self._recording.state)
+            for _ in range(new_tasks):
+                self._start_task(self._recording)
+            self._start_due_tasks()
+        except BaseException as error:
+            self._abort(error)
+            raise
 
-    def _state(self) -> State:
-        assert self._recorder
-        return self._recorder.timeline.state()
-
-    def _keep_ended(self) -> None:
-        """End the task, and keep the recording for the next fit and for checkpoints."""
-        if self._is_recording:
-            assert self._recorder
-            self._recorder.end_task()
-            self._kept = self._with_clock(ended(self._state()))
+    def _settings_for(self, fit: Fit, state: State | None) -> RecorderSettings:
+        """Name the run by the trainer's settings that it began under, and by their changes."""
+        trainer = fit.settings
+        if state and (state.trainer or self._settings.has_made(state)):
+            trainer = with_changes(state.trainer, fit.settings, state.step)
+        settings = self._settings.with_trainer(trainer, state)
+        if state and state.run == settings.folder.name and not settings.overwrite:
+            _warn_of_replacing(settings.folder, state)
+            return replace(settings, overwrite=True)
+        return settings
 
     def _start_due_tasks(self) -> None:
-        if self._each_fit:
-            return
-        state = self._state()
-        for start in self._plan.starts(self._clock)[len(state["starts"]) :]:
-            if start == state["step"]:
-                self._start_task()
+        if self._open and self._switches != EACH_FIT:
+            for start in self._plan.starts(self._first_step)[len(self._open.state.starts) :]:
+                if start == self._trainer_step:
+                    self._start_task(self._open)
 
-    def _start_task(self) -> None:
-        assert self._recorder
-        state = self._state()
-        task = len(state["starts"])
+    def _start_task(self, recording: Recording) -> None:
+        task = len(recording.state.starts)
         if task == len(self._tests):
             raise InputError(f"This training would be task {task + 1}, which has no test data.")
-        end = self._plan.end_of(task, self._clock, self._last_step)
-        steps = None if end is None else end - state["step"]
-        self._recorder.start_task(self._tests[task], steps, name=self._plan.names[task])
+        steps = self._steps_left(task, self._trainer_step)
+        recording.start_task(self._tests[task], steps, self._plan.names[task])
+
+    def _steps_left(self, task: int, step: int) -> int | None:
+        """Return how long `task` lasts from the trainer's `step` on, if that is known."""
+        if self._switches != EACH_FIT and task + 1 < len(self._tests):
+            return self._plan.starts(self._first_step)[task + 1] - step
+        return None if self._last_step is None else self._last_step - step
+
+    def _end(self, recording: Recording) -> None:
+        """End a fit, and store the run unless further fits are to come."""
+        recording.end_task()
+        state = recording.state
+        state.end = state.step
+        if self._switches == EACH_FIT and len(state.starts) < len(self._tests):
+            recording.pause()
+            return
+        recording.store()
+        trained = sum(start < state.step for start in state.starts)
+        if trained < len(self._tests):
+            message = f"The training ended before task {trained + 1}, so the run lacks its switch."
+            warnings.warn(message, RunWarning, stacklevel=2)
+
+    def _abort(self, error: BaseException) -> None:
+        if self._recording:
+            self._recording.abort(error)
+
+    def _saved(self) -> dict[str, Any] | None:
+        """Return what a checkpoint of this moment is to hold."""
+        if not self._recording:
+            return None
+        return {"first_step": self._first_step, "recording": self._recording.state_dict()}
+
+    def _take_logs(self) -> dict[int, dict[str, float]]:
+        """Return the scores that the loggers have not had, by the number of updates so far."""
+        logs: dict[int, dict[str, float]] = {}
+        if recording := self._recording:
+            # A new trainer counts from 0 again, and the logs go on counting.
+            offset = max(self._trainer_step - recording.state.step, 0)
+            for step, task, value in recording.new_values if self._log else ():
+                name = self._plan.names[task] or f"task_{task + 1}"
+                key = f"gap/{self._settings.score.name}/{name}"
+                logs.setdefault(step + offset, {})[key] = value
+            recording.new_values.clear()
+        return logs
 
 
-def folders_of(callbacks: Iterable[object]) -> list[Path]:
-    """Return the folder of each of our callbacks, as its user's arguments name it."""
-    ours = {id(callback): callback for callback in callbacks if isinstance(callback, BaseCallback)}
-    return [callback._plain_folder for callback in ours.values()]
+def open_folders(callbacks: Iterable[object], other_than: BaseCallback) -> list[Path]:
+    """Return the folders that our callbacks among `callbacks` are recording to."""
+    ours = [callback for callback in callbacks if isinstance(callback, BaseCallback)]
+    return [callback.folder for callback in ours if callback._open and callback is not other_than]
 
 
 def _warn_of_replacing(folder: Path, state: State) -> None:
     """Warn unless the stored run is known to have the same settings, and is no longer."""
     with suppress(UnreadableRun):
         stored = read_run(folder).record["steps"]
-        if stored > state["step"] or not state["trainer"]:
+        if stored > state.step or not state.trainer:
             message = (
-                f"The run in {folder} has {stored} steps, and is resumed from step "
-                f"{state['step']}, so it will be replaced. To keep both, give the callback another "
-                "name."
+                f"The run in {folder} has {stored} steps, and is resumed from step {state.step}, "
+                "so it will be replaced. To keep both, give the callback another name."
             )
             warnings.warn(message, RunWarning, stacklevel=2)
-
-
-def _warn_if_evaluated_otherwise(timeline: Timeline) -> None:
-    """Warn if a recording of state format 1 is not of the outputs or weights that count now."""
-    tasks = timeline.tasks
-    stored = timeline.partial.rows.get(timeline.step)
-    if stored:
-        pairs = zip(stored, tasks.evaluate_all(), strict=False)
-        differs = any(old and not math.isclose(old, new.value, rel_tol=0.01) for old, new in pairs)
-    else:
-        differs = bool(tasks.evaluator.weights())
-    if differs:
-        message = (
-            f"The curves until step {timeline.step} are from an earlier release, which did not "
-            "evaluate this model as its trainer does. They jump at that step, so record anew."
-        )
-        warnings.warn(message, RunWarning, stacklevel=2)

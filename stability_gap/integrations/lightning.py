@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import os
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,16 +15,22 @@ from stability_gap.errors import InputError
 from stability_gap.evaluation.batches import TestBatch, map_tensors
 from stability_gap.evaluation.predictions import FORWARD_ADVICE
 from stability_gap.evaluation.testset import Batching
-from stability_gap.integrations.base import BaseCallback, Fit, folders_of
-from stability_gap.integrations.lightning_validation import ValidatedOutputs, watch_first_layer
+from stability_gap.integrations.base import BaseCallback, Fit, open_folders
+from stability_gap.integrations.lightning_validation import (
+    FirstLayerCheck,
+    Validation,
+    is_own,
+    validating,
+)
 from stability_gap.integrations.plan import EACH_FIT, Switches
-from stability_gap.integrations.resuming import CHECKPOINT_KEY, Saved, ended, read_saved
+from stability_gap.integrations.resuming import CHECKPOINT_KEY, Saved
 from stability_gap.integrations.trainer_settings import (
     TrainerSettings,
     arguments_of,
     optimizer_settings,
     relevant,
 )
+from stability_gap.recording.tasks import RecordedTasks
 from stability_gap.utils.isolation import Weights, eval_mode, isolated, tensors
 
 try:
@@ -49,16 +53,13 @@ class GapCallback(BaseCallback, Callback):
 
     def __init__(self, test_data: Any = None, switches: Switches = None, **options: Any) -> None:
         super().__init__(test_data, switches, **options)
-        self._use_defaults(_global_seed())
-        self._precision: Any = None  # The trainer's plugin.
-        self._loaded: dict[str, Saved] = {}  # From the checkpoint that this fit resumes.
+        self._module: Any = None
+        self._loaded: dict[str, Any] = {}  # From the checkpoint that this fit resumes.
+        self._fit_settings: TrainerSettings = {}
         self._has_begun = False  # Whether this fit has reached its first batch.
         self._had_last_batch = False
-        self._module: Any = None
-        self._averaging: Any = None  # The trainer's `WeightAveraging`.
-        self._fit_settings: TrainerSettings = {}
-        self._outputs = ValidatedOutputs()
-        self._watching = ExitStack()  # Holds a hook during a fit's first training step.
+        self._validation: Validation | None = None
+        self._first_layer: FirstLayerCheck | None = None  # Until a fit's first backward pass.
         # The name of the run's folder, where the process that has spawned this one can read it.
         self._shared_name = torch.zeros(255, dtype=torch.uint8).share_memory_()
 
@@ -66,31 +67,32 @@ class GapCallback(BaseCallback, Callback):
     def folder(self) -> Path:
         """The run's folder. Its name follows from the trainer's settings, so read it afterwards."""
         name = bytes(self._shared_name.tolist()).rstrip(b"\0").decode()
-        return self._settings.folder.with_name(name) if name else self._settings.folder
+        return super().folder.with_name(name) if name else super().folder
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._loaded = {}
         self._has_begun = False
         self._had_last_batch = False
+        self._first_layer = None
         if stage != "fit":
             return
         _check_strategy(trainer)
-        if self._test_data is not None and not self._forward and _has_no_forward(pl_module):
+        if self._calls_forward and not is_own(pl_module.forward):
             raise InputError(
                 f"{type(pl_module).__name__} has no forward method to evaluate it with. Add one, "
                 f"or tell the callback. {FORWARD_ADVICE} the model's output."
             )
         if self._log and not trainer.loggers:
             raise InputError("log=True needs a logger, and the Trainer has none.")
-        if _is_instance(trainer.strategy.launcher, "_MultiProcessingLauncher"):
-            self._check_as_copy()
-        self._use_defaults(_global_seed())
-        self._precision = trainer.precision_plugin
+        spawns = _is_instance(trainer.strategy.launcher, "_MultiProcessingLauncher")
+        if spawns and self._switches == EACH_FIT:
+            raise InputError(
+                f'switches="{EACH_FIT}" cannot work with a strategy that spawns or forks: each fit '
+                'gets a copy of the callback. Use strategy="ddp", or a list of switches.'
+            )
         self._module = pl_module
-        self._outputs = ValidatedOutputs()
-        self._averaging = next(iter(_callbacks(trainer, "WeightAveraging")), None)
-        if self._averaging:
-            _move_behind(trainer, self, self._averaging)  # It updates the average in the same hook.
+        for averaging in _callbacks(trainer, "WeightAveraging"):
+            _move_behind(trainer, self, averaging)  # It updates the average in the same hook.
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._fit_settings = _settings(trainer)  # Before a checkpoint restores the optimizers.
@@ -107,15 +109,18 @@ class GapCallback(BaseCallback, Callback):
         if not self._has_begun and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._has_begun = True
             self._begin_fit(trainer, _last_step(trainer, batch_index=args[1]))
-            is_plain_call = self._test_data is not None and not self._forward
-            if self._is_recording and is_plain_call and not self._outputs.are_verified:
-                self._watching = watch_first_layer(pl_module, args[0])
-        if self._is_recording:
-            self._start_due_tasks()
-            self._log_scores(trainer)
+            is_validated = self._validation and self._validation.is_known
+            if self._open and self._calls_forward and not is_validated:
+                self._first_layer = FirstLayerCheck(self._open.tasks, args[0])
+        self._start_due_tasks()
+        self._log_scores(trainer)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
+        if check := self._first_layer:
+            self._first_layer = None
+            check.finish()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
-        self._watching.close()
         in_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         self._had_last_batch = trainer.is_last_batch and in_last_epoch
         self._record_update(trainer)
@@ -135,22 +140,24 @@ class GapCallback(BaseCallback, Callback):
         if self._loaded and not self._has_begun:
             checkpoint[CHECKPOINT_KEY] = self._loaded
             return
-        if self._recorder:
-            self._recorder.timeline.skipped.evaluate()
-        if saved := copy.deepcopy(self._saved()):
-            if self._is_recording and self._is_over(trainer):
-                saved["recording"] = ended(saved["recording"])
-            checkpoint.setdefault(CHECKPOINT_KEY, {})[saved["recording"]["run"]] = saved
+        if self._open:
+            self._open.last_steps.evaluate()
+        if saved := self._saved():
+            state = saved["recording"]
+            state["rows"] = {step: list(row) for step, row in state["rows"].items()}
+            if self._open and self._is_over(trainer):
+                state["end"] = state["step"]
+            checkpoint.setdefault(CHECKPOINT_KEY, {})[state["run"]] = saved
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._is_recording:
-            self._keep_ended()
+        if self._open:
+            self._end(self._open)
             self._log_scores(trainer)
-            self._end()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        states = (read_saved(saved)["recording"] for saved in self._loaded.values())
-        if not self._has_begun and any(map(self._settings.has_made, states)):  # From its very end.
+        states = (Saved.from_dict(saved).state for saved in self._loaded.values())
+        settings = self._seeded_settings(_global_seed())
+        if not self._has_begun and any(map(settings.has_made, states)):  # From its very end.
             self._has_begun = True
             self._begin_fit(trainer, trainer.global_step)
             self.on_train_end(trainer, pl_module)
@@ -159,61 +166,47 @@ class GapCallback(BaseCallback, Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._watching.close()
-        if self._is_recording:
-            self._abort(exception)
+        if self._first_layer:
+            self._first_layer.stop()
+        self._abort(exception)
 
-    def _check_as_copy(self) -> None:
-        """Refuse what would have to get back to the callback in the main process."""
-        if self._each_fit:
-            raise InputError(
-                f'switches="{EACH_FIT}" cannot work with a strategy that spawns or forks: each fit '
-                'gets a copy of the callback. Use strategy="ddp", or a list of switches.'
-            )
-        if self._seed is None and self._settings.seed != _global_seed():
-            raise InputError(
-                "With a strategy that spawns or forks, call seed_everything before you make the "
-                "callback, or pass it seed=..."
-            )
+    @property
+    def _calls_forward(self) -> bool:
+        return self._test_data is not None and not self._settings.forward
 
     def _begin_fit(self, trainer: Trainer, last_step: int | None) -> None:
         """Begin on the first process. A refusal is raised in all, or the others would wait."""
+        batch_size = getattr(trainer.train_dataloader, "batch_size", None)
+        fit = Fit(
+            model=trainer.lightning_module,
+            optimizers=trainer.optimizers,
+            settings=self._fit_settings | ({"batch_size": batch_size} if batch_size else {}),
+            batching=_LightningBatching(trainer),
+            step=trainer.global_step,
+            last_step=last_step,
+            saved=self._loaded.values(),
+            other_folders=open_folders(trainer.callbacks, self),  # type: ignore[attr-defined]
+            seed=_global_seed(),
+            may_stop_early=bool(_callbacks(trainer, "EarlyStopping", "Timer")),
+        )
         refusal = None
         self._shared_name.zero_()
         try:
-            self._refuse_same_folder(folders_of(trainer.callbacks))  # type: ignore[attr-defined]
-            if not self._evaluate:  # Its tasks are not known yet.
-                self._plan.check_length(last_step)
-            if _callbacks(trainer, "EarlyStopping", "Timer") and last_step != trainer.global_step:
-                last_step = None
             if trainer.is_global_zero:
-                self._begin(self._fit(trainer, last_step))
+                self._begin(fit)
         except InputError as error:
             refusal = error
-        outcome = (refusal and str(refusal), self._settings.folder.name)
-        message, name = trainer.strategy.broadcast(outcome)
+        message, name = trainer.strategy.broadcast((refusal and str(refusal), self.folder.name))
         self._shared_name[: len(name)] = torch.tensor(list(name.encode()))
         if message:
             raise refusal or InputError(message)
 
-    def _fit(self, trainer: Trainer, last_step: int | None) -> Fit:
-        batch_size = getattr(trainer.train_dataloader, "batch_size", None)
-        return Fit(
-            model=trainer.lightning_module,
-            optimizers=trainer.optimizers,
-            settings=self._fit_settings | ({"batch_size": batch_size} if batch_size else {}),
-            step=trainer.global_step,
-            last_step=last_step,
-            saved=list(self._loaded.values()),
-            batching=_LightningBatching(trainer),
-        )
-
     def _record_update(self, trainer: Trainer) -> None:
         """Take in the update since the last call, if there was one."""
-        if not self._is_recording:
+        recording = self._open
+        if not recording:
             return
-        assert self._recorder
-        updates = trainer.global_step - self._clock.trainer_step(self._state()["step"])
+        updates = trainer.global_step - self._trainer_step
         if updates not in (0, 1):
             raise InputError(
                 f"One batch moved trainer.global_step by {updates}, and the model can be "
@@ -221,9 +214,9 @@ class GapCallback(BaseCallback, Callback):
                 "step all but one as `optimizer.optimizer.step()`, which Lightning does not count."
             )
         if updates:
-            self._update()
+            recording.advance()
         if self._is_over(trainer):  # Before a checkpoint is written, or weights are averaged.
-            self._recorder.end_task()
+            recording.end_task()
         self._log_scores(trainer)
 
     def _is_over(self, trainer: Trainer) -> bool:
@@ -235,23 +228,33 @@ class GapCallback(BaseCallback, Callback):
         return is_complete or (stops_early and not is_out_of_time)
 
     def _log_scores(self, trainer: Trainer) -> None:
-        for step, logs in self._logs_by_step().items():
+        for step, logs in self._take_logs().items():
             for logger in trainer.loggers:
                 logger.log_metrics(logs, step)
 
+    def _check_evaluation(self, tasks: RecordedTasks) -> None:
+        self._validation = None
+        batch = next((test.batches[0] for test in self._tests if test.batches), None)
+        if batch and self._calls_forward:
+            precision = self._module.trainer.precision_plugin
+            batch = replace(batch, inputs=precision.convert_input(batch.inputs))
+            with tasks.evaluator.measuring(), precision.val_step_context():
+                self._validation = Validation(self._module, batch)
+
     def _predict(self, model: nn.Module, batch: TestBatch, task: int) -> Any:
-        batch = replace(batch, inputs=self._precision.convert_input(batch.inputs))
-        with self._precision.val_step_context():
-            if self._forward:
-                return self._forward(model, batch.inputs, task)
-            return self._outputs.predict(model, batch, task)
+        precision = self._module.trainer.precision_plugin
+        batch = replace(batch, inputs=precision.convert_input(batch.inputs))
+        with precision.val_step_context():
+            if self._validation and self._validation.differs:
+                return self._validation.outputs(batch)
+            return super()._predict(model, batch, task)
 
     def _averaged_weights(self) -> Weights:
-        if not self._averaging:
-            return ()
-        average = tensors(self._averaging._average_model.module)
-        pairs = zip(tensors(self._module), average, strict=False)
-        return [(tensor, values.detach().to(tensor)) for tensor, values in pairs]
+        for averaging in _callbacks(self._module.trainer, "WeightAveraging"):
+            average = tensors(averaging._average_model.module)
+            pairs = zip(tensors(self._module), average, strict=False)
+            return [(tensor, values.detach().to(tensor)) for tensor, values in pairs]
+        return ()
 
 
 @dataclass
@@ -265,16 +268,11 @@ class _LightningBatching(Batching):
         module = self.trainer.lightning_module
         # A hook may write into the batch, which from a data loader is a list.
         batch = map_tensors(Tensor.clone, list(batch) if type(batch) is tuple else batch)
-        stage = trainer.state.stage
-        trainer.validating = True
-        try:
-            with isolated(module, undo_hooks=False), eval_mode(module):
-                batch = trainer.precision_plugin.convert_input(batch)
-                batch = module._on_before_batch_transfer(batch)
-                batch = trainer.strategy.batch_to_device(batch, module.device)
-                return map_tensors(Tensor.cpu, batch)
-        finally:
-            trainer.state.stage = stage
+        with validating(module), isolated(module, undo_hooks=False), eval_mode(module):
+            batch = trainer.precision_plugin.convert_input(batch)
+            batch = module._on_before_batch_transfer(batch)
+            batch = trainer.strategy.batch_to_device(batch, module.device)
+            return map_tensors(Tensor.cpu, batch)
 
 
 def _settings(trainer: Trainer) -> TrainerSettings:
@@ -301,9 +299,7 @@ def _settings(trainer: Trainer) -> TrainerSettings:
 
 def _averaging_settings(callback: Any) -> TrainerSettings:
     settings = {"name": type(callback).__name__, **arguments_of(callback)}
-    if _is_instance(
-        callback, "EMAWeightAveraging"
-    ):  # It keeps its decay only inside this function.
+    if _is_instance(callback, "EMAWeightAveraging"):  # It keeps its decay only inside a function.
         one = torch.ones((), dtype=torch.float64)
         zero = torch.zeros((), dtype=torch.float64)
         settings["decay"] = float(callback._kwargs["avg_fn"](one, zero, 1))
@@ -331,10 +327,6 @@ def _is_instance(thing: Any, *names: str) -> bool:
 
 def _callbacks(trainer: Any, *names: str) -> list[Any]:
     return [callback for callback in trainer.callbacks if _is_instance(callback, *names)]
-
-
-def _has_no_forward(module: LightningModule) -> bool:
-    return getattr(module.forward, "__qualname__", None) == "LightningModule.forward"
 
 
 def _check_strategy(trainer: Trainer) -> None:

@@ -7,124 +7,218 @@ stopped there, before it can log or count anything.
 
 import inspect
 import itertools
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric, MetricCollection
 
 from stability_gap.errors import InputError
+from stability_gap.evaluation.batch_engine import on_device
 from stability_gap.evaluation.batches import TestBatch, map_tensors, tensors_in, unpack
 from stability_gap.evaluation.predictions import FORWARD_ADVICE, call, main_tensor
-from stability_gap.utils.isolation import (
-    Attributes,
-    UndoableWrites,
-    eval_mode,
-    isolated,
-    preserve_rng_state,
-)
+from stability_gap.recording.tasks import RecordedTasks
+from stability_gap.utils.isolation import Attributes, preserve_rng_state
 
 _LOSSES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits")
 _CHOICES = ("argmax", "max", "topk")
 
 
-class Scored(NamedTuple):
-    outputs: Tensor
-    labels: Tensor | None
+class Validation:
+    """Compare a module's validation step with its `forward` on one batch, in eval mode.
 
+    Attributes:
+        is_known: Whether the outputs that the step scores were found.
+        differs: Whether they are others than those of `forward`.
+    """
 
-class ValidatedOutputs:
-    """Predict by `forward`, or by the module's own step for a task on which the two differ."""
-
-    def __init__(self) -> None:
-        self._ranks: dict[int, int] = {}  # By task, the outputs' `ndim`, where the two differ.
-        self._compared: dict[int, list[int]] = {}  # By task, the steps of the comparisons.
-        self._unknown: set[int] = set()  # The tasks on which the step's outputs were not found.
-
-    @property
-    def are_verified(self) -> bool:
-        return bool(self._compared.keys() - self._unknown)
-
-    def predict(self, module: Any, batch: TestBatch, task: int) -> Any:
-        if task not in self._ranks and self._is_due(task, module.trainer.global_step):
-            self._compare(module, batch, task)
-        if task not in self._ranks:
-            return call(module, batch)
-        scored = _run_step(module, batch, self._ranks[task])
-        if scored is None:
-            raise _refusal(module, "does not score outputs for every test batch")
-        return scored.outputs
-
-    def _is_due(self, task: int, step: int) -> bool:
-        """Compare at once, and then ever more rarely: an average starts out as an exact copy."""
-        steps = self._compared.setdefault(task, [])
-        has_doubled = not steps or step - steps[0] >= max(2 * (steps[-1] - steps[0]), 1)
-        if has_doubled:
-            steps.append(step)
-        return has_doubled and task not in self._unknown
-
-    def _compare(self, module: Any, batch: TestBatch, task: int) -> None:
-        scored = None
-        if _step_of(module):
-            with preserve_rng_state([module.device]):
-                direct = main_tensor(call(module, _copied(batch)))
-            scored = _try_step(module, batch, direct.ndim)
-        if scored is None or scored.outputs.squeeze().shape != direct.squeeze().shape:
-            self._unknown.add(task)
+    def __init__(self, module: Any, batch: TestBatch) -> None:
+        self.is_known = self.differs = False
+        self._module = module
+        self._step: Any = next(filter(is_own, [module.validation_step, module.test_step]), None)
+        if self._step is None:
             return
-        has_other_labels = _are_other_labels(scored.labels, batch)
-        if _are_same_outputs(scored.outputs, direct) and not has_other_labels:
+        with preserve_rng_state([module.device]), _Trace(module) as plain:
+            outputs = main_tensor(call(module, on_device(batch, module)))
+        self._ndim = outputs.ndim
+        trace = self._run(batch)
+        if not trace.scored or trace.scored[0].squeeze().shape != outputs.squeeze().shape:
             return
-        if not _follows_the_batch(module, batch, scored, direct.ndim):
-            self._unknown.add(task)
-        elif has_other_labels:
+        scored, *labels = trace.scored
+        if len(batch) > 1 and batch.is_divisible:
+            of_fewer = self._run(batch.select(torch.arange(len(batch)) > 0)).scored
+            if not of_fewer or of_fewer[0].shape == scored.shape:
+                return  # The step ignores its batch, and scores data of its own.
+        if any(x.shape == batch.labels.shape and not _are_close(x, batch.labels) for x in labels):
             raise InputError(
-                f"{type(module).__name__}'s {_step_of(module).__name__} changes the labels before "
-                "it scores them. Change them in the test data, or in on_after_batch_transfer."
+                f"{type(module).__name__}'s {self._step.__name__} changes the labels before it "
+                "scores them. Change them in the test data, or in on_after_batch_transfer."
             )
-        elif "dataloader_idx" in inspect.signature(_step_of(module)).parameters:
-            raise _refusal(module, "scores other outputs than forward gives, by its data loader")
-        else:
-            self._ranks[task] = direct.ndim
+        # An average of the network starts as an exact copy, so equal outputs do not suffice.
+        has_other_layers = plain.layers.isdisjoint(trace.layers)
+        self.is_known = True
+        self.differs = has_other_layers or not _are_same_outputs(scored, outputs)
+        if self.differs and "dataloader_idx" in inspect.signature(self._step).parameters:
+            raise self._refusal("scores other outputs than forward gives, by its data loader")
+
+    def outputs(self, batch: TestBatch) -> Tensor:
+        """Return what the step scores."""
+        if scored := self._run(batch).scored:
+            return scored[0]
+        raise self._refusal("does not score outputs for every test batch")
+
+    def _run(self, batch: TestBatch) -> "_Trace":
+        module = self._module
+        parts = [batch.inputs, batch.labels, *batch.rest]
+        parts = map_tensors(lambda tensor: tensor.to(module.device, copy=True), parts)
+        indices = [0] * min(len(inspect.signature(self._step).parameters) - 1, 2)
+        trace = _Trace(module, self._ndim)
+        # The step may fail, as when it expects other batches.
+        with validating(module), Attributes(module).restored(), suppress(_Stop, Exception), trace:
+            vars(module).update(log=_stop, log_dict=_stop, all_gather=_stop)
+            self._step(parts[0] if batch.label_key else parts, *indices)
+        return trace
+
+    def _refusal(self, problem: str) -> InputError:
+        step = f"{type(self._module).__name__}'s {self._step.__name__}"
+        return InputError(f"{step} {problem}. {FORWARD_ADVICE} the outputs to score.")
 
 
-def watch_first_layer(module: Any, training_batch: Any) -> ExitStack:
-    """Until the stack is closed, refuse a `training_step` that normalises what `forward` does not.
+def is_own(method: Any) -> bool:
+    """Say whether the user's module defines this method, rather than Lightning."""
+    return not getattr(method, "__qualname__", "").startswith("LightningModule.")
+
+
+class _Stop(BaseException):
+    """Ends a step, past any `except Exception` in it."""
+
+
+def _stop(*args: Any, **kwargs: Any) -> NoReturn:
+    raise _Stop
+
+
+class _Trace(TorchFunctionMode):
+    """Note the `layers` that run within the block.
+
+    With `ndim`, stop at the first loss or metric, or at an `argmax` of outputs with so many axes.
+    `scored` then holds those outputs, and the labels if they are among the arguments.
+    """
+
+    def __init__(self, module: nn.Module, ndim: int | None = None) -> None:
+        super().__init__()
+        self.layers: set[nn.Module] = set()
+        self.scored: list[Tensor] = []
+        self._module = module
+        self._ndim = ndim
+        self._depth = 0  # Of the modules that are running. A layer's own `max` is no prediction.
+        self._hooks = ExitStack()
+
+    def __enter__(self) -> "_Trace":
+        for part in self._module.modules():
+            if not isinstance(part, torch.jit.ScriptModule):
+                self._hooks.enter_context(part.register_forward_pre_hook(self._before))
+                self._hooks.enter_context(part.register_forward_hook(self._after))
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._hooks.close()
+        super().__exit__(*error)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        is_loss = name in _LOSSES or name.endswith("_loss")
+        if is_loss or (name in _CHOICES and not self._depth and len(tensors_in(args)) == 1):
+            self._stop_at(args, always=is_loss)
+        return func(*args, **(kwargs or {}))
+
+    def _before(self, part: nn.Module, args: Any) -> None:
+        if isinstance(part, Metric | MetricCollection):
+            self._stop_at(args, always=True)
+        if not part._modules:
+            self.layers.add(part)
+        self._depth += 1
+
+    def _after(self, part: nn.Module, args: Any, output: Any) -> None:
+        self._depth -= 1
+
+    def _stop_at(self, args: Any, always: bool) -> None:
+        if self._ndim is None:
+            return
+        given = tensors_in(args[:2])
+        are_floats = given and given[0].is_floating_point()
+        if self.layers and are_floats and given[0].ndim in (self._ndim, 1):
+            self.scored = given
+        if self.scored or always:
+            raise _Stop
+
+
+@contextmanager
+def validating(module: Any) -> Iterator[None]:
+    """Tell the module that its trainer is validating."""
+    stage = module.trainer.state.stage
+    module.trainer.validating = True
+    try:
+        yield
+    finally:
+        module.trainer.state.stage = stage
+
+
+def _are_same_outputs(scored: Tensor, direct: Tensor) -> bool:
+    """Say whether the scored outputs are those of `forward`, or their probabilities."""
+    alike = [direct, direct.sigmoid()]
+    if direct.ndim > 1 and direct.is_floating_point():
+        pairs = itertools.product((torch.softmax, torch.log_softmax), (1, -1))
+        alike += [function(direct, axis) for function, axis in pairs]
+    return any(_are_close(scored.reshape(direct.shape), outputs) for outputs in alike)
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    tolerance = 1e-2 if min(first.element_size(), second.element_size()) == 2 else 1e-4
+    first = first.double().cpu()
+    second = second.double().cpu()
+    return torch.allclose(first, second, tolerance, tolerance, equal_nan=True)
+
+
+class FirstLayerCheck:
+    """Compare what the first layer gets from `forward`, and then from the next `training_step`.
 
     That step is only watched. Given test data, it could put them into a replay buffer.
     """
-    stack = ExitStack()
-    seen: dict[nn.Module, Tensor] = {}  # The first layer, with what `forward` gives it.
 
-    def note(layer: nn.Module, inputs: Any) -> None:
-        if not seen and not layer._modules and (given := tensors_in(inputs)):
-            seen[layer] = given[0].clone()
-            raise _Stop
+    def __init__(self, tasks: RecordedTasks, training_batch: Any) -> None:
+        module = tasks.model
+        self._name = type(module).__name__
+        self._inputs: list[Tensor] = []
+        self._layer: nn.Module | None = None
+        with tasks.evaluator.measuring(), suppress(Exception):  # Which removes the hooks again.
+            for layer in module.modules():
+                if not layer._modules:
+                    layer.register_forward_pre_hook(self._note)
+            call(module, unpack(training_batch))
+        self._hook = self._layer.register_forward_pre_hook(self._note) if self._layer else None
+        del self._inputs[1:]
 
-    def compare(layer: nn.Module, inputs: Any) -> None:
+    def _note(self, layer: nn.Module, inputs: Any) -> None:
         given = tensors_in(inputs)
-        if layer in seen and given and _is_rescaled(seen.pop(layer), given[0].detach()):
-            raise InputError(
-                f"{type(module).__name__}'s training_step scales or shifts the inputs, and its "
-                f"forward does not. {FORWARD_ADVICE} the output for inputs that are normalised "
-                "alike."
-            )
+        if given and self._layer in (None, layer) and len(self._inputs) < 2:
+            self._layer = layer
+            self._inputs.append(given[0].detach().clone())
 
-    with (
-        isolated(module, undo_hooks=False),
-        eval_mode(module),
-        register_module_forward_pre_hook(note),
-        suppress(_Stop, Exception),
-    ):
-        call(module, unpack(training_batch))
-    for layer in seen:
-        stack.enter_context(layer.register_forward_pre_hook(compare))
-    return stack
+    def stop(self) -> None:
+        if self._hook:
+            self._hook.remove()
+
+    def finish(self) -> None:
+        """Raise `InputError` if the training step has normalised what `forward` does not."""
+        self.stop()
+        if len(self._inputs) == 2 and _is_rescaled(*self._inputs):
+            raise InputError(
+                f"{self._name}'s training_step scales or shifts the inputs, and its forward does "
+                f"not. {FORWARD_ADVICE} the output for inputs that are normalised alike."
+            )
 
 
 def _is_rescaled(plain: Tensor, given: Tensor) -> bool:
@@ -136,135 +230,3 @@ def _is_rescaled(plain: Tensor, given: Tensor) -> bool:
     varies = first.norm(dim=1) > 0
     correlations = torch.cosine_similarity(first, second, dim=1)[varies]
     return first.shape[1] > 2 and bool(varies.any() and (correlations > 0.9999).all())
-
-
-class _Stop(BaseException):
-    """Ends a step, past any `except Exception` in it. It may hold what was to be scored."""
-
-
-def _stop(*args: Any, **kwargs: Any) -> NoReturn:
-    raise _Stop
-
-
-class _StopAtScoring(TorchFunctionMode):
-    def __init__(self, are_outputs: Callable[[Any], bool]) -> None:
-        super().__init__()
-        self._are_outputs = are_outputs
-        self._depth = 0  # Of the modules that are running. A layer's own `max` is no prediction.
-        self._has_outputs = False
-
-    def before_module(self, module: nn.Module, args: Any) -> None:
-        if isinstance(module, Metric | MetricCollection):
-            self._stop_at(args)
-            raise _Stop
-        self._depth += 1
-
-    def after_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        self._depth -= 1
-        self._has_outputs = True
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in _LOSSES or name.endswith("_loss"):
-            self._stop_at(args)
-            raise _Stop
-        if name in _CHOICES and not self._depth and len(tensors_in(args)) == 1:
-            self._stop_at(args)
-        if str(getattr(func, "__module__", "")).startswith("torch.distributed"):
-            raise _Stop  # The other processes do not evaluate, so they would never join in.
-        return func(*args, **(kwargs or {}))
-
-    def _stop_at(self, args: Any) -> None:
-        if self._has_outputs and args and self._are_outputs(args[0]):
-            raise _Stop(Scored(args[0], next(iter(tensors_in(args[1:2])), None)))
-
-
-def _step_of(module: Any) -> Any:
-    """Return the module's own `validation_step`, or else its `test_step`, or None."""
-    for step in (module.validation_step, module.test_step):
-        if not getattr(step, "__qualname__", "").startswith("LightningModule."):
-            return step
-    return None
-
-
-def _run_step(module: Any, batch: TestBatch, rank: int) -> Scored | None:
-    """Return what the step is about to score, if it comes to outputs with `rank` axes."""
-    step = _step_of(module)
-    trainer = module.trainer
-    labels, rest = map_tensors(lambda x: x.to(module.device, copy=True), [batch.labels, batch.rest])
-    given = batch.inputs if batch.label_key else [batch.inputs, labels, *rest]
-    indices = [0] * min(len(inspect.signature(step).parameters) - 1, 2)
-
-    def are_outputs(values: Any) -> bool:
-        if not isinstance(values, Tensor) or any(values is x for x in tensors_in(given)):
-            return False
-        return values.is_floating_point() and values.ndim in (rank, min(rank, 1))
-
-    mode = _StopAtScoring(are_outputs)
-    with ExitStack() as stack:
-        stack.callback(setattr, trainer.state, "stage", trainer.state.stage)
-        stack.enter_context(Attributes(module).restored())
-        stack.enter_context(register_module_forward_pre_hook(mode.before_module))
-        stack.enter_context(register_module_forward_hook(mode.after_module))
-        trainer.validating = True
-        vars(module).update(log=_stop, log_dict=_stop, all_gather=_stop)
-        try:
-            with mode:
-                step(given, *indices)
-        except _Stop as stopped:
-            return next(iter(stopped.args), None)
-    return None
-
-
-def _try_step(module: Any, batch: TestBatch, rank: int) -> Scored | None:
-    """Like `_run_step`, for a step that may expect other batches, or count before it scores."""
-    writes = UndoableWrites()
-    try:
-        with preserve_rng_state([module.device]), writes:
-            scored = _run_step(module, _copied(batch), rank)
-        return map_tensors(Tensor.clone, scored)  # Before the writes into it are undone.
-    except Exception:
-        return None
-    finally:
-        writes.undo()
-
-
-def _follows_the_batch(module: Any, batch: TestBatch, scored: Scored, rank: int) -> bool:
-    """Say whether the step scores the batch that it is given, and not data of its own."""
-    if len(batch) < 2 or not batch.is_divisible:
-        return True
-    fewer = _try_step(module, batch.select(torch.arange(len(batch)) > 0), rank)
-    return fewer is not None and fewer.outputs.shape != scored.outputs.shape
-
-
-def _are_same_outputs(scored: Tensor, direct: Tensor) -> bool:
-    """Say whether the scored outputs are those of `forward`, or their probabilities."""
-    alike = [direct, direct.sigmoid()]
-    for function, axis in itertools.product((torch.softmax, torch.log_softmax), (1, -1)):
-        if direct.ndim > 1 and direct.is_floating_point():
-            alike.append(function(direct, axis))
-    return any(_are_close(scored.reshape(direct.shape), outputs) for outputs in alike)
-
-
-def _are_other_labels(labels: Tensor | None, batch: TestBatch) -> bool:
-    if labels is None or labels.shape != batch.labels.shape:
-        return False
-    return not _are_close(labels, batch.labels)
-
-
-def _copied(batch: TestBatch) -> TestBatch:
-    return replace(batch, inputs=map_tensors(Tensor.clone, batch.inputs))
-
-
-def _are_close(first: Tensor, second: Tensor) -> bool:
-    tolerance = 1e-2 if min(first.element_size(), second.element_size()) == 2 else 1e-4
-    first = first.double().cpu()
-    second = second.double().cpu()
-    return torch.allclose(first, second, tolerance, tolerance, equal_nan=True)
-
-
-def _refusal(module: Any, problem: str) -> InputError:
-    return InputError(
-        f"{type(module).__name__}'s {_step_of(module).__name__} {problem}. {FORWARD_ADVICE} the "
-        "outputs to score."
-    )

@@ -1,14 +1,15 @@
 """The callback for Hugging Face's `Trainer`, and for those of TRL."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 from torch import nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from stability_gap.errors import InputError
+from stability_gap.errors import InputError, RunWarning
 from stability_gap.evaluation.batches import TestBatch
-from stability_gap.integrations.base import BaseCallback, Fit
+from stability_gap.integrations.base import BaseCallback, Fit, open_folders
 from stability_gap.integrations.plan import Switches
 from stability_gap.integrations.resuming import CHECKPOINT_KEY
 from stability_gap.integrations.trainer_settings import (
@@ -16,9 +17,14 @@ from stability_gap.integrations.trainer_settings import (
     optimizer_settings,
     relevant,
 )
-from stability_gap.integrations.transformers_data import TrainerBatching
-from stability_gap.integrations.transformers_evaluation import TrainerCopy, check_task
+from stability_gap.integrations.transformers_check import compare_with_trainer
+from stability_gap.integrations.transformers_trainer import (
+    TrainerBatching,
+    learns_preferences,
+    prediction_step,
+)
 from stability_gap.metrics.scores import LOSS, PERPLEXITY
+from stability_gap.recording.optimizers import callers
 from stability_gap.recording.tasks import RecordedTasks
 
 # Those of `TrainingArguments` that affect the training. A subclass's own all count.
@@ -33,16 +39,17 @@ _ARGUMENTS = """
 class GapCallback(BaseCallback, TrainerCallback):
     """Record the stability gap while a `Trainer` trains. `BaseCallback` lists the other arguments.
 
+    The trainer prepares and batches the test data. Before the first update, the callback compares
+    its own evaluation with the trainer's, and warns of a difference.
+
     Args:
-        trainer: The trainer that gets this callback. It prepares and batches the test data, and
-            the callback checks its evaluation against the trainer's before the first update. For
-            a further task with another trainer, set the attribute `trainer`.
+        trainer: The trainer that gets this callback. With it, such a difference is an error.
         own_loss: True records the trainer's own loss, and False the plain cross-entropy even if
             the trainer's differs. By default, preferences get the trainer's loss, and all else
             the cross-entropy.
 
     Example:
-        gap = GapCallback({"old": old_test, "new": new_test}, score="loss", trainer=trainer)
+        gap = GapCallback({"old": old_test, "new": new_test}, score="loss")
         trainer.add_callback(gap)
     """
 
@@ -58,65 +65,48 @@ class GapCallback(BaseCallback, TrainerCallback):
         **options: Any,
     ) -> None:
         super().__init__(test_data, switches, **options)
-        if trainer is not None and not isinstance(trainer, Trainer):
-            raise InputError(f"trainer must be a Trainer, not a {type(trainer).__name__}.")
         if own_loss and self._settings.score != LOSS:
             raise InputError('own_loss=True needs score="loss".')
-        self.trainer = trainer
-        self._own_loss = False if self._forward and own_loss is None else own_loss
-        self._trainer_state: TrainerState | None = None  # Each training has a new one.
+        self._own_loss = False if self._settings.forward and own_loss is None else own_loss
+        self._refuses_differences = trainer is not None
+        self._trainer: Any = trainer
 
     def summary(self, brief: bool = True, *, tolerance: float | None = None) -> str:
         """Return the verdict and the metrics as text, or "" in a process that does not record."""
-        is_other_process = self._trainer_state and not self._trainer_state.is_world_process_zero
+        is_other_process = self._trainer and not self._trainer.is_world_process_zero()
         return "" if is_other_process else super().summary(brief, tolerance=tolerance)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        if self.trainer is not None and self.trainer.state is not state:
-            raise InputError(
-                "This callback was made for another trainer. Tell it of this one before you "
-                "train: gap.trainer = trainer."
-            )
-        if self._log and not isinstance(self._logging_trainer(), Trainer):
-            raise InputError(
-                "To log, the callback needs the trainer. Pass trainer= or log=trainer."
-            )
         if args.fsdp or args.deepspeed or getattr(args, "parallelism_config", None):
             raise InputError("GapCallback evaluates on one process, so it needs a whole model.")
-        self._use_defaults(args.seed, args.per_device_eval_batch_size)
-        self._trainer_state = state
-        # A callback is not told of the trainer's others, but all get this training's `state`.
-        folders = vars(state).setdefault("_gap_folders", {})
-        folders[id(self)] = self._plain_folder
-        self._refuse_same_folder(folders.values())
-        model = given["model"]
-        optimizer = given["optimizer"]
-        settings = _settings(args, model, optimizer)
+        # A callback is not told its trainer, which is what calls this method.
+        self._trainer = next(caller for caller in callers() if isinstance(caller, Trainer))
+        if not state.is_world_process_zero:
+            return
+        settings = _settings(args, given["model"], given["optimizer"])
         if self._own_loss:
             settings["own_loss"] = True
-        if not state.is_world_process_zero:
-            self._settings = self._settings.with_trainer(self._settings.trainer or settings)
-            return
-        loader = given["train_dataloader"]
         fit = Fit(
-            model=model,
-            optimizers=[optimizer],
+            model=given["model"],
+            optimizers=[given["optimizer"]],
             settings=settings,
+            batching=TrainerBatching(self._trainer, self._own_loss),
             step=state.global_step,
             last_step=state.max_steps,
-            saved=list(_checkpointed(state).values()),
-            batching=TrainerBatching(model, args, loader, self._trainer_copy(), self._own_loss),
+            saved=_checkpointed(state).values(),
+            other_folders=open_folders(self._trainer.callback_handler.callbacks, self),
+            seed=args.seed,
         )
         self._begin(fit)
-        self._pass_to_loggers(control)  # The other callbacks have yet to read the checkpoint.
+        self._log_scores(control)  # The other callbacks have yet to read the checkpoint.
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        if self._recorder:
-            self._update()
+        if self._open:
+            self._open.advance()
             self._start_due_tasks()
             self._log_and_save(state, control)
 
@@ -124,64 +114,56 @@ class GapCallback(BaseCallback, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
         # Early stopping may end the training here, and `on_train_end` then sees other weights.
-        if self._recorder and args.load_best_model_at_end and not self._recorder.latest:
-            self._recorder.end_task()
+        if self._open and args.load_best_model_at_end and self._open.ends_early:
+            self._open.end_task()
             self._log_and_save(state, control)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        if self._recorder:
-            self._end()
-
-    def _trainer_copy(self) -> TrainerCopy | None:
-        return (
-            None
-            if self.trainer is None
-            else TrainerCopy(self.trainer, smooths=bool(self._own_loss))
-        )
+        if self._open:
+            self._end(self._open)
 
     def _predict(self, model: nn.Module, batch: TestBatch, task: int) -> Any:
         if not batch.for_trainer:
             return super()._predict(model, batch, task)
-        trainer_copy = self._trainer_copy()
-        loss = trainer_copy.loss(model, batch.inputs) if trainer_copy else None
+        loss, _ = prediction_step(self._trainer, batch.inputs)
         if loss is None:
             raise InputError(f"The trainer gives no loss for a batch of {list(batch.inputs)}.")
         return loss
 
     def _check_evaluation(self, tasks: RecordedTasks) -> None:
-        trainer_copy = self._trainer_copy()
         score = self._settings.score
-        if score != LOSS and any(b.for_trainer for test in self._tests for b in test.batches):
+        tests = [test for test in self._tests if test.batches]
+        if score != LOSS and any(test.batches[0].for_trainer for test in tests):
             raise InputError(
                 f"These test data have no {score.name}, only the trainer's own loss. "
                 'Pass score="loss".'
             )
-        if trainer_copy is None or self._forward:
+        if self._settings.forward or learns_preferences(self._trainer):
             return
         compares_loss = score in (LOSS, PERPLEXITY) and self._own_loss is None
-        for task, test in enumerate(self._tests):
-            if test.batches:
-                check_task(trainer_copy, tasks, test, f"task {task + 1}", compares_loss)
+        for test in tests:
+            difference = compare_with_trainer(self._trainer, tasks, test, compares_loss)
+            if difference and self._refuses_differences:
+                raise InputError(difference)
+            if difference:
+                warnings.warn(difference, RunWarning, stacklevel=2)
 
     def _log_and_save(self, state: TrainerState, control: TrainerControl) -> None:
         """Give this step's scores to the loggers, and the recording to the next checkpoint."""
         _checkpointed(state)[self.folder.name] = self._saved()
-        self._pass_to_loggers(control)
+        self._log_scores(control)
 
-    def _logging_trainer(self) -> Any:
-        return self.trainer if self._log is True else self._log
-
-    def _pass_to_loggers(self, control: TrainerControl) -> None:
-        if logs := self._logs():
+    def _log_scores(self, control: TrainerControl) -> None:
+        if logs := self._take_logs():
             should_log = control.should_log  # Logging clears it, and the training loss is due too.
-            Trainer.log(self._logging_trainer(), logs)  # TRL's own would drain its running metrics.
+            Trainer.log(self._trainer, logs[max(logs)])  # TRL's own would drain its metrics.
             control.should_log = should_log
 
 
 def _checkpointed(state: TrainerState) -> Any:
-    """Return each callback's `Saved` by its run, in the dict that goes into trainer_state.json.
+    """Return what each callback saves, by its run. The dict goes into trainer_state.json.
 
     `ExportableState` would not do: it rebuilds a callback from JSON, which cannot hold test data.
     """

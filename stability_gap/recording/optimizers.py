@@ -2,10 +2,12 @@
 
 A loop does not tell the recorder its optimizer. So while a recording is open, a hook sees every
 optimizer's step, and a wrapper around `GradScaler.step` sees which of them the scaler skips.
+PyTorch has no hook for that, and a skipped step looks like a loop that has no optimizer.
 """
 
 import functools
 import inspect
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -20,7 +22,7 @@ from stability_gap.utils.isolation import Weights, contents_preserved, swapped
 
 _WATCHES: weakref.WeakSet["OptimizerWatch"] = weakref.WeakSet()
 _HOOKS = ExitStack()  # In place while there is a watch.
-_CALLERS = 6  # How many frames above the hook a wrapper of the optimizer is looked for.
+_CALLERS = 7  # How many frames above the hook a wrapper of the optimizer is looked for.
 
 
 class OptimizerWatch:
@@ -93,7 +95,8 @@ class OptimizerWatch:
         """Let an optimizer that is about to step take over from those of the same parameters."""
         taken = set(_parameters(optimizer))
         self._schedule_free = [o for o in self._schedule_free if taken.isdisjoint(_parameters(o))]
-        owner = next(filter(_is_schedule_free, [optimizer, *_callers()]), None)
+        wrappers = itertools.islice(callers(), _CALLERS)  # `ScheduleFreeWrapper` fires no hook.
+        owner = next(filter(_is_schedule_free, [optimizer, *wrappers]), None)
         if owner is None:
             return
         self._schedule_free.append(owner)
@@ -132,14 +135,12 @@ def _is_schedule_free(optimizer: Any) -> bool:
     return has_mode and hasattr(optimizer, "param_groups")
 
 
-def _callers() -> list[Any]:
-    """Return the objects whose methods are running. `ScheduleFreeWrapper` fires no hook itself."""
-    found: list[Any] = []
+def callers() -> Iterator[Any]:
+    """Yield the objects whose methods are running, from the innermost call outwards."""
     frame = inspect.currentframe()
-    while frame and len(found) < _CALLERS:
+    while frame:
+        yield frame.f_locals.get("self")
         frame = frame.f_back
-        found.append(frame.f_locals.get("self") if frame else None)
-    return found
 
 
 @torch.no_grad()

@@ -3,30 +3,22 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from torch import nn
 
 from stability_gap.errors import InputError, RunWarning
-from stability_gap.evaluation.batch_engine import BatchEngine, Evaluate, device_of, task_name
+from stability_gap.evaluation.batch_engine import BatchEngine, Evaluate, task_name
 from stability_gap.evaluation.predictions import Forward, predict
-from stability_gap.evaluation.testset import TestSet, digest
-from stability_gap.metrics.curves import Curves
-from stability_gap.metrics.noise import FIXED
-from stability_gap.recording.saved import State, mismatch, read_state
+from stability_gap.evaluation.testset import Batching, TestSet
+from stability_gap.recording.folder import RunFolder
+from stability_gap.recording.recording import Recording, summary_of
 from stability_gap.recording.settings import RecorderSettings
+from stability_gap.recording.state import State
 from stability_gap.recording.tasks import RecordedTasks
-from stability_gap.recording.timeline import Timeline
-from stability_gap.reporting.brief import summarise_briefly
-from stability_gap.reporting.summary import summarise
-from stability_gap.runs import store
-from stability_gap.runs.record import Record
-from stability_gap.runs.writer import Busy, RunWriter
-from stability_gap.utils import hardware
 from stability_gap.utils.checks import check_int
 
 
@@ -94,11 +86,9 @@ class Recorder:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-        if evaluate is not None and not callable(evaluate):
-            raise InputError("evaluate must be a function from the model to a dict of scores.")
         if optimizer is not None and not hasattr(optimizer, "param_groups"):
             raise InputError(f"The optimizer cannot be a {type(optimizer).__name__}.")
-        checked = RecorderSettings(
+        self._settings = RecorderSettings(
             output_dir=output_dir,
             name=name,
             seed=seed,
@@ -106,31 +96,17 @@ class Recorder:
             every=every,
             samples=samples,
             batch_size=batch_size,
+            forward=forward,
+            overwrite=overwrite,
             score=score,
             schedule=schedule,
+            evaluate=evaluate,
             ignore_index=ignore_index,
         )
-        tasks = RecordedTasks(
-            model, BatchEngine(partial(predict, forward), checked.score, evaluate)
-        )
-        tasks.optimizers.use([] if optimizer is None else [optimizer])
-        self._open(tasks, checked, overwrite)
-
-    @classmethod
-    def _from_parts(cls, tasks: RecordedTasks, settings: RecorderSettings, overwrite: bool) -> Self:
-        """Make a callback's recorder, which evaluates and names the run as its trainer says."""
-        recorder = cls.__new__(cls)
-        recorder._open(tasks, settings, overwrite)
-        return recorder
-
-    def _open(self, tasks: RecordedTasks, settings: RecorderSettings, overwrite: bool) -> None:
-        self.folder: Path = settings.folder
-        self.timeline = Timeline(tasks, settings)
-        self._settings = settings
-        self._overwrite = overwrite
-        self._writer = RunWriter(self.folder, settings.config, wait=False)
-        self._lock: ExitStack | None = self._take_folder()  # None once recording has ended.
-        self._can_store = True
+        engine = BatchEngine(partial(predict, forward), self._settings.score, evaluate)
+        self._tasks = RecordedTasks(model, engine)
+        self._tasks.optimizers.use([] if optimizer is None else [optimizer])
+        self._recording = Recording(self._tasks, self._settings, RunFolder(self._settings))
         self._unused: set[str] = set()  # The names from `evaluate` that no task has yet.
 
     def __enter__(self) -> Self:
@@ -139,17 +115,23 @@ class Recorder:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
             self.close()
-        elif self._lock is not None:
-            try:
-                with suppress(Exception):  # What stopped the loop may have broken the model.
-                    self.timeline.end_task()
-            finally:
-                self.abort(error)
+            return
+        try:
+            with suppress(Exception):  # What stopped the loop may have broken the model.
+                self.end_task()
+        finally:
+            self.abort(error)
+
+    @property
+    def folder(self) -> Path:
+        """The run's folder."""
+        return self._recording.folder.path
 
     @property
     def latest(self) -> dict[int, float]:
         """The score of each task, counted from 0, if this step was evaluated. Else it is empty."""
-        row = self.timeline.partial.rows.get(self.timeline.step, [])
+        state = self._recording.state
+        row = state.rows.get(state.step, [])
         return {task: value for task, value in enumerate(row) if value is not None}
 
     def start_task(
@@ -178,27 +160,17 @@ class Recorder:
         Example:
             recorder.start_task((test_images, test_labels), name="digits")
         """
-        self._check_open()
-        timeline = self.timeline
-        starts = self.timeline.partial.starts
+        recording = self._open_recording()
         steps = None if steps is None else check_int("steps", steps, 0)
-        if timeline.step and starts[-1] == timeline.step:
-            raise InputError("The last task had no update. Call step() after each optimizer step.")
-        if timeline.ends_early:
+        if recording.ends_early:
             message = (
-                f"Task {len(starts)} ends before its announced steps, so its last value is that of "
-                "the model as it is now. Call end_task() before you change the model."
+                f"Task {len(self._tasks.tests)} ends before its announced steps, so its last value "
+                "is that of the model as it is now. Call end_task() before you change the model."
             )
             warnings.warn(message, RunWarning, stacklevel=2)
-        timeline.end_task()
-        timeline.labels.warn()
         name = task_name(name)
-        test = self._named_test(test_data, name)
-        if test is None:
-            test = self._settings.read(test_data, len(starts), timeline.tasks.model)
-        timeline.start_task(test, steps, name)
-        self._note_progress()
-        timeline.partial.save()
+        test = self._named_test(test_data, name) if self._settings.evaluate else None
+        recording.start_task(test or self._read(test_data, len(self._tasks.tests)), steps, name)
 
     def step(self) -> None:
         """Count one update of the optimizer, and evaluate every task so far if that is due.
@@ -209,13 +181,9 @@ class Recorder:
             optimizer.step()
             recorder.step()
         """
-        self._check_open()
-        if not self.timeline.partial.starts:
+        if not self._open_recording().state.starts:
             raise InputError("Call start_task() before the first update, and step() after each.")
-        had_diverged = self.timeline.diverged_at is not None
-        self.timeline.advance()
-        if self.timeline.diverged_at is not None and not had_diverged:
-            self._note_progress()
+        self._recording.advance()
 
     def end_task(self) -> None:
         """Evaluate the task's last steps now. `start_task` and `close` do this by themselves.
@@ -224,8 +192,7 @@ class Recorder:
             recorder.end_task()  # The task was stopped before its announced steps.
             model.load_state_dict(best_weights)
         """
-        self._check_open()
-        self.timeline.end_task()
+        self._open_recording().end_task()
 
     def close(self) -> None:
         """End the recording and store the run. Leaving the `with` block does this.
@@ -238,24 +205,9 @@ class Recorder:
             recorder.close()
             runs = stability_gap.load_runs(recorder.folder)
         """
-        if not self._can_store:
-            return
-        timeline = self.timeline
-        lock = self._lock or self._take_folder()
-        self._lock = None
-        self._can_store = timeline.step > 0  # Else a second attempt is of no use.
-        with lock:
-            try:
-                timeline.end_task()
-                self._writer.finish(timeline.curves(), self._record())
-            except BaseException as error:
-                self._note_failure(error)
-                raise
-            self._can_store = False
-            timeline.partial.remove()
-        timeline.tasks.tests.clear()
-        timeline.labels.warn()
-        if self._unused:
+        self._recording.store()
+        self._tasks.tests.clear()
+        if self._unused and self._recording.status == "stored":
             message = f"No task was started under the names {sorted(self._unused)} of evaluate."
             warnings.warn(f"{message} Their scores are not stored.", RunWarning, stacklevel=2)
 
@@ -268,12 +220,7 @@ class Recorder:
         Example:
             recorder.abort(error)
         """
-        if self._lock is not None:
-            lock = self._lock
-            self._lock = None
-            self._can_store = False
-            with lock:
-                self._note_failure(error)
+        self._recording.abort(error)
 
     def summary(self, brief: bool = True, *, tolerance: float | None = None) -> str:
         """Measure what has been recorded so far. It may be called during or after training.
@@ -289,9 +236,10 @@ class Recorder:
         Example:
             print(recorder.summary())
         """
-        return summary_of(self.timeline.curves(), self.timeline.diverged_at, brief, tolerance)
+        recording = self._recording
+        return summary_of(recording.curves(), recording.state.diverged_at, brief, tolerance)
 
-    def state_dict(self) -> State:
+    def state_dict(self) -> dict[str, Any]:
         """Return the recording so far, to save with your checkpoint.
 
         Returns:
@@ -300,11 +248,10 @@ class Recorder:
         Example:
             torch.save({"model": model.state_dict(), "gap": recorder.state_dict()}, path)
         """
-        self._check_open()
-        self.timeline.skipped.evaluate()  # The task may end here, and snapshots are not saved.
-        return self.timeline.state()
+        self._open_recording().last_steps.evaluate()  # The task may end here.
+        return self._recording.state_dict()
 
-    def load_state_dict(self, state: State, test_data: Sequence[Any] = ()) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], test_data: Sequence[Any] = ()) -> None:
         """Go on from a checkpoint, in a new recorder whose model has that checkpoint's weights.
 
         Args:
@@ -318,127 +265,51 @@ class Recorder:
         Example:
             recorder.load_state_dict(checkpoint["gap"], [first_test_data, second_test_data])
         """
-        self._check_open()
-        if self.timeline.partial.starts:
+        if self._open_recording().state.starts:
             raise InputError("Only a new recorder can load a state.")
-        state = read_state(state)
-        if any(state["keys"]) and not self.timeline.tasks.engine.function:
+        loaded = State.from_dict(state)
+        if any(loaded.keys) and not self._settings.evaluate:
             raise InputError("The saved recording cannot go on here without its evaluate=.")
-        self._resume(state, self._tests_of(state, test_data))
-
-    def _resume(self, state: State, tests: list[TestSet]) -> None:
-        if reason := mismatch(state, self._settings.evaluation, tests):
+        tests = self._tests_of(loaded, test_data)
+        if reason := loaded.mismatch(self._settings.evaluation, tests):
             raise InputError(f"The saved recording cannot go on here: {reason}.")
-        settings = self._settings.with_trainer(self._settings.trainer, state)
-        if settings.folder != self.folder:  # It began under another name, which it keeps.
-            self._discard()
-            self._open(self.timeline.tasks, settings, self._overwrite)
-        self.timeline.resume(state, tests)
-        self._note_progress()
+        settings = self._settings.with_trainer({}, loaded)
+        self._recording.pause()
+        self._recording.folder.discard(settings.folder)
+        self._tasks.tests = tests
+        self._recording = Recording(self._tasks, settings, RunFolder(settings), loaded)
+        self._recording.folder.save(loaded)
+
+    def _open_recording(self) -> Recording:
+        if self._recording.status != "open":
+            raise InputError("This recorder is closed.")
+        return self._recording
+
+    def _read(self, test_data: Any, task: int) -> TestSet:
+        return self._settings.read(test_data, task, self._tasks.model, Batching())
 
     def _tests_of(self, state: State, test_data: Sequence[Any]) -> list[TestSet]:
         """Read the test data of the tasks that `state` has begun, and whatever is given beyond."""
         left = list(test_data)
         tests = []
-        if len(left) == len(state["keys"]):  # With a place for those of `evaluate` too.
-            left = [data for data, key in zip(left, state["keys"], strict=True) if key is None]
-        for key, (labels, *_) in zip(state["keys"], state["tests"], strict=True):
+        if len(left) == len(state.keys):  # With a place for those of `evaluate` too.
+            left = [data for data, key in zip(left, state.keys, strict=True) if key is None]
+        for key, (labels, *_) in zip(state.keys, state.tests, strict=True):
             if key is not None or not (left or labels):
                 tests.append(TestSet([], key=key))
             elif left:
-                model = self.timeline.tasks.model
-                tests.append(self._settings.read(left.pop(0), len(tests), model))
+                tests.append(self._read(left.pop(0), len(tests)))
         return tests + [TestSet([])] * len(left)
 
     def _named_test(self, test_data: Any, name: str | None) -> TestSet | None:
-        """Return the test by `evaluate` of the task that starts, if it has one."""
-        tasks = self.timeline.tasks
-        if not tasks.engine.function or isinstance(test_data, TestSet):
-            return None
-        scores = tasks.starting_scores()
+        """Return the test by `evaluate` of the task that starts, if it has one.
+
+        If the first task has none, start a task in the past for each of the scores.
+        """
+        scores = self._tasks.named_scores()
         test = TestSet([], key=name) if test_data is None and name in scores else None
-        if test is None and not tasks.tests:
+        if test is None and not self._tasks.tests:
             for key in scores:
-                self.timeline.start_task(TestSet([], key=key), 0, key)
-        self._unused = scores.keys() - {t.key for t in [*tasks.tests, test] if t}
+                self._recording.start_task(TestSet([], key=key), 0, key)
+        self._unused = scores.keys() - {*self._recording.state.keys, test and test.key}
         return test
-
-    def _discard(self) -> None:
-        """End the recording and remove its traces, since it goes on in another folder."""
-        if self._lock is not None:
-            self._lock.close()
-        self._lock = None
-        self._can_store = False
-        self.timeline.partial.remove()
-        traces = [self.folder / store.UNFINISHED, self.folder / store.LOCK]
-        with suppress(OSError):
-            if set(self.folder.iterdir()) <= set(traces):  # Else another attempt needs them.
-                for path in traces:
-                    path.unlink(missing_ok=True)
-                self.folder.rmdir()
-
-    def _take_folder(self) -> ExitStack:
-        """Lock the run's folder until the returned stack is closed."""
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(self._writer)
-            except Busy:
-                raise InputError(
-                    f"Another recorder is writing to {self.folder}. In distributed training, "
-                    "record on rank 0 only."
-                ) from None
-            if self._writer.has_run() and not self._overwrite:
-                raise InputError(
-                    f"{self.folder} already holds a run with this name, seed and settings. "
-                    "Change one of them, or pass overwrite=True."
-                )
-            self._writer.begin()
-            self.timeline.tasks.optimizers.start()
-            stack.callback(self.timeline.tasks.optimizers.stop)
-            return stack.pop_all()
-
-    def _check_open(self) -> None:
-        if self._lock is None:
-            raise InputError("This recorder is closed.")
-
-    def _record(self) -> Record:
-        timeline = self.timeline
-        trained = sum(start < timeline.step for start in timeline.partial.starts)
-        tests = timeline.tasks.tests[:trained]
-        record: Record = {
-            "diverged_at": timeline.diverged_at,
-            "test_sizes": [test.size for test in tests],
-            "versions": hardware.versions(),
-            "hardware": hardware.describe(device_of(timeline.tasks.model) or torch.device("cpu")),
-            "wall_time_s": round(timeline.seconds, 2),
-            "evaluation_time_s": round(timeline.tasks.evaluator.seconds, 2),
-        }
-        if sources := [test.source for test in tests if test.source]:
-            record["data_sha256"] = digest(sources)
-        if any(timeline.skipped_updates):
-            record["skipped_updates"] = timeline.skipped_updates[:trained]
-        return record
-
-    def _note_progress(self, error: str | None = None) -> None:
-        """Write down what partial.csv does not show, as far as the disk allows."""
-        timeline = self.timeline
-        with suppress(OSError):
-            self._writer.mark_unfinished(
-                error,
-                switches=timeline.partial.starts[1:],
-                task_names=timeline.partial.names,
-                diverged_at=timeline.diverged_at,
-            )
-
-    def _note_failure(self, error: BaseException) -> None:
-        """Leave the curves and the cause in the folder."""
-        self._note_progress(f"{type(error).__name__}: {error}")
-        self.timeline.partial.save()
-
-
-def summary_of(
-    curves: Curves, diverged_at: int | None, brief: bool, tolerance: float | None
-) -> str:
-    """Return a recording's verdict and metrics. Its test data are fixed, so it has no floor."""
-    write = summarise_briefly if brief else summarise
-    return write(curves, [FIXED] * curves.tasks, diverged_at, tolerance=tolerance)

@@ -1,11 +1,10 @@
-"""What a user tells the recorder: checked, and as plain values for `run.json`."""
+"""The options of a recording, and the config and the folder that follow from them."""
 
-import copy
 import json
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,84 +15,84 @@ from stability_gap.config.identity import folder_name
 from stability_gap.config.schema import EVAL_SCHEDULES
 from stability_gap.config.secrets import without_secrets
 from stability_gap.errors import InputError, RunWarning
+from stability_gap.evaluation.batch_engine import Evaluate
 from stability_gap.evaluation.batches import with_class_numbers, with_ignored
+from stability_gap.evaluation.predictions import Forward
 from stability_gap.evaluation.scoring import checked_score
 from stability_gap.evaluation.steps import StepRule
 from stability_gap.evaluation.testset import Batching, TestSet, TestSetReader, why_incomplete
 from stability_gap.metrics.scores import ACCURACY
-from stability_gap.recording.saved import State
+from stability_gap.recording.state import State
 from stability_gap.utils.checks import check_choice, check_int
 from stability_gap.utils.streams import Stream, generator
 
 _RESERVED = ("source", "name", "seed", "eval", "bounds")
 
 
+@dataclass
 class RecorderSettings:
-    """The arguments of `Recorder`, which describes them, and what follows from them alone."""
+    """The arguments of `Recorder`, which describes them. The last two are not the user's."""
 
-    def __init__(
-        self,
-        *,
-        output_dir: str | os.PathLike[str],
-        name: str,
-        seed: int,
-        settings: Mapping[str, Any] | None,
-        every: int,
-        samples: int | None,
-        batch_size: int | None,
-        score: Any,
-        schedule: str,
-        ignore_index: int | None,
-    ) -> None:
-        every = check_int("every", every, 1)
-        self.seed = check_int("seed", seed, 0)
-        self.samples = None if samples is None else check_int("samples", samples, 1)
-        self.batch_size = None if batch_size is None else check_int("batch_size", batch_size, 1)
-        self.score = checked_score(score, needs_function=False)
-        self.rule = StepRule(check_choice("schedule", schedule, *EVAL_SCHEDULES), every)
-        self.evaluation: dict[str, Any] = {
-            "every": every,
-            "samples": self.samples or "all",
-            "resample": False,
-        }
-        # A default is left out, so that a run keeps the name that earlier releases gave it.
-        if schedule != "regular":
-            self.evaluation["schedule"] = schedule
+    output_dir: str | os.PathLike[str] = "outputs"
+    name: str = "recorded"
+    seed: int = 0
+    settings: Mapping[str, Any] | None = None
+    every: int = 1
+    samples: int | None = None
+    batch_size: int | None = None
+    forward: Forward | None = None
+    overwrite: bool = False
+    score: Any = "accuracy"
+    schedule: str = "regular"
+    evaluate: Evaluate | None = None
+    ignore_index: int | None = None
+    trainer_settings: dict[str, Any] = field(default_factory=dict)
+    kept_name: str | None = None  # The folder's name, if the run has begun under one already.
+
+    def __post_init__(self) -> None:
+        self.output_dir = Path(self.output_dir).expanduser().absolute()
+        self.seed = check_int("seed", self.seed, 0)
+        self.settings = _plain(self.settings or {})
+        self.every = check_int("every", self.every, 1)
+        self.score = checked_score(self.score, needs_function=False)
+        self.rule = StepRule(check_choice("schedule", self.schedule, *EVAL_SCHEDULES), self.every)
+        if self.samples is not None:
+            self.samples = check_int("samples", self.samples, 1)
+        if self.batch_size is not None:
+            self.batch_size = check_int("batch_size", self.batch_size, 1)
+        if self.ignore_index is not None:
+            self.ignore_index = check_int("ignore_index", self.ignore_index, -(2**63))
+        if self.evaluate is not None and not callable(self.evaluate):
+            raise InputError("evaluate must be a function from the model to a dict of scores.")
+        self.config = without_secrets(self._config(self.trainer_settings))
+        self.folder = self.output_dir / (self.kept_name or folder_name(self.config))
+
+    @property
+    def evaluation(self) -> dict[str, Any]:
+        """The config's `eval`. It leaves out defaults that stored runs do not have."""
+        config = {"every": self.every, "samples": self.samples or "all", "resample": False}
+        if self.schedule != "regular":
+            config["schedule"] = self.schedule
         if self.score != ACCURACY:
-            self.evaluation["score"] = self.score.to_config()
-        if ignore_index is not None:
-            self.evaluation["ignore_index"] = check_int("ignore_index", ignore_index, -(2**63))
-        self._given = _plain(settings or {}) | {"source": "recorder", "name": str(name)}
-        self.trainer: dict[str, Any] = {}
-        self.config = self._config(without_secrets(self._given), self.trainer)
-        self.folder = Path(output_dir).expanduser().absolute() / folder_name(self.config)
-
-    def names(self, trainer: Mapping[str, Any]) -> list[str]:
-        """Return this run's name under a trainer's settings, and its name in a state of format 1.
-
-        The latter is a digest of any secrets too.
-        """
-        given = (without_secrets(self._given), self._given)
-        return [folder_name(self._config(settings, trainer)) for settings in given]
+            config["score"] = self.score.to_config()
+        if self.ignore_index is not None:
+            config["ignore_index"] = self.ignore_index
+        return config
 
     def has_made(self, state: State) -> bool:
         """Say whether `state` is of a run with this name, seed and settings."""
-        return state["run"] in self.names(state["trainer"])
+        config = self._config(state.trainer)
+        # In a state of format 1, the name is a digest of the secrets too.
+        return state.run in (folder_name(without_secrets(config)), folder_name(config))
 
-    def with_trainer(self, trainer: Mapping[str, Any], state: State | None = None) -> Self:
+    def with_trainer(self, trainer: Mapping[str, Any], state: State | None) -> Self:
         """Add a trainer's settings. A run that goes on from its own `state` keeps its name."""
-        other = copy.copy(self)
-        other.trainer = without_secrets(trainer)
-        other.config = self._config(without_secrets(self._given), other.trainer)
-        name = folder_name(other.config)
-        if state and state["trainer"] == other.trainer and self.has_made(state):
-            name = state["run"]
-        other.folder = self.folder.with_name(name)
-        return other
+        trainer = without_secrets(trainer)
+        keeps_name = state and state.trainer == trainer and self.has_made(state)
+        kept_name = state.run if state and keeps_name else None
+        return replace(self, trainer_settings=dict(trainer), kept_name=kept_name)
 
-    def read(
-        self, data: Any, task: int, model: nn.Module, batching: Batching | None = None
-    ) -> TestSet:
+    def read(self, data: Any, task: int, model: nn.Module, batching: Batching) -> TestSet:
         """Read a task's test data, or raise `InputError`."""
         if isinstance(data, TestSet):
             return data
@@ -103,19 +102,23 @@ class RecorderSettings:
         if problem := why_incomplete(data):
             warnings.warn(f"Task {task + 1}'s test loader {problem}.", RunWarning, stacklevel=3)
         devices = {parameter.device for parameter in model.parameters()}
-        reader = TestSetReader(self.samples, self.batch_size, batching or Batching(), devices)
+        batch_size = self.batch_size or batching.default_size
+        reader = TestSetReader(self.samples, batch_size, batching, devices)
         test = reader.read(data, task, generator(self.seed, Stream.EVALUATION, task))
         batches = test.batches
-        if "ignore_index" in self.evaluation:
-            batches = [with_ignored(batch, self.evaluation["ignore_index"]) for batch in batches]
+        if self.ignore_index is not None:
+            batches = [with_ignored(batch, self.ignore_index) for batch in batches]
         if not self.score.function:
             batches = list(map(with_class_numbers, batches))
         return replace(test, batches=batches)
 
-    def _config(self, given: dict[str, Any], trainer: Mapping[str, Any]) -> dict[str, Any]:
-        config = given | {"seed": self.seed, "eval": self.evaluation}
-        key = "trainer_settings" if "trainer" in given else "trainer"
-        return config | {key: dict(trainer)} if trainer else config
+    def _config(self, trainer: Mapping[str, Any]) -> dict[str, Any]:
+        config = dict(self.settings or {})
+        trainer_key = "trainer_settings" if "trainer" in config else "trainer"
+        config.update(source="recorder", name=str(self.name), seed=self.seed, eval=self.evaluation)
+        if trainer:
+            config[trainer_key] = dict(trainer)
+        return config
 
 
 def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The tasks of a recording: their tests, the checks on them, and the evaluator that scores them."""
+"""A user's model with the test sets of its tasks: score them, and notice what is wrong."""
 
 import math
 import warnings
@@ -9,7 +9,7 @@ from torch import nn
 
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.evaluation.batch_engine import BatchEngine, refuse_fractions
-from stability_gap.evaluation.batches import IGNORED, TestBatch
+from stability_gap.evaluation.batches import IGNORED
 from stability_gap.evaluation.evaluator import Evaluation, Evaluator
 from stability_gap.evaluation.predictions import Prediction
 from stability_gap.evaluation.testset import TestSet
@@ -21,10 +21,10 @@ _VOID = 255  # What datasets for segmentation give a pixel without a class.
 
 
 class RecordedTasks:
-    """Hold the tests of the tasks so far, and check each before it is added.
+    """Score a model in training on `tests`, the test sets of the tasks so far.
 
     Args:
-        model: The user's model in training.
+        model: The user's model.
         engine: Computes the scores.
         averaged: Returns the weights that a trainer evaluates in place of the model's own, if any.
     """
@@ -43,17 +43,17 @@ class RecordedTasks:
         self.optimizers = optimizers
         self.evaluator = Evaluator(model, engine, weights, undo_hooks=False)
         self.tests: list[TestSet] = []
-        self._starting_scores: dict[str, float] | None = None
+        self._named_scores: dict[str, float] | None = None
 
-    def starting_scores(self) -> dict[str, float]:
-        """Return the user's named scores. Tasks that start at one step share one call."""
-        if self._starting_scores is None:
+    def named_scores(self) -> dict[str, float]:
+        """Return the scores of the user's `evaluate`. Tasks that start at one step share a call."""
+        if self._named_scores is None:
             with self.evaluator.measuring():
-                self._starting_scores = self.engine.named_scores(self.model)
-        return self._starting_scores
+                self._named_scores = self.engine.named_scores(self.model)
+        return self._named_scores
 
     def note_update(self) -> None:
-        self._starting_scores = None
+        self._named_scores = None
 
     def evaluate_new(self, test: TestSet, task: int, must_be_finite: bool = True) -> Evaluation:
         """Score a task that is not among `tests` yet, or raise `InputError`."""
@@ -61,12 +61,12 @@ class RecordedTasks:
         if any(map(nn.parameter.is_lazy, tensors(self.model))):
             raise InputError("The model has lazy layers. Call it once before the first task.")
         score = self.engine.score
-        scores = {} if test.key is None else self.starting_scores()
+        scores = {} if test.key is None else self.named_scores()
         if scores and not self.tests:
             refuse_fractions(scores, score)
         with self.evaluator.measuring():
             evaluation = self.engine.evaluate_task(self.model, test, task, scores)
-        _refuse_void_label(test.batches, evaluation)
+        _refuse_void_label(test, evaluation)
         if must_be_finite and test.is_evaluated and not math.isfinite(evaluation.value):
             raise InputError(
                 f"The {score.name} of task {task + 1} is {evaluation.value} at its first "
@@ -77,6 +77,9 @@ class RecordedTasks:
     def evaluate_all(self, at: Snapshot | None = None) -> list[Evaluation]:
         """Score every task so far, with the model as it is now or as it was `at` a snapshot."""
         return self.evaluator.evaluate(self.tests, at)
+
+    def snapshot(self) -> Snapshot:
+        return self.evaluator.snapshot()
 
     def first_predictions(self, at: Snapshot | None = None) -> list[list[float]]:
         """Summarise the outputs on each task's first batch, as far as the score depends on them."""
@@ -106,70 +109,49 @@ def _refuse_shards(model: nn.Module) -> None:
         )
 
 
-def _refuse_void_label(batches: list[TestBatch], evaluation: Evaluation) -> None:
+def _labels_of(test: TestSet) -> list[int]:
+    """Return the classes that occur in a test set, in increasing order."""
+    labels = torch.cat([batch.labels.unique() for batch in test.batches]).unique()
+    return labels[labels != IGNORED].tolist()
+
+
+def _refuse_void_label(test: TestSet, evaluation: Evaluation) -> None:
     """Raise `InputError` if an accuracy would count unlabelled pixels as wrong."""
     if evaluation.largest_prediction is None:
         return
-    labels = torch.cat([batch.labels.unique() for batch in batches]).unique().tolist()
+    *others, largest = _labels_of(test)
     if evaluation.outputs is not None:
         classes = evaluation.outputs
-    elif batches[0].labels.ndim > 2:  # The model gives class numbers, for each pixel.
-        classes = max([evaluation.largest_prediction, *labels[:-1]]) + 1
+    elif test.batches[0].labels.ndim > 2:  # The model gives class numbers, for each pixel.
+        classes = max([evaluation.largest_prediction, *others]) + 1
     else:
         return
-    only_void_is_unknown = labels[-1] == _VOID and all(label < classes for label in labels[:-1])
-    if only_void_is_unknown and classes < _VOID:
+    if largest == _VOID and classes < _VOID and all(label < classes for label in others):
         raise InputError(
             f"A test label is {_VOID}, and the model has only the classes 0 to {classes - 1}. If "
             f"it marks what has no class, pass ignore_index={_VOID}."
         )
 
 
-class LabelChecks:
-    """Watch each task's labels until it has had its warning."""
+def warn_of_unknown_labels(task: int, test: TestSet, outputs: int | None, predicted: int) -> None:
+    """Warn if the model cannot predict some test labels, as when these count from 1.
 
-    def __init__(self) -> None:
-        self._checks: dict[int, _LabelCheck] = {}
-
-    def watch(self, task: int, batches: list[TestBatch]) -> None:
-        self._checks[task] = _LabelCheck(batches)
-
-    def update(self, task: int, evaluation: Evaluation) -> None:
-        if task in self._checks:
-            self._checks[task].update(evaluation)
-
-    def warn(self) -> None:
-        for task, check in list(self._checks.items()):
-            if problem := check.problem():
-                del self._checks[task]
-                message = (
-                    f"Task {task + 1}'s test labels {problem}, so its accuracy may be wrong. "
-                    "Labels must count from 0, as the model's outputs do."
-                )
-                warnings.warn(message, RunWarning, stacklevel=3)
-
-
-class _LabelCheck:
-    """Compare one task's labels with what the model puts out for it."""
-
-    def __init__(self, batches: list[TestBatch]) -> None:
-        labels = torch.cat([batch.labels[batch.labels != IGNORED] for batch in batches])
-        self._smallest = int(labels.min())
-        self._largest = int(labels.max())
-        self._outputs: int | None = None
-        self._largest_prediction = 0
-
-    def update(self, evaluation: Evaluation) -> None:
-        """Take in an evaluation. The latest number of outputs counts, since a head may grow."""
-        self._outputs = evaluation.outputs
-        self._largest_prediction = max(self._largest_prediction, evaluation.largest_prediction or 0)
-
-    def problem(self) -> str | None:
-        """Say why some labels cannot be predicted, or return None."""
-        labels = f"go from {self._smallest} to {self._largest}"
-        if self._outputs is not None:
-            if self._largest >= self._outputs:
-                return f"{labels}, but the model scores only the classes 0 to {self._outputs - 1}"
-        elif self._smallest > 0 and self._largest > self._largest_prediction:
-            return f"{labels}, but the model never predicted more than {self._largest_prediction}"
-        return None
+    Args:
+        task: Counted from 0.
+        test: The task's test set.
+        outputs: The model's number of logits, or None if it gives class numbers.
+        predicted: The largest class that it has predicted so far.
+    """
+    labels = _labels_of(test)
+    if outputs is not None and labels[-1] >= outputs:
+        problem = f"scores only the classes 0 to {outputs - 1}"
+    elif outputs is None and labels[0] > 0 and labels[-1] > predicted:
+        problem = f"never predicted more than {predicted}"
+    else:
+        return
+    message = (
+        f"Task {task + 1}'s test labels go from {labels[0]} to {labels[-1]}, but the model "
+        f"{problem}, so its accuracy may be wrong. Labels must count from 0, as the model's "
+        "outputs do."
+    )
+    warnings.warn(message, RunWarning, stacklevel=4)

@@ -1,5 +1,15 @@
+import gc
+
 import pytest
 import torch
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_garbage_collection():
+    """Each training of Hugging Face collects garbage, which is slow among all imported objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

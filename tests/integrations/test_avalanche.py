@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 import tempfile
 from datetime import timedelta
@@ -332,6 +333,7 @@ def test_only_the_callbacks_own_strategy_goes_on_with_its_recording():
     assert_curves(gap, copies.pairs, (4, 8))
 
     del gap, strategy
+    gc.collect()
     strategy, _ = maybe_load_checkpoint(make_strategy(loss_gap(name="other")), "1.pkl")
     with pytest.raises(InputError, match="with the same arguments"):
         strategy.train(BENCHMARK.train_stream[1])

@@ -390,9 +390,6 @@ def test_a_recording_of_state_format_1_goes_on_under_its_name():
     fit(resumed, model=Classifier(0), data=Sized(), resume="old.ckpt")
     assert [resumed.folder.name] == list(saved)
     np.testing.assert_allclose(curves_of(resumed).values, curves_of(whole).values, rtol=1e-4)
-    with pytest.warns(RunWarning, match="They jump at that step"):
-        gap = loss_gap(output_dir="normalised", **options)
-        fit(gap, model=Normalising(), data=Sized(), resume="old.ckpt", limit_val_batches=0)
 
 
 def test_batches_may_be_dicts():
@@ -666,12 +663,8 @@ def test_processes_that_lightning_starts(tmp_path, loopback, start_method):
 
 def test_what_a_copy_of_the_callback_cannot_do_is_refused(tmp_path):
     trainer = make_trainer(strategy=FileDDP(tmp_path / "meet", start_method="spawn"), devices=2)
-    each_fit, unseeded = loss_gap("each_fit"), loss_gap()
     with pytest.raises(InputError, match="each fit gets a copy"):
-        each_fit.setup(trainer, Classifier(), "fit")
-    lightning.seed_everything(3)
-    with pytest.raises(InputError, match="call seed_everything before"):
-        unseeded.setup(trainer, Classifier(), "fit")
+        loss_gap("each_fit").setup(trainer, Classifier(), "fit")
 
 
 def test_ddp_in_processes_that_a_launcher_has_started(tmp_path, in_two_processes):

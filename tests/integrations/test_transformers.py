@@ -288,12 +288,22 @@ def test_a_trainer_that_evaluates_otherwise_is_refused_with_the_choices(tmp_path
     assert curves_of(own).values[-1, 0] == pytest.approx(trainer.evaluate()["eval_loss"])
 
 
-def test_a_callback_notices_that_its_trainer_is_another(tmp_path):
-    callback = gap(tmp_path, trainer=make_trainer(tmp_path))
-    with pytest.raises(InputError, match=r"gap\.trainer = trainer"):
-        make_trainer(tmp_path, callback).train()
+def test_without_trainer_a_difference_is_a_warning(tmp_path):
+    callback, copies = gap(tmp_path), Copies()
     with pytest.raises(InputError, match="Add the callback to the trainer"):
         callback.summary()
+    with pytest.warns(RunWarning, match="own_loss=True for the trainer's"):
+        make_trainer(tmp_path, callback, copies, kind=Doubling, max_steps=1).train()
+    np.testing.assert_allclose(curves_of(callback).values[:, 0], copies.losses("old"), 1e-5)
+
+
+def test_a_trainer_that_loads_its_own_test_data_is_refused(tmp_path):
+    class Fixed(hf.Trainer):
+        def get_eval_dataloader(self, dataset=None):
+            return super().get_eval_dataloader()
+
+    with pytest.raises(InputError, match="loads other data than it is given"):
+        make_trainer(tmp_path, gap(tmp_path), kind=Fixed).train()
 
 
 def test_a_schedule_free_optimizer_is_evaluated_as_the_trainer_evaluates_it(tmp_path):
@@ -410,7 +420,6 @@ def broken_model():
         ({"tests": [TESTS["old"], [{"input_ids": [2]}]], "switches": [5]}, tiny_model, "empty"),
         ({"tests": [TESTS["old"], iter([1])], "switches": [5]}, tiny_model, "test batch must"),
         ({"switches": [STEPS]}, tiny_model, "would never come"),
-        ({"log": True}, tiny_model, "log=trainer"),
     ],
 )
 def test_bad_input_is_named_before_the_first_update(tmp_path, options, make_model, cause):

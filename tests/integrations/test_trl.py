@@ -62,8 +62,8 @@ def sft(folder, data, model=None, **changes):
     return trl.SFTTrainer(model or llama(), arguments(folder, **changes), **options)
 
 
-def record(trainer, tests, with_trainer=True, **options):
-    options = {"score": "loss", "trainer": trainer if with_trainer else None} | options
+def record(trainer, tests, **options):
+    options = {"score": "loss"} | options
     gap = GapCallback({"old": tests}, output_dir=trainer.args.output_dir, **options)
     trainer.add_callback(gap)
     trainer.train()
@@ -94,26 +94,22 @@ def masked(column):
     return lambda text: {"input_ids": text, column: [0] * 3 + [1] * (len(text) - 3)}
 
 
-@pytest.mark.parametrize("with_trainer", [False, True])
 @pytest.mark.parametrize("padding_free", [False, True])
-def test_packed_texts_are_scored_apart(tmp_path, with_trainer, padding_free):
+def test_packed_texts_are_scored_apart(tmp_path, padding_free):
     trainer = sft(tmp_path, table(tokens), packing=True, max_length=20, padding_free=padding_free)
     assert len(trainer.eval_dataset) < len(TEXTS)
-    gap = record(trainer, trainer.eval_dataset, with_trainer)
+    gap = record(trainer, trainer.eval_dataset)
     assert first_and_last(gap) == [loss(llama()), loss(trainer.model)]
 
 
-@pytest.mark.parametrize("with_trainer", [False, True])
 @pytest.mark.parametrize(
     ("column", "only_completions", "first"),
     [("completion_mask", True, 3), ("completion_mask", None, 1), ("assistant_masks", None, 3)],
 )
-def test_masks_count_as_they_do_in_training(
-    tmp_path, with_trainer, column, only_completions, first
-):
+def test_masks_count_as_they_do_in_training(tmp_path, column, only_completions, first):
     data = table(masked(column))
     trainer = sft(tmp_path, data, completion_only_loss=only_completions)
-    gap = record(trainer, data, with_trainer)
+    gap = record(trainer, data)
     assert first_and_last(gap) == [loss(llama(), first=first), loss(trainer.model, first=first)]
 
 
@@ -148,10 +144,8 @@ RAW = {
 
 
 @pytest.mark.parametrize("form", RAW)
-def test_the_trainer_prepares_raw_data_and_is_asked_for(tmp_path, form):
+def test_the_trainer_prepares_raw_data(tmp_path, form):
     example, changes, texts, first = RAW[form]
-    with pytest.raises(InputError, match=r"GapCallback\(\.\.\., trainer=trainer\)"):
-        record(sft(tmp_path, table(example), **changes), table(example), with_trainer=False)
     trainer = sft(tmp_path, table(example), **changes)
     gap = record(trainer, list(map(example, TEXTS)))
     assert first_and_last(gap) == [loss(llama(), texts, first), loss(trainer.model, texts, first)]
@@ -160,7 +154,7 @@ def test_the_trainer_prepares_raw_data_and_is_asked_for(tmp_path, form):
 def test_samples_of_a_packed_loader_are_whole_batches(tmp_path):
     trainer = sft(tmp_path, table(tokens), packing=True, max_length=20)
     loader = trainer.get_eval_dataloader()
-    gap = record(trainer, loader, with_trainer=False, samples=1)
+    gap = record(trainer, loader, samples=1)
     losses = [llama()(**batch, use_cache=False).loss.item() for batch in loader]
     assert len(losses) == 2
     assert first_and_last(gap)[0] in [pytest.approx(value, rel=1e-5) for value in losses]
@@ -206,22 +200,16 @@ def test_dpo_records_its_own_loss_and_trains_as_without_the_callback(tmp_path, v
     assert first_and_last(gap)[1] < 0.69
 
 
-def test_dpo_asks_for_the_trainer_and_for_a_loss(tmp_path):
-    trainer = dpo(tmp_path)
-    for data in (table(pair), trainer.get_eval_dataloader(trainer.train_dataset)):
-        with pytest.raises(InputError, match="trainer=trainer"):
-            record(dpo(tmp_path), data, with_trainer=False)
+def test_preferences_have_no_accuracy(tmp_path):
     with pytest.raises(InputError, match='score="loss"'):
-        record(trainer, table(pair), score="accuracy")
+        record(dpo(tmp_path), table(pair), score="accuracy")
 
 
-@pytest.mark.parametrize("with_trainer", [False, True])
-def test_plain_texts_under_dpo_get_their_cross_entropy(tmp_path, with_trainer):
-    gap = record(trainer := dpo(tmp_path), table(tokens), with_trainer)
+def test_plain_texts_under_dpo_get_their_cross_entropy(tmp_path):
+    gap = record(trainer := dpo(tmp_path), table(tokens))
     assert first_and_last(gap) == [loss(llama()), loss(trainer.model)]
 
 
-@pytest.mark.parametrize("with_trainer", [False, True])
 @pytest.mark.parametrize(
     "config",
     [
@@ -231,12 +219,12 @@ def test_plain_texts_under_dpo_get_their_cross_entropy(tmp_path, with_trainer):
     ],
     ids=["lora", "prompt", "prefix"],
 )
-def test_adapters(tmp_path, config, with_trainer):
+def test_adapters(tmp_path, config):
     model = peft.get_peft_model(llama(), copy.deepcopy(config))
     before = loss(model)
     collator = hf.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
     trainer = hf.Trainer(model, arguments(tmp_path, hf.TrainingArguments), collator, table(tokens))
-    assert first_and_last(record(trainer, table(tokens), with_trainer)) == [before, loss(model)]
+    assert first_and_last(record(trainer, table(tokens))) == [before, loss(model)]
 
 
 def test_logging_leaves_the_trainers_running_metrics_alone(tmp_path):

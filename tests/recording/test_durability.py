@@ -14,7 +14,6 @@ from helpers import ROOT
 from torch import nn
 
 from stability_gap import InputError, Recorder, RunWarning, measure
-from stability_gap.recording import partial
 from stability_gap.runs import store
 
 TEST = torch.arange(100), torch.ones(100, dtype=torch.long)
@@ -185,7 +184,7 @@ def test_a_full_disk_does_not_hide_the_loops_own_error(tmp_path, monkeypatch):
 def test_training_outlasts_a_full_disk_and_no_number_is_cut(tmp_path, monkeypatch):
     import resource
 
-    monkeypatch.setattr(partial, "RETRY_SECONDS", 0)
+    monkeypatch.setattr("stability_gap.recording.folder.RETRY_SECONDS", 0)
     model, limits = Dial(), resource.getrlimit(resource.RLIMIT_FSIZE)
     with Recorder(model, tmp_path) as recorder:
         recorder.start_task(TEST)
