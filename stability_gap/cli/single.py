@@ -9,6 +9,7 @@ from stability_gap.cli.terminal import PROGRAM
 from stability_gap.config.secrets import without_secrets
 from stability_gap.metrics.verdicts import conclude, judge
 from stability_gap.reporting.brief import summarise_briefly
+from stability_gap.reporting.guard import describe_guard
 from stability_gap.reporting.summary import summarise
 from stability_gap.runs import store
 from stability_gap.runs.measuring import sampling_of
@@ -78,6 +79,8 @@ def _print_result(run: store.Run, details: bool, tolerance: float | None) -> Non
     if run.record.get("resumed_at"):
         print(f"It resumed from its checkpoint at step {run.record['resumed_at']}.")
     print(f"\n{write(*measured, tolerance)}\n")
+    if guard := run.record.get("guard"):
+        print(f"{describe_guard(guard, run.curves.score)}\n")
     if run.diverged:
         print("Try a lower optimizer.lr.")
     print(f"The run is in {run.folder}", flush=True)

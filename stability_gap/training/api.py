@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import nn
@@ -17,7 +18,9 @@ from stability_gap.analysis.frames import load_curves
 from stability_gap.config.composer import compose
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.evaluation.evaluator import Evaluator
+from stability_gap.metrics.scores import ACCURACY
 from stability_gap.reporting.brief import summarise_briefly
+from stability_gap.reporting.guard import describe_guard
 from stability_gap.reporting.summary import summarise
 from stability_gap.reporting.verdicts import verdict_records
 from stability_gap.runs import store
@@ -43,7 +46,7 @@ class RunResult:
         diverged: Whether training broke down, so that the metrics describe a broken network.
         trained: False if the run had finished before, and was only read.
         curves: A data frame with a row per evaluation, as `load_curves` gives.
-        model: The network whose accuracy the curves end on, in eval mode.
+        model: The network whose scores the curves end on, in eval mode.
     """
 
     def __init__(self, job: Job, stored: store.Run) -> None:
@@ -78,7 +81,10 @@ class RunResult:
         record = self._stored.record
         curves = self._stored.curves
         write = summarise_briefly if brief else summarise
-        return write(curves, sampling_of(record, curves.tasks), record["diverged_at"], tolerance)
+        text = write(curves, sampling_of(record, curves.tasks), record["diverged_at"], tolerance)
+        if guard := record.get("guard"):
+            return f"{text}\n\n{describe_guard(guard, curves.score)}"
+        return text
 
     @cached_property
     def model(self) -> nn.Module:
@@ -137,7 +143,7 @@ def run(
 
 
 def _load_stored_weights(experiment: Experiment, stored: store.Run) -> bool:
-    """Load weights.pt, and say whether the model then has the accuracy that the curves end on.
+    """Load weights.pt, and say whether the model then has the scores that the curves end on.
 
     A user's own code may have changed the model in ways that no state dict holds.
     """
@@ -154,6 +160,8 @@ def _load_stored_weights(experiment: Experiment, stored: store.Run) -> bool:
     evaluator = Evaluator(experiment.model, experiment.engine)
     with torch_settings(experiment.training_threads, experiment.device):
         scores = [evaluation.value for evaluation in evaluator.evaluate(schedule.picks(seed, step))]
+    if stored.curves.score != ACCURACY:
+        return np.allclose(stored.curves.values[-1], scores, rtol=1e-3)
     images_off = abs(stored.curves.values[-1] - scores) / 100 * schedule.samples
     return bool((images_off < 1.5).all())  # Another CPU may tip one image over.
 

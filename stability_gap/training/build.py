@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
 
 from stability_gap.config.schema import Settings
+from stability_gap.data.batches import Source
 from stability_gap.data.examples import Examples, Task
 from stability_gap.errors import InputError
 from stability_gap.evaluation.evaluator import Evaluator
@@ -17,6 +18,7 @@ from stability_gap.evaluation.schedule import EvalSchedule
 from stability_gap.evaluation.scheduled import ScheduledEvaluator
 from stability_gap.evaluation.steps import StepRule
 from stability_gap.evaluation.weights import EvaluatedWeights
+from stability_gap.guard.in_run import GuardedRun, guard_among, hold_out
 from stability_gap.methods.base import Method
 from stability_gap.methods.gradients import trained
 from stability_gap.mitigations.in_run import RunMitigations
@@ -62,6 +64,7 @@ class Experiment:
     evaluated: EvaluatedWeights
     evaluator: Evaluator
     engine: ReferenceEngine
+    guard_engine: ReferenceEngine  # Scores the examples that a guard has held out, if any.
     acceleration: "Acceleration | None"
     plain_reason: str | None  # Why nothing of `accel` serves the run.
     final: Snapshot | None = None  # The model that the curves end on, if hooks change it later.
@@ -90,7 +93,7 @@ class Experiment:
     def fallback(self) -> str | None:
         """Why the run is in plain PyTorch, from its start or by now."""
         if self.acceleration:
-            return self.acceleration.guard.reason
+            return self.acceleration.failsafe.reason
         return self.plain_reason or self.engine.fallback
 
     @property
@@ -133,6 +136,13 @@ class Experiment:
             self.evaluated.load_state_dict(average, self.updater)
             self.evaluator.weights = self.evaluated.current
         self.evaluator.readout = self.parts.readout
+        self.attach_guard(self.parts)
+
+    def attach_guard(self, parts: Parts) -> None:
+        """Give the guard among `parts`, if there is one, what it works with."""
+        if parts.mitigations and (guard := guard_among(parts.mitigations)):
+            given = parts.settings, parts.mitigations, self.updater, self.guard_engine
+            guard.attach(self.model, GuardedRun(*given, self.training_model, self.bounds))
 
 
 @hardware.torch_settings(threads=1)
@@ -157,6 +167,7 @@ def build(
         tasks, own_data = make_tasks(settings, device)
     scenario_tasks = list(tasks)
     tasks, phases = plan(settings, scenario_tasks, device)
+    tasks, held_out = hold_out(settings, tasks, max(len(tasks), len(scenario_tasks)) - 1)
     check_memory = partial(_check_memory, settings, tasks, phases, device, copies)
     parts = make_parts(settings)
 
@@ -171,7 +182,7 @@ def build(
 
     engine = ReferenceEngine([task.test for task in tasks])
     calls = OptimizerCalls()
-    acceleration, quick_engine, plain_reason = _accelerate(settings, model, parts.method, tasks)
+    acceleration, quick_engine, plain_reason = _accelerate(settings, model, tasks)
     if acceleration:
         tasks = acceleration.tasks
         calls = acceleration.optimizer_calls
@@ -197,7 +208,7 @@ def build(
     evaluated = EvaluatedWeights(model, settings.eval.average)
     bounds = (0, *(phase.stop for phase in phases))
     rules = [StepRule(p.settings.eval.schedule, p.settings.eval.every) for p in phases]
-    return Experiment(
+    experiment = Experiment(
         settings=settings,
         device=device,
         threads=settings.threads or cores(),
@@ -215,9 +226,21 @@ def build(
         evaluated=evaluated,
         evaluator=Evaluator(model, engine, evaluated.current, parts.readout),
         engine=engine,
+        guard_engine=_guard_engine(held_out, acceleration),
         acceleration=acceleration,
         plain_reason=plain_reason,
     )
+    for own in filter(None, (branch, parts)):  # The branch's is only checked by now.
+        experiment.attach_guard(own)
+    return experiment
+
+
+def _guard_engine(held_out: list[Source], acceleration: "Acceleration | None") -> ReferenceEngine:
+    if not (held_out and acceleration):
+        return ReferenceEngine(held_out)
+    from stability_gap.accel.engine import TunedEngine
+
+    return TunedEngine(cast(list[Examples], held_out), acceleration.failsafe)
 
 
 def _check_memory(
@@ -250,7 +273,7 @@ def _check_memory(
 
 
 def _accelerate(
-    settings: Settings, model: nn.Module, method: Method, tasks: list[Task]
+    settings: Settings, model: nn.Module, tasks: list[Task]
 ) -> tuple["Acceleration | None", ReferenceEngine | None, str | None]:
     """Return the quicker parts for training, the quicker engine, and why if there is neither."""
     if not settings.accelerate:
@@ -261,7 +284,7 @@ def _accelerate(
         return None, None, "the model has an adapter"
     from stability_gap.accel import accelerate
 
-    answer = accelerate(settings, model, method, tasks)
+    answer = accelerate(settings, model, tasks)
     if isinstance(answer, str):
         return None, None, answer
     if isinstance(answer, ReferenceEngine):

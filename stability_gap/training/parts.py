@@ -1,7 +1,7 @@
 """The parts of a run that a branch can replace, and the checks that they fit together."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -34,7 +34,8 @@ class Parts:
     Attributes:
         settings: The settings that the parts were made from.
         made: Each part by its key in the config, such as `mitigation.lpr`, with its settings.
-        inherited: The keys of the method's state that a branch takes over from the trunk's method.
+        changed_state: If a branch gives the trunk's method other arguments, the keys of its state
+            that follow from them. The branch takes the others over.
     """
 
     settings: Settings
@@ -42,7 +43,7 @@ class Parts:
     hooks: dict[str, Hook]
     probes: dict[str, Probe]
     made: dict[str, tuple[TargetConfig, Any]]
-    inherited: list[str] = field(default_factory=list)
+    changed_state: list[str] | None = None
     mitigations: RunMitigations | None = None  # Set by `bind`.
 
     def bind(
@@ -104,10 +105,9 @@ def make_parts(settings: Settings, trunk: Parts | None = None) -> Parts:
     make_all(settings.mitigation)
     parts = Parts(settings, method, hooks, probes, made)
     if trunk and method is not trunk.method and type(method) is type(trunk.method):
-        # What the two constructors have set differently follows from the changed arguments.
         initial = trunk.method.state_dict()
         new = method.state_dict()
-        parts.inherited = [key for key in new if are_equal(new[key], initial.get(key))]
+        parts.changed_state = [key for key in new if not are_equal(new[key], initial.get(key))]
     return parts
 
 

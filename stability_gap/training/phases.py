@@ -9,7 +9,7 @@ import torch
 from stability_gap.config.schema import Settings, UpdateConfig, update_config
 from stability_gap.data.examples import Task
 from stability_gap.errors import InputError
-from stability_gap.training.tasks import make_tasks
+from stability_gap.training.tasks import make_tasks, task_steps
 from stability_gap.utils.streams import Stream, generator
 
 
@@ -47,20 +47,6 @@ class Phase:
         return update_config(self.settings, self.task + 1)
 
 
-def task_steps(settings: Settings, tasks: Sequence[Task]) -> list[int]:
-    steps = settings.scenario.steps_per_task
-    lengths = [steps] * len(tasks) if isinstance(steps, int) else list(steps)
-    if len(lengths) != len(tasks):
-        raise InputError(
-            f"scenario.steps_per_task has {len(lengths)} values for {len(tasks)} tasks."
-        )
-    return lengths
-
-
-def without_control(settings: Settings) -> Settings:
-    return replace(settings, scenario=replace(settings.scenario, control=False))
-
-
 def plan(
     settings: Settings, scenario: Sequence[Task], device: torch.device
 ) -> tuple[list[Task], list[Phase]]:
@@ -71,12 +57,18 @@ def plan(
     if branch.task and branch.settings:
         past = branch.task - 1
         later = _branch_tasks(settings, branch.settings, scenario, past, device)
+        changed = branch.settings.scenario
+        if (
+            changed.epochs is not None
+            and changed.steps_per_task != settings.scenario.steps_per_task
+        ):
+            raise InputError("Tasks are counted in epochs, so change branch.scenario.epochs.")
         lengths = [phase.length for phase in phases[:past]]
         lengths += task_steps(branch.settings, later)[past:]
         if 0 in lengths[past:] and any(lengths[:past]):
             raise InputError("A task of the branch has 0 steps, but follows one that is trained.")
         phases[past:] = _lay_out(branch.settings, lengths, _branch_seed(settings))[past:]
-        if branch.settings.scenario.control:  # No new data: the trunk's last task goes on.
+        if changed.control:  # No new data: the trunk's last task goes on.
             later = [tasks[past - 1]] * len(later)
         tasks[past:] = later[past:]
         if branch.steps:
@@ -97,7 +89,7 @@ def _branch_tasks(
     """Return the tasks of the branch's scenario, whose `past` ones must be the trunk's."""
     tasks = scenario
     if branch.scenario.tasks != trunk.scenario.tasks:
-        tasks, _ = make_tasks(without_control(branch), device)
+        tasks, _ = make_tasks(branch, device)
         for number, (old, new) in enumerate(zip(scenario[:past], tasks, strict=False), 1):
             if (old.classes, old.test.digest()) != (new.classes, new.test.digest()):
                 raise InputError(

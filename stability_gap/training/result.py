@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from stability_gap.data.examples import Examples
+from stability_gap.guard.in_run import guard_among
 from stability_gap.methods.base import Method
 from stability_gap.methods.memory import ProjectingMethod
 from stability_gap.metrics.curves import Curves, Values
@@ -76,7 +77,11 @@ def collect_result(experiment: Experiment, losses: Tensor, scores: Values) -> Tr
     )
     if experiment.final or experiment.evaluator.readout or experiment.evaluator.weights():
         (experiment.final or experiment.evaluator.snapshot()).apply()
-    return TrainingResult(curves, record, experiment.model, _learning_rates(experiment))
+    readings = _learning_rates(experiment)
+    if (guard := guard_among(experiment.mitigations)) and guard.keeper:
+        record["guard"] = guard.keeper.record()
+        readings |= guard.readings()
+    return TrainingResult(curves, record, experiment.model, readings)
 
 
 def _learning_rates(experiment: Experiment) -> Readings:

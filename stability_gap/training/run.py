@@ -208,7 +208,7 @@ class Job:
         if task := self.settings.branch.task:  # Branches share it if all else agrees.
             shared = {"task": task, "conditions": conditions(experiment)}
             shared["origin"] = self._trunk_origin.record() | Record(code_edited_at=0)
-            shared |= self._bearing_on_trunk(experiment)
+            shared |= self._bearing_on_trunk(experiment, task - 1)
             name = folder_name({**self.config, "branch": shared})
             trunk = self.folder.with_name(TRUNKS) / f"{name}.pt"
         return Checkpointing(
@@ -222,11 +222,11 @@ class Job:
             initial=checksums(experiment.model) if trunk or self.settings.checkpoint_every else {},
         )
 
-    def _bearing_on_trunk(self, experiment: "Experiment") -> dict[str, Any]:
+    def _bearing_on_trunk(self, experiment: "Experiment", past: int) -> dict[str, Any]:
         """Return those of a branch's settings that reach back into its trunk."""
         found: dict[str, Any] = {}
-        if held_out := len(experiment.scenario_tasks[0].train) - len(experiment.tasks[0].train):
-            found["held_out"] = held_out
+        if len(experiment.tasks[0].train) < len(experiment.scenario_tasks[0].train):  # A guard.
+            found["training_sizes"] = [len(task.train) for task in experiment.tasks[:past]]
         if self.settings.runs_user_code:  # Its trunk keeps the last gradients.
             found["gradients"] = True
         if self.settings.hooks:  # They may change the model after the switch has been measured.

@@ -5,7 +5,6 @@ updater (optimizers/updater.py).
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -122,17 +121,13 @@ class TrainState:
             )
         else:
             backward = partial(experiment.method.backward, experiment.training_model(), batch)
-        is_bfloat16 = phase.settings.precision == "bf16"
-        with (
-            accumulating(phase.settings.accumulate),
-            network.in_bfloat16(experiment.model, experiment.device)
-            if is_bfloat16
-            else nullcontext(),
-        ):
+        if phase.settings.precision == "bf16":
+            backward = network.in_bfloat16(experiment.model, experiment.device)(backward)
+        with accumulating(phase.settings.accumulate):
             done = self.step - phase.schedule.start
             loss = experiment.updater.update(backward, done, len(phase.schedule))
-        if experiment.mitigations:
-            experiment.mitigations.end_update()
+            if experiment.mitigations:
+                experiment.mitigations.end_update()
         self.losses[self.step] = loss
         self.step += 1
 
@@ -176,13 +171,9 @@ class TrainState:
         probes = experiment.branch.probes
         self._read_now({name: p for name, p in probes.items() if p is not trunk.probes.get(name)})
         self._enter_branch()
-        if inherited := experiment.parts.inherited:
-            learnt = trunk.method.state_dict()
-            state = experiment.method.state_dict()
-            kept = {
-                key: value for key, value in learnt.items() if key in inherited or key not in state
-            }
-            experiment.method.load_state_dict(state | kept)
+        if (changed := experiment.parts.changed_state) is not None:
+            learnt = {k: v for k, v in trunk.method.state_dict().items() if k not in changed}
+            experiment.method.load_state_dict(experiment.method.state_dict() | learnt)
         if phase.seed != experiment.settings.seed:
             seed_global_rngs(torch_seed(phase.seed, Stream.TRAINING))
 
@@ -387,5 +378,6 @@ def _check_same_trunk(parent: Experiment, fork: Experiment, step: int) -> None:
         task = experiment.settings.branch.task
         if task and step > experiment.bounds[task - 1]:
             raise InputError(f"At step {step}, it is too late to fork for a branch at task {task}.")
-    if step and len(parent.tasks[0].train) != len(fork.tasks[0].train):
+    trained = [phase.task for phase in parent.phases if phase.start < step]
+    if any(len(parent.tasks[task].train) != len(fork.tasks[task].train) for task in trained):
         raise InputError("The fork holds other examples out of the training than this state has.")

@@ -33,8 +33,11 @@ def unsupported_reason(run: Experiment) -> str | None:
         return "only joint training and fine-tuning are stacked"
     if settings.probe or settings.hooks or settings.branch.task or settings.checkpoint_every:
         return "probes, hooks, branches and checkpoints need a run of their own"
-    if not isinstance(run.tasks[0].train, Examples):
+    parts = (part for task in run.tasks for part in (task.train, task.test))
+    if not all(isinstance(part, Examples) and part.in_memory for part in parts):
         return "only images in memory are stacked"
+    if settings.scenario.ramp or settings.data.augment:
+        return "ramps and augmentation need a run of their own"
     if settings.mitigation:
         return "mitigations need a run of their own"
     if settings.eval.average:
