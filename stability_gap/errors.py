@@ -53,15 +53,17 @@ def describe(error: BaseException) -> str:
 
 @contextmanager
 def short_warnings() -> Iterator[None]:
-    """Show each `RunWarning` as one line, without the place in our code that raised it."""
+    """Show each `RunWarning` once, as one line, without the place in our code that raised it."""
+    shown: set[str] = set()
     with warnings.catch_warnings():
         show_others = warnings.showwarning
 
         def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
-            if issubclass(category, RunWarning):
-                print(f"warning: {printable(str(message))}", file=sys.stderr)
-            else:
+            if not issubclass(category, RunWarning):
                 show_others(message, category, *place, **more)
+            elif str(message) not in shown:
+                shown.add(str(message))
+                print(f"warning: {printable(str(message))}", file=sys.stderr)
 
         warnings.showwarning = show
         warnings.simplefilter("default", RunWarning, append=True)

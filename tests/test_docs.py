@@ -67,6 +67,7 @@ def test_every_option_and_public_name_is_in_the_manual():
         "scenario",
         "method",
         "model",
+        "adapter",
         "data",
         "mitigation",
         "probe",

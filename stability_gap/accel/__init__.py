@@ -12,7 +12,6 @@ from stability_gap.accel.support import unsupported_reason
 from stability_gap.config.schema import Settings
 from stability_gap.data.examples import Task
 from stability_gap.errors import describe
-from stability_gap.methods.base import Method
 
 if TYPE_CHECKING:
     from stability_gap.accel.acceleration import Acceleration
@@ -20,11 +19,12 @@ if TYPE_CHECKING:
 
 
 def accelerate(
-    settings: Settings, model: nn.Module, method: Method, tasks: Sequence[Task]
+    settings: Settings, model: nn.Module, tasks: Sequence[Task], is_checked: bool = False
 ) -> "Acceleration | ConvolutionEngine | str":
     """Return quicker parts for a run, or the reason why it has to stay in plain PyTorch.
 
     A convolutional model gets only an engine, and trains as it does without this package.
+    `is_checked` says that the kernels have agreed with PyTorch on this model, as for a fork.
     """
     if tasks[0].test.labels.is_cpu and any(isinstance(m, nn.Conv2d) for m in model.modules()):
         from stability_gap.accel.convolution.engine import ConvolutionEngine
@@ -43,7 +43,9 @@ def accelerate(
         if not library.has_avx2():
             return "the CPU lacks AVX2, or Numba is told so"
         library.load()
-        acceleration = Acceleration(settings, model, method, tasks)
+        acceleration = Acceleration(settings, model, tasks)
+        if is_checked:
+            return acceleration
         return disagreement(acceleration, model, tasks) or acceleration
     except Exception as error:
         return f"the kernels could not be used ({describe(error)})"

@@ -35,7 +35,7 @@ def disagreement(acceleration: Acceleration, model: nn.Module, tasks: Sequence[T
     differing = [name for name, agrees in checks.items() if not agrees]
     if differing:
         return f"the kernels' {' and '.join(differing)} differ from PyTorch's"
-    return acceleration.guard.reason
+    return acceleration.failsafe.reason
 
 
 def _spread(examples: Examples, count: int) -> Rows:

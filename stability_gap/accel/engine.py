@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stability_gap.accel.guard import Guard
+from stability_gap.accel.failsafe import Failsafe
 from stability_gap.accel.kernels.images import Images, Picks
 from stability_gap.accel.kernels.int8 import Network
 from stability_gap.data.examples import Examples, Rows
@@ -25,9 +25,9 @@ class TunedEngine(PredictingEngine):
 
     name = "tuned"
 
-    def __init__(self, tests: Sequence[Examples], guard: Guard) -> None:
+    def __init__(self, tests: Sequence[Examples], failsafe: Failsafe) -> None:
         super().__init__(tests)
-        self._guard = guard
+        self._failsafe = failsafe
         self._images: dict[Examples, Images] = {}
         self._followers: WeakKeyDictionary[nn.Module, tuple[list[int], _Follower]]
         self._followers = WeakKeyDictionary()
@@ -36,8 +36,8 @@ class TunedEngine(PredictingEngine):
         return [torch.from_numpy(part) for part in self._predict(model, picks)]
 
     def _predict(self, model: nn.Module, picks: Sequence[Rows]) -> list[Rows]:
-        if self._guard.active:
-            with self._guard.catching():
+        if self._failsafe.active:
+            with self._failsafe.catching():
                 return self._predict_in_8_bits(model, picks)
         return [part.numpy() for part in super().predict(model, picks)]
 

@@ -13,7 +13,7 @@ import torch
 from torch import optim
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from stability_gap.accel.guard import Guard
+from stability_gap.accel.failsafe import Failsafe
 from stability_gap.accel.rmsprop import quick_step
 from stability_gap.optimizers.updater import OptimizerCalls
 
@@ -21,8 +21,8 @@ _KNOWN = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop)
 
 
 class QuickOptimizerCalls(OptimizerCalls):
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, failsafe: Failsafe) -> None:
+        self._failsafe = failsafe
 
     def create(self, kind: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         known: Any = kind
@@ -36,11 +36,11 @@ class QuickOptimizerCalls(OptimizerCalls):
 
     @torch.no_grad()
     def _bare_step(self, optimizer: Any, step: Callable[..., Any]) -> None:
-        if not (type(optimizer) is optim.RMSprop and quick_step(optimizer, self._guard)):
+        if not (type(optimizer) is optim.RMSprop and quick_step(optimizer, self._failsafe)):
             step(optimizer)
 
     def step(self, optimizer: Any) -> None:
-        if self._guard.active and _is_plain(optimizer) and (step := _unwrapped(optimizer.step)):
+        if self._failsafe.active and _is_plain(optimizer) and (step := _unwrapped(optimizer.step)):
             self._bare_step(optimizer, step)
         else:
             optimizer.step()

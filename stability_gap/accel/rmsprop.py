@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stability_gap.accel.guard import Guard
+from stability_gap.accel.failsafe import Failsafe
 from stability_gap.accel.kernels.library import call
 from stability_gap.accel.kernels.records import RMSPROP, TENSOR
 
@@ -20,7 +20,7 @@ def _dense(tensor: Tensor | None, size: int) -> bool:
     return tensor.dtype == torch.float32 and tensor.is_contiguous() and tensor.numel() == size
 
 
-def quick_step(optimizer: torch.optim.RMSprop, guard: Guard) -> bool:
+def quick_step(optimizer: torch.optim.RMSprop, failsafe: Failsafe) -> bool:
     """Take the step and return True, or leave it to torch: the first, and any but the plainest."""
     group, *others = optimizer.param_groups
     if others or any(map(group.get, _OPTIONS)) or torch.get_num_threads() > 1:
@@ -40,7 +40,7 @@ def quick_step(optimizer: torch.optim.RMSprop, guard: Guard) -> bool:
     given = np.array(rows, TENSOR), len(rows), settings
     roots = torch.empty(sum(size for size, *_ in rows), dtype=torch.float32, device="cpu")
     averaged = False
-    with guard.catching():
+    with failsafe.catching():
         call("average_squares", *given, roots.data_ptr())
         averaged = True
         torch._foreach_add_([state["step"] for state in states], 1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from stability_gap.accel.guard import Guard
+from stability_gap.accel.failsafe import Failsafe
 from stability_gap.accel.kernels.library import Array
 from stability_gap.accel.kernels.product import sparse_product
 from stability_gap.accel.kernels.shapes import WIDTH
@@ -26,13 +26,13 @@ class SparsePerceptron(nn.Sequential):
 
     Args:
         model: The `mlp`, with or without a normalising layer in front.
-        guard: Once it has stopped, the products are PyTorch's.
+        failsafe: Once it has stopped, the products are PyTorch's.
         threads: How many may share a product. Their number changes no bit of the result.
     """
 
-    def __init__(self, model: nn.Module, guard: Guard, threads: int = 1) -> None:
+    def __init__(self, model: nn.Module, failsafe: Failsafe, threads: int = 1) -> None:
         super().__init__(*model.children())
-        self._multiply = partial(_multiply, guard, min(threads, MAX_THREADS))
+        self._multiply = partial(_multiply, failsafe, min(threads, MAX_THREADS))
 
     def forward(self, inputs: Tensor) -> Tensor:
         parts = (part for part in self.modules() if isinstance(part, nn.Linear))
@@ -93,11 +93,16 @@ class _HiddenLayers(torch.autograd.Function):
 
 
 def _multiply(
-    guard: Guard, threads: int, left: Tensor, right: Tensor, out: Tensor, bias: Tensor | None = None
+    failsafe: Failsafe,
+    threads: int,
+    left: Tensor,
+    right: Tensor,
+    out: Tensor,
+    bias: Tensor | None = None,
 ) -> None:
     """Fill `out` with left @ right, or with relu(left @ right + bias)."""
-    if guard.active:
-        with guard.catching():
+    if failsafe.active:
+        with failsafe.catching():
             shift = None if bias is None else bias.numpy()
             _share_rows(threads, left.numpy(), right.numpy(), out.numpy(), shift)
             return

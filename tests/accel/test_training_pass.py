@@ -17,7 +17,7 @@ if not KERNELS_EXPECTED:
 
 from stability_gap.accel import optimizers, sparse
 from stability_gap.accel.examples import with_compiled_take
-from stability_gap.accel.guard import Guard
+from stability_gap.accel.failsafe import Failsafe
 from stability_gap.accel.rmsprop import quick_step
 from stability_gap.accel.sparse import SparsePerceptron
 
@@ -31,13 +31,13 @@ def test_sparse_training_pass_has_autograds_gradients(hidden, channels):
         pixels = torch.rand(50, *shape) * torch.arange(1, channels + 1)[:, None]
         examples = Examples(pixels.flatten(1), torch.zeros(50), shape)
         model = torch.nn.Sequential(Normalise(examples), model)
-    exact, guard = copy.deepcopy(model).double(), Guard(model)
+    exact, failsafe = copy.deepcopy(model).double(), Failsafe(model)
     inputs, labels = torch.randn(37, *shape).relu(), torch.randint(10, (37,))
-    for logits in (SparsePerceptron(model, guard)(inputs), exact(inputs.double())):
+    for logits in (SparsePerceptron(model, failsafe)(inputs), exact(inputs.double())):
         torch.nn.functional.cross_entropy(logits, labels).backward()
     for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
         assert (ours.grad - theirs.grad).norm() < 1e-5 * theirs.grad.norm()
-    assert guard.active
+    assert failsafe.active
 
 
 def test_threads_that_share_the_products_change_no_bit(monkeypatch):
@@ -49,7 +49,7 @@ def test_threads_that_share_the_products_change_no_bit(monkeypatch):
     monkeypatch.setattr(sparse, "sparse_product", watched)
     model, inputs = mlp((784,), 10, [400, 400]), torch.randn(301, 784).relu()
     for count in (1, 3):
-        logits = SparsePerceptron(model, Guard(model), count)(inputs)
+        logits = SparsePerceptron(model, Failsafe(model), count)(inputs)
         results.append([logits, *torch.autograd.grad(logits.square().sum(), model.parameters())])
         assert (len(threads) > 1) == (count > 1)
     assert all(map(torch.equal, *results))
@@ -57,17 +57,17 @@ def test_threads_that_share_the_products_change_no_bit(monkeypatch):
 
 def test_the_sparse_pass_refuses_second_derivatives():
     model = mlp((4,), 2, [80])
-    total = SparsePerceptron(model, Guard(model))(torch.ones(1, 4)).sum()
+    total = SparsePerceptron(model, Failsafe(model))(torch.ones(1, 4)).sum()
     with pytest.raises(RuntimeError, match="second derivatives"):
         torch.autograd.grad(total, list(model.parameters()), create_graph=True)
 
 
 def test_compiled_images_are_the_plain_ones():
-    tasks, guard = rotated(mnist(), [0, 50, -33.3]), Guard(mlp((4,), 2, []))
+    tasks, failsafe = rotated(mnist(), [0, 50, -33.3]), Failsafe(mlp((4,), 2, []))
     rows = torch.arange(0, 10_000, 37)
-    for plain, compiled in zip(tasks, with_compiled_take(tasks, guard), strict=True):
+    for plain, compiled in zip(tasks, with_compiled_take(tasks, failsafe), strict=True):
         assert torch.equal(compiled.train.take(rows), plain.train.take(rows))
-    assert guard.active
+    assert failsafe.active
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_the_quick_rmsprop_is_torchs(options, quick, monkeypatch):
     monkeypatch.setattr(optimizers, "quick_step", watched)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     twin = copy.deepcopy(model)
-    calls = optimizers.QuickOptimizerCalls(Guard(model))
+    calls = optimizers.QuickOptimizerCalls(Failsafe(model))
     ours = calls.create(torch.optim.RMSprop, model.parameters(), **options)
     theirs, rng = torch.optim.RMSprop(twin.parameters(), **options), torch.manual_seed(0)
     for step in range(6):

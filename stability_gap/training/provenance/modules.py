@@ -22,16 +22,17 @@ from stability_gap.runs.record import PLATFORM
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
+_WITH_DOCSTRING = (ast.Module, ast.ClassDef, ast.FunctionDef)
 _IMPORT_FUNCTIONS = ("import_module", "__import__")
 
 
 @dataclass(frozen=True)
-class Source:
+class ModuleFile:
     """One module's file. `digest` leaves out comments, docstrings and layout."""
 
     path: Path
-    digest: str
     edited_at: float
+    digest: str
     imports: tuple[str, ...]
     constants: dict[str, object]  # The numbers and texts that it assigns once, at its top level.
 
@@ -40,10 +41,10 @@ class Source:
 class Modules:
     """What some modules consist of. In `sources`, a module comes after those that it imports."""
 
-    sources: dict[str, Source] = field(default_factory=dict)
+    sources: dict[str, ModuleFile] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)  # Of installed packages.
 
-    def used_by(self, name: str) -> dict[str, Source]:
+    def used_by(self, name: str) -> dict[str, ModuleFile]:
         """Return a module's source, and those that it imports, directly or through others."""
         used = {}
         pending = [name]
@@ -58,7 +59,7 @@ class Modules:
         return hashlib.sha256(digests.encode()).hexdigest()
 
 
-def read_modules(names: Iterable[str], known: dict[str, Source]) -> Modules:
+def read_modules(names: Iterable[str], known: dict[str, ModuleFile]) -> Modules:
     """Read the user's modules among `names`, and all that they import. Nothing is imported.
 
     Those in `known` are not read again, and the others are added to it.
@@ -151,23 +152,24 @@ def _classify_package(package: str, folder: Path) -> tuple[bool, dict[str, str]]
 _package_names = cache(metadata.packages_distributions)  # It reads every package's list of files.
 
 
-def _read(name: str) -> Source | None:
+def _read(name: str) -> ModuleFile | None:
     if not (path := _file(_find(name))):
         return None
     edited_at = path.stat().st_mtime
-    content = path.read_bytes()
-    imports: list[str] = []
-    constants = {}
+    package = name if path.stem == "__init__" else name.rpartition(".")[0]
+    return ModuleFile(path, edited_at, *_parse(path.read_bytes(), package))
+
+
+@cache
+def _parse(content: bytes, package: str) -> tuple[str, tuple[str, ...], dict[str, object]]:
+    """Return a file's digest, the modules that it imports, and its constants."""
     try:
         tree = _without_inert_parts(ast.parse(content))
     except (SyntaxError, ValueError):  # A compiled module, or one whose import will say what fails.
-        pass
-    else:
-        package = name if path.stem == "__init__" else name.rpartition(".")[0]
-        imports = [module for found in _imports(tree, package) for module in _with_parents(found)]
-        constants = _constants(tree)
-        content = ast.unparse(tree).encode()
-    return Source(path, hashlib.sha256(content).hexdigest(), edited_at, tuple(imports), constants)
+        return hashlib.sha256(content).hexdigest(), (), {}
+    digest = hashlib.sha256(ast.unparse(tree).encode()).hexdigest()
+    imports = [module for found in _imports(tree, package) for module in _with_parents(found)]
+    return digest, tuple(imports), _constants(tree)
 
 
 def _without_inert_parts(tree: ast.Module) -> ast.Module:
@@ -176,9 +178,7 @@ def _without_inert_parts(tree: ast.Module) -> ast.Module:
         if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
             node.body = [ast.Pass()]
     for part in ast.walk(tree):
-        if isinstance(part, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
-            part
-        ):
+        if isinstance(part, _WITH_DOCSTRING) and ast.get_docstring(part):
             del part.body[0]
     return tree
 

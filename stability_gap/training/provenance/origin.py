@@ -1,18 +1,14 @@
 """The code and data that a run is made from, and whether a stored one was made from the same."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any
 
 from stability_gap.config.schema import Settings
-from stability_gap.config.targets import TargetConfig, instantiate
-from stability_gap.data.fingerprint import array_digest, fingerprint
-from stability_gap.data.published import lacks_checksums
-from stability_gap.errors import InputError
+from stability_gap.data.fingerprint import data_digest, fingerprint
 from stability_gap.runs.record import Record, package_versions
-from stability_gap.training.provenance.modules import Source
+from stability_gap.training.provenance.modules import ModuleFile
 from stability_gap.training.provenance.user_code import Code, read_code
 
 # What each digest of the inputs is of.
@@ -20,15 +16,22 @@ _INPUTS = {
     "data_sha256": "the dataset",
     "tasks_sha256": "what your scenario returns",
     "init_weights_sha256": "the file of init_weights",
+    "pretrained_sha256": "the pretrained model",
 }
-_WRAPPERS = {"stability_gap.optimizers.sam": "pytorch_optimizer.SAM"}  # Ours, around others' code.
+# Targets of ours that run another package's code, so that its version counts.
+_WRAPPERS = {
+    "stability_gap.optimizers.sam": "pytorch_optimizer.SAM",
+    "stability_gap.models.Timm": "timm.create_model",
+    "stability_gap.models.HuggingFace": "transformers.AutoModel",
+    "stability_gap.models.lora": "peft.LoraConfig",
+}
 
 
 @dataclass
 class _Shared:
     """What one command has read in this process."""
 
-    sources: dict[str, Source] = field(default_factory=dict)
+    sources: dict[str, ModuleFile] = field(default_factory=dict)
     code: dict[tuple[str, ...], Code] = field(default_factory=dict)
     own_data: dict[str, Record] = field(default_factory=dict)
 
@@ -127,22 +130,13 @@ def _targets(value: Any) -> Iterator[str]:
 def file_digests(settings: Settings) -> Record:
     """Return the SHA-256 of each input that no checksum vouches for, and that can be read here."""
     digests = Record()
-    if digest := _data_digest(settings.data):
+    if digest := data_digest(settings):
         digests["data_sha256"] = digest
     if settings.init_weights and (digest := fingerprint(settings.init_weights)):
         digests["init_weights_sha256"] = digest
+    if "id" in settings.model.arguments:
+        from stability_gap.models import pretrained  # It imports torch.
+
+        if digest := pretrained.digest(settings.model):
+            digests["pretrained_sha256"] = digest
     return digests
-
-
-def _data_digest(data: TargetConfig) -> str | None:
-    if not data.is_builtin:
-        return None
-    if "path" in data.arguments:
-        return fingerprint(Path(data.arguments["path"]))
-    if not lacks_checksums(data):
-        return None
-    try:
-        pairs = instantiate(replace(data, arguments=data.arguments | {"download": False}))
-    except InputError:
-        return None
-    return array_digest(array for pair in pairs for array in pair)

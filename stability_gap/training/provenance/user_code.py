@@ -19,8 +19,8 @@ import psutil
 from stability_gap.config.targets import TargetConfig, resolve
 from stability_gap.errors import ConfigError, RunWarning
 from stability_gap.training.provenance.modules import (
+    ModuleFile,
     Modules,
-    Source,
     has_file,
     is_library,
     read_modules,
@@ -43,7 +43,7 @@ class Code:
     live: "LiveCode | None" = None
 
 
-def read_code(targets: Iterable[str], known: dict[str, Source]) -> Code:
+def read_code(targets: Iterable[str], known: dict[str, ModuleFile]) -> Code:
     """Read the code, but for the modules in `known`. Only the user's own is imported."""
     names = {target: target.replace(":", ".") for target in targets}
     in_memory = [target for target, name in names.items() if _is_in_memory(name)]

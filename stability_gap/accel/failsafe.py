@@ -9,7 +9,7 @@ from stability_gap.errors import describe
 from stability_gap.models.inspection import not_a_plain_perceptron
 
 
-class Guard:
+class Failsafe:
     """`reason` is None while the quick parts may serve, and then says why they stopped."""
 
     def __init__(self, model: nn.Module) -> None:
