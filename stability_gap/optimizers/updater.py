@@ -55,7 +55,7 @@ def _choose_sgd_step(optimizer: Any) -> None:
 
 
 def rate(config: UpdateConfig, done: int, length: int) -> float:
-    """Return the share of the learning rate for the update after `done` of a task's `length`."""
+    """Return the share of the learning rate after `done` updates of a schedule's `length`."""
     if done < config.warmup:
         return (done + 1) / config.warmup
     progress = (done - config.warmup) / (length - config.warmup)

@@ -1,7 +1,9 @@
-"""Sort a sweep's runs into finished, failed and pending ones, and have the last made."""
+"""Sort a sweep's runs into finished, failed and pending ones, and launch the pending ones."""
 
 import os
 import uuid
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
 from functools import partial
 from pathlib import Path
 
@@ -9,11 +11,12 @@ from stability_gap.config.composer import Composer, SweepEntry
 from stability_gap.errors import ConfigError, InputError
 from stability_gap.runs import store
 from stability_gap.runs.writer import RunWriter, check_writable
-from stability_gap.sweeps.dispatch import Stacks, launch_all
-from stability_gap.sweeps.launchers import Launcher
+from stability_gap.sweeps.launchers import Launcher, LauncherStopped
 from stability_gap.sweeps.worker import Failure, Outcome, work
 from stability_gap.training.run import Job
 
+Stacks = dict[SweepEntry, list[SweepEntry]]  # Each entry to launch, with all that it makes.
+_KILLED = Failure("its process was killed, perhaps for lack of memory")
 _NO_RUN = "its files did not arrive, or its worker has other code, packages or data"
 _OTHER_CODE = (
     "its worker had other code: yours was edited during the sweep, or differs on that node"
@@ -51,7 +54,8 @@ class Sweep:
         job.origin.load_code()  # As it is when the sweep starts.
         if not job.finished():
             self.pending[entry] = job
-        self._jobs[entry] = self._by_folder[job.folder] = job
+        self._jobs[entry] = job
+        self._by_folder[job.folder] = job
 
     def launch(self) -> None:
         """Launch until each pending run has finished or failed."""
@@ -70,7 +74,7 @@ class Sweep:
                 if others
             },
         )
-        for first, outcome in launch_all(launcher, task, self.pending, stacks).items():
+        for first, outcome in _launch_all(launcher, task, self.pending, stacks).items():
             if outcome.unstacked_reason:
                 self.unstacked_reasons.add(outcome.unstacked_reason)
             for entry in stacks[first]:
@@ -108,3 +112,34 @@ def _stacks(jobs: dict[SweepEntry, Job]) -> Stacks:
         for start in range(0, len(entries), size):
             stacks[entries[start]] = entries[start : start + size]
     return stacks
+
+
+def _launch_all(
+    launcher: Launcher, task: Callable[..., Outcome], jobs: dict[SweepEntry, Job], stacks: Stacks
+) -> dict[SweepEntry, Outcome]:
+    """Launch the stacks, and again those that a killed worker or another sweep has held up."""
+    outcomes: dict[SweepEntry, Outcome] = {}
+    batches = [(list(stacks), False)]  # With whether its workers wait for another sweep's locks.
+    while batches:
+        batch, wait = batches.pop()
+        try:
+            outcomes |= zip(batch, launcher.launch(partial(task, wait=wait), batch), strict=True)
+        except LauncherStopped as error:
+            advice = "If its job is still queued it goes on; the same command makes what is missing"
+            stopped = Failure(f"the launcher stopped waiting ({error}). {advice}")
+            outcomes |= dict.fromkeys(batch, Outcome(stopped))
+        except BrokenExecutor:
+            # A dying worker takes the whole pool down. Trying the runs that were under way one by
+            # one finds out which of them killed it.
+            left = [e for e in batch if not all(jobs[part].finished() for part in stacks[e])]
+            if len(batch) == 1:
+                outcomes |= dict.fromkeys(left, Outcome(_KILLED))
+                continue
+            suspects = [e for e in left if jobs[e].folder.exists()] or left[: launcher.workers]
+            if rest := [entry for entry in left if entry not in suspects]:
+                batches.append((rest, wait))
+            batches += [([entry], wait) for entry in suspects]
+        else:
+            if busy := [entry for entry in batch if outcomes[entry].busy]:
+                batches.insert(0, (busy, True))
+    return outcomes

@@ -80,7 +80,7 @@ def work(
             seeds = more_seeds.get(str(jobs[0].folder), ())
             jobs += [Job(config | {"seed": seed}, base, invocation) for seed in seeds]
             if sweep_process is None:
-                _find_room(jobs, stack)
+                _find_writable_folder(jobs, stack)
             _make([job for job in jobs if not job.finished()], threads, wait, outcome)
             if sweep_process is None:
                 outcome.files = {j.folder.name: read_files(j.folder) for j in jobs if j.finished()}
@@ -92,7 +92,7 @@ def work(
     return outcome
 
 
-def _find_room(jobs: Sequence[Job], stack: ExitStack) -> None:
+def _find_writable_folder(jobs: Sequence[Job], stack: ExitStack) -> None:
     """Work in a temporary folder, on a node that cannot write to the sweep's."""
     try:
         check_writable(jobs[0].folder.parent)

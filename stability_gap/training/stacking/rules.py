@@ -13,7 +13,7 @@ from stability_gap.methods import Finetune, Joint
 from stability_gap.models.inspection import customisation, plain_attributes
 from stability_gap.optimizers.moments import kind
 from stability_gap.training.build import Experiment
-from stability_gap.training.stacking.model import Stack
+from stability_gap.training.stacking.stack import Stack
 from stability_gap.utils import hardware
 from stability_gap.utils.isolation import copied, deep_copy, preserve_rng_state, tensors
 
@@ -31,22 +31,26 @@ def unsupported_reason(run: Experiment) -> str | None:
         return "the optimizer is not known to be element-wise"
     if type(run.method) not in (Joint, Finetune):
         return "only joint training and fine-tuning are stacked"
-    if settings.probe or settings.hooks or settings.branch.task or settings.checkpoint_every:
-        return "probes, hooks, branches and checkpoints need a run of their own"
     parts = (part for task in run.tasks for part in (task.train, task.test))
     if not all(isinstance(part, Examples) and part.in_memory for part in parts):
         return "only images in memory are stacked"
-    if settings.scenario.ramp or settings.data.augment:
-        return "ramps and augmentation need a run of their own"
-    if settings.mitigation:
-        return "mitigations need a run of their own"
-    if settings.eval.average:
-        return "averaged weights need a run of their own"
-    splits_update = settings.lr_factors or settings.accumulate > 1 or settings.precision != "fp32"
-    if splits_update or settings.adapter or not settings.schedule.restart:
-        return "lr_factors, accumulate, precision, adapters and schedule.restart are not stacked"
-    if not run.phases[0].length:
-        return "a task in the past needs a run of its own"
+    unserved = {
+        "probes": settings.probe,
+        "hooks": settings.hooks,
+        "mitigations": settings.mitigation,
+        "branches": settings.branch.task,
+        "checkpoints": settings.checkpoint_every,
+        "adapters": settings.adapter,
+        "ramps and augmentation": settings.scenario.ramp or settings.data.augment,
+        "averaged weights": settings.eval.average,
+        "lr_factors": settings.lr_factors,
+        "accumulate and precision": settings.accumulate > 1 or settings.precision != "fp32",
+        "schedules that do not restart": not settings.schedule.restart,
+        "tasks in the past": not run.phases[0].length,
+    }
+    for what, is_used in unserved.items():
+        if is_used:
+            return f"{what} need a run of their own"
     if reason := customisation(run.model):
         return reason
     try:

@@ -25,9 +25,7 @@ from stability_gap.training.build import Experiment
 from stability_gap.training.phases import Phase
 from stability_gap.training.result import TrainingResult, collect_result
 from stability_gap.training.stacking import rules
-from stability_gap.training.stacking.graphs import Graphed
-from stability_gap.training.stacking.model import Stack
-from stability_gap.training.stacking.pool import Pool
+from stability_gap.training.stacking.stack import Graphed, Pool, Stack
 from stability_gap.utils import hardware
 from stability_gap.utils.streams import Stream, generator
 
