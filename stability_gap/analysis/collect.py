@@ -98,7 +98,7 @@ class _Candidate:
     problems: list[Problem]
     curves: bytes  # A digest.
     steps: bytes  # A digest of when each task was evaluated.
-    sizes: tuple[int, ...] | None
+    sizes: tuple[int | None, ...] | None
     code_edited_at: Any
     bounds: tuple[int, ...]  # The actual task boundaries. `item.settings` has the planned ones.
 
@@ -200,7 +200,7 @@ def _candidate(run: store.Run, conditions: Conditions, value: Any) -> _Candidate
         problems,
         _digest(curves.steps, curves.values),
         _digest(*(evaluated[task - 1] for task in conditions["tasks_measured"])),
-        tuple(sizes) if sizes else None,
+        None if None in sizes else tuple(sizes),
         run.record.get("code_edited_at"),
         curves.bounds,
     )

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
@@ -168,30 +168,28 @@ def _compare_one_score(
     summary: Summary, metrics: Sequence[str], baseline: Where | None
 ) -> tuple[list[Difference], list[str]]:
     pairs = choose_pairs(summary, baseline)
+    tests = [
+        (metric, first, second, *paired_test(first, second, metric))
+        for metric in metrics
+        for first, second in pairs
+    ]
+    corrected = holm([p for *_, p in tests]).tolist()
     cautions = {pair: _caution(*pair) for pair in pairs}
     tasks = {pair: _tasks(*pair) for pair in pairs}
-    uncorrected = []
-    for metric in metrics:
-        for first, second in pairs:
-            found, p = paired_test(first, second, metric)
-            uncorrected.append(
-                Difference(
-                    metric=metric,
-                    first=first.label(summary.keys),
-                    second=second.label(summary.keys),
-                    interval=found,
-                    p=p,
-                    p_holm=math.nan,
-                    censored=_censored(first, second) if metric == "TBP" else 0,
-                    caution=cautions[first, second],
-                    score=first.score,
-                    tasks=tasks[first, second],
-                )
-            )
-    corrected = holm([difference.p for difference in uncorrected])
     differences = [
-        replace(difference, p_holm=float(p_holm))
-        for difference, p_holm in zip(uncorrected, corrected, strict=True)
+        Difference(
+            metric=metric,
+            first=first.label(summary.keys),
+            second=second.label(summary.keys),
+            interval=found,
+            p=p,
+            p_holm=p_holm,
+            censored=_censored(first, second) if metric == "TBP" else 0,
+            caution=cautions[first, second],
+            score=first.score,
+            tasks=tasks[first, second],
+        )
+        for (metric, first, second, found, p), p_holm in zip(tests, corrected, strict=True)
     ]
     return differences, _notes(pairs, differences)
 

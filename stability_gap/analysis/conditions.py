@@ -51,7 +51,7 @@ def conditions_of(run: Run, tasks: Tasks = None) -> Conditions:
     evaluated = evaluated_steps(run)
     chosen = [t for t in range(curves.tasks) if tasks is None or t + 1 in tasks]
     measured = {t: evaluated[t] for t in chosen if len(evaluated[t])}
-    sizes = sizes_of(run) or _stored_test_sizes(run)
+    sizes = sizes_of(run)
     counted = [sizes[t] for t in chosen if t in measured or sizes[t] is not None]
     record = run.record
     digests = {key: record.get(key) for key in CONDITIONS if key.endswith("_sha256")}
@@ -76,21 +76,13 @@ def evaluated_steps(run: Run) -> list[Steps]:
     """
     curves = run.curves
     evaluated = []
-    for task, size in enumerate(_stored_test_sizes(run)):
+    for task, size in enumerate(sizes_of(run)):
         steps, _ = curves.task(task)
         if run.diverged and (len(steps) or size is not None):
             since = max(run.record["diverged_at"], curves.bounds[task])
             steps = np.union1d(steps, curves.steps[curves.steps >= since])
         evaluated.append(steps)
     return evaluated
-
-
-def _stored_test_sizes(run: Run) -> list[int | None]:
-    """Return each task's test size, or None for one that is unknown or was never evaluated."""
-    sizes = run.record.get("test_sizes")
-    if not isinstance(sizes, list) or len(sizes) != run.curves.tasks:
-        return [None] * run.curves.tasks
-    return [size if isinstance(size, int) else None for size in sizes]
 
 
 def _total(sizes: list[Any]) -> int | None:

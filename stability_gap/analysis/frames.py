@@ -10,7 +10,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,12 +20,12 @@ from stability_gap.analysis.filters import Where, checked_tasks
 from stability_gap.analysis.pooling import differing, pool
 from stability_gap.analysis.ranking import is_bound
 from stability_gap.analysis.summary import IS_BOUND, renaming_notes, setting_columns, summarise_runs
-from stability_gap.analysis.task_names import task_columns, task_label
+from stability_gap.analysis.task_names import task_columns
 from stability_gap.errors import RunWarning
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import Metrics, checked_metrics
 from stability_gap.metrics.scores import ACCURACY
-from stability_gap.runs.csv_files import Readings
+from stability_gap.runs.csv_files import PROBES_HEADER, Readings, reading_rows
 from stability_gap.runs.measuring import measure_run
 
 Folder = str | os.PathLike[str]
@@ -215,57 +214,50 @@ def load_probes(folders: Folders, *, where: Where | None = None) -> pd.DataFrame
     return frame
 
 
-def _metric_columns(run: Item[Metrics], named: bool) -> dict[str, Any]:
+def _metric_columns(run: Item[Metrics], named: bool) -> pd.DataFrame:
     metrics = run.value
     facts = {IS_BOUND: is_bound([run], "TBP"), "diverged": run.diverged, "folder": str(run.folder)}
     row = metrics.overall | metrics.counts | facts | metrics.floor
     if named:
         row |= task_columns([metrics.names], run.conditions["tasks_measured"])
-    return {key: [value] for key, value in row.items()}
+    return pd.DataFrame([row])
 
 
-def _curve_columns(curves: Curves, column: str, named: bool) -> dict[str, Any]:
+def _curve_columns(curves: Curves, column: str, named: bool) -> pd.DataFrame:
     tasks, rows = np.nonzero(~np.isnan(curves.values.T))
-    columns: dict[str, Any] = {"task": tasks + 1}
+    frame = pd.DataFrame(
+        {"task": tasks + 1, "step": curves.steps[rows], column: curves.values[rows, tasks]}
+    )
     if named:
-        labels = [task_label([curves.names], task + 1) for task in range(curves.tasks)]
-        columns["task_name"] = np.array(labels, object)[tasks]
-    columns["step"] = curves.steps[rows]
-    columns[column] = curves.values[rows, tasks]
-    return {name: values.tolist() for name, values in columns.items()}
+        frame.insert(
+            1, "task_name", np.array([curves.label(t) for t in range(curves.tasks)])[tasks]
+        )
+    return frame
 
 
-def _probe_columns(run: Item[Readings]) -> dict[str, Any]:
-    rows = [
-        (probe, series, *point)
-        for probe, lines in run.value.items()
-        for series, points in lines.items()
-        for point in points.items()
-    ]
-    names = ("probe", "series", "x", "value")
-    return {name: [row[i] for row in rows] for i, name in enumerate(names)}
+def _probe_columns(run: Item[Readings]) -> pd.DataFrame:
+    return pd.DataFrame(reading_rows(run.value), columns=PROBES_HEADER)
 
 
 def _frame(
-    items: Sequence[Item[Value]], columns_of: Callable[[Item[Value]], dict[str, Any]]
+    items: Sequence[Item[Value]], columns_of: Callable[[Item[Value]], pd.DataFrame]
 ) -> tuple[pd.DataFrame, list[Problem]]:
     """Stack each run's own columns, between its settings and its flags."""
     groups = pool(items, include_diverged=True)
     apart = [key for key in CONDITIONS if any(key in group.apart for group in groups)]
-    ours = ["seed", *columns_of(items[0]), "diverged", "collapsed", "copy", OUTDATED, *apart]
     scores = {group.score for group in groups}
-    ours = list(dict.fromkeys([*ours, *score_columns(items[0].score, scores)]))
+    runs = [(group, run) for group in groups for run in group.runs]
+    parts = [columns_of(run) for _, run in runs]
+    own = pd.concat([part for part in parts if len(part)] or parts, ignore_index=True)
+    ours = ["seed", *own, *items[0].flags, OUTDATED, *apart, *score_columns(items[0].score, scores)]
     settings = setting_columns(differing(groups), ours)
-    table: dict[str, list[Any]] = {column: [] for column in [*settings.values(), *ours]}
-    for group in groups:
-        shared = {column: group.setting(key) for key, column in settings.items()}
-        shared |= {key: group.conditions[key] for key in (OUTDATED, *apart)}
-        shared |= score_columns(group.score, scores)
-        for run in group.runs:
-            own = columns_of(run)
-            length = len(next(iter(own.values())))
-            constant = shared | {"seed": run.seed} | run.flags
-            for column, values in table.items():
-                values.extend(own[column] if column in own else [constant[column]] * length)
-    dtype = None if table["seed"] else object  # Pandas would make empty columns floats.
-    return pd.DataFrame(table, dtype=dtype), renaming_notes(settings)
+    about_runs = pd.DataFrame(
+        {column: group.setting(key) for key, column in settings.items()}
+        | {"seed": run.seed, **run.flags}
+        | {key: group.conditions[key] for key in (OUTDATED, *apart)}
+        | score_columns(group.score, scores)
+        for group, run in runs
+    )
+    repeated = about_runs.loc[about_runs.index.repeat(list(map(len, parts)))].reset_index(drop=True)
+    frame = repeated.assign(**own)[list(dict.fromkeys([*settings.values(), *ours]))]
+    return frame, renaming_notes(settings)

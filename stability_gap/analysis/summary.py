@@ -40,11 +40,11 @@ from stability_gap.analysis.task_names import (
     TASK_COLUMNS,
     has_names,
     names_in,
-    task_label,
     task_list,
     tasks_of,
 )
 from stability_gap.config.identity import show
+from stability_gap.metrics.curves import window_name
 from stability_gap.metrics.definitions import (
     LEVELS,
     METRICS,
@@ -282,7 +282,7 @@ def _metric_notes(labels: dict[Group[Metrics], str]) -> list[str]:
     missed = []
     for group, label in labels.items():
         plunges = [
-            (gap, f"seed {show(run.seed)}, {_window_name(run.value, window)}")
+            (gap, f"seed {show(run.seed)}, {window_name(run.value.names, *window)}")
             for run in group.runs
             for window, gap in run.value.missed_plunges.items()
         ]
@@ -306,10 +306,6 @@ def _metric_notes(labels: dict[Group[Metrics], str]) -> list[str]:
             f"no window recovers, so TBP is at its ceiling; read area and FORG: {_listed(capped)}"
         )
     return notes
-
-
-def _window_name(metrics: Metrics, window: tuple[int, int]) -> str:
-    return " during ".join(task_label([metrics.names], task, "task") for task in window)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from stability_gap.analysis.pooling import Group
+from stability_gap.metrics.curves import TaskNames, task_label
 from stability_gap.metrics.definitions import SWING_METRICS
 
 OF_ALL_TASKS = ("ACC", "anytime-ACC", "WC-ACC", *SWING_METRICS)  # They mix old and new tasks.
 TASK_COLUMNS = ("old_tasks", "new_task")
-Names = Sequence[str | None]  # Of one run's tasks, as its `Curves` and `Metrics` have them.
 
 
-def names_in(groups: Iterable[Group[Any]]) -> list[Names]:
+def names_in(groups: Iterable[Group[Any]]) -> list[TaskNames]:
     """Return the distinct lists of task names, of which each configuration has one."""
     namings = ([run.value.names for run in group.runs] for group in groups)
     return list(dict.fromkeys(max(own, key=any) for own in namings if own))
@@ -21,19 +21,12 @@ def has_names(groups: Iterable[Group[Any]]) -> bool:
     return any(map(any, names_in(groups)))
 
 
-def task_label(namings: Iterable[Names], task: int, noun: str = "Task") -> str:
-    """Return a task's name, or else its number, as in "Task 1". If runs disagree, list all."""
-    numbered = f"{noun} {task}".lstrip()
-    labels = [names[task - 1] or numbered for names in namings if task <= len(names)]
-    return " / ".join(dict.fromkeys(labels)) or numbered
-
-
-def task_list(namings: Sequence[Names], tasks: Iterable[int]) -> str:
+def task_list(namings: Sequence[TaskNames], tasks: Iterable[int]) -> str:
     """List tasks within a sentence, as in "English, task 2"."""
     return ", ".join(task_label(namings, task, "task") for task in tasks)
 
 
-def task_columns(namings: Sequence[Names], measured: Sequence[int]) -> dict[str, str]:
+def task_columns(namings: Sequence[TaskNames], measured: Sequence[int]) -> dict[str, str]:
     """Return `TASK_COLUMNS`: those of the `measured` tasks that are old, and the last task."""
     last = max(map(len, namings), default=0)
     old = task_list(namings, (task for task in measured if task < last))

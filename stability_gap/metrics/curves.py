@@ -1,15 +1,31 @@
 """A score's curves over the steps of a run: what every metric is computed from."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stability_gap.errors import printable
 from stability_gap.metrics.scores import ACCURACY, Score
 
 Steps = NDArray[np.int64]
 Values = NDArray[np.float64]
+TaskNames = Sequence[str | None]  # Of one run's tasks, with None for a task without a name.
+
+
+def task_label(namings: Iterable[TaskNames], task: int, noun: str = "Task") -> str:
+    """Name a task, counted from 1, or else number it, as in "Task 1". Runs may disagree."""
+    numbered = f"{noun} {task}".lstrip()
+    labels = [names[task - 1] or numbered for names in namings if task <= len(names)]
+    return printable(" / ".join(dict.fromkeys(labels))) or numbered
+
+
+def window_name(names: TaskNames, task: int, during: int) -> str:
+    """Name a window by its two tasks, which are counted from 1."""
+    training = "its own training" if task == during else task_label([names], during, "task")
+    return f"{task_label([names], task)} during {training}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,9 +46,9 @@ class Curves:
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", tuple(self.names) or (None,) * self.tasks)
         if len(self.names) != self.tasks:
-            raise ValueError(f"expected {self.tasks} names of tasks, not {len(self.names)}")
+            raise ValueError(f"'task_names' must hold {self.tasks} names, not {len(self.names)}")
         if not all(name is None or isinstance(name, str) for name in self.names):
-            raise ValueError("the name of a task is not text")
+            raise ValueError("'task_names' must hold text or null for each task")
         if not len(self.steps) or self.values.shape != (len(self.steps), self.tasks):
             raise ValueError(f"expected one row per step and {self.tasks} tasks")
         if self.steps[0] < 0 or (np.diff(self.steps) <= 0).any():
@@ -73,8 +89,7 @@ class Curves:
 
     def label(self, index: int) -> str:
         """Return what outputs call a task: its name, or else its number, as in "Task 1"."""
-        name = self.names[index] or f"Task {index + 1}"
-        return name if name.isprintable() else repr(name)
+        return task_label([self.names], index + 1)
 
     def task(self, index: int) -> tuple[Steps, Values]:
         """Return the steps at which a task was evaluated, from its start on, and its values."""

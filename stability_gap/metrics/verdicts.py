@@ -4,10 +4,10 @@ docs/verdicts.md gives the rule. Curves are oriented here, so that higher is bet
 """
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -59,11 +59,6 @@ class Verdict:
     steady: bool = False  # Whether the fall exceeds jitter, but a steady drift explains it.
     tolerance: float = math.nan  # The depth that "no gap" must rule out.
     against_control: bool = False  # Whether the sizes are those of the run less its control.
-
-    @classmethod
-    def of_record(cls, record: Mapping[str, Any]) -> Self:
-        """Read back one of the dicts that users get."""
-        return cls(**{field.name: record[field.name] for field in fields(cls)})
 
 
 def judge(

@@ -4,40 +4,37 @@ Each function raises `InputError` for bad input and for runs that give no honest
 `RunWarning` for each run that is left out or needs care.
 """
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure, SubFigure
+from matplotlib.figure import Figure
 
-from stability_gap.analysis.collect import collect
 from stability_gap.analysis.filters import Where, checked_tasks, metric_key
 from stability_gap.analysis.frames import Folders, TaskChoice, as_filter, as_paths, warn_about
-from stability_gap.analysis.pooling import Group, by_score, pool
+from stability_gap.analysis.pooling import by_score
 from stability_gap.analysis.summary import summarise_runs
-from stability_gap.analysis.task_names import names_in, task_label
+from stability_gap.analysis.task_names import names_in
 from stability_gap.errors import InputError
-from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.curves import task_label
 from stability_gap.metrics.definitions import checked_metrics
 from stability_gap.reporting.figures.frame import framed, legend_above
 from stability_gap.reporting.figures.heatmap import draw_heatmap
 from stability_gap.reporting.figures.mean_curves import (
-    Band,
     draw_curves,
     draw_gaps,
     draw_switch,
     having_task,
-    mean_band,
+    mean_bands,
     shared_bounds,
-    unshared_steps,
 )
 from stability_gap.reporting.figures.selection import Selection, select
 from stability_gap.reporting.figures.tradeoff import draw_tradeoff
-from stability_gap.reporting.names import Names, name_groups
+from stability_gap.reporting.names import Names
 from stability_gap.reporting.plots import new_figure, wrapped
-from stability_gap.reporting.styles import line_styles
 from stability_gap.reporting.summary_table import render_tables
+
+_ZOOMED_HEIGHT = 3.9  # Inches, for a whole run above its zooms.
+_LEGEND_ROW = 0.06  # Inches for each entry, of which a row has several.
 
 
 def plot_bands(
@@ -312,37 +309,17 @@ def plot_curves(folders: Folders, *, task: int = 1, where: Where | None = None) 
         >>> figure.axes[0].get_ylabel()
         'Task 1 accuracy (%)'
     """
-    items, problems = collect(as_paths(folders), lambda run: run.curves, as_filter(where))
-    warn_about(problems)
-    groups = [group for group in pool(items) if group.runs]
-    if not groups:
-        raise InputError("These runs have all diverged. Choose others with `where`.")
-    having, notes = having_task(groups, task)
-    parts = list(by_score(having).values())
-    lines = [_mean_curves(part, task) for part in parts]
-    for group, line in zip(chain(*parts), chain(*lines), strict=True):
-        notes += unshared_steps(group, task, line)
-    warn_about(notes)
-    heights = [3.8 + 0.17 * math.ceil(len(own) / _legend_columns(own)) for own in lines]
-    figure = new_figure(sum(heights))
-    areas: Sequence[Figure | SubFigure] = [figure]
-    if len(parts) > 1:
-        areas = list(figure.subfigures(len(parts), squeeze=False, height_ratios=heights).flat)
-    for area, part, own in zip(areas, parts, lines, strict=True):
+    selection = _select(folders, where)
+    groups, notes = having_task(selection.drawable(), task)
+    parts = list(by_score(groups).values())
+    figure = new_figure(sum(_ZOOMED_HEIGHT + _LEGEND_ROW * len(part) for part in parts))
+    areas = figure.subfigures(len(parts), squeeze=False).flat if len(parts) > 1 else [figure]
+    for area, part in zip(areas, parts, strict=True):
+        labels = [f"{selection.names[group]} (n={len(group.runs)})" for group in part]
+        lines, own_notes = mean_bands(selection, part, task, labels)
         label = wrapped(f"{task_label(names_in(part), task)} {part[0].score.label}")
-        main = draw_gaps(area, own, shared_bounds(part), label, score=part[0].score)
-        legend_above(area, main.lines[: len(own)])
+        main = draw_gaps(area, lines, shared_bounds(part), label, score=part[0].score)
+        legend_above(area, main.lines[: len(lines)])
+        notes += own_notes
+    warn_about([*selection.summary.problems, *notes])
     return figure
-
-
-def _mean_curves(groups: Sequence[Group[Curves]], task: int) -> list[Band]:
-    """Return the labelled curves of configurations that share one pair of axes."""
-    names = name_groups(groups)
-    return [
-        mean_band(group, task - 1, f"{names[group]} (n={len(group.runs)})", style)
-        for group, style in zip(groups, line_styles(groups), strict=True)
-    ]
-
-
-def _legend_columns(lines: Sequence[Band]) -> int:
-    return max(1, 110 // (max(len(line.label) for line in lines) + 8))

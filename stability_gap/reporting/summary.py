@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from stability_gap.metrics.collapse import has_collapsed
-from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.curves import Curves, window_name
 from stability_gap.metrics.definitions import (
     GAP_METRICS,
     MAIN_METRICS,
@@ -20,7 +20,7 @@ from stability_gap.metrics.noise import FLOORED, Sampling, measure_curves
 from stability_gap.metrics.verdicts import EARLY, judge
 from stability_gap.reporting.meanings import direction_words, format_value, meaning_with_unit
 from stability_gap.reporting.tables import UNDEFINED, align
-from stability_gap.reporting.verdicts import describe, headline, window_name
+from stability_gap.reporting.verdicts import describe, headline
 
 _PER_WINDOW = ("depth", "rel-depth", "area", *GAP_METRICS)
 _WIDTH = 100  # Of a verdict's lines.
@@ -61,8 +61,8 @@ def cautions(curves: Curves, metrics: Metrics, diverged_at: int | None = None) -
         depth = f"{format_value(gap.depth, 'depth', metrics)} {curves.score.difference_unit}"
         drop = direction_words(curves.score)["drop"]
         found.append(
-            f"GD misses a plunge: {window_name(curves, old, new)} {drop}s by {depth.rstrip()}, "
-            f"where GD is {format_value(gap.GD, 'GD', metrics)}. "
+            f"GD misses a plunge: {window_name(curves.names, old, new)} {drop}s by "
+            f"{depth.rstrip()}, where GD is {format_value(gap.GD, 'GD', metrics)}. "
             "GD is placed by a smoothed curve; depth is not."
         )
     if 0 < metrics.counts["windows"] == metrics.counts["never_recovered"]:
@@ -117,7 +117,7 @@ def _windows(curves: Curves, variant: str, metrics: Metrics) -> str:
     for (old, new), gap in metrics.windows.items():
         recovered = {True: "yes", False: "never", None: UNDEFINED}[gap.recovered]
         values = (format_value(gap.metric(name), name, metrics) for name in _PER_WINDOW)
-        rows.append([window_name(curves, old, new), *values, recovered])
+        rows.append([window_name(curves.names, old, new), *values, recovered])
     return align(rows, left=(0, len(_PER_WINDOW) + 1))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from stability_gap.metrics.arrays import checked_control, checked_curves
-from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.curves import Curves, window_name
 from stability_gap.metrics.definitions import decimals
 from stability_gap.metrics.scores import Score
 from stability_gap.metrics.verdicts import FALLS, FEWEST, Finding, Verdict, conclude, judge
@@ -168,19 +168,13 @@ def severity(verdict: Verdict) -> tuple[int, float]:
     return -list(FINDING_WORDS).index(finding or "no gap"), verdict.depth
 
 
-def window_name(curves: Curves, task: int, during: int) -> str:
-    """Name a window by its two tasks, which are counted from 1."""
-    if task == during:
-        return f"{curves.label(task - 1)} during its own training"
-    in_training = curves.label(during - 1) if curves.names[during - 1] else f"task {during}"
-    return f"{curves.label(task - 1)} during {in_training}"
-
-
 def verdict_text(verdict: Verdict, curves: Curves) -> str:
     words = FINDING_WORDS["worse"] if verdict.steady else KIND_WORDS[verdict.kind]
     if verdict.kind == "no gap":
         words += f" deeper than {_ruled_out(verdict.threshold, curves)}"
-    name = window_name(curves, verdict.task, verdict.during) + _AGAINST * verdict.against_control
+    name = (
+        window_name(curves.names, verdict.task, verdict.during) + _AGAINST * verdict.against_control
+    )
     sentences = [f"{name}: {words}", _change(verdict, curves), _advice(verdict, curves)]
     return ". ".join(filter(None, sentences)) + "."
 

@@ -12,7 +12,7 @@ from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.runs.migrations import parse_probe_number
 
 Readings = dict[str, dict[str, dict[float, float]]]  # Probe → series → x → value.
-_PROBES_HEADER = ["probe", "series", "x", "value"]
+PROBES_HEADER = ["probe", "series", "x", "value"]
 
 
 def _curves_header(tasks: int) -> str:
@@ -50,17 +50,19 @@ def curves_from_csv(
     return Curves(steps.astype(np.int64), table[:, 1:], switches, score, names)
 
 
-def count_readings(readings: Readings) -> int:
-    return sum(len(points) for probe in readings.values() for points in probe.values())
+def reading_rows(readings: Readings) -> list[tuple[str, str, float, float]]:
+    """Return a row per reading, with the columns of `PROBES_HEADER`."""
+    return [
+        (probe, series, *point)
+        for probe, lines in readings.items()
+        for series, points in lines.items()
+        for point in points.items()
+    ]
 
 
 def readings_to_csv(readings: Readings) -> str:
     out = io.StringIO()
-    writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(_PROBES_HEADER)
-    for probe, lines in readings.items():
-        for series, points in lines.items():
-            writer.writerows([probe, series, *point] for point in points.items())
+    csv.writer(out, lineterminator="\n").writerows([PROBES_HEADER, *reading_rows(readings)])
     return out.getvalue()
 
 
@@ -70,7 +72,7 @@ def readings_from_csv(text: str) -> Readings:
         header, *rows = csv.reader(io.StringIO(text))
     except csv.Error as error:
         raise ValueError(error) from error
-    if header != _PROBES_HEADER or not text.endswith("\n"):
+    if header != PROBES_HEADER or not text.endswith("\n"):
         raise ValueError("it is cut off, or has another header")
     readings: Readings = {}
     for probe, series, place, value in rows:

@@ -96,31 +96,20 @@ def _test_set_facts(run: Run) -> dict[str, Any]:
     return facts
 
 
-def sizes_of(run: Run) -> list[int] | None:
-    """Return each task's number of test images, or None where that is unknown."""
+def sizes_of(run: Run) -> list[int | None]:
+    """Return each task's test size, or None for one that is unknown or was never evaluated."""
     sizes = run.record.get("test_sizes")
     if not isinstance(sizes, list) or len(sizes) != run.curves.tasks:
-        return None
-    return sizes if all(isinstance(size, int) for size in sizes) else None
+        return [None] * run.curves.tasks
+    return [size if isinstance(size, int) else None for size in sizes]
 
 
 def chance_of(run: Run) -> float | None:
     """Return the accuracy of guessing in percent, or None where the classes are unknown."""
-    data, scenario = _built_in_parts(run)
-    if data not in _CLASSES or scenario is None:
+    settings = {} if "source" in run.config else IMPLIED | flatten(run.config)
+    data, scenario = (str(settings.get(f"{group}._target_")) for group in ("data", "scenario"))
+    classes = _CLASSES.get(data.rpartition(".")[2])
+    if classes is None or not all(path.startswith("stability_gap.") for path in (data, scenario)):
         return None
-    has_heads = flatten(run.config).get("scenario.incremental") == "task"
-    return 100 / _CLASSES[data] * (run.curves.tasks if has_heads else 1)
-
-
-def _built_in_parts(run: Run) -> tuple[str | None, str | None]:
-    """Return the names of the run's dataset and scenario, each None unless it is one of ours."""
-    if "source" in run.config:
-        return None, None
-    settings = IMPLIED | flatten(run.config)
-    targets = (str(settings.get(f"{group}._target_")) for group in ("data", "scenario"))
-    data, scenario = (
-        target.rpartition(".")[2] if target.startswith("stability_gap.") else None
-        for target in targets
-    )
-    return data, scenario
+    has_heads = settings.get("scenario.incremental") == "task"
+    return 100 / classes * (run.curves.tasks if has_heads else 1)

@@ -15,12 +15,7 @@ from stability_gap.config.secrets import without_secrets
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.scores import score_of
-from stability_gap.runs.csv_files import (
-    Readings,
-    count_readings,
-    curves_from_csv,
-    readings_from_csv,
-)
+from stability_gap.runs.csv_files import Readings, curves_from_csv, reading_rows, readings_from_csv
 from stability_gap.runs.migrations import migrate_record
 
 FORMAT_VERSION = 3
@@ -92,12 +87,8 @@ def _read_record(folder: Path) -> dict[str, Any]:
     if any(type(step) is not int for step in record["switches"]):
         raise ValueError("a switch is not a whole number")
     record = migrate_record(record, folder)
-    names = record.get("task_names")
-    has_one_per_task = isinstance(names, list) and len(names) == len(record["switches"]) + 1
-    if not has_one_per_task or not all(
-        isinstance(name, str | None) for name in record["task_names"]
-    ):
-        raise ValueError("'task_names' must hold a name or null for each task")
+    if not isinstance(record.get("task_names"), list):
+        raise ValueError("'task_names' is missing or of the wrong type")
     return record
 
 
@@ -127,7 +118,7 @@ def read_run(folder: Path) -> Run:
         if "readings" in record:
             name = PROBES
             probes = readings_from_csv((folder / PROBES).read_text(encoding="utf-8-sig"))
-            if (found := count_readings(probes)) != record["readings"]:
+            if (found := len(reading_rows(probes))) != record["readings"]:
                 raise ValueError(f"it has {found} readings, not {record['readings']}")
     except UnreadableRun:
         raise

@@ -19,12 +19,7 @@ from stability_gap.metrics.definitions import VARIANTS
 from stability_gap.metrics.noise import measure_curves
 from stability_gap.metrics.scores import score_of
 from stability_gap.runs import store
-from stability_gap.runs.csv_files import (
-    Readings,
-    count_readings,
-    curves_to_csv,
-    readings_to_csv,
-)
+from stability_gap.runs.csv_files import Readings, curves_to_csv, reading_rows, readings_to_csv
 from stability_gap.runs.measuring import sampling_of
 from stability_gap.runs.migrations import FIRST_SEEN
 from stability_gap.runs.record import Record
@@ -119,7 +114,7 @@ class RunWriter:
             "evaluations": int(np.isfinite(curves.values).sum()),
         }
         if probes:
-            content["readings"] = count_readings(probes)
+            content["readings"] = len(reading_rows(probes))
             files[store.PROBES] = readings_to_csv(probes)
         if weights is not None:
             files[store.WEIGHTS] = weights

@@ -48,8 +48,8 @@ def test_the_numbers_are_those_worked_out_by_hand():
 def test_the_tasks_have_their_names():
     curves = curves_of([90] * 21 + [70] + [90] * 19, [80] * 21, switches=[20])
     text = summarise_briefly(replace(curves, names=("english", "ger\x1b[2Jman")))
-    assert "english during 'ger\\x1b[2Jman': a gap that closed" in text
-    assert "Old tasks: english.\nLast task: 'ger" in text
+    assert "english during ger\\x1b[2Jman: a gap that closed" in text
+    assert "Old tasks: english.\nLast task: ger" in text
 
 
 def test_the_noise_floor_is_given_or_accounted_for():

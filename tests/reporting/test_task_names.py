@@ -90,4 +90,4 @@ def test_names_stay_text(call, tmp_path):
     (folder,) = store.find_runs([tmp_path / "runs"])
     figure = plot_run(store.read_run(folder).curves)
     rendered(figure, "svg")
-    assert [text.get_text() for text in figure.legends[0].get_texts()] == [names[0], repr(names[1])]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == [names[0], r"_new\n%"]

@@ -1,7 +1,7 @@
 """Mean curves with standard-error bands: over a whole run, around its switches, and of probes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -14,9 +14,9 @@ from matplotlib.ticker import MaxNLocator
 
 from stability_gap.analysis.collect import Problem, note
 from stability_gap.analysis.pooling import Group
-from stability_gap.analysis.task_names import names_in, task_label
+from stability_gap.analysis.task_names import names_in
 from stability_gap.errors import InputError, printable
-from stability_gap.metrics.curves import Curves, Steps, Values
+from stability_gap.metrics.curves import Curves, Steps, Values, task_label
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.reporting.figures.frame import Drawing
@@ -67,6 +67,28 @@ def mean_band(
     mean, se = _mean_and_error(table, group)
     end = group.runs[0].value.bounds[task + 1]
     return Band(label, style, end, shared_steps, mean, se)
+
+
+def mean_bands(
+    selection: Selection,
+    groups: Sequence[Group[Metrics]],
+    task: int,
+    labels: Sequence[str],
+    offsets: Mapping[Group[Metrics], Sequence[float]] | None = None,
+) -> tuple[list[Band], list[Problem]]:
+    """Return each configuration's band of `task`, counted from 1, and notes on steps it lacks."""
+    bands = []
+    notes = []
+    for group, label in zip(groups, labels, strict=True):
+        runs = selection.with_curves(group)
+        band = mean_band(runs, task - 1, label, selection.styles[group], (offsets or {}).get(group))
+        bands.append(band)
+        every = len(set().union(*(run.value.task(task - 1)[0].tolist() for run in runs.runs)))
+        if lost := every - len(band.steps):
+            notes.append(
+                note(f"{label}: {lost} of {every} steps are left out, as some seeds lack them")
+            )
+    return bands, notes
 
 
 def _mean_and_error(table: Values, group: Group[Any]) -> tuple[Values, Values]:
@@ -175,11 +197,7 @@ def draw_curves(axes: Axes, selection: Selection, task: int = 1) -> Drawing:
     score = selection.score()
     groups, notes = having_task(selection.drawable(DISTINCT_LINES), task)
     bounds = shared_bounds(groups)
-    lines = []
-    for group, label in zip(groups, selection.labels(groups), strict=True):
-        runs = selection.with_curves(group)
-        lines.append(mean_band(runs, task - 1, label, selection.styles[group]))
-        notes += unshared_steps(runs, task, lines[-1])
+    lines, own_notes = mean_bands(selection, groups, task, selection.labels(groups))
     handles = draw_bands(axes, lines, *step_range(bounds), width=0.7)
     style_axes(
         axes,
@@ -192,7 +210,7 @@ def draw_curves(axes: Axes, selection: Selection, task: int = 1) -> Drawing:
     if task < len(bounds) - 1:
         low, high = _limits_from(lines, bounds[task])
         axes.set_ylim((max(low, 0), min(high, 100.5)) if score == ACCURACY else (low, high))
-    return Drawing(handles, error_caption(groups), notes)
+    return Drawing(handles, error_caption(groups), notes + own_notes)
 
 
 def draw_switch(
@@ -222,13 +240,12 @@ def draw_switch(
         for group in groups
         if group not in measured
     ]
-    lines = []
-    for group, label in zip(measured, selection.labels(measured), strict=True):
-        runs = selection.with_curves(group)
-        offsets = _baselines(group, task, new_task) if relative else None
-        line = mean_band(runs, task - 1, label, selection.styles[group], offsets)
-        notes += unshared_steps(runs, task, line)
-        lines.append(_align_at_switch(line, group.setting("bounds"), new_task))
+    offsets = {group: _baselines(group, task, new_task) for group in measured} if relative else {}
+    whole, own_notes = mean_bands(selection, measured, task, selection.labels(measured), offsets)
+    lines = [
+        _align_at_switch(line, group.setting("bounds"), new_task)
+        for group, line in zip(measured, whole, strict=True)
+    ]
     longest = max(int(line.steps[-1]) for line in lines)
     last = min(steps or _steps_to_show(lines, score.sign, longest), longest)
     handles = draw_bands(axes, lines, -max(2, last / 8), last, width=1.0)
@@ -240,7 +257,7 @@ def draw_switch(
         label = f"{task_label(names_in(groups), task)} {score.label}"
     style_axes(axes, [0], printable(f"Updates since {new_name} began"), wrapped(label))
     axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5]))
-    return Drawing(handles, error_caption(measured), notes)
+    return Drawing(handles, error_caption(measured), notes + own_notes)
 
 
 def _steps_to_show(lines: Sequence[Band], sign: int, longest: int) -> float:
@@ -277,14 +294,6 @@ def shared_bounds(groups: Sequence[Group[Any]]) -> tuple[int, ...]:
             "or draw them aligned at the switch."
         )
     return max(bounds)
-
-
-def unshared_steps(group: Group[Curves], task: int, line: Band) -> list[Problem]:
-    """Note the evaluations that `line` lacks, because only some of the seeds have them."""
-    every = np.unique(np.concatenate([run.value.task(task - 1)[0] for run in group.runs]))
-    lost = len(every) - len(line.steps)
-    text = f"{line.label}: {lost} of {len(every)} steps are left out, as some seeds lack them"
-    return [note(text)] if lost else []
 
 
 def _checked_new_task(groups: Sequence[Group[Metrics]], task: int, new_task: int | None) -> int:

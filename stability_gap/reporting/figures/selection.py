@@ -1,5 +1,6 @@
 """The stored runs that a figure shows: measured, pooled, named and styled."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -45,7 +46,7 @@ class Selection:
             )
         return first
 
-    def drawable(self, most: int) -> list[Group[Metrics]]:
+    def drawable(self, most: float = math.inf) -> list[Group[Metrics]]:
         """Return the configurations that have a run to draw, unless there are over `most`."""
         groups = [group for group in self.names if group.runs]
         if not groups:

@@ -13,9 +13,11 @@ from stability_gap.analysis.collect import Item
 from stability_gap.analysis.comparisons import interval, is_baseline
 from stability_gap.analysis.default_metrics import finals
 from stability_gap.analysis.filters import Where
-from stability_gap.analysis.task_names import Names, names_in, task_label
+from stability_gap.analysis.task_names import names_in
 from stability_gap.config.identity import show
 from stability_gap.errors import printable
+from stability_gap.metrics.curves import TaskNames, task_label
+from stability_gap.metrics.verdicts import Verdict
 from stability_gap.reporting.page.experiments import Configuration, Experiment
 from stability_gap.reporting.page.findings import KINDS, tally
 from stability_gap.reporting.page.run_data import Details
@@ -63,13 +65,13 @@ def chart_data(experiment: Experiment, baseline: Where) -> dict[str, Any]:
     }
 
 
-def _task_names(namings: list[Names], task: int) -> dict[str, str]:
+def _task_names(namings: list[TaskNames], task: int) -> dict[str, str]:
     """Return what to call a task in a menu, at the start of a title, and within one."""
     nouns = {"option": "", "title": "Task", "words": "task"}
-    return {key: printable(task_label(namings, task, noun)) for key, noun in nouns.items()}
+    return {key: task_label(namings, task, noun) for key, noun in nouns.items()}
 
 
-def _final_metric(metric: str, experiment: Experiment, namings: list[Names]) -> dict[str, str]:
+def _final_metric(metric: str, experiment: Experiment, namings: list[TaskNames]) -> dict[str, str]:
     """Describe the final value that a gap is drawn against."""
     summary = experiment.summary
     scopes = {
@@ -77,7 +79,7 @@ def _final_metric(metric: str, experiment: Experiment, namings: list[Names]) -> 
         "old-ACC": "on old tasks",
         "new-ACC": f"on {task_label(namings, max(map(len, namings)), 'task')}",
     }
-    return {"metric": metric, "scope": printable(scopes[metric])}
+    return {"metric": metric, "scope": scopes[metric]}
 
 
 def _initially_shown(experiment: Experiment, baselines: list[int]) -> list[int]:
@@ -142,11 +144,9 @@ def _window_id(task: int, during: int, switch: int) -> str:
     return f"own-{task}" if task == during else f"gap-{task}-{during}-{switch}"
 
 
-def _verdicts(run: Item[Details]) -> dict[str, dict[str, Any]]:
+def _verdicts(run: Item[Details]) -> dict[str, Verdict]:
     bounds = run.settings["bounds"]  # Those of its configuration, which the views go by.
-    return {
-        _window_id(v["task"], v["during"], bounds[v["during"] - 1]): v for v in run.value.verdicts
-    }
+    return {_window_id(v.task, v.during, bounds[v.during - 1]): v for v in run.value.verdicts}
 
 
 def _configuration_data(
@@ -156,7 +156,7 @@ def _configuration_data(
     kinds: dict[str, Counter[str]] = defaultdict(Counter)
     for run in configuration.counted_runs:
         for window, verdict in _verdicts(run).items():
-            kinds[window][verdict["kind"]] += 1
+            kinds[window][verdict.kind] += 1
     return {
         "name": configuration.name,
         "settings": printable(group.label(experiment.summary.keys)),
@@ -183,7 +183,9 @@ def _run_data(run: Item[Details], metrics: list[str]) -> dict[str, Any]:
         "seed": show(run.seed),
         "diverged": run.diverged,
         "metrics": {metric: details.metrics.overall[metric] for metric in metrics},
-        "verdicts": {window: verdict["text"] for window, verdict in _verdicts(run).items()},
+        "verdicts": {
+            window: details.verdicts[verdict] for window, verdict in _verdicts(run).items()
+        },
         "curves": details.curves,
         "probes": {name: probe.line for name, probe in details.probes.items()},
     }

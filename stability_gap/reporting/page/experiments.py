@@ -85,7 +85,7 @@ def _split_one_score(runs: Sequence[Item[Details]], summary: Summary) -> list[Ex
         settings = " ".join(f"{key}={value}" for key, value in shared.items())
         experiments.append(_experiment(title, own, summary.tasks, settings))
     experiments.sort(key=lambda experiment: experiment.title)
-    return [*experiments, _overlay(experiments, summary, runs)]
+    return [*experiments, _overlay(experiments, _experiment(OVERLAY, runs, summary.tasks))]
 
 
 def _experiment(
@@ -110,22 +110,15 @@ def _sort_key(group: Group[Metrics]) -> tuple[bool, float, float]:
     return bool(group.faults), depth, final
 
 
-def _overlay(
-    experiments: Sequence[Experiment], summary: Summary, runs: Sequence[Item[Details]]
-) -> Experiment:
-    """Put the configurations of `experiments` one after another, as the groups of `summary`."""
-    pools = pool(runs, include_diverged=True)
-    group_of = {
-        run.folder: group
-        for group, pooled in zip(summary.groups, pools, strict=True)
-        for run in pooled.runs
-    }
+def _overlay(experiments: Sequence[Experiment], whole: Experiment) -> Experiment:
+    """Put the configurations of `experiments` one after another, as those of the `whole`."""
+    by_folder = {own.runs[0].folder: own for own in whole.configurations}
     configurations = [
-        Configuration(f"{c.name} ({experiment.title})", group_of[c.runs[0].folder], c.runs)
+        replace(by_folder[own.runs[0].folder], name=f"{own.name} ({experiment.title})")
         for experiment in experiments
-        for c in experiment.configurations
+        for own in experiment.configurations
     ]
-    return Experiment(OVERLAY, summary, configurations, is_overlay=True)
+    return replace(whole, configurations=configurations, is_overlay=True)
 
 
 def _shared_settings(groups: Sequence[Group[Any]], whole: Summary) -> dict[str, str]:

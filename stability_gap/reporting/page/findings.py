@@ -3,11 +3,9 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from stability_gap.analysis.pooling import estimate
-from stability_gap.metrics.verdicts import ALPHA, Verdict, conclude
-from stability_gap.metrics.verdicts import Finding as RunFinding
+from stability_gap.metrics.verdicts import ALPHA, conclude
 from stability_gap.reporting.meanings import format_bound, format_change
 from stability_gap.reporting.page.experiments import Configuration, Experiment
 from stability_gap.reporting.summary_table import decimals_of
@@ -34,17 +32,13 @@ class Finding:
 def count_kinds(configuration: Configuration) -> Counter[str]:
     """Count the verdicts on all windows of a configuration's runs."""
     runs = configuration.counted_runs
-    return Counter(verdict["kind"] for run in runs for verdict in run.value.verdicts)
+    return Counter(verdict.kind for run in runs for verdict in run.value.verdicts)
 
 
 def _count_findings(configuration: Configuration) -> Counter[str]:
     """Count what a configuration's runs come to, each in the words of the terminal."""
-    findings = (_conclude_run(run.value.verdicts) for run in configuration.counted_runs)
+    findings = (conclude(run.value.verdicts) for run in configuration.counted_runs)
     return Counter(FINDING_WORDS[finding] for finding in findings if finding)
-
-
-def _conclude_run(verdicts: list[dict[str, Any]]) -> RunFinding | None:
-    return conclude(map(Verdict.of_record, verdicts))
 
 
 def tally(kinds: Counter[str]) -> str:
@@ -116,8 +110,8 @@ def _sentence_on_runs(experiment: Experiment, findings: Counter[str]) -> str:
 
 def _ruled_out(experiment: Experiment) -> str:
     runs = (run for each in experiment.configurations for run in each.counted_runs)
-    clear = [run.value.verdicts for run in runs if _conclude_run(run.value.verdicts) == "no gap"]
-    bound = max(verdict["threshold"] for verdicts in clear for verdict in verdicts)
+    clear = [run.value.verdicts for run in runs if conclude(run.value.verdicts) == "no gap"]
+    bound = max(verdict.threshold for verdicts in clear for verdict in verdicts)
     return format_bound(bound, experiment.score, decimals_of(experiment.groups, "depth"))
 
 

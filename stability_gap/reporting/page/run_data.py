@@ -13,8 +13,9 @@ from stability_gap.analysis.filters import Tasks
 from stability_gap.config.overrides import command_for
 from stability_gap.errors import InputError
 from stability_gap.metrics.definitions import Metrics
+from stability_gap.metrics.verdicts import Verdict, judge
 from stability_gap.reporting.probe_panels import probe_series
-from stability_gap.reporting.verdicts import verdict_records
+from stability_gap.reporting.verdicts import verdict_text
 from stability_gap.runs.measuring import measure_run
 from stability_gap.runs.store import Run, without_nan
 
@@ -73,7 +74,7 @@ class Probe:
 @dataclass(frozen=True)
 class Details:
     metrics: Metrics
-    verdicts: list[dict[str, Any]]  # One per window, as docs/verdicts.md describes them.
+    verdicts: dict[Verdict, str]  # One per window, with its words.
     command: str
     curves: dict[int, Line]  # Of the tasks that were evaluated, counted from 1.
     probes: dict[str, Probe]
@@ -83,10 +84,12 @@ def details_of(
     run: Run, variant: str, tasks: Tasks, tolerance: float | None, lines: LineStore
 ) -> Details:
     """Measure and judge `tasks` of a run, and put all its curves and readings into `lines`."""
-    verdicts = verdict_records(run.curves, variant, run.record["diverged_at"], tolerance)
+    verdicts = judge(run.curves, variant, run.record["diverged_at"], tolerance)
     return Details(
         metrics=measure_run(run, variant, tasks),
-        verdicts=[verdict for verdict in verdicts if tasks is None or verdict["task"] in tasks],
+        verdicts={
+            v: verdict_text(v, run.curves) for v in verdicts if tasks is None or v.task in tasks
+        },
         command=command_for(run.record),
         curves=_add_curves(run, lines),
         probes=_add_probes(run, lines),
