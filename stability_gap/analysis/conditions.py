@@ -33,6 +33,7 @@ MEASUREMENT = {
 # The others say how the model trains. Runs that differ in them are ranked, but not pooled.
 CONDITIONS = MEASUREMENT | {
     "code_sha256": "code",
+    "pretrained_sha256": "pretrained weights",
     "packages": "the versions of packages",
     "hidden_sha256": "settings that look like secrets",
 }

@@ -16,7 +16,9 @@ Where = Mapping[str, Any]
 Tasks = tuple[int, ...] | None  # Counted from 1. None stands for all.
 SETTING_PREFIX = "settings."  # Of the column of a setting that is named like one of ours.
 _BOOLEAN = (bool, np.bool_)  # A value from a data frame is NumPy's.
-_SHORT = {f"{g}.name": g for g in ("optimizer", "method", "data", "branch.optimizer")}
+_SHORT = {
+    f"{g}.name": g for g in ("optimizer", "method", "data", "branch.optimizer", "branch.method")
+}
 
 
 def short_names(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,9 +28,10 @@ def short_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     """
     short = {key: name for key, name in _SHORT.items() if name not in settings}
     renamed = {short.get(key, key): value for key, value in settings.items()}
-    names = {key.split(".")[1] for key in settings if key.startswith("mitigation.")}
-    if names and "source" not in settings:
-        renamed["mitigation"] = "+".join(sorted(names))
+    for group in () if "source" in settings else ("mitigation", "branch.mitigation"):
+        inside = (key.removeprefix(f"{group}.") for key in settings if key.startswith(f"{group}."))
+        if names := {key.partition(".")[0] for key in inside}:
+            renamed[group] = "+".join(sorted(names))
     return renamed
 
 

@@ -24,7 +24,8 @@ from stability_gap.metrics.definitions import Metrics
 from stability_gap.metrics.scores import Score
 
 NAMES = ("name", "optimizer")  # The setting that names a recording or log, and a run of ours.
-_ADDED = ("branch.optimizer",)  # Shown even where all the configurations that have it agree.
+# These are shown even where all the configurations that have them agree.
+_ADDED = ("branch.optimizer", "branch.method", "branch.mitigation", "branch.steps")
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ class Group(Generic[Value]):
     @property
     def measures_all_tasks(self) -> bool:
         return len(self.conditions["tasks_measured"]) == len(self.settings["bounds"]) - 1
+
+    @property
+    def is_mitigated(self) -> bool:
+        in_trunk = self.setting("mitigation") not in (None, "none")
+        return in_trunk or bool(self.setting("branch.mitigation"))
 
     @property
     def faults(self) -> list[str]:
@@ -183,7 +189,7 @@ def differing(groups: Sequence[Group[Any]]) -> list[str]:
 
     derived = (
         "bounds",
-        *(f"{g}._target_" for g in ("optimizer", "method", "data", "branch.optimizer")),
+        *(f"{g}._target_" for g in ("optimizer", "method", "data", *_ADDED)),
     )
     shown = [
         key

@@ -24,6 +24,7 @@ Bar = Mapping[str, float]  # The worst value that each level may have.
 BAR_LEVELS = ("ACC", "baseline", "anytime-ACC")
 # In points, or in percent of the level for a score that is no percentage.
 MARGINS: Mapping[str, float] = {"ACC": 1, "baseline": 1, "anytime-ACC": 2}
+_BRANCH = "branch."
 _ROUNDING = 1e-11  # Of a level.
 # The settings that say what is measured, by their keys or the first part of those. All others say
 # how the model trains, which is what a ranking is about. `dataset` and `benchmark` are users'.
@@ -34,7 +35,8 @@ _ASPECTS: dict[str, str | None] = {
     **dict.fromkeys(SCORE_KEYS, "score"),
     "eval": "evaluation schedule",
     "init_weights": "initial weights",
-    **dict.fromkeys(("data.verify", "scenario.batch_size", "scenario.growing", "eval.average")),
+    **dict.fromkeys(("data.verify", "data.augment", "eval.average")),
+    **dict.fromkeys(("scenario.batch_size", "scenario.growing")),
 }
 
 
@@ -80,12 +82,18 @@ def shortfalls(levels: Levels, bar: Bar, score: Score = ACCURACY) -> dict[str, f
 
 def aspect_of(key: str) -> str | None:
     """Return the aspect of the measurement that a setting describes, or None if it is training."""
+    key = key.removeprefix(_BRANCH)
     return _ASPECTS.get(key, _ASPECTS.get(key.partition(".")[0]))
 
 
 def _measurement(group: Group[Any]) -> dict[str, Any]:
-    known = sorted(group.known.items())
-    return {key: value for key, value in known if aspect_of(key) and value is not None}
+    """Return the settings that say what is measured. A branch's count where they change any."""
+    facts = {}
+    for key, value in sorted(group.known.items()):
+        is_unchanged = key.startswith(_BRANCH) and value == group.setting(key.removeprefix(_BRANCH))
+        if aspect_of(key) and value is not None and not is_unchanged:
+            facts[key] = value
+    return facts
 
 
 def comparable_groups(groups: Sequence[Group[Any]]) -> list[list[Group[Any]]]:
@@ -122,7 +130,7 @@ def below_the_bar(groups: Sequence[Group[Metrics]]) -> dict[Group[Metrics], list
 
 def _unmitigated(groups: Sequence[Group[Metrics]]) -> list[Group[Metrics]]:
     """Return the configurations that have no mitigation and no fault."""
-    return [g for g in groups if g.setting("mitigation") in (None, "none") and not g.faults]
+    return [g for g in groups if not g.is_mitigated and not g.faults]
 
 
 def _group_shortfalls(

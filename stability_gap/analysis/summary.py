@@ -40,11 +40,10 @@ from stability_gap.analysis.task_names import (
     TASK_COLUMNS,
     has_names,
     names_in,
-    task_list,
     tasks_of,
 )
 from stability_gap.config.identity import show
-from stability_gap.metrics.curves import window_name
+from stability_gap.metrics.curves import task_label, window_name
 from stability_gap.metrics.definitions import (
     LEVELS,
     METRICS,
@@ -93,9 +92,9 @@ class Summary:
         return below_the_bar([group for group in self.groups if group.score == ACCURACY])
 
     @property
-    def chosen_tasks(self) -> str:
-        """`tasks` in words, as in "English, task 2"."""
-        return task_list(names_in(self.groups), self.tasks or ())
+    def chosen_tasks(self) -> list[str]:
+        """What sentences call each of `tasks`, such as "English" or "task 2"."""
+        return [task_label(names_in(self.groups), task, "task") for task in self.tasks or ()]
 
     @property
     def only_accuracy(self) -> bool:
@@ -209,8 +208,11 @@ def summarise_items(
     if any(item.diverged for item in items):
         place = "in" if include_diverged else "left out of"
         notes.append(note(f"diverged runs are {place} the means"))
+    if stopped := [group.label(keys) for group in groups if group.setting("branch.steps")]:
+        text = "what seems to last may yet recover, and FORG and ACC are of that moment"
+        notes.append(note(f"these stop early, so {text}: {_listed(stopped)}"))
     if tasks:
-        notes.append(note(f"the metrics are those of {summary.chosen_tasks} alone"))
+        notes.append(note(f"the metrics are those of {', '.join(summary.chosen_tasks)} alone"))
     return replace(summary, problems=[*problems, *notes, *renaming_notes(summary.columns)])
 
 

@@ -26,14 +26,18 @@ def summarise_briefly(
     variant: str = "equations",
     control: Curves | None = None,
 ) -> str:
-    """Return the verdict, the main metrics, and what could mislead."""
+    """Return the verdict, the main metrics, and what could mislead.
+
+    It gives one depth: the mean over the windows or, against a `control`, the worst window's.
+    """
     metrics = measure_curves(curves, sampling, variant)
     if diverged_at is None:
         verdict = _verdict(judge(curves, variant, None, tolerance, control), curves)
     else:
         verdict = [f"DIVERGED at step {diverged_at}, so these numbers describe a broken model."]
     lines = [textwrap.fill(text, WIDTH) for text in verdict]
-    return "\n".join([*lines, "", _table(metrics), *_tasks(curves), *_notes(curves, metrics)])
+    table = _table(metrics, _SHOWN if control is None else _SHOWN[1:])
+    return "\n".join([*lines, "", table, *_tasks(curves), *_notes(curves, metrics)])
 
 
 def _verdict(judged: Sequence[Verdict], curves: Curves) -> list[str]:
@@ -41,10 +45,11 @@ def _verdict(judged: Sequence[Verdict], curves: Curves) -> list[str]:
         return [headline(judged, curves), *describe(judged, curves)]
     counts = Counter(verdict.kind for verdict in judged)
     found = ", ".join(f"{KIND_WORDS[kind]} ({count})" for kind, count in counts.most_common())
+    worst = max(judged, key=severity)
     return [
         headline(judged, curves),
         f"{len(judged)} checks of a task after a switch found: {found}.",
-        f"Worst: {verdict_text(max(judged, key=severity), curves)}",
+        f"Worst: {verdict_text(worst, curves, with_sizes=worst.against_control)}",
     ]
 
 
@@ -57,11 +62,11 @@ def _tasks(curves: Curves) -> list[str]:
     return [textwrap.shorten(line, WIDTH) for line in (*lines, f"Last task: {last}.")]
 
 
-def _table(metrics: Metrics) -> str:
+def _table(metrics: Metrics, shown: Sequence[str]) -> str:
     score = metrics.score
     has_floor = metrics.floor["GD_floor"] > 0
     rows = [["means over tasks", "value", "noise floor" if has_floor else "", ""]]
-    for name in _SHOWN:
+    for name in shown:
         value = format_value(metrics.overall[name], name, metrics)
         floor = ""
         if has_floor and name in FLOORED:

@@ -1,6 +1,7 @@
 """Each metric in plain words, with its unit, for a score of either direction."""
 
 import math
+from collections.abc import Sequence
 
 from stability_gap.metrics.definitions import Metrics, decimals
 from stability_gap.metrics.scores import Score
@@ -8,7 +9,7 @@ from stability_gap.reporting.tables import UNDEFINED
 
 # Each metric's meaning, in the words below, and the kind of its unit.
 _MEANING = {
-    "ACC": ("final {score}, mean of all tasks", "level"),
+    "ACC": ("final {score}", "level"),
     "old-ACC": ("final {score} on old tasks", "level"),
     "new-ACC": ("final {score} on the last task", "level"),
     "FORG": ("forgetting", "change"),
@@ -25,8 +26,9 @@ _MEANING = {
     "depth": ("{drop} to the {lowest} value", "change"),
     "rel-depth": ("depth as a share of the earlier {score}", None),
     "area": ("the {dip} without lasting forgetting", "area"),
-    "anytime-ACC": ("mean {score} over all steps and tasks", "level"),
+    "anytime-ACC": ("mean {score} over all steps", "level"),
 }
+_OF_ALL_TASKS = {"ACC": ", mean of all tasks", "anytime-ACC": " and tasks"}
 # What each word becomes where higher is better, and where lower is.
 _WORDS = {
     "lowest": ("lowest", "highest"),
@@ -43,9 +45,13 @@ def direction_words(score: Score) -> dict[str, str]:
     return {key: up if score.higher_is_better else down for key, (up, down) in _WORDS.items()}
 
 
-def meaning(metric: str, score: Score) -> str:
+def meaning(metric: str, score: Score, tasks: Sequence[str] = ()) -> str:
+    """Say what a metric is, if it is taken over all tasks, or only over those named in `tasks`."""
     template, _ = _MEANING[metric]
-    return template.format(score=score.name, **direction_words(score))
+    text = template.format(score=score.name, **direction_words(score))
+    if tasks and metric not in ("old-ACC", "new-ACC"):
+        return f"{text}, {'mean of ' * (len(tasks) > 1)}{', '.join(tasks)}"
+    return text + _OF_ALL_TASKS.get(metric, "")
 
 
 def unit(metric: str, score: Score) -> str:

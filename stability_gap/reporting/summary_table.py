@@ -133,7 +133,7 @@ def short_columns(summary: Summary, metrics: Sequence[str] | None = None) -> Col
 
 
 def captioned(table: Table, summary: Summary, score: Score) -> Table:
-    """Add a caption that names the score and the tasks. Unnamed accuracies need none."""
+    """Add a caption that names the score and the tasks. Unnamed accuracies get a footnote."""
     part = summary.parts[score]
     lines = []
     if not summary.only_accuracy:
@@ -141,11 +141,14 @@ def captioned(table: Table, summary: Summary, score: Score) -> Table:
         lines.append(f"Score: {with_direction(score)}. A gap{unit} is positive when it got worse.")
     if part.has_names:
         lines += task_lines(part)
-    if lines and not summary.tasks:
-        shown = {*table.header, *(row[0] for row in table.rows)}
-        means = [name for metric in OF_ALL_TASKS if (name := heading(metric, score)) in shown]
-        lines += [f"Means of all tasks, old and new: {', '.join(means)}."] if means else []
-    return replace(table, caption=lines)
+    shown = {*table.header, *(row[0] for row in table.rows)}
+    means = [name for metric in OF_ALL_TASKS if (name := heading(metric, score)) in shown]
+    scope = f"Means of all tasks, old and new: {', '.join(means)}." if means else ""
+    if summary.tasks:
+        scope = f"The metrics are those of {', '.join(part.chosen_tasks)} alone."
+    if lines:
+        return replace(table, caption=[*lines, scope] if scope else lines)
+    return replace(table, footnote=scope)
 
 
 def task_lines(summary: Summary) -> list[str]:

@@ -83,6 +83,7 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     caption: Sequence[str] = ()  # Its lines.
+    footnote: str = ""  # In LaTeX a comment, since a paper's own caption says such things.
 
     @property
     def left(self) -> list[int]:
@@ -115,7 +116,8 @@ def to_text(table: Table) -> str:
     rows = [table.header, *table.rows]
     cells = [[c.text() if isinstance(c, Number) else printable(c) for c in row] for row in rows]
     caption = "".join(f"{printable(line)}\n" for line in table.caption)
-    return caption + align(cells, table.left) + "\n"
+    footnote = f"\n{printable(table.footnote)}\n" if table.footnote else ""
+    return f"{caption}{align(cells, table.left)}\n{footnote}"
 
 
 def to_json(content: object) -> str:
@@ -138,7 +140,8 @@ def to_markdown(table: Table) -> str:
     rule = ["---" if i in left else "--:" for i in range(len(table.header))]
     rows = [map(cell, table.header), rule, *(map(cell, row) for row in table.rows)]
     caption = "".join(f"{cell(line)}\n\n" for line in table.caption)
-    return caption + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    footnote = f"\n{cell(table.footnote)}\n" if table.footnote else ""
+    return caption + "".join(f"| {' | '.join(row)} |\n" for row in rows) + footnote
 
 
 def to_latex(table: Table) -> str:
@@ -155,7 +158,8 @@ def to_latex(table: Table) -> str:
     left = table.left
     columns = "".join("l" if i in left else "r" for i in range(len(table.header)))
     head, *body = (" & ".join(map(cell, row)) + r" \\" for row in [table.header, *table.rows])
-    lines = [r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{columns}}}"]
+    comment = rf"% Needs \usepackage{{booktabs}}. {printable(table.footnote)}".rstrip()
+    lines = [comment, rf"\begin{{tabular}}{{{columns}}}"]
     for sentence in table.caption:
         for line in textwrap.wrap(printable(sentence), _CAPTION_WIDTH, break_on_hyphens=False):
             lines.append(rf"\multicolumn{{{len(columns)}}}{{l}}{{{cell(line)}}} \\")

@@ -168,14 +168,15 @@ def severity(verdict: Verdict) -> tuple[int, float]:
     return -list(FINDING_WORDS).index(finding or "no gap"), verdict.depth
 
 
-def verdict_text(verdict: Verdict, curves: Curves) -> str:
+def verdict_text(verdict: Verdict, curves: Curves, with_sizes: bool = True) -> str:
     words = FINDING_WORDS["worse"] if verdict.steady else KIND_WORDS[verdict.kind]
-    if verdict.kind == "no gap":
+    if verdict.kind == "no gap" and with_sizes:
         words += f" deeper than {_ruled_out(verdict.threshold, curves)}"
     name = (
         window_name(curves.names, verdict.task, verdict.during) + _AGAINST * verdict.against_control
     )
-    sentences = [f"{name}: {words}", _change(verdict, curves), _advice(verdict, curves)]
+    change = _change(verdict, curves) if with_sizes or verdict.kind == "broken" else ""
+    sentences = [f"{name}: {words}", change, _advice(verdict, curves)]
     return ". ".join(filter(None, sentences)) + "."
 
 
@@ -202,7 +203,9 @@ def _change(verdict: Verdict, curves: Curves) -> str:
         return f"{text} and was back {time} steps after the switch; no clear forgetting lasts"
     limits = (verdict.lasting_threshold, verdict.tolerance)
     if verdict.kind in FALLS or any(verdict.lasting > limit for limit in limits):
-        text += f" and ends {_amount(verdict.lasting, curves)} {lower} than before the switch"
+        lasting = _amount(verdict.lasting, curves)
+        length = curves.bounds[verdict.during] - verdict.switch
+        text += f" and ends {lasting} {lower} than before the switch, {length} steps after it"
     return text
 
 

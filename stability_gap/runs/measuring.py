@@ -1,6 +1,5 @@
 """How a stored run was evaluated, and its metrics with the noise floor that follows from that."""
 
-import sys
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -67,16 +66,17 @@ def control_curves(run: Run, control: Run) -> Curves:
                 f"{run.folder}, and {show(theirs[key])} in {control.folder}."
             )
     values = control.curves.values.copy()
-    values[:, first_repeated_task(control.config) :] = np.nan
+    if repeated := first_repeated_task(control.config):
+        values[:, repeated:] = np.nan
     return replace(control.curves, values=values)
 
 
-def first_repeated_task(config: Mapping[str, Any]) -> int:
-    """Return the first task, from 0, at which a control of ours repeats old data."""
+def first_repeated_task(config: Mapping[str, Any]) -> int | None:
+    """Return the first task, from 0, that repeats old data in a control of ours, or else None."""
     settings = {} if "source" in config else flatten(config)
     if settings.get("branch.scenario.control"):
         return settings["branch.task"] - 1
-    return 1 if settings.get("scenario.control") else sys.maxsize
+    return 1 if settings.get("scenario.control") else None
 
 
 def _test_set_facts(run: Run) -> dict[str, Any]:
@@ -112,4 +112,4 @@ def chance_of(run: Run) -> float | None:
     if classes is None or not all(path.startswith("stability_gap.") for path in (data, scenario)):
         return None
     has_heads = settings.get("scenario.incremental") == "task"
-    return 100 / classes * (run.curves.tasks if has_heads else 1)
+    return 100 / classes * (settings.get("scenario.tasks", run.curves.tasks) if has_heads else 1)

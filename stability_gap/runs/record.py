@@ -27,11 +27,14 @@ class Record(TypedDict, total=False):
     data_sha256: str
     tasks_sha256: str
     init_weights_sha256: str
+    pretrained_sha256: str
+    class_names: list[str]
     hidden_sha256: str
     revision: int
     invocation: str
     command: str
     log: dict[str, Any]
+    guard: Mapping[str, Any]
     versions: dict[str, str]
     hardware: dict[str, Any]
     wall_time_s: float

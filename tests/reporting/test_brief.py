@@ -70,7 +70,8 @@ def test_many_windows_are_counted_and_the_worst_is_told():
     curves.values[103, :3] = [80, 70, 85]
     text = prose(summarise_briefly(curves))
     assert "15 checks of a task after a switch found: no gap (12), a gap that closed (3)." in text
-    assert "Worst: Task 2 during task 6: a gap that closed. Its accuracy fell by 20.00" in text
+    assert "Worst: Task 2 during task 6: a gap that closed. means" in text
+    assert "fell by" not in text and text.count("depth") == 1  # The table's mean is the one depth.
 
 
 def test_what_could_mislead_is_said():

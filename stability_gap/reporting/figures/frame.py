@@ -20,9 +20,6 @@ from stability_gap.reporting.plots import COLUMN_WIDTH, FONT, label_as_text, new
 
 _HEIGHT = 2.2  # Inches, without the legend.
 _MOST_NAMES = 3
-_MEAN_OF_ALL_TASKS = (
-    ", mean of all tasks"  # Ends the meaning of ACC, and is untrue of chosen tasks.
-)
 _LEGEND_OPTIONS: dict[str, Any] = {
     "fontsize": FONT - 1,
     "title_fontsize": FONT - 1,
@@ -69,11 +66,9 @@ def framed(
 def metric_label(metric: str, summary: Summary, characters: int = 32) -> str:
     """Label an axis, as in "FORG: forgetting (points)", in lines of at most `characters`."""
     (score,) = summary.scores
-    label = meaning(metric, score)
+    label = meaning(metric, score, summary.chosen_tasks)
     label = f"{metric}: {label}" if heading(metric, score) == metric else label
-    if summary.tasks:
-        label = f"{label.removesuffix(_MEAN_OF_ALL_TASKS)}, {summary.chosen_tasks}"
-    elif summary.has_names:
+    if summary.has_names and not summary.tasks:
         label += _named_tasks(metric, summary)
     if own_unit := unit(metric, score):
         label += f" ({own_unit})"

@@ -286,14 +286,17 @@ def having_task(groups: Sequence[Group[Any]], task: int) -> tuple[list[Group[Any
 
 
 def shared_bounds(groups: Sequence[Group[Any]]) -> tuple[int, ...]:
-    """Return the task boundaries of the longest configuration. All must switch together."""
+    """Return the task boundaries of the longest configuration. Others may only stop earlier."""
     bounds = {group.setting("bounds") for group in groups}
-    if len({own[:-1] for own in bounds}) > 1:
+    longest = max(bounds, key=lambda own: (len(own), own[-1]))
+    if any(
+        own[:-1] != longest[: len(own) - 1] or own[-1] > longest[len(own) - 1] for own in bounds
+    ):
         raise CannotDraw(
             "These runs switch tasks at different steps. Keep those that agree with a filter, "
             "or draw them aligned at the switch."
         )
-    return max(bounds)
+    return longest
 
 
 def _checked_new_task(groups: Sequence[Group[Metrics]], task: int, new_task: int | None) -> int:

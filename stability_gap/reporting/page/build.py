@@ -69,7 +69,7 @@ def build_page(
     page = environment.from_string(_asset("page.html")).render(
         title=title,
         variant=variant,
-        tasks=whole.chosen_tasks,
+        tasks=", ".join(whole.chosen_tasks),
         tolerance=tolerance,
         version=__version__,
         runs=len(runs),

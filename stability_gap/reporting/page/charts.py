@@ -55,7 +55,7 @@ def chart_data(experiment: Experiment, baseline: Where) -> dict[str, Any]:
             {"name": name, "axis": None if probe.over_steps else PATH_AXIS_LABEL}
             for name, probe in probes.items()
         ],
-        "scattered": [{"metric": m, **asdict(spelt_out(m, score))} for m in scattered],
+        "scattered": [{"metric": m, **asdict(spelt_out(m, experiment.summary))} for m in scattered],
         "opening": opening,
         "baselines": baselines,
         "configurations": [
@@ -75,7 +75,7 @@ def _final_metric(metric: str, experiment: Experiment, namings: list[TaskNames])
     """Describe the final value that a gap is drawn against."""
     summary = experiment.summary
     scopes = {
-        "ACC": f"on {summary.chosen_tasks}" if summary.tasks else "over all tasks",
+        "ACC": f"on {', '.join(summary.chosen_tasks)}" if summary.tasks else "over all tasks",
         "old-ACC": "on old tasks",
         "new-ACC": f"on {task_label(namings, max(map(len, namings)), 'task')}",
     }
@@ -89,7 +89,9 @@ def _initially_shown(experiment: Experiment, baselines: list[int]) -> list[int]:
     """
     groups = dict(enumerate(experiment.groups))
     candidates = [i for i, group in groups.items() if not group.collapsed] or list(groups)
-    unmitigated = [i for i in candidates if groups[i].setting("mitigation") == "none"]
+    unmitigated = [
+        i for i in candidates if groups[i].setting("mitigation") and not groups[i].is_mitigated
+    ]
     reference = (baselines or unmitigated)[:1]
     others = [i for i in candidates if i not in reference]
     count = min(_MAX_INITIALLY_SHOWN - len(reference), len(others))

@@ -92,7 +92,7 @@ def tables_of(
     experiment: Experiment, metrics: Sequence[str] | None, tests: Tests
 ) -> dict[str, dict[str, Any]]:
     """Return the data of each table that has rows, by its id in page.html."""
-    headings = headings_of(experiment.score)
+    headings = headings_of(experiment.summary)
     caption = about(experiment)
     ranked = replace(experiment.summary, groups=experiment.groups)
     row_subjects = [[index] for index in range(len(experiment.configurations))]

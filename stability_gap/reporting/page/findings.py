@@ -4,9 +4,10 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from stability_gap.analysis.default_metrics import finals
 from stability_gap.analysis.pooling import estimate
 from stability_gap.metrics.verdicts import ALPHA, conclude
-from stability_gap.reporting.meanings import format_bound, format_change
+from stability_gap.reporting.meanings import format_bound, format_change, meaning
 from stability_gap.reporting.page.experiments import Configuration, Experiment
 from stability_gap.reporting.summary_table import decimals_of
 from stability_gap.reporting.verdicts import FINDING_WORDS
@@ -134,9 +135,9 @@ def _sentence_on_depths(experiment: Experiment) -> str:
 def _describe_depth(experiment: Experiment, configuration: Configuration) -> str:
     score = experiment.score
     digits = decimals_of(experiment.groups, "depth")
-    depth, final = (estimate(configuration.group, metric).mean for metric in ("depth", "ACC"))
-    amount = format_change(depth, score, digits)
-    if math.isnan(final):
-        return f"{amount} ({configuration.name})"
-    level = f"{final:z.{digits}f} {score.unit}".rstrip().replace(" %", "%")
-    return f"{amount} ({configuration.name}; final {score.name} over all tasks {level})"
+    group = configuration.group
+    parts = [configuration.name]
+    for metric in finals([group]):
+        level = f"{estimate(group, metric).mean:z.{digits}f} {score.unit}".replace(" %", "%")
+        parts.append(f"{meaning(metric, score, experiment.summary.chosen_tasks)}: {level.rstrip()}")
+    return f"{format_change(estimate(group, 'depth').mean, score, digits)} ({'; '.join(parts)})"

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from stability_gap.analysis.summary import Summary
 from stability_gap.errors import printable
-from stability_gap.metrics.definitions import METRICS, SWING_METRICS, heading
+from stability_gap.metrics.definitions import LEVELS, METRICS, SWING_METRICS, heading
 from stability_gap.metrics.noise import FLOORED
-from stability_gap.metrics.scores import Score
 from stability_gap.reporting.meanings import meaning, unit
 from stability_gap.reporting.page.findings import KINDS
 from stability_gap.reporting.tables import UNDEFINED, Cell, Number, Table, to_csv, to_latex
@@ -40,7 +40,7 @@ _REMARKS = {
     "A case that never regains it counts until the next switch, and makes the mean a lower bound.",
     "area": "How far the curve is worse than both its earlier and its later level, summed over "
     "the steps.",
-    "ACC": "At the end of the run, averaged over old and new tasks alike.",
+    "ACC": "At the end of the run, averaged over the measured tasks, old and new alike.",
     "old-ACC": "At the end of the run, averaged over all tasks but the last.",
     "new-ACC": "At the end of the run, on the task that trained last.",
     "min-ACC": "Each old task's worst value after its own training, averaged over those tasks.",
@@ -91,9 +91,10 @@ VERDICTS = {
 }
 
 
-def headings_of(score: Score) -> dict[str, Heading]:
+def headings_of(summary: Summary) -> dict[str, Heading]:
     """Return the headings by the short names that the terminal's tables have."""
-    metrics = {heading(metric, score): spelt_out(metric, score) for metric in METRICS}
+    (score,) = summary.scores
+    metrics = {heading(metric, score): spelt_out(metric, summary) for metric in METRICS}
     floors = {
         f"{heading(metric, score)} floor": Heading(
             "noise floor",
@@ -105,8 +106,10 @@ def headings_of(score: Score) -> dict[str, Heading]:
     return metrics | floors | _COUNTS_AND_TESTS
 
 
-def spelt_out(metric: str, score: Score) -> Heading:
-    return Heading(meaning(metric, score), unit(metric, score), _REMARKS.get(metric, ""))
+def spelt_out(metric: str, summary: Summary) -> Heading:
+    (score,) = summary.scores
+    name = meaning(metric, score, summary.chosen_tasks if metric in LEVELS else ())
+    return Heading(name, unit(metric, score), _REMARKS.get(metric, ""))
 
 
 def table_data(
