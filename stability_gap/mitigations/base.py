@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stability_gap.data.examples import Examples
-from stability_gap.methods.base import Batch, Method
+from stability_gap.data.batches import Batch, Source
+from stability_gap.methods.base import Method
 from stability_gap.objectives.base import Inputs
 
 
@@ -22,6 +22,7 @@ class MitigationContext:
         old_inputs: Draws up to so many inputs from the old examples that the method has at hand.
         is_first_pass: False when an optimizer with a closure asks for the gradient again.
         batch: In the stage `loss`, the examples that `compute` runs the model on.
+        tasks: The training sets so far, the newest last. A user's own loop has none.
     """
 
     model: nn.Module
@@ -30,6 +31,7 @@ class MitigationContext:
     old_inputs: Callable[[int], Inputs]
     is_first_pass: bool = True
     batch: Batch | None = None
+    tasks: Sequence[Source] = ()
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,7 @@ class Gradients:
 class Mitigation:
     """Subclass this, and override the stages that you need. They are listed in their order.
 
-    A checkpoint stores the attributes, so they should be tensors, numbers, and lists or dicts of
-    them.
+    A checkpoint stores the attributes, so they must be tensors, numbers, or lists or dicts of them.
 
     Attributes:
         order: Within a stage, mitigations act from the lowest order to the highest.
@@ -77,7 +78,7 @@ class Mitigation:
     needs_each_old_task = False
     loss_is_per_example = False
 
-    def check(self, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
+    def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
         """Raise `InputError` before training if the run is unfit. Changes to `model` are undone."""
 
     def start_update(self, context: MitigationContext) -> None:
@@ -102,6 +103,9 @@ class Mitigation:
     def transform(self, gradient: Tensor, context: MitigationContext) -> Tensor:
         """Return the whole gradient, as one vector, that the optimizer is to get."""
         return gradient
+
+    def edit_gradients(self, context: MitigationContext) -> None:
+        """Change the parameters' `grad` in place, before clipping. Twice must be as once."""
 
     def end_update(self, context: MitigationContext) -> None:
         """Act once after the optimizer's step, before hooks and evaluation. Gradients are off."""

@@ -1,11 +1,11 @@
 """The driver, which takes an update through the stages of several mitigations.
 
-Its callers only supply the losses: `RunMitigations` from a method's batch, and `Mitigator` from a
-user's own loop.
+Its callers only supply the losses: `RunMitigations` from a method's batch, `Mitigator` from a
+user's own loop, and `add_remedies` from a trainer.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -13,16 +13,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stability_gap.data.batches import Batch
+from stability_gap.data.batches import Batch, Source
 from stability_gap.errors import InputError
 from stability_gap.methods.gradients import differentiate, set_gradient, trained
 from stability_gap.mitigations.base import Gradients, Mitigation, MitigationContext, overrides
 from stability_gap.mitigations.curriculum import AdaptiveCurriculum, Curriculum
 from stability_gap.mitigations.lpr import LPR
 from stability_gap.mitigations.ngm import NGM
+from stability_gap.mitigations.projection import Projection
 from stability_gap.objectives.base import Inputs
 
-STAGES = ("start_update", "batch", "loss", "combine", "transform", "end_update", "readout")
+STAGES = (
+    *("start_update", "batch", "loss", "combine", "transform"),
+    *("edit_gradients", "end_update", "readout"),
+)
 _CURRICULA = Curriculum | AdaptiveCurriculum
 
 
@@ -51,15 +55,27 @@ class GradientParts:
     used: set[Tensor] = field(default_factory=set)
 
     def append(
-        self, model: nn.Module, share: float, loss: Tensor | None, retain_graph: bool = False
-    ) -> None:
-        """Differentiate `loss`, which includes its `share`. None is a part without examples."""
-        if loss is None:
-            gradient = torch.cat([torch.zeros_like(p).flatten() for p in trained(model)])
-        else:
-            gradient, used = differentiate(loss, model, retain_graph)
+        self, model: nn.Module, share: float, losses: Iterable[Tensor], retain_graph: bool = False
+    ) -> Tensor:
+        """Add the part whose loss is the sum of `losses`, and return that sum.
+
+        The losses include their `share`. Each is differentiated before the next one is taken. A
+        part without examples has none, and a gradient of 0.
+        """
+        parameters = trained(model)
+        total = parameters[0].new_zeros(())
+        gradient = None
+        for loss in losses:
+            own, used = differentiate(loss, model, retain_graph)
+            gradient = own if gradient is None else gradient + own
+            total = total + loss.detach()
             self.used |= used
+        if gradient is None:
+            gradient = torch.cat(
+                [parameter.new_zeros(parameter.numel()) for parameter in parameters]
+            )
         self.parts.append(Part(share, gradient))
+        return total
 
 
 class Driver:
@@ -85,11 +101,27 @@ class Driver:
     def needs_each_old_task(self) -> bool:
         return any(mitigation.needs_each_old_task for mitigation in self.mitigations)
 
+    def require_gradients_only(self) -> None:
+        """Refuse the mitigations that need our own trainer's batches, losses or evaluation."""
+        for mitigation in self.mitigations:
+            changes_batch = overrides(mitigation, "batch") and type(mitigation) is not Projection
+            if changes_batch or overrides(mitigation, "loss", "readout"):
+                raise InputError(f"{name_of(mitigation)} does not act on gradients alone.")
+            if isinstance(mitigation, Projection) and mitigation.reweight:
+                raise InputError(
+                    "In your own loop, the shares of the losses are yours. Pass "
+                    "Projection(reweight=False), and in task t, weights=[1 - 1 / t, 1 / t]."
+                )
+
     def start_update(
-        self, task: int, step: int, old_inputs: Callable[[int], Inputs]
+        self,
+        task: int,
+        step: int,
+        old_inputs: Callable[[int], Inputs],
+        tasks: Sequence[Source] = (),
     ) -> MitigationContext:
         """Begin the update after `step` updates of `task`, and return its context."""
-        context = MitigationContext(self._model, task, step, old_inputs)
+        context = MitigationContext(self._model, task, step, old_inputs, tasks=tasks)
         for mitigation in self.mitigations:
             mitigation.start_update(context)
         return context
@@ -99,9 +131,12 @@ class Driver:
             batch = mitigation.batch(batch, context)
         return batch
 
-    def loss(self, compute: Callable[[], Tensor], context: MitigationContext) -> Tensor:
+    def loss(
+        self, compute: Callable[[], Tensor], context: MitigationContext, share: float = 1.0
+    ) -> Tensor:
+        """Return the mitigated loss. `compute` gives a part of the batch's, times its `share`."""
         for mitigation in self.mitigations:
-            compute = partial(mitigation.loss, compute, context)
+            compute = partial(_loss_of_part, mitigation, compute, context, share)
         return compute()
 
     def combines(self, context: MitigationContext) -> bool:
@@ -120,12 +155,19 @@ class Driver:
         set_gradient(self._model, gradient if scale == 1 else scale * gradient, gradients.used)
 
     def _combine(self, old: Sequence[Part], new: Part, context: MitigationContext) -> Tensor:
-        means = tuple(p.gradient / (p.share or 1) for p in old) if self.needs_each_old_task else ()
-        gradients = Gradients(summed(old).gradient, new.gradient, old_tasks=means)
+        gradients = Gradients(summed(old).gradient, new.gradient)
+        if self.needs_each_old_task:
+            means = tuple(part.gradient / (part.share or 1) for part in old)
+            gradients = replace(gradients, old_tasks=means)
         for mitigation in self.mitigations:
             if mitigation.combines(context):
                 gradients = mitigation.combine(gradients, context)
         return gradients.total
+
+    @torch.no_grad()
+    def edit_gradients(self, context: MitigationContext) -> None:
+        for mitigation in self.mitigations:
+            mitigation.edit_gradients(context)
 
     @torch.no_grad()
     def end_update(self, context: MitigationContext) -> None:
@@ -147,6 +189,15 @@ class Driver:
 
 def name_of(mitigation: Mitigation) -> str:
     return type(mitigation).__name__
+
+
+def _loss_of_part(
+    mitigation: Mitigation, compute: Callable[[], Tensor], context: MitigationContext, share: float
+) -> Tensor:
+    """Apply a mitigation to a loss that is `share` of the whole, so that the parts add up."""
+    if mitigation.loss_is_per_example or share == 1:
+        return mitigation.loss(compute, context)
+    return share * mitigation.loss(lambda: compute() / share, context)
 
 
 def _conflict(first: Mitigation, second: Mitigation) -> str | None:

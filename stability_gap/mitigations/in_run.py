@@ -1,6 +1,6 @@
 """Mitigations in our own trainer: split a method's batch and loss for the driver."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -9,15 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stability_gap.data.batches import Rows, Source
-from stability_gap.data.examples import Examples
+from stability_gap.data.batches import Batch, Source
 from stability_gap.errors import InputError
-from stability_gap.methods.base import Batch, Method, by_task
-from stability_gap.methods.gradients import current_gradient
-from stability_gap.methods.memory import MemoryMethod
+from stability_gap.methods.base import Method, by_task
+from stability_gap.methods.gradients import current_gradient, parts
 from stability_gap.mitigations.base import Mitigation, MitigationContext, overrides
 from stability_gap.mitigations.driver import Driver, GradientParts, Part, name_of
-from stability_gap.mitigations.layers import select
 from stability_gap.models.normalising import Normalise
 from stability_gap.objectives.base import Inputs
 from stability_gap.utils.isolation import (
@@ -47,7 +44,7 @@ class RunMitigations:
     """
 
     def __init__(
-        self, driver: Driver, model: nn.Module, method: Method, tasks: Sequence[Examples], seed: int
+        self, driver: Driver, model: nn.Module, method: Method, tasks: Sequence[Source], seed: int
     ) -> None:
         self.driver = driver
         self._model = model
@@ -76,7 +73,8 @@ class RunMitigations:
         `training_model` gives the model as the method is to call it. The result returns the loss.
         """
         self._check_batch(batch, step)
-        context = self.driver.start_update(self._task, step, partial(self._old_inputs, step))
+        old_inputs = partial(self._old_inputs, step)
+        context = self.driver.start_update(self._task, step, old_inputs, self._tasks[: self._task])
         self._context = context
         batch = self.driver.batch(batch, context)
         # The sparse pass would skip the layers' hooks, also any that have just been added.
@@ -85,6 +83,7 @@ class RunMitigations:
         def one_pass() -> Tensor:
             nonlocal context
             loss = self._fill_gradients(network, batch, context)
+            self.driver.edit_gradients(context)
             context = replace(context, is_first_pass=False)
             return loss
 
@@ -97,6 +96,21 @@ class RunMitigations:
     def readout(self, model: nn.Module) -> None:
         with preserve_rng_state(self._devices):
             self.driver.readout(model, self._examples)
+
+    def old_examples(self, step: int, count: int, among: Container[int]) -> Batch | None:
+        """Draw up to `count` of the old examples that the method has at hand, or None without any.
+
+        They are from the tasks `among`, counted from 0, and are fixed by the task's `step`.
+        """
+        tasks, rows = self._method.available_rows(self._tasks[: self._task])
+        first = self._task - len(rows)  # A method's pool may lack the earliest tasks.
+        sizes = [len(own) if task in among else 0 for task, own in enumerate(rows[:-1], first)]
+        if not sum(sizes):
+            return None
+        rng = generator(self._seed, Stream.MITIGATION, self._task, step)
+        picks = np.sort(rng.choice(sum(sizes), min(count, sum(sizes)), replace=False))
+        chosen = [own[pick] for own, pick in zip(rows, by_task(picks, sizes), strict=False)]
+        return Batch.of(tasks, [*chosen, rows[-1][:0]])
 
     def _check_batch(self, batch: Batch, step: int) -> None:
         if self._method.rehearses and sum(batch.sizes) != len(batch.labels):
@@ -124,8 +138,10 @@ class RunMitigations:
             driver.set_gradients(gradients, context)
             return loss
         if driver.acts_at("loss"):
-            loss = self._loss(network, batch, 1.0, context)
-            loss.backward()
+            loss = torch.zeros(())
+            for part_loss in self._losses(network, batch, 1.0, context):
+                part_loss.backward()
+                loss = loss + part_loss.detach()
         else:
             loss = self._method.backward(network, batch)
         if driver.acts_at("transform"):
@@ -141,22 +157,22 @@ class RunMitigations:
         Batch norm, dropout or a penalty can tie the examples together. Each part then takes the
         same pass over the whole batch, and gets its share of any penalty.
         """
-        losses = []
+        loss = torch.zeros(())
         gradients = GradientParts()
         rewind = None if self._is_separable() else _rewinder(self._model)
         for rows in _rows_of_parts(batch, self.driver.needs_each_old_task):
             share = _share_of(batch, rows)
+            losses: Iterator[Tensor]
             if rows.start == rows.stop:
-                gradients.append(self._model, 0.0, None)
-                continue
-            if rewind:
+                losses = iter(())
+            elif rewind:
                 rewind()
-                whole = self._loss(network, _focused_on(batch, rows), 1.0, context)
-                losses.append(share / _share_of(batch) * whole)
+                whole = self._losses(network, _focused_on(batch, rows), 1.0, context)
+                losses = map(partial(torch.mul, other=share / _share_of(batch)), whole)
             else:
-                losses.append(self._loss(network, _cut_to(batch, rows), share, context))
-            gradients.append(self._model, share, losses[-1])
-        return torch.stack(losses).sum(), gradients
+                losses = self._losses(network, _cut_to(batch, rows), share, context)
+            loss = loss + gradients.append(self._model, share, losses)
+        return loss, gradients
 
     def _is_separable(self) -> bool:
         """Say whether the loss is known to be a sum of one term per example."""
@@ -167,36 +183,28 @@ class RunMitigations:
             and all(type(module) in _PER_EXAMPLE for module in self._model.modules())
         )
 
-    def _loss(
+    def _losses(
         self, network: nn.Module, batch: Batch, share: float, context: MitigationContext
-    ) -> Tensor:
-        def compute() -> Tensor:
-            return share * self._method.loss(network, batch)
+    ) -> Iterator[Tensor]:
+        """Yield a loss per pass under `accumulate`. They add up to `share` times the batch's."""
 
-        return self.driver.loss(compute, replace(context, batch=batch))
+        def compute(part: Batch, factor: float) -> Tensor:
+            return factor * self._method.loss(network, part)
 
-    def _available_rows(self) -> tuple[Sequence[Source], list[Rows]]:
-        """Return the tasks that the method may still use, and its rows of each."""
-        tasks = self._tasks[: self._task]
-        if isinstance(self._method, MemoryMethod):
-            kept = [rows.cpu().numpy() for rows in self._method.memory]
-            return tasks, [*kept, np.arange(len(tasks[-1]))]
-        pool = self._method.pool(tasks)
-        return pool, [np.arange(len(task)) for task in pool]
+        for part_share, part in parts(batch):
+            factor = share * part_share
+            in_part = replace(context, batch=part)
+            yield self.driver.loss(partial(compute, part, factor), in_part, factor)
 
     def _old_inputs(self, step: int, count: int) -> Inputs:
-        tasks, rows = self._available_rows()
-        sizes = list(map(len, rows[:-1]))
-        if not sum(sizes):
+        batch = self.old_examples(step, count, range(self._task - 1))
+        if batch is None:
             raise self._without_old_examples("its pool has none")
-        rng = generator(self._seed, Stream.MITIGATION, self._task, step)
-        picks = np.sort(rng.choice(sum(sizes), min(count, sum(sizes)), replace=False))
-        chosen = [own[pick] for own, pick in zip(rows, by_task(picks, sizes), strict=False)]
-        return Batch.of(tasks, [*chosen, rows[-1][:0]]).inputs
+        return batch.inputs
 
     def _examples(self, count: int) -> Batch:
         """Each task has its own stream, so that a switch draws no others than it must."""
-        tasks, rows = self._available_rows()
+        tasks, rows = self._method.available_rows(self._tasks[: self._task])
         chosen = []
         for task, own in enumerate(rows, self._task - len(rows) + 1):
             rng = generator(self._seed, Stream.MITIGATION, task)
@@ -219,11 +227,10 @@ def _share_of(batch: Batch, rows: slice = slice(None)) -> float:
 
 def _cut_to(batch: Batch, rows: slice) -> Batch:
     """Return these examples alone, with weights that add up to 1."""
-    weights = None if batch.weights is None else batch.weights[rows] / (_share_of(batch, rows) or 1)
-    outputs = None if batch.outputs is None else batch.outputs[rows]
-    labels = batch.labels[rows]
-    inputs = select(batch.inputs, rows)
-    return Batch(inputs, labels, outputs, weights, sizes=(len(labels),), objective=batch.objective)
+    part = batch.select(rows)
+    if part.weights is None:
+        return part
+    return replace(part, weights=part.weights / (_share_of(batch, rows) or 1))
 
 
 def _focused_on(batch: Batch, rows: slice) -> Batch:
@@ -257,7 +264,7 @@ def _splits_batches(mitigation: Mitigation) -> bool:
     return _needs_old_examples(mitigation) and overrides(mitigation, "batch", "combine")
 
 
-def _check(driver: Driver, model: nn.Module, method: Method, tasks: Sequence[Examples]) -> None:
+def _check(driver: Driver, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
     method_name = type(method).__name__
     for mitigation in driver.mitigations:
         try:
@@ -281,7 +288,7 @@ def _check(driver: Driver, model: nn.Module, method: Method, tasks: Sequence[Exa
             raise InputError(f"{name_of(mitigation)} does not fit this run. {error}") from None
 
 
-def _uses_weights(method: Method, model: nn.Module, task: Examples) -> bool:
+def _uses_weights(method: Method, model: nn.Module, task: Source) -> bool:
     """Say whether a method's loss follows `Batch.weights`, as `Batch.loss` does."""
     if type(method).loss is Method.loss:
         return True

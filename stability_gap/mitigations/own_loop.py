@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.methods.gradients import set_gradient
-from stability_gap.mitigations.base import Inputs, Mitigation, MitigationContext, overrides
+from stability_gap.mitigations.base import Mitigation, MitigationContext
 from stability_gap.mitigations.driver import Driver, GradientParts, Part, name_of, summed
 from stability_gap.mitigations.layers import select, tensors_of
-from stability_gap.mitigations.projection import Projection
 from stability_gap.mitigations.watching import LossScale, ModelWatch, constants_of
+from stability_gap.objectives.base import Inputs
 from stability_gap.utils.streams import Stream, generator
 
 
@@ -58,22 +58,14 @@ class Mitigator:
     def __init__(self, model: nn.Module, mitigations: Iterable[Mitigation]) -> None:
         self._model = model
         self._driver = Driver(model, mitigations)
-        for mitigation in self._driver.mitigations:
-            changes_batch = overrides(mitigation, "batch") and type(mitigation) is not Projection
-            if changes_batch or overrides(mitigation, "loss", "end_update", "readout"):
-                raise InputError(f"{name_of(mitigation)} does not act on gradients alone.")
-            if isinstance(mitigation, Projection) and mitigation.reweight:
-                raise InputError(
-                    "In your own loop, the shares of the losses are yours. Pass "
-                    "Projection(reweight=False), and in task t, weights=[1 - 1 / t, 1 / t]."
-                )
+        self._driver.require_gradients_only()
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise InputError("A Mitigator's gradients would not be averaged over the processes.")
         self._task = 1
         self._step = 0
         self._old: Inputs | None = None
         self._update: _Update | None = None
-        self._watch = ModelWatch(model)
+        self._watch = ModelWatch(model, self._end_update)
         self._loss_scale = LossScale()
 
     def switch(self, old_inputs: Inputs | None = None) -> None:
@@ -108,10 +100,15 @@ class Mitigator:
             update = self._start_update(scale)
         self._accumulate(update, losses, weights)
         self._set_gradients(update)
+        self._driver.edit_gradients(update.context)
         self._watch.mark()
         self._update = update
         # A scaler skips an update that has overflowed.
         self._step = update.context.step + int(update.is_finite)
+
+    def _end_update(self) -> None:
+        if self._update:
+            self._driver.end_update(self._update.context)
 
     def _checked_weights(
         self, losses: Sequence[Tensor], weights: Sequence[float] | None
@@ -179,7 +176,7 @@ class Mitigator:
         gradients = GradientParts(used=update.gradients.used)
         for weight, term in zip(weights, terms, strict=True):
             # The losses may come from one forward pass.
-            gradients.append(self._model, weight, term, retain_graph=update.combines)
+            gradients.append(self._model, weight, [term], retain_graph=update.combines)
         parts = [Part(share, gradient / update.scale) for share, gradient in gradients.parts]
         if update.combines and not self._driver.needs_each_old_task:
             parts = [summed(parts[:-1]), parts[-1]]
@@ -203,9 +200,14 @@ class Mitigator:
         return copy.deepcopy(state, {id(part): part for part in own})
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"task": self._task, "step": self._step, "old_inputs": self._old}
-        state["names"] = self._names()
-        return {"format_version": 1, **state, "mitigations": self._driver.state_dict()}
+        return {
+            "format_version": 1,
+            "task": self._task,
+            "step": self._step,
+            "old_inputs": self._old,
+            "names": self._names(),
+            "mitigations": self._driver.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("format_version") != 1:

@@ -5,8 +5,7 @@ which calls belong to one update, and how long the gradient is without a gradien
 """
 
 import weakref
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -45,16 +44,31 @@ class LossScale:
 
 
 class ModelWatch:
-    """Tell what has happened to a model's weights and gradients since `mark`."""
+    """Tell what has happened to a model's weights and gradients since `mark`.
 
-    def __init__(self, model: nn.Module) -> None:
+    Args:
+        model: The model in training.
+        after_step: Is called whenever an optimizer has updated the model.
+    """
+
+    def __init__(self, model: nn.Module, after_step: Callable[[], None]) -> None:
         self._model = model
         self._weights: dict[Tensor, Tensor] = {}
         self._gradients: list[tuple[Tensor, Tensor | None, int]] = []
-        self._stepped: set[int] = set()  # The parameters by `id`, which keeps no other model alive.
-        # A step need not move a weight: a warm-up begins at a learning rate of 0.
-        hook = register_optimizer_step_post_hook(partial(_note_step, self._stepped))
+        self._has_stepped = False
+        self._after_step = weakref.WeakMethod(after_step)
+        # A step need not move a weight: a warm-up begins at a learning rate of 0. The hook is
+        # global, so it holds only weak references, and goes when the watch does.
+        watch = weakref.proxy(self)
+        hook = register_optimizer_step_post_hook(lambda optimizer, *_: watch._note_step(optimizer))
         weakref.finalize(self, hook.remove)
+
+    def _note_step(self, optimizer: torch.optim.Optimizer) -> None:
+        stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if any(parameter in stepped for parameter, _, _ in self._gradients):
+            self._has_stepped = True
+            if after_step := self._after_step():
+                after_step()
 
     def mark(self) -> None:
         parameters = trained(self._model)
@@ -62,11 +76,11 @@ class ModelWatch:
         clipped = {m.weight for m in self._model.modules() if getattr(m, "max_norm", None)}
         self._weights = {p: p.detach().clone() for p in parameters if p not in clipped}
         self._gradients = [(p, p.grad, _version(p.grad)) for p in parameters]
-        self._stepped.clear()
+        self._has_stepped = False
 
     def is_updated(self) -> bool:
         """Say whether an optimizer has stepped, or the loop has changed the weights itself."""
-        if any(id(parameter) in self._stepped for parameter, _, _ in self._gradients):
+        if self._has_stepped:
             return True
         return not all(torch.equal(now, then.to(now)) for now, then in self._weights.items())
 
@@ -79,11 +93,6 @@ class ModelWatch:
 
     def has_no_gradients(self) -> bool:
         return not any(p.grad is not None and p.grad.any() for p in trained(self._model))
-
-
-def _note_step(stepped: set[int], optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
-    for group in optimizer.param_groups:
-        stepped.update(map(id, group["params"]))
 
 
 def _version(gradient: Tensor | None) -> int:
