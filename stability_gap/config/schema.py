@@ -20,6 +20,8 @@ ALWAYS = Identity.ALWAYS
 NEVER = Identity.NEVER
 NUMBERED_GPUS = tuple(f"cuda:{number}" for number in range(16))
 EVAL_SCHEDULES = ("regular", "near_switch")
+AUGMENTATIONS = ("crop", "flip", "resized_crop")
+TEST_SHARE = 0.2
 _DEVICE = one_of("cpu", "cuda", "mps", "auto", *NUMBERED_GPUS)
 _SWITCH = one_of("keep", "reset", "reset_first", "reset_second")
 _JOINT = {"name": "joint", "_target_": "stability_gap.methods.Joint"}
@@ -70,6 +72,12 @@ class ScenarioConfig:
     batch_size: int = setting(REQUIRED, integer(1), ALWAYS)
     growing: bool = setting(True, check_bool)
     control: bool = setting(False, check_bool)
+    epochs: int | tuple[int, ...] | None = setting(None, optional(values.step_counts))
+    ramp: int = setting(0, integer(0))
+
+    @property
+    def by_domain(self) -> bool:
+        return self.tasks.target == "stability_gap.scenarios.domains"
 
 
 def _scenario(key: str, value: Any) -> ScenarioConfig:
@@ -78,12 +86,40 @@ def _scenario(key: str, value: Any) -> ScenarioConfig:
     return parse(ScenarioConfig, own, f"{key}.", tasks=values.scenario_target(key, arguments))
 
 
-@dataclass(frozen=True)
-class DataLocation:
-    """The arguments of a dataset that say where it lies, and not what it holds."""
+def _augmentations(key: str, value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list):
+        raise ConfigError(f"{key} must be a list, as in '{key}=[crop,flip]', not {value!r}.")
+    return tuple(one_of(*AUGMENTATIONS)(f"Each of {key}", name) for name in value)
 
+
+@dataclass(frozen=True)
+class DataKeys:
+    """The keys that any dataset has, and those that say where or how it is held."""
+
+    augment: tuple[str, ...] = setting([], _augmentations)
+    test_share: float = setting(TEST_SHARE, above(0, below=1))
     root: str | None = setting(None, values.anything, NEVER)
     download: bool = setting(True, values.anything, NEVER)
+    in_memory: bool | None = setting(None, values.anything, NEVER)
+
+
+@dataclass(frozen=True)
+class DataConfig(TargetConfig):
+    """A dataset's function with its arguments, and the keys that the run applies to its result."""
+
+    augment: tuple[str, ...] = ()
+    test_share: float = TEST_SHARE
+
+
+OWN_DATA_KEYS = ("augment", "test_share")
+
+
+def _data(key: str, value: Any) -> DataConfig:
+    arguments = check_mapping(key, value)
+    own = {name: arguments.pop(name) for name in OWN_DATA_KEYS if name in arguments}
+    keys = parse(DataKeys, own, f"{key}.")
+    target = values.named_target(key, arguments)
+    return DataConfig(**vars(target), augment=keys.augment, test_share=keys.test_share)
 
 
 @dataclass(frozen=True)
@@ -120,7 +156,7 @@ class Settings:
     adapter: TargetConfig | None = group(optional(values.target), None)
     scenario: ScenarioConfig = group(_scenario, schema=ScenarioConfig)
     method: TargetConfig = group(values.named_target, _JOINT)
-    data: TargetConfig = group(values.named_target, _MNIST, DataLocation)
+    data: DataConfig = group(_data, _MNIST, DataKeys)
     mitigation: dict[str, TargetConfig] = group(values.targets, {})
     probe: dict[str, TargetConfig] = group(values.targets, {})
 

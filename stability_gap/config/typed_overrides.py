@@ -20,7 +20,7 @@ from omegaconf import DictConfig
 from stability_gap.config.branches import branch_config
 from stability_gap.config.fields import declared
 from stability_gap.config.identity import flatten
-from stability_gap.config.schema import ScenarioConfig, Settings
+from stability_gap.config.schema import OWN_DATA_KEYS, ScenarioConfig, Settings
 from stability_gap.config.targets import TargetConfig, resolve
 from stability_gap.config.values import LIST_GROUPS
 from stability_gap.errors import InputError
@@ -88,7 +88,8 @@ def arguments(config: Mapping[str, Any], parent: str) -> list[str]:
     A `**kwargs` does not count, since it would swallow a misspelt key.
     """
     target = flatten(config).get(f"{parent}._target_")
-    names = ["_recursive_", *(declared(ScenarioConfig) if parent == "scenario" else ())]
+    read_by_us = {"scenario": tuple(declared(ScenarioConfig)), "data": OWN_DATA_KEYS}
+    names = ["_recursive_", *read_by_us.get(parent, ())]
     if not isinstance(target, str):
         return []
     parameters = inspect.signature(resolve(TargetConfig(parent, target, {}))).parameters.values()

@@ -1,81 +1,19 @@
-"""Check the arrays that a dataset returns, and make one task of them."""
+"""Check the arrays that a dataset returns, and make examples of them."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from stability_gap.data.examples import Examples, Task
-from stability_gap.errors import InputError, RunWarning
+from stability_gap.data.examples import Examples
+from stability_gap.errors import InputError
 
-_HELD_OUT = 6  # One training image in this many validates.
 _CHANNELS = (1, 3, 4)
 _DARK = 32  # Bytes that all stay below this were hardly meant to go up to 255.
 
 
-def make_task(pairs: Any, split: str, tail: bool, source: str = "") -> Task:
-    """Check a dataset's arrays and turn them into one task. What is doubtful gets a `RunWarning`.
-
-    Args:
-        pairs: `(images, labels), (test_images, test_labels)`, as arrays or tensors.
-        split: With "validation", a sixth of the training data takes the place of the test data.
-        tail: Whether that sixth is the last one. Else it is spread evenly over the classes.
-        source: The file or folder that the arrays come from, which each message then names.
-
-    Returns:
-        The task, on the CPU.
-
-    Raises:
-        InputError: If the arrays are no labelled examples of one kind.
-
-    Example:
-        task = make_task(npz("digits.npz"), "test", tail=False, source="digits.npz")
-    """
-    prefix = f"{source}: " if source else ""
-    try:
-        train, test = _train_and_test(pairs)
-        classes = _count_classes(train, test)
-    except InputError as error:
-        raise InputError(f"{prefix}{error}") from error
-    for warning in _warnings_about(train):
-        warnings.warn(f"{prefix}{warning}", RunWarning, stacklevel=2)
-    if split == "validation":
-        held_out = torch.arange(len(train)) >= len(train) - len(train) // _HELD_OUT
-        if not tail:  # Users' data are often sorted by class.
-            held_out[train.labels.argsort(stable=True)] = torch.arange(len(train)) % _HELD_OUT == 0
-        train, test = train[~held_out], train[held_out]
-    return Task(train, test, classes)
-
-
-def _train_and_test(pairs: Any) -> tuple[Examples, Examples]:
-    try:
-        (images, labels), (test_images, test_labels) = pairs
-    except (TypeError, ValueError):
-        raise InputError("A dataset must return (images, labels), (images, labels).") from None
-    train = _to_examples("training", images, labels)
-    test = _to_examples("test", test_images, test_labels)
-    if train.shape != test.shape or train.pixels.dtype != test.pixels.dtype:
-        kinds = (f"{list(part.shape)} of {part.pixels.dtype}" for part in (train, test))
-        raise InputError("The training images are {}, but the test images {}.".format(*kinds))
-    return train, test
-
-
-def _count_classes(train: Examples, test: Examples) -> int:
-    present = train.labels.unique().tolist()
-    if present != list(range(len(present))) or len(present) < 2:
-        more = ", ..." if len(present) > 12 else ""
-        raise InputError(
-            "The training labels must be 0, 1, 2, ... without a hole, but they are "
-            f"{', '.join(map(str, present[:12]))}{more}."
-        )
-    if (largest := int(test.labels.max())) >= len(present):
-        raise InputError(f"The test label {largest} does not occur among the training labels.")
-    return len(present)
-
-
-def _warnings_about(train: Examples) -> Iterator[str]:
+def doubts_about(train: Examples) -> Iterator[str]:
     """Yield the reasons to think that the model will not get the inputs that the user means."""
     pixels = train.pixels.numpy()
     shape = train.shape
@@ -104,7 +42,8 @@ def _to_array(what: str, values: Any) -> Any:
         raise InputError(f"The {what} do not form one array: {error}") from error
 
 
-def _to_examples(part: str, images: Any, labels: Any) -> Examples:
+def to_examples(part: str, images: Any, labels: Any) -> Examples:
+    """Check arrays or tensors of images and labels. Messages call them by the word `part`."""
     images = _to_array(f"{part} images", images)
     labels = _to_array(f"{part} labels", labels)
     if labels.ndim == 2 and labels.shape[1] == 1:

@@ -1,15 +1,17 @@
-"""Labelled images, kept as bytes and transformed when a batch is drawn."""
+"""Labelled images, in memory or read for each batch, and the task that they make."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stability_gap.data.batches import Batch, MakeRng, Rows, Source
 from stability_gap.data.fingerprint import array_digest
+from stability_gap.errors import InputError
 
 
 def as_inputs(images: Tensor) -> Tensor:
@@ -18,11 +20,42 @@ def as_inputs(images: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
+class LazyPixels:
+    """Stands in for the tensor `Examples.pixels`, and reads only the rows that are asked for.
+
+    Attributes:
+        read: Takes rows of the whole dataset and `Source.fetch`'s generator, and gives the pixels.
+        hashes: A hash of each image of the whole dataset.
+        rows: The rows of the whole dataset that these pixels are.
+    """
+
+    read: Callable[[Rows, np.random.Generator | None], Tensor]
+    hashes: NDArray[np.uint64]
+    rows: Rows
+    dtype: torch.dtype
+    device: torch.device
+    nbytes = 0
+
+    def __getitem__(self, rows: slice | Tensor) -> "LazyPixels":
+        picks = rows.cpu() if isinstance(rows, Tensor) else rows
+        return replace(self, rows=torch.from_numpy(self.rows)[picks].numpy())
+
+    def index_select(self, dim: int, rows: Tensor) -> Tensor:
+        return self.fetch(rows.cpu().numpy(), None)
+
+    def fetch(self, rows: Rows, rng: np.random.Generator | None) -> Tensor:
+        return self.read(self.rows[rows], rng).to(self.device)
+
+    def to(self, device: torch.device) -> "LazyPixels":
+        return replace(self, device=device)
+
+
+@dataclass(frozen=True, eq=False)
 class Examples(Source):
     """Labelled images. Index them by rows to get a part.
 
     Attributes:
-        pixels: uint8 or float32 [examples, channels · height · width].
+        pixels: uint8 or float32 [examples, channels · height · width], or `LazyPixels`.
         labels: A class number per example.
         shape: The shape of one image.
         source: If given, pixel i of an image is its stored pixel `source[i]`, or black where that
@@ -47,7 +80,21 @@ class Examples(Source):
     def __getitem__(self, rows: slice | Tensor) -> "Examples":
         return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
+    @property
+    def in_memory(self) -> bool:
+        """Whether `pixels` is a tensor."""
+        return isinstance(self.pixels, Tensor)
+
+    def subset(self, rows: Rows) -> "Examples":
+        return self[torch.from_numpy(rows)]
+
+    def class_labels(self) -> Tensor:
+        return self.labels.cpu()
+
     def fetch(self, rows: Rows, rng: np.random.Generator | None) -> Batch:
+        if isinstance(self.pixels, LazyPixels):
+            fetched = replace(self, pixels=self.pixels.fetch(rows, rng), labels=self.labels[rows])
+            return _fetch_images([(fetched, np.arange(len(rows)))])
         return _fetch_images([(self, rows)])
 
     @staticmethod
@@ -57,6 +104,7 @@ class Examples(Source):
             (source, rows)
             for source, rows in parts
             if isinstance(source, Examples) and type(source).fetch is Examples.fetch
+            if source.in_memory
         ]
         if len(images) == len(parts) and len({source.pixels.dtype for source, _ in images}) == 1:
             return _fetch_images(images)
@@ -64,7 +112,11 @@ class Examples(Source):
 
     def digest(self) -> str:
         tensors = (self.pixels, self.labels, self.source, self.outputs)
-        return array_digest([tensor.numpy(force=True) for tensor in tensors if tensor is not None])
+        return array_digest(
+            part.hashes[part.rows] if isinstance(part, LazyPixels) else part.numpy(force=True)
+            for part in tensors
+            if part is not None
+        )
 
     def take(self, rows: Tensor) -> Tensor:
         """Return the images `[rows, *shape]`."""
@@ -77,11 +129,14 @@ class Examples(Source):
 
     def applied(self) -> "Examples":
         """Return the examples with their own, transformed pixels: larger, and quicker to draw."""
+        if not self.in_memory:
+            return self
         everything = torch.arange(len(self), device=self.pixels.device)
         return replace(self, pixels=self.take(everything).flatten(1), source=None)
 
     def to(self, device: torch.device) -> "Examples":
-        moved = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
+        kinds = Tensor | LazyPixels
+        moved = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, kinds)}
         return replace(self, **moved)  # type: ignore[arg-type]
 
 
@@ -111,6 +166,7 @@ class Task(Generic[SourceT]):
         test: The examples that it is evaluated on.
         classes: The number of classes in the whole dataset.
         name: What tables, figures and verdicts call the task. Without one, they use its number.
+        class_names: The name of each class, if the dataset gives them.
 
     Example:
         >>> mirrored = task.moved(torch.arange(784).view(28, 28).flip(1).flatten())
@@ -120,9 +176,15 @@ class Task(Generic[SourceT]):
     test: SourceT
     classes: int
     name: str | None = None
+    class_names: tuple[str, ...] | None = None
+
+    def to(self, device: torch.device) -> "Task":
+        return replace(self, train=self.train.to(device), test=self.test.to(device))  # type: ignore[arg-type]
 
     def moved(self: "Task[Examples]", source: Tensor) -> "Task[Examples]":
         """Return the task with pixel i taken from pixel `source[i]`, or black for -1."""
+        if not isinstance(self.train, Examples):
+            raise InputError("These data have no pixels to move. Choose another scenario.")
 
         def move(part: Examples) -> Examples:
             places = source.to(part.pixels.device).long()
@@ -130,4 +192,4 @@ class Task(Generic[SourceT]):
                 places = part.source[places].where(places >= 0, -1)
             return replace(part, source=places)
 
-        return Task(move(self.train), move(self.test), self.classes, self.name)
+        return replace(self, train=move(self.train), test=move(self.test))

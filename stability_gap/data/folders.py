@@ -1,161 +1,70 @@
-"""Find the images of a dataset that has a folder per class, and decode them with Pillow.
+"""List a folder's images, each with its class, its domain and its split.
 
-torchvision's `ImageFolder` does not serve here. It reads hidden copies, follows links in circles
-and into other classes, drops transparency, and imports torch, which a folder's digest avoids.
+torchvision's `ImageFolder` does not serve here. It takes hidden folders for classes, and its walk
+follows links in circles, which `is_valid_file` cannot stop. It knows no domains, splits or tables.
 """
 
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageFile, ImageOps
-
+from stability_gap.data.label_tables import TEST, TRAIN, Entry, read_tables
+from stability_gap.data.pictures import IMAGE_ENDINGS, images_among
 from stability_gap.errors import InputError
 
-TRAIN = ("train",)
-TEST = ("test", "val", "valid", "validation")  # The first that exists is taken.
-
-# A file with one of these endings must be an image. One with an unknown ending may be.
-_IMAGE_ENDINGS = {
-    *(".png", ".apng", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".j2k", ".avif", ".webp"),
-    *(".bmp", ".dib", ".gif", ".tif", ".tiff", ".tga", ".pcx", ".qoi"),
-    *(".pbm", ".pgm", ".ppm", ".pnm"),
-}
-_REFUSED_ENDINGS = {  # Of a camera's raw file, Pillow would read only the preview.
-    *(".heic", ".heif", ".jxl", ".svg", ".eps", ".exr", ".hdr", ".dcm", ".nii", ".npy"),
-    *(".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"),
-}
-_TEXT_ENDINGS = {".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".yaml", ".yml", ".db", ".ini"}
-_BACKUP_ENDINGS = (".bak", ".orig", ".tmp", ".part", ".crdownload", "~")
+LAYOUTS = ("class", "domain/class", "class/domain")
 _HIDDEN_PREFIXES = (".", "__MACOSX", "@eaDir")  # The last holds a Synology's thumbnails.
-# Pillow opens these formats, but has no decoder for them, or starts another program.
-_UNDECODED_FORMATS = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
-_BACKGROUNDS = (255, 0, 128)  # White, black and grey. Of equally good ones, the first is taken.
-_MIN_CONTRAST = 32  # A colour that is nearer than this to the background hardly shows.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Listing:
-    """The images of each class, in the order of the labels, and the files that are left out."""
+    """A dataset's images, and what has been passed over."""
 
-    train: dict[str, list[Path]]
-    test: dict[str, list[Path]]
-    left_out: list[Path]
-
-    @property
-    def images(self) -> list[Path]:
-        return [file for files in (*self.train.values(), *self.test.values()) for file in files]
+    entries: list[Entry] = field(default_factory=list)
+    left_out: list[Path] = field(default_factory=list)  # Files that are not known to be images.
+    unlabelled: list[Path] = field(default_factory=list)  # Images and folders without a class.
+    is_plain: bool = False  # Whether all lie in train/CLASS and test/CLASS.
 
 
-@dataclass(frozen=True)
-class Survey:
-    """What has to be known about all of a dataset's images before any is read."""
-
-    background: int | None  # A grey level, or None if dropping the alpha channel gives it.
-    faint: list[Path]  # The images that hardly show against the background.
-    animated: list[Path]  # The images with further frames or pages.
+def in_order(names: Iterable[str]) -> list[str]:
+    """Sort distinct names. Those that are numbers come first, in numeric order."""
+    return sorted(set(names), key=lambda name: (int(name) if name.isdecimal() else math.inf, name))
 
 
-def list_images(root: Path) -> Listing:
-    """List `root/train/CLASS/` and `root/test/CLASS/`, or raise `InputError`."""
-    left_out: list[Path] = []
+def list_images(root: Path, layout: str | None = None, label_column: str | None = None) -> Listing:
+    """List the images by their folders, or by CSV files where the folders give no classes.
+
+    Args:
+        root: The dataset's folder.
+        layout: One of `LAYOUTS`. None is "class", but refuses a folder that has another reading.
+        label_column: Take the classes from this column of the CSV files, whatever the folders are.
+    """
+    levels = (layout or "class").split("/")
     try:
-        train = _list_classes(_find_split(root, TRAIN), left_out)
-        test = _list_classes(_find_split(root, TEST), left_out)
+        if label_column is not None:
+            return _by_tables(root, levels, label_column)
+        try:
+            listing = _by_folders(root, levels)
+        except InputError:
+            if not _tables(root, 3):
+                raise
+            return _by_tables(root, levels, None)
+        if len({entry.label for entry in listing.entries}) < 2 and _tables(root, 3):
+            return _by_tables(root, levels, None)
+        if layout is None:
+            _check_no_table_disagrees(root, listing.entries)
+            _check_no_domains(listing.entries, root)
+        return listing
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    if unmatched := train.keys() ^ test.keys():
-        raise InputError(
-            f"The class '{min(unmatched)}' is in only one of {root}'s train and test folders."
-        )
-    return Listing(train, test, left_out)
 
 
-def _find_split(root: Path, names: Sequence[str]) -> Path:
-    """Return the folder in `root` with the first of `names` that exists, in any letter case."""
-    folders = [path for path in _visible_entries(root) if path.is_dir()]
-    for name in names:
-        found = [folder for folder in folders if folder.name.lower() == name]
-        if len(found) > 1:
-            raise InputError(f"Both {found[0]} and {found[1]} exist. Merge them, or remove one.")
-        if found:
-            return found[0]
-    raise InputError(f"{root} needs a folder {names[0]}, with a folder of images per class.")
-
-
-def _visible_entries(folder: Path) -> list[Path]:
-    names = sorted(os.listdir(folder))
-    return [folder / name for name in names if not name.startswith(_HIDDEN_PREFIXES)]
-
-
-def _list_classes(split: Path, left_out: list[Path]) -> dict[str, list[Path]]:
-    """Return each class's images. Classes named by a number come first, in numeric order."""
-    classes = {}
-    for path in _visible_entries(split):
-        if path.is_dir():
-            classes[path.name] = _list_class(path, left_out)
-        elif not path.exists():
-            raise InputError(f"{path} is a link to nothing.")
-        elif path.suffix.lower() in _IMAGE_ENDINGS:
-            raise InputError(f"{path} has no class: it lies outside the classes' folders.")
-    if not classes:
-        raise InputError(f"{split} holds no folders of classes.")
-    _check_class_level(split, classes)
-    order = sorted(classes, key=lambda name: (int(name) if name.isdecimal() else math.inf, name))
-    return {name: classes[name] for name in order}
-
-
-def _check_class_level(split: Path, classes: dict[str, list[Path]]) -> None:
-    """Refuse `DOMAIN/CLASS/image`, which would silently train the model to tell domains apart."""
-    subfolders = []
-    for name, files in classes.items():
-        if any(file.parent == split / name for file in files):
-            return
-        subfolders.append({file.relative_to(split / name).parts[0] for file in files})
-    shared = sorted(set.intersection(*subfolders))
-    if len(classes) > 1 and len(shared) > 1:
-        outer = ", ".join(list(classes)[:5])
-        inner = ", ".join(shared[:5])
-        raise InputError(
-            f"The classes in {split} are unclear: each of its folders ({outer}) holds the same "
-            f"folders ({inner}). Put the classes directly in {split}, and give any folders within "
-            "a class names of their own, such as CLASS/CLASS_1."
-        )
-
-
-def _list_class(folder: Path, left_out: list[Path]) -> list[Path]:
-    """Return the images below `folder`, and add the files of unknown kinds to `left_out`."""
-    files = list(_walk(folder, [folder.resolve()]))
-    images = [file for file in files if file.suffix.lower() in _IMAGE_ENDINGS]
-    known_endings = _IMAGE_ENDINGS | _TEXT_ENDINGS
-    unknown = [file for file in files if file.suffix.lower() not in known_endings]
-    stems = {image.with_suffix("") for image in images} if unknown else set()
-    for file in unknown:
-        is_copy = file.with_suffix("") in stems or file.name.endswith(_BACKUP_ENDINGS)
-        if not is_copy and file.suffix.lower() in _REFUSED_ENDINGS:
-            raise InputError(
-                f"{file} is in a format that is not read. Convert such files to PNG or JPEG, or "
-                "move them out of the class's folder."
-            )
-        if not is_copy and _is_image(file):
-            images.append(file)
-        else:
-            left_out.append(file)
-    if not images:
-        example = f", only files such as {files[0].name}" if files else ""
-        raise InputError(f"{folder} holds no images{example}.")
-    return sorted(images)
-
-
-def _walk(folder: Path, visited: list[Path]) -> Iterator[Path]:
+def walk(folder: Path, visited: list[Path] | None = None) -> Iterator[Path]:
     """Yield the visible files below `folder`. Skip a link into or above a `visited` folder."""
+    visited = visited or [folder.resolve()]
     for path in _visible_entries(folder):
         if not path.is_dir():
             yield path
@@ -165,151 +74,136 @@ def _walk(folder: Path, visited: list[Path]) -> Iterator[Path]:
             if any(target.is_relative_to(seen) or seen.is_relative_to(target) for seen in visited):
                 continue
             visited.append(target)
-        yield from _walk(path, visited)
+        yield from walk(path, visited)
 
 
-@cache
-def _decoded_formats() -> list[str]:
-    Image.preinit()  # Registers the common formats, which are then tried first.
-    Image.init()
-    return [name for name in Image.ID if name not in _UNDECODED_FORMATS]
+def _visible_entries(folder: Path) -> list[Path]:
+    names = sorted(os.listdir(folder))
+    return [folder / name for name in names if not name.startswith(_HIDDEN_PREFIXES)]
 
 
-@contextmanager
-def _open_image(path: Path) -> Iterator[ImageFile.ImageFile]:
-    """Open an image, and turn any error in decoding it into an `InputError` that names the file."""
-    try:
-        if not path.is_file():  # Reading a pipe would never end.
-            raise InputError(f"{path} is no regular file, or a link to nothing.")
-        with Image.open(path, formats=_decoded_formats()) as image:
-            yield image
-    except InputError:
-        raise
-    except Exception as error:  # A decoder can raise anything on a damaged file.
-        cause = str(error) or type(error).__name__
-        raise InputError(f"{path} is cut off, or no readable image: {cause}") from error
+def _subfolders(folder: Path) -> list[Path]:
+    return [path for path in _visible_entries(folder) if path.is_dir()]
 
 
-def _is_image(path: Path) -> bool:
-    try:
-        with _open_image(path) as image:
-            return image.format != "ICO"  # The icon of the folder.
-    except InputError:
-        return False
+def _by_folders(root: Path, levels: Sequence[str]) -> Listing:
+    listing = Listing()
+    _add_level(listing, Entry(root), levels)
+    listing.is_plain = {entry.split for entry in listing.entries} == {"train", "test"}
+    return listing
 
 
-def read_picture(path: Path, size: int | None, background: int | None) -> NDArray[np.uint8]:
-    """Return the image upright, as [height, width, 3], cropped and scaled to `size` if given."""
-    with _open_image(path) as stored:
-        ImageOps.exif_transpose(stored, in_place=True)
-        image = _to_8_bits(stored, path)
-        if background is not None and image.mode == "RGBA":
-            image = _on_background(image, background)
-        image = image.convert("RGB")
-        return np.asarray(ImageOps.fit(image, (size, size)) if size else image)
+def _add_level(listing: Listing, place: Entry, levels: Sequence[str]) -> None:
+    """Add the images below the folder `place.path`, whose folders are the `levels` that remain."""
+    folder = place.path
+    if not levels:
+        files = list(walk(folder))
+        images, left_out = images_among(files)
+        if not images:
+            example = f", only files such as {files[0].name}" if files else ""
+            raise InputError(f"{folder} holds no images{example}.")
+        listing.entries += [place._replace(path=image) for image in images]
+        listing.left_out += left_out
+    elif not place.split and (splits := _find_splits(listing, folder)):
+        for split, path in splits.items():
+            _add_level(listing, place._replace(path=path, split=split), levels)
+    else:
+        for path in _folders_of(folder, levels):
+            named = {"label" if levels[0] == "class" else "domain": path.name}
+            _add_level(listing, place._replace(path=path, **named), levels[1:])  # type: ignore[arg-type]
 
 
-def survey(paths: Sequence[Path]) -> Survey:
-    """Check all images, and choose one background for those with transparent parts.
-
-    Raises:
-        InputError: If a file is no image, or 16-bit images would all turn black in 8 bits.
-    """
-    animated = []
-    transparent = []
-    with_16_bits = []
-    brightest = 0
-    for path in paths:
-        with _open_image(path) as stored:
-            _check_tiff_is_whole(stored, path)
-            # A camera's MPO file is a JPEG with a preview as its second frame.
-            if stored.format != "MPO" and getattr(stored, "is_animated", False):
-                animated.append(path)
-            if stored.has_transparency_data:
-                transparent.append(path)
-            if _has_16_bits(stored) and brightest < 256:
-                with_16_bits.append(path)
-                brightest = max(brightest, int(np.asarray(stored).max()))
-    if 0 < brightest < 256:
-        raise InputError(
-            f"{with_16_bits[0]} and the other 16-bit images have no value above {brightest} of "
-            "65535, so they would be read as black. Save them with 8 bits, or scale them to the "
-            "full range."
-        )
-    background, faint = _choose_background(transparent)
-    return Survey(background, faint, animated)
+def _folders_of(folder: Path, levels: Sequence[str]) -> list[Path]:
+    """Return the folders of a level. Nothing else there may be an image."""
+    for path in _visible_entries(folder):
+        if not path.exists():
+            raise InputError(f"{path} is a link to nothing.")
+        if path.suffix.lower() in IMAGE_ENDINGS and not path.is_dir():
+            raise InputError(
+                f"{path} has no {levels[0]}: it lies outside the folders. Give each {levels[0]} a "
+                f"folder in {folder}, or list the images in a CSV file with a column {levels[0]}."
+            )
+    if not (folders := _subfolders(folder)):
+        raise InputError(f"{folder} needs a folder for each {levels[0]}, and holds none.")
+    return folders
 
 
-def _choose_background(paths: Sequence[Path]) -> tuple[int | None, list[Path]]:
-    """Return the grey level that hides the fewest images, and the images that are faint on it.
+def _find_splits(listing: Listing, folder: Path) -> dict[str, Path]:
+    """Return the training folder and the first test folder that has classes, if there are any."""
+    folders = _subfolders(folder)
+    trains = _named(folders, TRAIN)
+    tests = _named(folders, TEST)
+    if not trains:
+        return {}
+    inner = {path.name for path in _subfolders(trains[0])}
+    if not (tests or inner):  # A class, as among vehicles.
+        return {}
+    for test in tests:
+        names = {path.name for path in _subfolders(test)}
+        if len(names) > 1 or names & inner:
+            return {"train": trains[0], "test": test}
+        listing.unlabelled.append(test)
+    listing.unlabelled += [path for path in folders if path not in (trains[0], *tests)]
+    return {"train": trains[0]}
 
-    The level is None if the images already store it under their transparent parts.
-    """
-    faint: dict[int, list[Path]] = {level: [] for level in _BACKGROUNDS}
-    partly_hidden: Counter[int] = Counter()  # Images with a part in exactly that grey.
-    changes_pixels = dict.fromkeys(_BACKGROUNDS, False)
-    for path in paths:
-        with _open_image(path) as stored:
-            image = _to_8_bits(stored, path)
-        if image.mode != "RGBA":
+
+def _named(folders: Sequence[Path], names: Sequence[str]) -> list[Path]:
+    """Return the folders that have these names in any letter case, in the order of the names."""
+    found = []
+    for name in names:
+        matches = [folder for folder in folders if folder.name.lower() == name]
+        if len(matches) > 1:
+            raise InputError(
+                f"Both {matches[0]} and {matches[1]} exist. Merge them, or remove one."
+            )
+        found += matches
+    return found
+
+
+def _tables(root: Path, depth: int) -> list[Path]:
+    """Return the CSV files in the first `depth` levels of folders."""
+    tables = [path for path in _visible_entries(root) if path.suffix.lower() == ".csv"]
+    for folder in _subfolders(root) if depth > 1 else ():
+        tables += _tables(folder, depth - 1)
+    return tables
+
+
+def _by_tables(root: Path, levels: Sequence[str], label_column: str | None) -> Listing:
+    images, left_out = images_among(list(walk(root)))
+    entries = read_tables(root, _tables(root, 3), images, label_column, "domain" in levels)
+    return Listing(entries, left_out, sorted(set(images) - {entry.path for entry in entries}))
+
+
+def _check_no_table_disagrees(root: Path, entries: Sequence[Entry]) -> None:
+    """Refuse to take folders for the classes while a table's labels cut across them."""
+    by_folder = {entry.path: entry.label for entry in entries}
+    for column in ("label", "class"):
+        try:
+            rows = read_tables(root, _tables(root, 2), list(by_folder), column, False)
+        except InputError:
             continue
-        red, green, blue, alpha = np.moveaxis(np.asarray(image), 2, 0)
-        darkest = np.minimum(np.minimum(red, green), blue)
-        lightest = np.maximum(np.maximum(red, green), blue)
-        for level in _BACKGROUNDS:
-            is_near = (darkest > level - _MIN_CONTRAST) & (lightest < level + _MIN_CONTRAST)
-            if alpha[is_near].sum() > alpha.sum() / 2:
-                faint[level].append(path)
-            if alpha[(darkest == level) & (lightest == level)].sum() > alpha.sum() / 10:
-                partly_hidden[level] += 1
-            if not changes_pixels[level]:
-                composed = _on_background(image, level)
-                changes_pixels[level] = composed.tobytes() != image.convert("RGB").tobytes()
-    best = min(
-        _BACKGROUNDS,
-        key=lambda level: (len(faint[level]), partly_hidden[level], changes_pixels[level]),
-    )
-    return (best if changes_pixels[best] else None), faint[best]
+        pairs = {(by_folder[row.path], row.label) for row in rows}
+        if len(pairs) > len({folder for folder, _ in pairs}):
+            raise InputError(
+                f"The folders in {root} and its CSV file give different classes. Set "
+                f"data.label_column={column} for those of the file, or data.layout=class."
+            )
 
 
-def _on_background(image: Image.Image, level: int) -> Image.Image:
-    background = Image.new("RGBA", image.size, (level, level, level, 255))
-    return Image.alpha_composite(background, image).convert("RGB")
-
-
-def _check_tiff_is_whole(stored: ImageFile.ImageFile, path: Path) -> None:
-    """Refuse a TIFF file with pixels for only a part of its size. Pillow leaves the rest black."""
-    if stored.format == "TIFF":
-        boxes = (strip[1] for strip in stored.tile if strip[1])
-        covered = sum((right - left) * (bottom - top) for left, top, right, bottom in boxes)
-        if covered < stored.width * stored.height:
-            raise InputError(f"{path} is damaged: it holds fewer pixels than its header says.")
-
-
-def _has_16_bits(image: Image.Image) -> bool:
-    # Pillow opens a PGM file of 9 to 16 bits in its 32-bit mode, with values up to 65535.
-    return image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
-
-
-def _to_8_bits(stored: Image.Image, path: Path) -> Image.Image:
-    """Return the image as RGBA if a part of it is transparent, and else as RGB."""
-    image = stored
-    if _has_16_bits(stored):  # Pillow would clip these instead of scaling.
-        values = np.asarray(stored)
-        image = Image.fromarray((values >> 8).astype(np.uint8))
-        if "transparency" in stored.info:
-            image.putalpha(Image.fromarray(values != stored.info["transparency"]))
-    elif stored.mode in ("I", "F"):
+def _check_no_domains(entries: Sequence[Entry], root: Path) -> None:
+    """Refuse `DOMAIN/CLASS/image`, which would silently train the model to tell domains apart."""
+    inner = set()  # Each class with each of its folders, or with "" for an image outside them.
+    for entry in entries:
+        below_class = entry.path.parts[len(root.parts) + bool(entry.split) + 1 : -1]
+        inner.add((entry.label, below_class[0] if below_class else ""))
+    inner = {(label, name) for label, name in inner if (label, "") not in inner}
+    counts = Counter(name for _, name in inner)
+    shared = in_order(name for name, count in counts.items() if count > 1)
+    if len(shared) > 1:
+        outer = in_order(label for label, name in inner if name in shared)
         raise InputError(
-            f"{path} has signed or 32-bit pixels, which have no fixed range. Save such images "
-            "with 8 or 16 unsigned bits, or as floats in an .npz file."
+            f"The classes in {root} are unclear: its folders ({', '.join(outer[:5])}) hold the "
+            f"same folders ({', '.join(shared[:5])}). If the outer ones are domains, set "
+            "scenario=domains, or data.layout=domain/class to pool them. If the outer ones are "
+            "the classes, set data.layout=class."
         )
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    image = image.convert("RGBA")
-    pixels = np.asarray(image)
-    alpha = pixels[..., 3]
-    colours = pixels[..., :3]
-    # Some programs leave the fourth channel of an ordinary picture at 0.
-    alpha_is_unused = not alpha.any() and (colours != colours[0, 0]).any()
-    return image.convert("RGB") if alpha_is_unused or alpha.min() == 255 else image

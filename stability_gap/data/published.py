@@ -30,7 +30,8 @@ _ADVICE = "Replace it, or set data.verify=false if it differs on purpose."
 
 def lacks_checksums(config: TargetConfig) -> bool:
     """Say whether other files could pass for this dataset. Unpacked KMNIST has no checksums."""
-    return not config.arguments.get("verify", True) or config.target.endswith(".kmnist")
+    is_unverified = not config.arguments.get("verify", True)
+    return is_unverified or config.target.endswith((".kmnist", ".dataset_list"))
 
 
 def _torchvision_class(name: str) -> Any:

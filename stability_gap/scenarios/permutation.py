@@ -1,5 +1,7 @@
 """One task per permutation of the pixels."""
 
+import math
+
 import torch
 
 from stability_gap.data.examples import Task
@@ -22,7 +24,7 @@ def permuted(data: Task, tasks: int, order_seed: int) -> list[Task]:
         stability-gap train scenario=permuted scenario.tasks=10
     """
     seed = check_int("scenario.order_seed", order_seed, 0)
-    size = data.train.pixels.shape[1]
+    size = math.prod(data.train.shape)
     places = torch.arange(size).view(data.train.shape[0] if len(data.train.shape) > 1 else 1, -1)
     orders = (
         generator(seed, Stream.SCENARIO, t).permutation(len(places.T)) for t in range(1, tasks)

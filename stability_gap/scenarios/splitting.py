@@ -1,13 +1,15 @@
-"""One task per group of classes."""
+"""Split one dataset into tasks: by its classes, or into random parts."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from stability_gap.data.examples import Task
+from stability_gap.data.examples import Examples, Task
 from stability_gap.errors import InputError
-from stability_gap.utils.checks import check_choice, check_int
+from stability_gap.objectives.classification import Classification
+from stability_gap.utils.checks import check_choice, check_int, check_numbers
 from stability_gap.utils.streams import Stream, generator
 
 
@@ -28,6 +30,8 @@ def split(data: Task, tasks: int, incremental: str, order_seed: int | None) -> l
         stability-gap train scenario=split_class scenario.tasks=5
     """
     headed = check_choice("scenario.incremental", incremental, "class", "task") == "task"
+    if not isinstance(data.train, Examples):
+        raise InputError("Only images and vectors with class numbers can be split by class.")
     if tasks * (2 if headed else 1) > data.classes:
         each = "two classes each, since one leaves no choice" if headed else "a class each"
         raise InputError(f"{data.classes} classes cannot give {tasks} tasks {each}.")
@@ -43,5 +47,34 @@ def split(data: Task, tasks: int, incremental: str, order_seed: int | None) -> l
             replace(part[own[part.labels]], outputs=own if headed else None)
             for part in (data.train, data.test)
         )
-        made.append(Task(train, test, data.classes))
+        made.append(replace(data, train=train, test=test, name=None))
     return made
+
+
+def more_data(data: Task, shares: Sequence[float], order_seed: int) -> list[Task]:
+    """Split the training examples at random, so that only their number changes at a switch.
+
+    Args:
+        data: The whole dataset. Every task is tested on its whole test set.
+        shares: The tasks' sizes, relative to each other. Each class is divided in this way.
+        order_seed: Fixes which examples each task gets.
+
+    Returns:
+        A task per share.
+
+    Example:
+        stability-gap train scenario=more_data 'scenario.shares=[75,25]'
+    """
+    if not check_numbers("scenario.shares", shares, "[50,50]") or min(shares) <= 0:
+        raise InputError(f"scenario.shares needs a number above 0 for each task, not {shares}.")
+    rng = generator(check_int("scenario.order_seed", order_seed, 0), Stream.SCENARIO)
+    labels = np.zeros(len(data.train))
+    if isinstance(data.train.objective, Classification):
+        labels = data.train.class_labels().numpy()
+    ends = np.cumsum(shares) / sum(shares)
+    owners = np.empty(len(labels), int)
+    for label in np.unique(labels):
+        rows = rng.permutation(np.flatnonzero(labels == label))
+        owners[rows] = np.searchsorted(ends, (np.arange(len(rows)) + 0.5) / len(rows))
+    parts = (np.flatnonzero(owners == task) for task in range(len(shares)))
+    return [replace(data, train=data.train.subset(rows), name=None) for rows in parts]

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from stability_gap import InputError, RunWarning
-from stability_gap.data.arrays import make_task
+from stability_gap.data.holdout import with_validation_set
+from stability_gap.data.loading import make_domains
 
 pytestmark = pytest.mark.filterwarnings("error::stability_gap.RunWarning")
 LABELS = np.arange(12) % 2
@@ -15,8 +16,8 @@ def integers(limit, *shape):
     return np.random.default_rng(0).integers(limit, size=(12, *shape))
 
 
-def task_of(images, labels=LABELS, split="test"):
-    return make_task([(images, labels)] * 2, split, tail=False, source="mine.npz")
+def task_of(images, labels=LABELS):
+    return make_domains([(images, labels)] * 2, "mine.npz")[""]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,6 @@ def test_a_refusal_names_the_file(images, labels, cause):
 
 
 def test_validation_takes_a_sixth_of_each_class():
-    task = task_of(np.arange(12.0)[:, None], np.arange(12) // 6, "validation")
+    task = with_validation_set(task_of(np.arange(12.0)[:, None], np.arange(12) // 6), tail=False)
     assert task.test.pixels.flatten().tolist() == [0, 6]
     assert len(task.train) == 10

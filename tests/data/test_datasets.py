@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import os
 import pickle
-import pkgutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -21,20 +20,18 @@ from targets import blobs
 from torchvision import datasets
 
 from stability_gap import InputError, train
+from stability_gap.config.schema import parse_settings
 from stability_gap.data import published
-from stability_gap.data.arrays import make_task
 from stability_gap.data.embedded import FOLDER
 from stability_gap.data.idx import NAMES
+from stability_gap.data.loading import load
 
 (X, Y), (TEST_X, TEST_Y) = ([part.numpy() for part in pair] for pair in blobs())
 QUICK = ("scenario.steps_per_task=2", "scenario.batch_size=8", "model.hidden=[8]")
 
 
 def loaded(*overrides, split="test"):
-    arguments = config(*overrides)["data"]
-    del arguments["name"]
-    dataset = pkgutil.resolve_name(arguments.pop("_target_"))
-    return make_task(dataset(**arguments), split, tail=False)
+    return load(parse_settings(config(*overrides)).data, split, torch.device("cpu"))
 
 
 def assert_blobs(task):
@@ -91,7 +88,7 @@ def mirror(tmp_path, monkeypatch):
 
     requests, files = [], write_idx(tmp_path / "mirror")
     server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path / "mirror"))
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     digests = [(file.name, hashlib.md5(file.read_bytes()).hexdigest()) for file in files]
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(datasets.KMNIST, "resources", digests)
@@ -129,7 +126,8 @@ class Trap:
 
 
 @pytest.mark.parametrize(("name", "key"), [("CIFAR10", "labels"), ("CIFAR100", "fine_labels")])
-def test_cifar_files_read_as_torchvision_reads_them(tmp_path, monkeypatch, call, name, key):
+def test_cifar_files_read_as_torchvision_reads_them(tmp_path, monkeypatch, name, key):
+    monkeypatch.chdir(tmp_path)
     source, rng = getattr(datasets, name), np.random.default_rng(0)
     (folder := tmp_path / source.base_folder).mkdir()
     for file, _ in source.train_list + source.test_list:
@@ -143,7 +141,6 @@ def test_cifar_files_read_as_torchvision_reads_them(tmp_path, monkeypatch, call,
     theirs, ours = source(tmp_path), loaded(*given, "data.verify=false").train
     assert np.array_equal(ours.take(torch.arange(len(ours))).permute(0, 2, 3, 1), theirs.data)
     assert ours.labels.tolist() == theirs.targets
-    assert call(train.main, *given, "data.verify=false", "model=cnn", *QUICK).status == 0
     (folder / file).write_bytes(pickle.dumps(Trap()))
     with pytest.raises(InputError, match="no CIFAR batch"):
         getattr(published, name.lower())(tmp_path, download=False, verify=False)

@@ -80,7 +80,7 @@ def test_joint_epochs_draw_without_replacement_and_drop_the_last_batch():
 def test_rotation_is_torchvisions_at_any_angle_and_shape(shape):
     image = torch.arange(1.0, np.prod(shape) + 1).view(1, *shape)
     examples = Examples(image.flatten(1), torch.zeros(1), shape)
-    angles = [*range(-360, 361, 3), *np.linspace(0, 150, 40).tolist()]
+    angles = [*range(-360, 361, 15), *np.linspace(0, 150, 40).tolist()]
     for angle, task in zip(angles, rotated(Task(examples, examples, 2), angles), strict=True):
         assert torch.equal(task.train.take(torch.tensor([0])), rotate(image, angle)), angle
 

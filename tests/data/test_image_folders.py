@@ -42,10 +42,10 @@ def write(root, draw=plain, name="0.png", **options):
     return root
 
 
-def assert_strokes(root, inks, ground, copies=1, tolerance=0):
+def assert_strokes(root, inks, ground, copies=1, tolerance=0, layout=None):
     expected = np.array([stroke(label, ink, ground) for label, ink in enumerate(inks)], int)
     expected = np.moveaxis(expected.reshape(2, 8, 8, -1), 3, 1).repeat(copies, axis=0)
-    for images, labels in image_folder(root):
+    for images, labels in image_folder(root, layout=layout):
         assert labels.tolist() == [0] * copies + [1] * copies
         np.testing.assert_allclose(images, expected, atol=tolerance)
 
@@ -159,10 +159,11 @@ def test_hidden_folders_are_skipped_at_any_depth(tmp_path, hidden):
     assert_new_digest(tmp_path)
 
 
-def test_domains_above_the_classes_are_refused(tmp_path):
-    write(write(tmp_path, name="cat/0.png"), name="dog/0.png")
-    with pytest.raises(InputError, match=r"unclear.*\(a, b\).*\(cat, dog\)"):
+def test_folders_within_classes_are_searched_unless_they_could_be_the_classes(tmp_path):
+    write(write(tmp_path, name="day/0.png"), name="night/0.png")
+    with pytest.raises(InputError, match=r"unclear.*\(a, b\).*\(day, night\).*scenario=domains"):
         image_folder(tmp_path)
+    assert_strokes(tmp_path, [200, 200], 40, copies=2, layout="class")
     for folder in list(tmp_path.glob("*/*/*")):
         folder.rename(folder.with_name(f"{folder.parent.name}_{folder.name}"))
     assert_strokes(tmp_path, [200, 200], 40, copies=2)
