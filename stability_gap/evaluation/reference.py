@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Generic
+from typing import Generic, TypeGuard
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from stability_gap.data.batches import Batch, Rows, Source
 from stability_gap.data.examples import Examples, SourceT, as_inputs
 from stability_gap.evaluation.evaluator import Evaluation
+from stability_gap.evaluation.features import FeatureCache
 from stability_gap.models.inspection import examples_per_pass
 from stability_gap.models.perceptron import linear_layers
 from stability_gap.objectives.classification import mask_logits
@@ -31,12 +32,13 @@ class ReferenceEngine(Generic[SourceT]):
         self.tests = tests
         self._applied: dict[int, SourceT] = {}  # By the id of the test set.
         self._kept: dict[int, tuple[Rows, dict[bytes, Batch]]] = {}  # Likewise, its last pick.
+        self._features = FeatureCache()
 
     def test(self, task: int) -> SourceT:
         """Return a task's test set. Images get their pixels in place when they are first needed."""
         test = self.tests[task]
         if id(test) not in self._applied:
-            applied = test.applied() if isinstance(test, Examples) else test
+            applied = test.applied() if _is_in_memory(test) else test
             self._applied.setdefault(id(test), applied)  # type: ignore[arg-type]
         return self._applied[id(test)]
 
@@ -67,14 +69,15 @@ class ReferenceEngine(Generic[SourceT]):
         scores = []
         for task, pick in enumerate(picks):
             test = self.test(task)
-            batches = self._batches(test, pick, model)
-            sums, counts = zip(*(test.objective.evaluate(model, b) for b in batches), strict=True)
+            fetched = self._batches(test, pick, model)
+            module, batches = self._features.shortcut(model, test, pick, fetched)
+            sums, counts = zip(*(test.objective.evaluate(module, b) for b in batches), strict=True)
             scores.append(float(_total(sums) / _total(counts)))
         return scores
 
     def _batches(self, test: Source, pick: Rows, model: nn.Module) -> Iterator[Batch]:
         """Fetch the picked rows, and keep as many as fit for the next evaluation of the same."""
-        if isinstance(test, Examples):  # They are in memory already.
+        if _is_in_memory(test):
             yield from (test.fetch(rows, None) for rows in _split(pick, model, test))
             return
         last_pick, kept = self._kept.get(id(test), (pick, {}))
@@ -110,6 +113,10 @@ def _split(pick: Rows, model: nn.Module, test: Source) -> list[Rows]:
         is_on_cpu = all(parameter.is_cpu for parameter in model.parameters())
         size = examples_per_pass(model, test, IMAGE_BATCH if is_on_cpu else BATCH)
     return np.split(pick, range(size, len(pick), size))
+
+
+def _is_in_memory(test: Source) -> TypeGuard[Examples]:
+    return isinstance(test, Examples) and test.in_memory
 
 
 def _are_equal(first: Rows, second: Rows) -> bool:

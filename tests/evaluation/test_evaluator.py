@@ -170,6 +170,30 @@ def test_a_fixed_test_set_is_fetched_once_as_far_as_it_fits(monkeypatch, limit, 
     assert engine.evaluate(nn.Identity(), [np.arange(11)])[0].value == 5
 
 
+@torch.no_grad()
+def test_a_frozen_backbone_runs_again_only_when_it_computes_something_else():
+    torch.manual_seed(0)
+    points = Examples(torch.randn(200, 2), torch.randint(3, (200,)), (2,))
+    model = nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)).eval()
+    model[:2].requires_grad_(False)
+    engine, passed = ReferenceEngine([points]), []
+    model[0].register_forward_hook(lambda _, given, outputs: passed.append(len(outputs)))
+
+    def examples_run(rows=200):
+        right = model(points.pixels[:rows]).argmax(1) == points.labels[:rows]
+        passed.clear()
+        assert engine.evaluate(model, [np.arange(rows)])[0].value == 100 * int(right.sum()) / rows
+        return sum(passed)
+
+    assert examples_run() == 202
+    model[2].weight.neg_()
+    assert examples_run() == 2
+    model[1].running_mean += 1
+    assert [examples_run(), examples_run(), examples_run(100)] == [202, 2, 102]
+    model.append(nn.Threshold(0.5, 9))  # The logits no longer come from the head.
+    assert [examples_run(100), examples_run(100)] == [102, 102]
+
+
 @pytest.mark.parametrize(("helpers", "in_rounds"), [(0, False), (2, False), (2, True)])
 def test_copies_give_the_scores_of_their_own_steps(helpers, in_rounds):
     model = identity()
