@@ -42,7 +42,7 @@ class Path(Probe):
 
     def measure(self, context: ProbeContext) -> Iterator[Reading]:
         model = context.model
-        old = context.trained
+        old = context.trained if self.start else 0  # It may join a run at any switch.
         sign = context.tasks[0].test.objective.score.sign
         if old:
             score = sign * self._mean_score(context, old)
@@ -52,13 +52,13 @@ class Path(Probe):
             if not self.end and score >= self.base:
                 self.end = copied(model)
                 self.recovery = context.step
-        if context.step in context.bounds:
-            if old:
-                yield from self._line(context, old)
+        if old and context.step in context.bounds:
+            yield from self._line(context, old)
+        if context.step in context.bounds[1:-1]:
             self.start = copied(model)
             self.end = []
             self.lowest = math.inf
-            self.base = sign * self._mean_score(context, old + 1)
+            self.base = sign * self._mean_score(context, context.started - 1)
 
     def _line(self, context: ProbeContext, old: int) -> Iterator[Reading]:
         model = context.model
