@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from stability_gap.data.examples import Examples, Task
+from stability_gap.data.examples import Task
 from stability_gap.errors import InputError
 
 
@@ -40,8 +41,8 @@ class Preprocessing:
                 "This model takes grey or colour images, but the data have examples of shape "
                 f"{list(images.shape)}."
             )
-        has_floats = isinstance(images, Examples) and images.pixels.is_floating_point()
-        if has_floats and not 0 <= images.pixels.min() <= images.pixels.max() <= 1:
+        some = images.fetch(np.arange(min(8, len(images))), None).inputs
+        if some.min() < 0 or some.max() > 1:
             raise InputError(
                 "A pretrained model normalises the images itself. Give bytes, or values of 0 to 1."
             )
@@ -69,7 +70,7 @@ def trained_rows(outputs: int, labels: Sequence[str] | None, task: Task) -> dict
     Names decide, if the labels include all the task's classes or the reverse. Where either side has
     no names, the rows are the classes in order, if they are as many.
     """
-    names = getattr(task, "class_names", None)
+    names = task.class_names
     if not (names and labels):
         return {row: row for row in range(outputs)} if outputs == task.classes else {}
     if not (set(names) <= set(labels) or set(labels) <= set(names)):

@@ -112,7 +112,7 @@ class HuggingFace(Pretrained):
         rows = {} if missing else trained_rows(len(labels), labels if are_named else None, task)
         resize_head(layer, task.classes, rows)
         self.has_new_head = not rows
-        names = getattr(task, "class_names", None) or [f"LABEL_{n}" for n in range(task.classes)]
+        names = task.class_names or [f"LABEL_{n}" for n in range(task.classes)]
         model.config.id2label = dict(enumerate(names))
         model.config.label2id = {name: row for row, name in enumerate(names)}
         self._preprocessing().attach(model, task)

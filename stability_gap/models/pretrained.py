@@ -93,8 +93,8 @@ def load(settings: Settings, first: Task) -> nn.Module:
     pretrained = instantiate(settings.model)
     with pretrained.reading():
         network = pretrained.load(first)
-    steps = settings.scenario.steps_per_task
-    is_first_task_past = isinstance(steps, tuple) and steps[0] == 0
+    lengths = settings.scenario.epochs or settings.scenario.steps_per_task
+    is_first_task_past = isinstance(lengths, tuple) and lengths[0] == 0
     if is_first_task_past and pretrained.has_new_head and not settings.init_weights:
         raise InputError(
             f"The first task has 0 steps, but {pretrained.id} has not learnt its classes, so the "

@@ -37,9 +37,7 @@ def saved(tmp_path_factory):
 def images(classes=3, names=None, shape=(3, 32, 32), dtype=torch.uint8):
     pixels = torch.full((2, int(np.prod(shape))), 9, dtype=dtype)
     examples = Examples(pixels, torch.arange(2), shape)
-    task = Task(examples, examples, classes)
-    vars(task)["class_names"] = names
-    return task
+    return Task(examples, examples, classes, class_names=names)
 
 
 def opened(saved, name, **options):
