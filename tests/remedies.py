@@ -1,4 +1,4 @@
-"""Users' own parts, which the tests of mitigations name by `_target_`."""
+"""Users' own parts, which the tests of methods and mitigations name by `_target_`."""
 
 from dataclasses import replace
 from itertools import count
@@ -8,9 +8,18 @@ import torch
 from torch import nn
 
 from stability_gap import Hook
+from stability_gap.data import Examples
+from stability_gap.data.batches import Source
 from stability_gap.methods import Batch, Joint
 from stability_gap.mitigations import Mitigation
 from stability_gap.models import mlp
+from stability_gap.scenarios import split
+
+
+def numbered(*sizes):
+    """Tasks whose one input counts through all of their examples."""
+    parts = torch.arange(float(sum(sizes)))[:, None].split(sizes)
+    return [Examples(part, torch.zeros(len(part), dtype=torch.long), (1,)) for part in parts]
 
 
 class Tape(Hook):
@@ -25,8 +34,45 @@ def normed(shape, classes, hidden):
     return nn.Sequential(nn.Flatten(), *middle, nn.Linear(12, classes))
 
 
+def batch_normed(shape, classes, hidden):
+    middle = nn.Linear(81, 12), nn.BatchNorm1d(12), nn.ReLU()
+    return nn.Sequential(nn.Flatten(), *middle, nn.Linear(12, classes))
+
+
 def softened(shape, classes, hidden):
     return mlp(shape, classes, hidden).append(nn.LogSoftmax(1))
+
+
+class Dicts(Source):
+    """Some examples, known only by `fetch`, whose inputs are a dict."""
+
+    def __init__(self, examples):
+        self.examples = examples
+        self.shape = examples.shape
+
+    def __len__(self):
+        return len(self.examples)
+
+    def fetch(self, rows, rng):
+        batch = self.examples.fetch(rows, rng)
+        return replace(batch, inputs={"pixels": batch.inputs})
+
+    def digest(self):
+        return self.examples.digest()
+
+
+def as_dicts(data, tasks, incremental, order_seed):
+    made = split(data, tasks, incremental, order_seed)
+    return [replace(task, train=Dicts(task.train), test=Dicts(task.test)) for task in made]
+
+
+class ByName(nn.Module):
+    def __init__(self, shape, classes, hidden):
+        super().__init__()
+        self.network = mlp(shape, classes, hidden)
+
+    def forward(self, *, pixels):
+        return self.network(pixels)
 
 
 class Halved(Mitigation):

@@ -7,5 +7,18 @@ from stability_gap.methods.gem import GEM
 from stability_gap.methods.joint import Joint
 from stability_gap.methods.lwf import LwF
 from stability_gap.methods.replay import Replay
+from stability_gap.methods.reservoir import DERPlusPlus, Reservoir
 
-__all__ = ["AGEM", "EWC", "GEM", "Batch", "Finetune", "Joint", "LwF", "Method", "Replay"]
+__all__ = [
+    "AGEM",
+    "EWC",
+    "GEM",
+    "Batch",
+    "DERPlusPlus",
+    "Finetune",
+    "Joint",
+    "LwF",
+    "Method",
+    "Replay",
+    "Reservoir",
+]

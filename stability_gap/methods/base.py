@@ -1,4 +1,4 @@
-"""The method that all others change: training on the newest task alone."""
+"""The base class of all methods, which trains on the newest task alone."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,7 +7,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from stability_gap.data.batches import Batch, Rows, Source
+from stability_gap.errors import InputError
 from stability_gap.methods.gradients import parts
+from stability_gap.objectives.classification import Classification
 
 
 def epochs(examples: int, size: int, rng: np.random.Generator) -> Iterator[Rows]:
@@ -23,6 +25,28 @@ def by_task(rows: Rows, sizes: Sequence[int]) -> list[Rows]:
     starts = np.cumsum([0, *sizes])
     cuts = np.searchsorted(rows, starts)
     return [rows[cuts[i] : cuts[i + 1]] - starts[i] for i in range(len(sizes))]
+
+
+def has_classes(tasks: Sequence[Source]) -> bool:
+    """Say whether each example has one class. A run's tasks all have the same objective."""
+    return isinstance(tasks[0].objective, Classification)
+
+
+def require_classes(tasks: Sequence[Source], subject: str = "It") -> None:
+    """Refuse data without classes, such as text, for the method or mitigation `subject`."""
+    if not has_classes(tasks):
+        raise InputError(f"{subject} needs a class per example, and these data have none.")
+
+
+def classes_of(tasks: Sequence[Source]) -> list[int]:
+    """Return the classes that occur in any of the tasks, in order."""
+    return sorted({label for task in tasks for label in task.class_labels().unique().tolist()})
+
+
+def own_head(task: Source) -> list[int] | None:
+    """Return the classes that a task chooses among, or None if it chooses among all."""
+    outputs = Batch.of([task], [np.arange(1)]).outputs
+    return None if outputs is None else outputs[0].nonzero()[:, 0].tolist()
 
 
 class Method:
@@ -57,6 +81,14 @@ class Method:
         """Return the tasks that batches are drawn from."""
         return tasks[-1:]
 
+    def available_rows(self, tasks: Sequence[Source]) -> tuple[Sequence[Source], list[Rows]]:
+        """Return the tasks that the method may still use, and its rows of each.
+
+        Mitigations take their old examples from these.
+        """
+        pool = self.pool(tasks)
+        return pool, [np.arange(len(task)) for task in pool]
+
     def batches(
         self, tasks: Sequence[Source], size: int, rng: np.random.Generator
     ) -> Iterator[Batch]:
@@ -79,6 +111,7 @@ class Method:
         """Leave the gradient in the parameters' empty `grad`, and return the loss.
 
         An optimizer with a closure calls this several times per update, at different weights.
+        Under `accumulate`, `loss` gets one part of the batch at a time.
         """
         losses = []
         for share, part in parts(batch):

@@ -3,6 +3,7 @@
 Kirkpatrick et al., Overcoming catastrophic forgetting in neural networks, PNAS 2017.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,7 +26,7 @@ class EWC(Method):
 
     Args:
         strength: The factor λ of the penalty.
-        samples: The number of images that estimate the Fisher information F.
+        samples: The number of examples that estimate the Fisher information F.
 
     Example:
         stability-gap train method=ewc method.strength=100
@@ -70,7 +71,8 @@ class EWC(Method):
     def _fisher(self, model: nn.Module, task: Source, rng: np.random.Generator) -> list[Tensor]:
         """Average (∂ log p(y|x) / ∂θ)² over single examples, with y drawn from the model.
 
-        The result has an entry per parameter, which is 0 for a frozen one.
+        A language model draws a y for each token, and gets the mean over the tokens, as its loss
+        does. The result has an entry per parameter, which is 0 for a frozen one.
         """
         rows = rng.choice(len(task), min(self.samples, len(task)), replace=False)
         sizes = [parameter.numel() for parameter in trained(model)]
@@ -78,9 +80,12 @@ class EWC(Method):
         with evaluating(model), torch.enable_grad():
             for row in rows.reshape(-1, 1):
                 batch = Batch.of([task], [row])
-                logs = batch.allowed(batch.objective.logits(model, batch))[0].log_softmax(0)
-                label = np.argmax(logs.detach().cpu().numpy() + rng.gumbel(size=len(logs)))
-                gradient, _ = differentiate(logs[int(label)], model)
+                logs = batch.allowed(batch.objective.logits(model, batch)).log_softmax(-1)
+                logs = logs.flatten(0, -2)
+                labels = (logs.numpy(force=True) + rng.gumbel(size=logs.shape)).argmax(1)
+                drawn = logs[np.arange(len(logs)), labels]
+                # The tokens' draws are independent, so in the square only their own terms count.
+                gradient, _ = differentiate(drawn.sum() / math.sqrt(len(drawn)), model)
                 total.addcmul_(gradient, gradient)
         means = iter((total / len(rows)).split(sizes))
         return [

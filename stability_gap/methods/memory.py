@@ -1,4 +1,4 @@
-"""What the methods with a memory of old examples share."""
+"""Base classes of the methods that pick some examples to keep at the end of each task."""
 
 from collections.abc import Sequence
 
@@ -7,14 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from stability_gap.data.batches import Rows, Source
-from stability_gap.data.examples import Examples
-from stability_gap.methods.base import Batch, Method, by_task
+from stability_gap.methods.base import Batch, Method, by_task, has_classes
 from stability_gap.methods.gradients import current_gradient, gradient_of, set_gradient
 from stability_gap.utils.checks import check_int
 
 
 class MemoryMethod(Method):
-    """`memory[i]` holds the rows that are kept of task i, as balanced by class as they can be."""
+    """Keep some examples of each task that has ended, evenly over its classes if it has any.
+
+    Attributes:
+        memory: The rows that are kept of each old task.
+    """
 
     joins_late = True
 
@@ -26,17 +29,13 @@ class MemoryMethod(Method):
         raise NotImplementedError
 
     def end_task(self, model: nn.Module, tasks: Sequence[Source], rng: np.random.Generator) -> None:
-        # The classes take turns in a random order, so every beginning of it is balanced.
-        shuffled = rng.permutation(len(tasks[-1]))
-        labels = np.zeros(len(shuffled))  # Other sources may have no classes.
-        if isinstance(tasks[-1], Examples):
-            labels = tasks[-1].labels.cpu().numpy()[shuffled]
-        turn = np.empty(len(labels), np.intp)
-        for label in np.unique(labels):
-            turn[labels == label] = np.arange(np.count_nonzero(labels == label))
-        kept = [*self.memory, torch.from_numpy(shuffled[np.argsort(turn, kind="stable")])]
+        kept = [*self.memory, torch.from_numpy(_balanced_order(tasks[-1], rng))]
         capacities = self.capacities(len(kept))
         self.memory = [rows[:size].clone() for rows, size in zip(kept, capacities, strict=True)]
+
+    def available_rows(self, tasks: Sequence[Source]) -> tuple[Sequence[Source], list[Rows]]:
+        kept = [rows.cpu().numpy() for rows in self.memory]
+        return tasks, [*kept, np.arange(len(tasks[-1]))]
 
     def sample(self, size: int, rng: np.random.Generator, replacement: bool = False) -> list[Rows]:
         """Draw up to `size` examples from the memory, as rows of each old task."""
@@ -48,8 +47,20 @@ class MemoryMethod(Method):
         return [rows.cpu().numpy()[pick] for rows, pick in zip(self.memory, picks, strict=True)]
 
 
+def _balanced_order(task: Source, rng: np.random.Generator) -> Rows:
+    """Shuffle the rows so that the classes take turns. Any first n rows are then balanced."""
+    shuffled = rng.permutation(len(task))
+    if not has_classes([task]):
+        return shuffled
+    labels = task.class_labels().numpy()[shuffled]
+    turn = np.empty(len(labels), np.intp)
+    for label in np.unique(labels):
+        turn[labels == label] = np.arange(np.count_nonzero(labels == label))
+    return shuffled[np.argsort(turn, kind="stable")]
+
+
 class ProjectingMethod(MemoryMethod):
-    """Keeps `per_task` examples of each task, and projects the gradient against theirs."""
+    """Keep `per_task` examples of each task, and project the gradient against theirs."""
 
     def __init__(self, per_task: int) -> None:
         super().__init__()
@@ -59,6 +70,7 @@ class ProjectingMethod(MemoryMethod):
         return [self.per_task] * tasks
 
     def projected(self, gradient: Tensor, old: list[Tensor]) -> Tensor:
+        """Return the gradient to descend on. `old` has that of each of the batch's `memories`."""
         raise NotImplementedError
 
     def backward(self, model: nn.Module, batch: Batch) -> Tensor:

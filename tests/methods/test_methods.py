@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import small, small_run
+from remedies import numbered
 from torch import nn
 
 from stability_gap.data import Examples
@@ -78,12 +79,6 @@ def test_replay_can_sum_its_losses():
     for settings in ({"alpha": 0.3}, {"alpha": 0.5, "scale_first": True}):
         with pytest.raises(InputError, match="weight of 1"):
             Replay(9, summed=True, **settings)
-
-
-def numbered(*sizes):
-    """Tasks whose one input counts through all of their examples."""
-    parts = torch.arange(float(sum(sizes)))[:, None].split(sizes)
-    return [Examples(part, torch.zeros(len(part), dtype=torch.long), (1,)) for part in parts]
 
 
 def drawn(method, tasks, size):
@@ -236,6 +231,8 @@ def test_lwf_distils_the_old_outputs_at_a_temperature():
 def test_every_method_trains_the_first_task_alike_and_replay_remembers_it():
     schedule = "scenario=split_class", "scenario.tasks=2", "scenario.steps_per_task=30"
     names = ("finetune", "joint", "replay", "gem", "agem", "ewc", "lwf")
-    runs = {n: small_run(f"method={n}", *schedule, "model.hidden=[20]") for n in names}
-    assert len({run.curves.values[:31].tobytes() for run in runs.values()}) == 1
+    runs = {
+        n: small_run(f"method={n}", *schedule, "model.hidden=[20]", "eval.every=10") for n in names
+    }
+    assert len({run.curves.values[:4].tobytes() for run in runs.values()}) == 1
     assert runs["finetune"].curves.values[-1, 0] < 30 < 90 < runs["replay"].curves.values[-1, 0]
