@@ -3,6 +3,7 @@
 from stability_gap.mitigations.base import Gradients, Mitigation, MitigationContext
 from stability_gap.mitigations.curriculum import AdaptiveCurriculum, Balanced, Curriculum
 from stability_gap.mitigations.er_ace import ERACE
+from stability_gap.mitigations.head import FrozenRows, HeadStart, HeadWarmup, init_from_class_means
 from stability_gap.mitigations.lpr import LPR
 from stability_gap.mitigations.ncm import NearestClassMean
 from stability_gap.mitigations.neuronal_decay import NeuronalDecay
@@ -17,11 +18,15 @@ __all__ = [
     "AdaptiveCurriculum",
     "Balanced",
     "Curriculum",
+    "FrozenRows",
     "Gradients",
+    "HeadStart",
+    "HeadWarmup",
     "Mitigation",
     "MitigationContext",
     "Mitigator",
     "NearestClassMean",
     "NeuronalDecay",
     "Projection",
+    "init_from_class_means",
 ]

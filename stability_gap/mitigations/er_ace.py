@@ -4,81 +4,81 @@ Caccia et al., New Insights on Reducing Abrupt Representation Change in Online C
 ICLR 2022.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from stability_gap.data.batches import Source
 from stability_gap.errors import InputError
-from stability_gap.methods.base import Batch, Method
+from stability_gap.methods.base import Batch, Method, classes_of, own_head, require_classes
+from stability_gap.methods.reservoir import INCOMING
 from stability_gap.mitigations.base import Mitigation, MitigationContext
-from stability_gap.mitigations.layers import trial_inputs
+from stability_gap.mitigations.layers import run_model, trial_inputs
 
 
 class ERACE(Mitigation):
-    """After the first task, limit the new examples' loss to the classes that occur among them.
+    """After the first task, limit the incoming examples' loss to the classes among them.
 
     Only replay then sets the new classes against the old ones. Its authors' buffer is a reservoir,
-    in which the newest task has its share p of all updates so far. Our buffers hold only tasks that
-    have ended, so the new examples stand in for that share: the replayed loss becomes
-    (1 − p) · old + p · new, both over all classes.
+    in which the newest task has its share p of all updates so far. Under a method without one, the
+    new examples stand in for that share: the replayed loss becomes (1 − p) · old + p · new, both
+    over all classes.
 
     Example:
-        stability-gap train scenario=split_class method=replay mitigation=er_ace
+        stability-gap train scenario=split_class method=reservoir mitigation=er_ace
     """
 
     needs_old_examples = True
 
     def __init__(self) -> None:
-        self.outputs = 0  # The model's number of them.
-        self.updates = 0
-        self.newest_share = 0.0
+        self.outputs = 0  # The model's number of logits.
+        self.updates = 0  # Before this one, in all tasks.
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
-        classes = {tuple(task.labels.unique().tolist()) for task in tasks}
-        if len(classes) == 1 or _has_own_heads(tasks):
+        require_classes(tasks)
+        classes = [classes_of([task]) for task in tasks]
+        has_same_classes = all(own == classes[0] for own in classes)
+        has_own_heads = list(map(own_head, tasks)) == classes
+        if has_same_classes or has_own_heads:
             raise InputError("It needs new classes in one head, as in scenario=split_class.")
-        self.outputs = model(trial_inputs(tasks)).shape[1]
-
-    def start_update(self, context: MitigationContext) -> None:
-        self.newest_share = context.step / max(self.updates, 1)
-        self.updates += 1
+        self.outputs = run_model(model, trial_inputs(tasks)).shape[1]
 
     def batch(self, batch: Batch, context: MitigationContext) -> Batch:
-        """Return the old examples, the new ones as replayed, and the new ones with their mask."""
         size = len(batch.labels)
-        new = batch.sizes[-1]
-        if context.task == 1 or not new:
+        if not self.updates:  # Earlier tasks lie in the past. They count as one pass.
+            self.updates = math.ceil(sum(map(len, context.tasks[:-1])) / size)
+        newest_share = context.step / max(self.updates, 1)
+        self.updates += 1
+        if context.task == 1 or not batch.sizes[-1]:
             return batch
-        old = size - new
 
-        def with_new_twice(rows: Tensor) -> Tensor:
-            return torch.cat([rows, rows[old:]])
-
-        weights = batch.weights
-        if weights is None:
-            weights = torch.full((size,), 1 / size, device=batch.labels.device)
-        weights = with_new_twice(weights)
-        weights[old:size] = self.newest_share * weights[:old].sum() / new
-        weights[:old] *= 1 - self.newest_share
-
-        allowed = batch.labels.new_zeros((size + new, self.outputs), dtype=torch.bool)
-        allowed[:size] = True
-        allowed[size:, batch.labels[old:].unique()] = True
+        if "role" in batch.extras:
+            is_incoming = batch.extras["role"] == INCOMING
+        else:
+            batch = _with_new_replayed(batch, newest_share)
+            is_incoming = torch.arange(len(batch.labels)) >= size
+        is_incoming = is_incoming.to(batch.labels.device)
+        classes = torch.arange(self.outputs, device=batch.labels.device)
+        allowed = torch.isin(classes, batch.labels[is_incoming]) | ~is_incoming[:, None]
         if batch.outputs is not None:
-            allowed &= with_new_twice(batch.outputs)
-        return replace(
-            batch,
-            inputs=with_new_twice(batch.inputs),
-            labels=with_new_twice(batch.labels),
-            outputs=allowed,
-            weights=weights,
-            sizes=(*batch.sizes[:-1], 2 * new),
-        )
+            allowed &= batch.outputs
+        return replace(batch, outputs=allowed)
 
 
-def _has_own_heads(tasks: Sequence[Source]) -> bool:
-    """Say whether each task chooses among its own classes anyway."""
-    return all(t.outputs is not None and t.outputs.sum() == len(t.labels.unique()) for t in tasks)
+def _with_new_replayed(batch: Batch, share: float) -> Batch:
+    """Return the old examples, the new ones with `share` of the old weight, and the new again."""
+    size = len(batch.labels)
+    new = batch.sizes[-1]
+    old = size - new
+    longer = batch.select(np.r_[:size, old:size])
+    if longer.weights is None:
+        weights = torch.full((size + new,), 1 / size, device=batch.labels.device)
+    else:
+        weights = longer.weights.clone()
+    weights[old:size] = share * weights[:old].sum() / new
+    weights[:old] *= 1 - share
+    return replace(longer, weights=weights, sizes=(*batch.sizes[:-1], 2 * new))

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.functional import normalize
 
 from stability_gap.data.batches import Source
-from stability_gap.methods.base import Batch, Method
+from stability_gap.methods.base import Batch, Method, require_classes
 from stability_gap.mitigations.base import Mitigation
 from stability_gap.mitigations.layers import check_plain_head, head_inputs, trial_inputs
 from stability_gap.models.inspection import head
@@ -36,6 +36,7 @@ class NearestClassMean(Mitigation):
         self.samples = check_int("mitigation.ncm.samples", samples, 1)
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
+        require_classes(tasks)
         check_plain_head(model, trial_inputs(tasks))
 
     def readout(self, model: nn.Module, examples: Callable[[int], Batch]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from stability_gap.data.batches import Source
 from stability_gap.errors import InputError
 from stability_gap.methods.base import Batch, Finetune, Method
+from stability_gap.methods.reservoir import DERPlusPlus
 from stability_gap.mitigations.base import Mitigation, MitigationContext
 from stability_gap.mitigations.layers import (
     check_plain_head,
@@ -30,7 +31,7 @@ class NGM(Mitigation):
 
     Before each update, g ← d g + (1 − d) + η H, where H is the mean softmax entropy of the last
     batch. It starts at 1. Batch norm would cancel a gain, so in a model that has it, only the head
-    gets one, as in the authors' ResNet.
+    gets one, as in the authors' ResNet. A language model's H is the mean over its tokens.
 
     Args:
         rate: The factor η. 0 changes nothing.
@@ -49,10 +50,12 @@ class NGM(Mitigation):
         self.gain = 1.0
         self.layers: list[str] = []  # The names of those that have the gain.
         self.entropies: list[Tensor] = []  # Of each example in the last batch.
+        self.uses_all_classes = False  # Whether H ignores the batch's `outputs`.
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
         if not (method.rehearses or isinstance(method, Finetune)):
-            raise InputError("mitigation=ngm works only with method=joint, replay or finetune.")
+            raise InputError("It works only with method=finetune or a method that rehearses.")
+        self.uses_all_classes = isinstance(method, DERPlusPlus)  # As its stored logits do.
         inputs = trial_inputs(tasks)
         layers = matrix_layers(model)
         if any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in model.modules()):
@@ -61,7 +64,8 @@ class NGM(Mitigation):
             layers = {name: layer for name, layer in layers.items() if layer is last}
         if not layers:
             raise InputError("The model has no linear layer or 2-d convolution.")
-        self.layers = list(layers)
+        # A LoRA update is the product of two layers, and must get the gain only once.
+        self.layers = [name for name in layers if "lora_B" not in name]
         with evaluating(model), self._amplifying(model, 2.0):
             in_training = run_model(model, inputs)
         with evaluating(model):
@@ -69,7 +73,7 @@ class NGM(Mitigation):
             if not torch.allclose(run_model(model, inputs), in_training, rtol=1e-3, atol=1e-5):
                 raise InputError(
                     "It needs layers that are called, and that multiply by their own weights: "
-                    "not pruned, parametrised or attention layers."
+                    "not pruned, parametrised, tied to an embedding, or nn.MultiheadAttention."
                 )
 
     def start_update(self, context: MitigationContext) -> None:
@@ -78,10 +82,13 @@ class NGM(Mitigation):
         self.entropies = []
 
     def loss(self, compute: Callable[[], Tensor], context: MitigationContext) -> Tensor:
-        def note_entropy(model: nn.Module, inputs: object, logits: Tensor) -> None:
-            if context.is_first_pass:
-                allowed = context.batch.allowed(logits) if context.batch else logits
-                self.entropies.append(torch.special.entr(allowed.detach().softmax(1)).sum(1))
+        def note_entropy(model: nn.Module, inputs: object, outputs: Tensor) -> None:
+            if not context.is_first_pass:
+                return
+            logits = getattr(outputs, "logits", outputs).detach()
+            if context.batch and not self.uses_all_classes:
+                logits = context.batch.allowed(logits)
+            self.entropies.append(torch.special.entr(logits.softmax(-1)).sum(-1).flatten())
 
         model = context.model
         with self._amplifying(model, self.gain), model.register_forward_hook(note_entropy):
@@ -92,12 +99,14 @@ class NGM(Mitigation):
 
     @contextmanager
     def _amplifying(self, model: nn.Module, gain: float) -> Iterator[None]:
+        """Multiply the layers' inputs by the gain, so that the gradient has it too."""
         with ExitStack() as hooks:
             for layer in map(model.get_submodule, self.layers):
                 hooks.enter_context(layer.register_forward_pre_hook(lambda _, x: gain * x[0]))
             yield
 
     def _fold(self, model: nn.Module, gain: float) -> None:
+        """Multiply the layers' weights by the gain."""
         layers = matrix_layers(model)
         for weight in {layers[name].weight for name in self.layers}:
             weight.mul_(gain)

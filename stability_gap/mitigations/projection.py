@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stability_gap.data.batches import Source
 from stability_gap.errors import InputError
@@ -47,11 +47,16 @@ class Projection(Mitigation):
             )
 
     def batch(self, batch: Batch, context: MitigationContext) -> Batch:
-        old, new = sum(batch.sizes[:-1]), batch.sizes[-1]
+        old = sum(batch.sizes[:-1])
+        new = batch.sizes[-1]
         if not (self.reweight and old and new):
             return batch
-        shares = [(1 - 1 / context.task) / old] * old + [1 / context.task / new] * new
-        return replace(batch, weights=torch.tensor(shares, device=batch.labels.device))
+        weights = batch.weights
+        if weights is None:
+            weights = torch.ones(old + new, device=batch.labels.device)
+        old_weights = _scaled_to(weights[:old], 1 - 1 / context.task)
+        new_weights = _scaled_to(weights[old:], 1 / context.task)
+        return replace(batch, weights=torch.cat([old_weights, new_weights]))
 
     def combine(self, gradients: Gradients, context: MitigationContext) -> Gradients:
         total = gradients.total
@@ -60,3 +65,9 @@ class Projection(Mitigation):
         else:
             projected = agem.project(total, gradients.old)
         return replace(gradients, old=gradients.old + (projected - total))
+
+
+def _scaled_to(weights: Tensor, total: float) -> Tensor:
+    """Keep the weights' ratios, and let them add up to `total`. If all are 0, they count alike."""
+    ratios = (weights / weights.max()).nan_to_num(1).cpu().double()
+    return (total * ratios / ratios.sum()).to(weights)

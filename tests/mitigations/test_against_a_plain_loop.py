@@ -14,10 +14,11 @@ from torch.nn.utils import parameters_to_vector
 
 from stability_gap.training.state import TrainState
 
-WIDTH, LR, STEPS = 80, 0.3, 3
+WIDTH, LR, STEPS = 20, 0.3, 3
 BASE = (
     *("scenario=split_class", f"scenario.steps_per_task={STEPS}", "scenario.growing=false"),
     *(f"model.hidden=[{WIDTH}]", f"optimizer.lr={LR}", "optimizer.momentum=0", "eval.samples=all"),
+    "accelerate=false",
 )
 JOINT, REPLAY = ("method=joint",), ("method=replay", "method.alpha=0.3", "method.buffer=20")
 

@@ -1,6 +1,7 @@
 """Each mitigation on numbers that fit on paper."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.testing import assert_close
 
 from stability_gap.data import Examples
 from stability_gap.methods import Batch, Joint
+from stability_gap.methods.reservoir import INCOMING, LABELLED
 from stability_gap.mitigations import (
     ERACE,
     LPR,
@@ -120,6 +122,9 @@ def test_the_projection_gives_the_new_task_a_share_of_1_in_t():
     batch = Batch(torch.zeros(6, 2), torch.zeros(6).long(), sizes=(1, 2, 1, 2))
     found = Projection().batch(batch, context(None, task=4))
     assert_close(found.weights, tensor([3 / 16] * 4 + [1 / 8] * 2))
+    uneven = replace(batch, weights=tensor([1.0, 1, 1, 3, 0, 0]))  # As DER++'s are.
+    found = Projection().batch(uneven, context(None, task=4))
+    assert_close(found.weights, tensor([1 / 8] * 3 + [3 / 8] + [1 / 8] * 2))
 
 
 def test_neuronal_decay_sums_the_squares_after_each_relu():
@@ -156,14 +161,23 @@ def test_er_ace_hides_other_classes_from_new_examples_alone():
 def test_er_ace_replays_the_newest_task_by_its_share_of_the_updates():
     ace = ERACE()
     ace.check(nn.Linear(2, 3), Joint(), [examples(0), examples(1, 2)])
-    for task, step in [(1, 0), (1, 1), (1, 2), (2, 0), (2, 1)]:
-        ace.start_update(context(None, task, step))
-    # One of the four earlier updates was of task 2. The inputs are taken as the logits.
     logits = tensor([[2.0, 1, 1], [4, 3, 1], [4, 1, 3]]).log()
     batch = Batch(logits, tensor([0, 1, 2]), weights=tensor([0.5, 0.25, 0.25]), sizes=(1, 2))
-    batch = ace.batch(batch, context(None, 2, 1))
+    # Task 1 lies in the past, and counts as three updates. The inputs are taken as the logits.
+    tasks = [examples(*[0] * 9), examples(1, 2)]
+    ace.batch(batch, replace(context(None, 2, 0), tasks=tasks))
+    batch = ace.batch(batch, replace(context(None, 2, 1), tasks=tasks))
     replayed = -3 / 4 * math.log(2 / 4) - 1 / 4 * math.log(3 / 8)
     assert batch.loss(batch.inputs) == pytest.approx((replayed - math.log(3 / 4)) / 2)
+
+
+def test_er_ace_masks_no_example_from_a_reservoir():
+    ace = ERACE()
+    ace.check(nn.Linear(2, 5), Joint(), [examples(0, 1), examples(2, 3, 4)])
+    roles = {"role": tensor([LABELLED, INCOMING, INCOMING, LABELLED])}
+    batch = Batch(torch.zeros(4, 5), tensor([0, 2, 3, 4]), sizes=(1, 3), extras=roles)
+    batch = ace.batch(batch, context(None))
+    assert batch.loss(batch.inputs) == pytest.approx((math.log(5) + math.log(2)) / 2)
 
 
 def test_the_class_means_are_normalised_twice_and_an_unseen_class_never_wins():

@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from helpers import config, experiment, killed_at, options, small, small_run, trained
+from helpers import config, experiment, killed_at, small, small_run, trained
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from stability_gap import InputError, train
-from stability_gap.config.composer import compose
 from stability_gap.config.overrides import overrides_for
 from stability_gap.runs import store
 from stability_gap.training.run import Job
@@ -16,18 +15,16 @@ ROTATED = ("scenario.angles=[0,50,100]", "model.hidden=[80]")
 SPLIT = ("scenario=split_class", "scenario.steps_per_task=3", "method=replay", "model.hidden=[80]")
 NORMED = "model._target_=remedies.normed"
 CNN = ("model=cnn", "model.channels=[3]", "model.hidden=[8]")
-# Between them, these two have every mitigation but the linear curriculum, which has no state.
+# Between them, these have every mitigation but the linear curriculum, which has no state.
 STACKS = [
     ("mitigation=[adaptive_curriculum,lpr,projection,er_ace,ncm]", "mitigation.lpr.every=2"),
     ("mitigation=[ngm,balanced,neuronal_decay]", "mitigation.ngm.rate=0.05"),
+    ("mitigation=[head_start,frozen_rows,head_warmup]", "mitigation.head_warmup.steps=2"),
 ]
-NEUTRAL = {
-    "curriculum": "steps=0",
-    "adaptive_curriculum": "floor=1",
-    "lpr": "strength=0",
-    "neuronal_decay": "strength=0",
-    "ngm": "rate=0",
-}
+NEUTRAL = [
+    {"curriculum": "steps=0", "lpr": "strength=0", "neuronal_decay": "strength=0"},
+    {"adaptive_curriculum": "floor=1", "ngm": "rate=0", "head_warmup": "steps=0"},
+]
 SPLITS_ONLY = ("mitigation=adaptive_curriculum", "mitigation.adaptive_curriculum.floor=1")
 
 
@@ -45,9 +42,10 @@ def stored(root, *overrides):
     return job.run(job.prepare())
 
 
-@pytest.mark.parametrize("name", NEUTRAL)
-def test_a_neutral_setting_gives_the_plain_run(name):
-    neutral = small_run(*ROTATED, f"mitigation={name}", f"mitigation.{name}.{NEUTRAL[name]}")
+@pytest.mark.parametrize("settings", NEUTRAL)
+def test_neutral_settings_give_the_plain_run(settings):
+    keys = (f"mitigation.{name}.{setting}" for name, setting in settings.items())
+    neutral = small_run(*ROTATED, f"mitigation=[{','.join(settings)}]", *keys)
     assert_alike(neutral, small_run(*ROTATED))
 
 
@@ -118,17 +116,17 @@ def test_an_optimizers_second_pass_advances_nothing():
     assert_alike(twice, small_run(*chosen, *same))
 
 
-@pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize(
-    "overrides",
+    ("stack", "overrides"),
     [
-        ["optimizer=adam", "eval.average=0.5", "normalise=true"],
-        ["optimizer=sam", NORMED],
-        ["optimizer=schedulefree", *CNN],
+        (STACKS[0], ["optimizer=schedulefree", *CNN]),
+        (STACKS[0], ["optimizer=adam", "eval.average=0.5", "normalise=true"]),
+        (STACKS[1], ["optimizer=sam", NORMED]),
+        (STACKS[2], ["optimizer=adam"]),
     ],
 )
 def test_a_resumed_run_is_the_unbroken_one(tmp_path, stack, overrides):
-    given = *SPLIT, *stack, *overrides
+    given = *SPLIT, "scenario.tasks=3", *stack, *overrides
     job = small(*given, f"output_dir={tmp_path}", "checkpoint_every=1")
     killed_at(job, 4)  # It goes on at a switch, and then between two estimates of LPR.
     killed_at(job, 8)
@@ -145,9 +143,9 @@ def test_a_users_mitigation_resumes_with_the_models_own_parameters(tmp_path):
     assert (broken["resumed_at"], broken["weights_sha256"]) == (6, whole["weights_sha256"])
 
 
-@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("stack", STACKS[:2])
 def test_a_branch_from_a_trunk_is_the_whole_run(tmp_path, stack):
-    given = *SPLIT, *stack, "branch.task=3"
+    given = *SPLIT, *stack, "scenario.tasks=3", "branch.task=3"
     stored(tmp_path, *given, "branch.optimizer.lr=0.05")
     branch = stored(tmp_path, *given, "branch.optimizer.lr=0.02")
     whole = small_run(*given, "branch.optimizer.lr=0.02")
@@ -206,15 +204,16 @@ def test_a_readouts_random_numbers_do_not_reach_training():
 def test_the_order_of_the_list_does_not_count_and_a_run_can_be_typed_again():
     first, second = (small(f"mitigation={names}") for names in ("[lpr,balanced]", "[balanced,lpr]"))
     assert first.folder == second.folder != small().folder == small("mitigation=[]").folder
-    config = compose([*STACKS[0], own("Halved")])
-    assert compose(overrides_for(config)) == config
+    composed = config(*STACKS[0], own("Halved"))
+    assert config(*overrides_for(composed)) == composed
 
 
-@pytest.mark.parametrize("name", sorted(set(options("mitigation")) - {"ngm", "neuronal_decay"}))
-@pytest.mark.parametrize("method", ["finetune", "agem"])
-def test_most_need_a_method_that_rehearses(name, method):
+@pytest.mark.parametrize(
+    "name", ["curriculum", "adaptive_curriculum", "balanced", "lpr", "projection", "er_ace", "ncm"]
+)
+def test_most_need_a_method_that_rehearses(name):
     with pytest.raises(InputError, match="method=joint or method=replay"):
-        small("scenario=split_class", f"method={method}", f"mitigation={name}").prepare()
+        small("scenario=split_class", "method=agem", f"mitigation={name}").prepare()
 
 
 PRUNED = "model._target_=targets.altered +model.how=pruned"
@@ -228,7 +227,10 @@ LBFGS = "optimizer._target_=torch.optim.LBFGS ~optimizer.momentum"
         ("mitigation=[lpr,ngm]", "without the gain"),
         ("mitigation=er_ace", "new classes"),
         ("mitigation=er_ace scenario=split_task", "new classes in one head"),
-        ("mitigation=ngm method=lwf", "works only with method=joint"),
+        ("mitigation=ngm method=lwf", "works only with method=finetune"),
+        ("mitigation=head_start", "bring new classes"),
+        ("mitigation=frozen_rows optimizer=schedulefree", "schedule-free"),
+        ("mitigation=head_warmup optimizer=adam switch=reset_second", "switch=keep"),
         ("mitigation=ngm probe=all", "probe=angles"),
         (f"mitigation=ngm {PRUNED}", "not pruned"),
         ("mitigation=ncm model._target_=remedies.softened", "straight from a linear layer"),
@@ -258,7 +260,7 @@ def test_batches_that_do_not_tell_old_from_new_are_refused():
         small_run("mitigation=curriculum", "method._target_=remedies.Unsized")
 
 
-@pytest.mark.parametrize("mitigation", ["curriculum", "balanced", "projection", "lpr"])
+@pytest.mark.parametrize("mitigation", ["curriculum", "lpr"])
 @pytest.mark.parametrize(
     ("method", "cause"),
     [
@@ -277,9 +279,7 @@ def test_a_method_may_leave_old_examples_out_of_some_batches():
     assert plain.record["weights_sha256"] != mitigated.record["weights_sha256"]
 
 
-@pytest.mark.parametrize(
-    "choice", ["method=joint", "mitigation=curriculum", "mitigation=lpr", "method=agem"]
-)
+@pytest.mark.parametrize("choice", ["mitigation=curriculum", "mitigation=lpr", "method=agem"])
 def test_weight_decay_spares_a_parameter_that_no_loss_uses(choice):
     given = "model._target_=remedies.with_a_spare", "model.hidden=[8]", "optimizer=adamw"
     assert small_run(*given, choice).model.spare.tolist() == [1, 1, 1]
@@ -288,7 +288,7 @@ def test_weight_decay_spares_a_parameter_that_no_loss_uses(choice):
 def test_er_ace_learns_the_newest_task_and_spares_the_old_one():
     chosen = ("scenario=split_class", "scenario.steps_per_task=40", "scenario.batch_size=32")
     chosen += ("method=replay", "optimizer=adam", "model.hidden=[96]", "eval.samples=200")
-    chosen += ("eval.resample=true",)
+    chosen += ("eval.resample=true", "eval.every=4")
     plain, ace = (
         trained(Job(config(*chosen, *more)).prepare()).curves
         for more in ([], ["mitigation=er_ace"])

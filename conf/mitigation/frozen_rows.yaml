@@ -1,0 +1,2 @@
+frozen_rows:
+  _target_: stability_gap.mitigations.FrozenRows

@@ -1,0 +1,2 @@
+head_start:
+  _target_: stability_gap.mitigations.HeadStart
