@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     )
     from stability_gap.analysis.statistics import bootstrap_interval
     from stability_gap.diagnosis.own_model import diagnose
+    from stability_gap.guard.own_loop import Guard
     from stability_gap.metrics.arrays import gap_metrics, noise_floor, window_metrics
     from stability_gap.metrics.scores import Score
     from stability_gap.recording.recorder import Recorder
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.6.0"
 __all__ = [
+    "Guard",
     "Hook",
     "HookContext",
     "InputError",
@@ -65,6 +67,7 @@ __all__ = [
 
 
 _MODULES = {
+    "Guard": "guard.own_loop",
     "Hook": "training.hooks",
     "HookContext": "training.hooks",
     "Recorder": "recording.recorder",

@@ -63,7 +63,7 @@ class GuardedUpdates(Mitigation):
 
     order = 1000  # It judges what all others have left.
 
-    def __init__(self, budget: float = 1.0, samples: int = 2000) -> None:
+    def __init__(self, budget: float = 1.0, samples: int = 1500) -> None:
         self.budget = check_float("mitigation.guard.budget", budget, 0, ends=False)
         self.samples = check_int("mitigation.guard.samples", samples, 1)
         self.keeper: BudgetKeeper | None = None

@@ -110,14 +110,14 @@ class BudgetKeeper:
             for name, parameter in _trained(self._model).items()
         )
 
-    def measure_drops(self, optimizer: Any) -> list[float]:
-        """Return each probe's drop for the model as it is now."""
+    def measure(self, optimizer: Any) -> list[float]:
+        """Return each probe's score for the model as it is now."""
         with _evaluation_point(optimizer):
-            return self._drops()
+            return self._scores()
 
     @torch.no_grad()
-    def step(self, optimizer: Any, step: int) -> None:
-        """Judge the update that the optimizer has just made, which leads to `step`."""
+    def step(self, optimizer: Any, step: int) -> float:
+        """Judge the update that has just led to `step`, and return the share that is kept."""
         began = time.perf_counter()
         with _evaluation_point(optimizer) as keep_changes:
             proposed = _copied(_tensors(self._model))
@@ -131,6 +131,7 @@ class BudgetKeeper:
         factor = FASTER if share == self._pace else SLOWER
         self._pace = min(max(factor * self._pace, SLOWEST), 1.0)
         self._note(step, share, time.perf_counter() - began)
+        return share
 
     def _steer(self, proposed: Tensors) -> None:
         """Set the correction, which leads back to the loss that old examples had at the switch.
