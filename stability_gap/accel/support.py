@@ -23,6 +23,8 @@ def unsupported_reason(model: nn.Module, tasks: Sequence[Task]) -> str | None:
         return reason
     if any(m.in_features > MAX_INPUTS for m in model.modules() if isinstance(m, nn.Linear)):
         return f"a layer is wider than {MAX_INPUTS}"
+    if not all(task.train.in_memory and task.test.in_memory for task in tasks):
+        return "the images are decoded for each batch"
     if any(task.test.pixels.dtype != torch.uint8 for task in tasks):
         return "the images are floats, not bytes"
     if (normalise := split_normalising(model)[0]) and not _can_fold(normalise):
