@@ -79,7 +79,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         return StandIn(None, None, 0)
 
     def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
-        if not DistributedHelper.is_main_process:
+        if not DistributedHelper.is_main_process or self._should_stop:
             return
         self._compare_final_scores()
         _check_strategy(strategy, self._test_data is not None and not self._settings.forward)
@@ -89,10 +89,14 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         elif experience.is_first_subexp:
             if self._open and experience.sub_stream_length is None:
                 self._end_task(strategy)  # Its end could not be foreseen.
-            self._is_task_due = True
+            self._is_task_due = not self._should_stop
             self._parts = 0
         elif self._loaded or not self._recording:
             self._is_task_due = True
+
+    def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        if self._should_stop:  # Avalanche goes on to the next experience after a stop.
+            strategy.stop_training()
 
     def before_training_iteration(self, strategy: Any, **kwargs: Any) -> None:
         # Tasks start as late as this, since every plugin may adapt the model until now.
@@ -115,7 +119,8 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         experience = strategy.experience.logging()
         if isinstance(experience, OnlineCLExperience):
             self._parts += 1  # Avalanche does not mark the last part if it is of full size.
-            if not (experience.is_last_subexp or self._parts == experience.sub_stream_length):
+            is_last = experience.is_last_subexp or self._parts == experience.sub_stream_length
+            if not (is_last or self._should_stop):
                 return
         if self._is_task_due or self._open:
             self._end_task(strategy)
@@ -222,6 +227,8 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         if strategy.model is not self._open.tasks.model:
             raise InputError("The strategy has replaced its model within a task.")
         self._open.advance()
+        if self._should_stop:
+            strategy.stop_training()
         self._log_scores(strategy)
 
     def _end_task(self, strategy: Any) -> None:

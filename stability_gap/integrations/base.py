@@ -28,6 +28,8 @@ from stability_gap.integrations.plan import (
 )
 from stability_gap.integrations.resuming import Saved, after_fit, from_checkpoint, trainer_steps
 from stability_gap.integrations.trainer_settings import TrainerSettings, with_changes
+from stability_gap.metrics.budget import check_budget
+from stability_gap.recording.budget import BudgetWatch
 from stability_gap.recording.folder import RunFolder
 from stability_gap.recording.recording import Recording, summary_of
 from stability_gap.recording.settings import RecorderSettings
@@ -67,7 +69,7 @@ class BaseCallback:
             `gap/loss/english`.
         **options: The arguments of `Recorder`, other than `model` and `optimizer`. The scores of
             `evaluate` take the place of test data. Without `switches`, each is of a task that
-            lies in the past.
+            lies in the past. `on_breach="stop"` tells the trainer to stop.
 
     Raises:
         InputError: If an argument is invalid.
@@ -107,6 +109,13 @@ class BaseCallback:
         """The run's folder. Its name follows from the trainer's settings, so read it afterwards."""
         return (self._recording.settings if self._recording else self._settings).folder
 
+    @property
+    def budget(self) -> BudgetWatch:
+        """The breaches of the budget so far, and the last weights within it."""
+        if not self._recording:
+            raise InputError("Nothing was recorded in this process. See the run's folder.")
+        return self._recording.budget
+
     def summary(self, brief: bool = True, *, tolerance: float | None = None) -> str:
         """Measure what has been recorded so far. The arguments are those of `Recorder.summary`.
 
@@ -136,6 +145,10 @@ class BaseCallback:
     def _open(self) -> Recording | None:
         """The recording, while a fit is under way."""
         return self._recording if self._recording and self._recording.status == "open" else None
+
+    @property
+    def _should_stop(self) -> bool:
+        return self._recording is not None and self._recording.budget.should_stop
 
     @property
     def _trainer_step(self) -> int:
@@ -179,6 +192,8 @@ class BaseCallback:
         if self._settings.evaluate and not self._tests:
             self._plan = plan_scores(list(tasks.named_scores()), self._test_data, self._switches)
         self._plan.check_length(fit.last_step)
+        if self._settings.budget is not None:
+            check_budget(self._settings.budget, self._plan.names)
         self._tests = self._tests or [
             self._settings.read(data, task, fit.model, fit.batching)
             for task, data in enumerate(self._plan.test_data)
@@ -196,7 +211,9 @@ class BaseCallback:
         earlier = self._recording
         if earlier and earlier.status == "stored" and not loaded:
             advice = f'For a task per call of the trainer, pass switches="{EACH_FIT}".'
-            if self._switches == EACH_FIT:
+            if self._should_stop:
+                advice = "A breach of its budget has stopped it."
+            elif self._switches == EACH_FIT:
                 advice = "Every task needs test data."
             raise InputError(
                 f"This callback has stored its run in {self.folder}. {advice} For another run, "
@@ -280,12 +297,13 @@ class BaseCallback:
         recording.end_task()
         state = recording.state
         state.end = state.step
-        if self._switches == EACH_FIT and len(state.starts) < len(self._tests):
+        has_further_fits = self._switches == EACH_FIT and len(state.starts) < len(self._tests)
+        if has_further_fits and not self._should_stop:
             recording.pause()
             return
         recording.store()
         trained = sum(start < state.step for start in state.starts)
-        if trained < len(self._tests):
+        if trained < len(self._tests) and not self._should_stop:
             message = f"The training ended before task {trained + 1}, so the run lacks its switch."
             warnings.warn(message, RunWarning, stacklevel=2)
 

@@ -215,6 +215,9 @@ class GapCallback(BaseCallback, Callback):
             )
         if updates:
             recording.advance()
+        if self._should_stop:
+            trainer.should_stop = True
+            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
         if self._is_over(trainer):  # Before a checkpoint is written, or weights are averaged.
             recording.end_task()
         self._log_scores(trainer)

@@ -108,7 +108,7 @@ class GapCallback(BaseCallback, TrainerCallback):
         if self._open:
             self._open.advance()
             self._start_due_tasks()
-            self._log_and_save(state, control)
+            self._report(state, control)
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
@@ -116,7 +116,7 @@ class GapCallback(BaseCallback, TrainerCallback):
         # Early stopping may end the training here, and `on_train_end` then sees other weights.
         if self._open and args.load_best_model_at_end and self._open.ends_early:
             self._open.end_task()
-            self._log_and_save(state, control)
+            self._report(state, control)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
@@ -150,9 +150,10 @@ class GapCallback(BaseCallback, TrainerCallback):
             if difference:
                 warnings.warn(difference, RunWarning, stacklevel=2)
 
-    def _log_and_save(self, state: TrainerState, control: TrainerControl) -> None:
-        """Give this step's scores to the loggers, and the recording to the next checkpoint."""
+    def _report(self, state: TrainerState, control: TrainerControl) -> None:
+        """Tell the next checkpoint, the trainer and the loggers of this step."""
         _checkpointed(state)[self.folder.name] = self._saved()
+        control.should_training_stop |= self._should_stop
         self._log_scores(control)
 
     def _log_scores(self, control: TrainerControl) -> None:

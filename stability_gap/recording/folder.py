@@ -6,6 +6,7 @@ others are `partial.1.csv`, `partial.2.csv`, and so on. What the values do not s
 switches, is beside each in `tasks.partial.json`, `tasks.partial.1.json`, and so on.
 """
 
+import io
 import itertools
 import json
 import time
@@ -13,6 +14,8 @@ import warnings
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.metrics.curves import Curves
@@ -25,6 +28,7 @@ from stability_gap.runs.writer import Busy, RunWriter
 from stability_gap.utils.files import write_atomically
 
 PARTIAL = "partial.csv"
+WEIGHTS = "within_budget_step_"  # With the step and ".pt", the name of the weights' file.
 TASKS_VERSION = 1  # Of the file beside each attempt's curves.
 RETRY_SECONDS = 5.0  # Between attempts to write while the disk refuses.
 
@@ -92,6 +96,27 @@ class RunFolder:
         """Store the finished run. The files of other attempts stay."""
         self._writer.finish(curves, record)
         self._delete_curves()
+
+    def save_weights(self, step: int, weights: dict[str, Any]) -> None:
+        """Write the last weights within the budget, in place of any earlier ones."""
+        path = self.path / f"{WEIGHTS}{step}.pt"
+        content = io.BytesIO()
+        torch.save(weights, content)
+        try:
+            write_atomically(path, content.getvalue())
+            for other in set(self.path.glob(f"{WEIGHTS}*.pt")) - {path}:
+                other.unlink()
+        except OSError as error:
+            message = f"The weights within the budget are only in memory. {error}"
+            warnings.warn(message, RunWarning, stacklevel=2)
+
+    def load_weights(self, run: str, first: int, last: int) -> tuple[int, dict[str, Any]] | None:
+        """Return the step and the weights in the folder `run`, if it is from `first` to `last`."""
+        for path in self.path.with_name(run).glob(f"{WEIGHTS}*.pt"):
+            step = path.stem.removeprefix(WEIGHTS)
+            if step.isdigit() and first <= int(step) <= last:
+                return int(step), torch.load(path, weights_only=True)
+        return None
 
     def discard(self, successor: Path) -> None:
         """Delete this attempt, since the recording goes on in the folder `successor`."""

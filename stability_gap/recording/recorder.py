@@ -14,9 +14,11 @@ from stability_gap.errors import InputError, RunWarning
 from stability_gap.evaluation.batch_engine import BatchEngine, Evaluate, task_name
 from stability_gap.evaluation.predictions import Forward, predict
 from stability_gap.evaluation.testset import Batching, TestSet
+from stability_gap.metrics.budget import Budget, check_budget
+from stability_gap.recording.budget import BudgetStop, BudgetWatch
 from stability_gap.recording.folder import RunFolder
 from stability_gap.recording.recording import Recording, summary_of
-from stability_gap.recording.settings import RecorderSettings
+from stability_gap.recording.settings import OnBreach, RecorderSettings
 from stability_gap.recording.state import State
 from stability_gap.recording.tasks import RecordedTasks
 from stability_gap.utils.checks import check_int
@@ -50,6 +52,10 @@ class Recorder:
             data. `score` says what these numbers are.
         ignore_index: A label that does not count, such as 255 for pixels without a class.
         optimizer: Needed only for a schedule-free optimizer that has trained before.
+        budget: By how much an old task's score may get worse after a switch, in the score's unit:
+            one number for all, or a dict by name or by number from 1.
+        on_breach: "warn"; "stop", which stores the run and leaves the `with` block; or a function,
+            which gets each `Breach` and stops by returning True.
 
     Raises:
         InputError: If an argument is invalid, or the run's folder is taken.
@@ -83,6 +89,8 @@ class Recorder:
         evaluate: Evaluate | None = None,
         ignore_index: int | None = None,
         optimizer: Any = None,
+        budget: Budget | None = None,
+        on_breach: OnBreach = "warn",
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
@@ -102,6 +110,8 @@ class Recorder:
             schedule=schedule,
             evaluate=evaluate,
             ignore_index=ignore_index,
+            budget=budget,
+            on_breach=on_breach,
         )
         engine = BatchEngine(partial(predict, forward), self._settings.score, evaluate)
         self._tasks = RecordedTasks(model, engine)
@@ -112,15 +122,21 @@ class Recorder:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error is None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if error is None or isinstance(error, BudgetStop):
             self.close()
-            return
+            return self.budget.should_stop  # Another recorder's `BudgetStop` goes on to that one.
         try:
             with suppress(Exception):  # What stopped the loop may have broken the model.
                 self.end_task()
         finally:
             self.abort(error)
+        return False
+
+    @property
+    def budget(self) -> BudgetWatch:
+        """The breaches of the budget so far, and the last weights within it."""
+        return self._recording.budget
 
     @property
     def folder(self) -> Path:
@@ -171,11 +187,15 @@ class Recorder:
         name = task_name(name)
         test = self._named_test(test_data, name) if self._settings.evaluate else None
         recording.start_task(test or self._read(test_data, len(self._tasks.tests)), steps, name)
+        self._stop_if_asked()
 
     def step(self) -> None:
         """Count one update of the optimizer, and evaluate every task so far if that is due.
 
         An update that a `GradScaler` has skipped is not counted.
+
+        Raises:
+            BudgetStop: If a breach of the budget stops the training.
 
         Example:
             optimizer.step()
@@ -184,6 +204,7 @@ class Recorder:
         if not self._open_recording().state.starts:
             raise InputError("Call start_task() before the first update, and step() after each.")
         self._recording.advance()
+        self._stop_if_asked()
 
     def end_task(self) -> None:
         """Evaluate the task's last steps now. `start_task` and `close` do this by themselves.
@@ -205,11 +226,18 @@ class Recorder:
             recorder.close()
             runs = stability_gap.load_runs(recorder.folder)
         """
+        if self._recording.status in ("stored", "aborted"):
+            return
         self._recording.store()
-        self._tasks.tests.clear()
-        if self._unused and self._recording.status == "stored":
+        if self._unused:
             message = f"No task was started under the names {sorted(self._unused)} of evaluate."
             warnings.warn(f"{message} Their scores are not stored.", RunWarning, stacklevel=2)
+        if self._settings.budget is not None and not self.budget.should_stop:
+            try:  # Only now are all the tasks' names known.
+                check_budget(self._settings.budget, self._recording.state.names)
+            except InputError as error:
+                warnings.warn(str(error), RunWarning, stacklevel=2)
+        self._tasks.tests.clear()
 
     def abort(self, error: BaseException) -> None:
         """End the recording without storing a run. An error in the `with` block does this.
@@ -284,6 +312,11 @@ class Recorder:
         if self._recording.status != "open":
             raise InputError("This recorder is closed.")
         return self._recording
+
+    def _stop_if_asked(self) -> None:
+        if self.budget.should_stop:
+            self.close()
+            raise BudgetStop(" ".join(map(str, self.budget.breaches)))
 
     def _read(self, test_data: Any, task: int) -> TestSet:
         return self._settings.read(test_data, task, self._tasks.model, Batching())

@@ -16,6 +16,7 @@ from stability_gap.evaluation.evaluator import Evaluation
 from stability_gap.evaluation.testset import TestSet, digest
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.noise import FIXED
+from stability_gap.recording.budget import BudgetWatch
 from stability_gap.recording.folder import RunFolder
 from stability_gap.recording.last_steps import LastSteps
 from stability_gap.recording.settings import RecorderSettings
@@ -50,6 +51,8 @@ class Recording:
         self.settings = settings
         self.folder = folder
         self.state = state = state or State("", settings.evaluation, {})
+        self.budget = BudgetWatch(tasks, settings, state, folder)
+        self.budget.resume(state.run)
         state.run = settings.folder.name
         state.trainer = settings.trainer_settings
         self.new_values: list[tuple[int, int, float]] = []  # Step, task and value, for a logger.
@@ -80,6 +83,8 @@ class Recording:
         if state.step and state.starts[-1] == state.step:
             raise InputError("The last task had no update. Call step() after each optimizer step.")
         self.end_task()
+        if self.budget.should_stop:
+            return
         self._warn_of_labels()
         task = len(state.starts)
         evaluation = self.tasks.evaluate_new(test, task, must_be_finite=state.diverged_at is None)
@@ -94,6 +99,7 @@ class Recording:
         state.rows.setdefault(state.step, [None] * task).append(without_nan(evaluation.value))
         self._note(state.step, task, evaluation)
         self.folder.save(state)
+        self.budget.start_window()
 
     def advance(self) -> None:
         """Count an update, and evaluate it now, or keep it in case it is among the task's last."""
@@ -118,7 +124,7 @@ class Recording:
     def end_task(self) -> None:
         """Evaluate the task's last steps, as far as that is still to do."""
         for step, evaluations in self.last_steps.take().items():
-            self._add_row(step, evaluations)
+            self._add_row(step, evaluations, is_current=False)
         if self.ends_early:
             self._add_row(self.state.step, self.tasks.evaluate_all())
 
@@ -169,11 +175,12 @@ class Recording:
         self.tasks.optimizers.stop()
         self.folder.unlock()
 
-    def _add_row(self, step: int, evaluations: list[Evaluation]) -> None:
+    def _add_row(self, step: int, evaluations: list[Evaluation], is_current: bool = True) -> None:
         self.state.rows[step] = without_nan([evaluation.value for evaluation in evaluations])
         self.folder.add_row(self.state, step)
         for task, evaluation in enumerate(evaluations):
             self._note(step, task, evaluation)
+        self.budget.check(step, evaluations, is_current)
 
     def _note(self, step: int, task: int, evaluation: Evaluation) -> None:
         """Take in what an evaluation shows beside its place in the curves."""
@@ -218,6 +225,8 @@ class Recording:
             record["data_sha256"] = digest(sources)
         if any(state.skipped_updates):
             record["skipped_updates"] = state.skipped_updates[:trained]
+        if breaches := self.budget.breaches:
+            record["breaches"] = [breach.record() for breach in breaches]
         return record
 
 

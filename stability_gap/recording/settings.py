@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -21,11 +21,13 @@ from stability_gap.evaluation.predictions import Forward
 from stability_gap.evaluation.scoring import checked_score
 from stability_gap.evaluation.steps import StepRule
 from stability_gap.evaluation.testset import Batching, TestSet, TestSetReader, why_incomplete
+from stability_gap.metrics.budget import Breach, Budget, check_budget
 from stability_gap.metrics.scores import ACCURACY
 from stability_gap.recording.state import State
 from stability_gap.utils.checks import check_choice, check_int
 from stability_gap.utils.streams import Stream, generator
 
+OnBreach = str | Callable[[Breach], Any]
 _RESERVED = ("source", "name", "seed", "eval", "bounds")
 
 
@@ -46,6 +48,8 @@ class RecorderSettings:
     schedule: str = "regular"
     evaluate: Evaluate | None = None
     ignore_index: int | None = None
+    budget: Budget | None = None
+    on_breach: OnBreach = "warn"
     trainer_settings: dict[str, Any] = field(default_factory=dict)
     kept_name: str | None = None  # The folder's name, if the run has begun under one already.
 
@@ -64,6 +68,12 @@ class RecorderSettings:
             self.ignore_index = check_int("ignore_index", self.ignore_index, -(2**63))
         if self.evaluate is not None and not callable(self.evaluate):
             raise InputError("evaluate must be a function from the model to a dict of scores.")
+        if not callable(self.on_breach):
+            check_choice("on_breach", self.on_breach, "warn", "stop")
+        if self.budget is not None:
+            check_budget(self.budget)
+        elif self.on_breach != "warn":
+            raise InputError("on_breach needs a budget, such as budget=1.")
         self.config = without_secrets(self._config(self.trainer_settings))
         self.folder = self.output_dir / (self.kept_name or folder_name(self.config))
 

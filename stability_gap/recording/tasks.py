@@ -3,19 +3,20 @@
 import math
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.evaluation.batch_engine import BatchEngine, refuse_fractions
-from stability_gap.evaluation.batches import IGNORED
+from stability_gap.evaluation.batches import IGNORED, map_tensors
 from stability_gap.evaluation.evaluator import Evaluation, Evaluator
-from stability_gap.evaluation.predictions import Prediction
+from stability_gap.evaluation.predictions import Prediction, unwrapped
 from stability_gap.evaluation.testset import TestSet
 from stability_gap.metrics.scores import ACCURACY
 from stability_gap.recording.optimizers import OptimizerWatch
-from stability_gap.utils.isolation import Snapshot, Weights, tensors
+from stability_gap.utils.isolation import Snapshot, Weights, swapped, tensors
 
 _VOID = 255  # What datasets for segmentation give a pixel without a class.
 
@@ -80,6 +81,12 @@ class RecordedTasks:
 
     def snapshot(self) -> Snapshot:
         return self.evaluator.snapshot()
+
+    def copy_weights(self) -> dict[str, Any]:
+        """Return the model's state dict at the weights that are evaluated, on the CPU."""
+        with swapped(self.evaluator.weights()):
+            weights = unwrapped(self.model).state_dict()
+            return map_tensors(lambda tensor: tensor.to("cpu", copy=True), weights)
 
     def first_predictions(self, at: Snapshot | None = None) -> list[list[float]]:
         """Summarise the outputs on each task's first batch, as far as the score depends on them."""

@@ -413,6 +413,17 @@ def test_further_refusals():
         loss_gap(switches=[4])
 
 
+@pytest.mark.parametrize("is_online", [False, True])
+def test_a_breach_ends_the_training_of_all_later_experiences_too(is_online):
+    gap, copies = loss_gap(budget=0.02, on_breach="stop"), Copies()
+    stream = online_stream(8)[4:] if is_online else BENCHMARK.train_stream[1:]
+    with pytest.warns(RunWarning, match="Task 1 breaks its budget"):
+        train(gap, copies, stream=stream)
+    assert_curves(gap, copies.pairs, (0,))
+    old = curves_of(gap).values[:, 0]
+    assert old[-1] > old[0] + 0.02 >= old[-2]
+
+
 def test_close_stores_the_tasks_so_far():
     gap, copies = loss_gap(), Copies()
     train(gap, copies, stream=BENCHMARK.train_stream[:2])

@@ -618,6 +618,23 @@ def test_the_seed_is_that_of_seed_everything():
     assert [store.read_run(g.folder).record["config"]["seed"] for g in (gap, own)] == [5, 2]
 
 
+def test_a_budget_stops_the_fit_whatever_its_least_length_and_survives_a_resume():
+    """The old task has other labels than the training, so its loss rises."""
+    tests = {"old": (TESTS[0][0], (TESTS[0][1] + 1) % 3)}
+    options = {"data": Sized(), "max_epochs": 9, "min_epochs": 9}
+    whole, copies = loss_gap(tests=tests, budget=0.1, on_breach="stop"), Copies()
+    with pytest.warns(RunWarning, match="training stops"):
+        fit(whole, copies, all_checkpoints(every_n_train_steps=1), model=Classifier(0), **options)
+    rises = [loss(net, *tests["old"]) - loss(copies.nets[0], *tests["old"]) for net in copies.nets]
+    assert rises[-1] > 0.1 >= max(rises[:-1])
+    resumed = loss_gap(tests=tests, budget=0.1, on_breach=lambda breach: True, output_dir="resumed")
+    model = Classifier(0)
+    fit(resumed, model=model, resume=f"saved/step={len(rises) - 2}.ckpt", **options)
+    assert_same_curves(resumed, whole)
+    resumed.budget.restore()
+    assert_same_weights(model.net, copies.nets[-2])
+
+
 def test_a_fast_dev_run_records_nothing():
     gap = loss_gap([4])
     fit(gap, fast_dev_run=True)

@@ -406,6 +406,31 @@ def test_scores_from_a_function_are_named_tasks_in_the_past(tmp_path):
     np.testing.assert_allclose(curves.values[:, 1], sizes, 1e-6)
 
 
+@pytest.mark.parametrize("switches", [[2], "each_fit"])
+def test_a_breach_stops_the_trainer_and_the_last_weights_within_the_budget_are_at_hand(
+    tmp_path, switches
+):
+    copies = Copies()
+    callback = gap(tmp_path, switches=switches, budget={"old": 0.25}, on_breach="stop")
+    model = tiny_model()
+    if switches == "each_fit":
+        make_trainer(tmp_path, callback, model=model, max_steps=2, learning_rate=0.0).train()
+    trainer = make_trainer(tmp_path, callback, copies, model=model)
+    with pytest.warns(RunWarning, match="old breaks its budget of 0.25 nats.* training stops"):
+        trainer.train()
+    losses = copies.losses("old")
+    start = 0 if switches == "each_fit" else 2
+    drops = losses[start + 1 :] - losses[: start + 1].mean()
+    assert drops[-1] > 0.25 >= max(drops[:-1], default=0)
+    run = store.read_run(callback.folder)
+    assert run.curves.bounds == (0, 2, 2 + len(drops))
+    assert run.record["breaches"][0]["drop"] == pytest.approx(drops[-1], rel=1e-4)
+    callback.budget.restore()
+    torch.testing.assert_close(model.state_dict(), copies.states[-2], rtol=0, atol=0)
+    with pytest.raises(InputError, match="A breach of its budget has stopped it"):
+        make_trainer(tmp_path, callback, model=model).train()
+
+
 def broken_model():
     model = tiny_model()
     model.transformer.wpe.weight.data[0] = math.nan
@@ -419,6 +444,7 @@ def broken_model():
         ({"tests": [TESTS["old"], []], "switches": [5]}, tiny_model, "empty"),
         ({"tests": [TESTS["old"], [{"input_ids": [2]}]], "switches": [5]}, tiny_model, "empty"),
         ({"tests": [TESTS["old"], iter([1])], "switches": [5]}, tiny_model, "test batch must"),
+        ({"budget": {"new": 1}}, tiny_model, "'new', which is no old task"),
         ({"switches": [STEPS]}, tiny_model, "would never come"),
     ],
 )
