@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from stability_gap.guard.own_loop import Guard
     from stability_gap.metrics.arrays import gap_metrics, noise_floor, window_metrics
     from stability_gap.metrics.scores import Score
+    from stability_gap.recording.budget import BudgetStop
     from stability_gap.recording.recorder import Recorder
     from stability_gap.reporting.for_papers import (
         format_table,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.6.0"
 __all__ = [
+    "BudgetStop",
     "Guard",
     "Hook",
     "HookContext",
@@ -67,6 +69,7 @@ __all__ = [
 
 
 _MODULES = {
+    "BudgetStop": "recording.budget",
     "Guard": "guard.own_loop",
     "Hook": "training.hooks",
     "HookContext": "training.hooks",
