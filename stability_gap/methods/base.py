@@ -38,6 +38,16 @@ def require_classes(tasks: Sequence[Source], subject: str = "It") -> None:
         raise InputError(f"{subject} needs a class per example, and these data have none.")
 
 
+def require_new_classes(tasks: Sequence[Source]) -> None:
+    """Refuse tasks that bring no new class, unless they are a control, which repeats one task."""
+    require_classes(tasks)
+    if classes_of(tasks) != classes_of(tasks[:1]):
+        return
+    is_control = len(tasks) > 1 and tasks[0].digest() == tasks[-1].digest()
+    if not is_control:
+        raise InputError("It needs tasks that bring new classes, as in scenario=split_class.")
+
+
 def classes_of(tasks: Sequence[Source]) -> list[int]:
     """Return the classes that occur in any of the tasks, in order."""
     return sorted({label for task in tasks for label in task.class_labels().unique().tolist()})

@@ -46,7 +46,8 @@ class LwF(Method):
             old_logits = batch.objective.logits(model, batch)
         logits = batch.objective.logits(model, batch)
         loss = batch.loss(logits)
-        for head in self.heads or [slice(None)]:
+        heads: Sequence[list[int] | slice] = [*self.heads] or [slice(None)]
+        for head in heads:
             new = self._softened(logits[..., head])
             old = self._softened(old_logits[..., head])
             loss = loss + self.strength * kl_div(new, old, reduction="batchmean", log_target=True)

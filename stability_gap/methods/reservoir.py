@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from stability_gap.data.batches import Rows, Source, ramped
 from stability_gap.methods.base import Batch, Method, epochs, require_classes
-from stability_gap.models.inspection import examples_per_pass
 from stability_gap.utils.checks import check_float, check_int
 from stability_gap.utils.isolation import evaluating
 
@@ -20,6 +19,7 @@ from stability_gap.utils.isolation import evaluating
 Entry = tuple[int, int, int]
 # The roles of a batch's examples: new, replayed with their labels, or with their stored logits.
 INCOMING, LABELLED, DISTILLED = range(3)
+_CHUNK = 32  # Examples per pass, when the logits of a past task are computed.
 
 
 class Reservoir(Method):
@@ -169,9 +169,8 @@ class DERPlusPlus(Reservoir):
         first_number = self.seen
         super().end_task(model, tasks, rng)
         added = [entry for entry in self.entries if entry[2] >= first_number]
-        size = examples_per_pass(model, tasks[-1], 256)
-        for start in range(0, len(added), size):
-            batch = _batch_of(tasks, [added[start : start + size]])
+        for start in range(0, len(added), _CHUNK):
+            batch = _batch_of(tasks, [added[start : start + _CHUNK]])
             with evaluating(model):
                 self._store(batch.extras["number"].tolist(), batch.objective.logits(model, batch))
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from stability_gap.data.batches import Source
 from stability_gap.errors import InputError
-from stability_gap.methods.base import Batch, Method, classes_of, own_head, require_classes
+from stability_gap.methods.base import Batch, Method, classes_of, own_head, require_new_classes
 from stability_gap.methods.reservoir import INCOMING
 from stability_gap.mitigations.base import Mitigation, MitigationContext
 from stability_gap.mitigations.layers import run_model, trial_inputs
@@ -39,11 +39,8 @@ class ERACE(Mitigation):
         self.updates = 0  # Before this one, in all tasks.
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
-        require_classes(tasks)
-        classes = [classes_of([task]) for task in tasks]
-        has_same_classes = all(own == classes[0] for own in classes)
-        has_own_heads = list(map(own_head, tasks)) == classes
-        if has_same_classes or has_own_heads:
+        require_new_classes(tasks)
+        if all(own_head(task) == classes_of([task]) for task in tasks):
             raise InputError("It needs new classes in one head, as in scenario=split_class.")
         self.outputs = run_model(model, trial_inputs(tasks)).shape[1]
 

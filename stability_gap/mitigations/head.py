@@ -15,9 +15,15 @@ from torch.nn.functional import normalize
 
 from stability_gap.data.batches import Source
 from stability_gap.errors import InputError
-from stability_gap.methods.base import Batch, Method, classes_of, require_classes
+from stability_gap.methods.base import (
+    Batch,
+    Method,
+    classes_of,
+    require_classes,
+    require_new_classes,
+)
 from stability_gap.mitigations.base import Mitigation, MitigationContext
-from stability_gap.mitigations.layers import check_plain_head, head_inputs, trial_inputs
+from stability_gap.mitigations.layers import check_plain_head, head_inputs, select, trial_inputs
 from stability_gap.models.inspection import examples_per_pass, head
 from stability_gap.objectives.base import Inputs
 from stability_gap.utils.checks import check_int
@@ -33,9 +39,8 @@ class HeadStart(Mitigation):
     order = 0  # Other mitigations then see the new rows.
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
-        _check_class_rows(model, tasks)
-        if classes_of(tasks) == classes_of(tasks[:1]):
-            raise InputError("It needs tasks that bring new classes, as in scenario=split_class.")
+        require_new_classes(tasks)
+        _check_rows_train(model, tasks)
 
     def start_update(self, context: MitigationContext) -> None:
         if not context.tasks:
@@ -66,9 +71,10 @@ def init_from_class_means(model: nn.Module, batches: Iterable[tuple[Inputs, Tens
     sums = torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
     counts = sums.new_zeros(len(weight))
     for number, (inputs, labels) in enumerate(batches):
+        inputs = select(inputs, slice(None), weight.device)
+        labels = labels.to(weight.device)
         if number == 0:
             check_plain_head(model, inputs)
-        labels = labels.to(weight.device)
         sums.index_add_(0, labels, normalize(head_inputs(model, inputs).to(sums)))
         counts += labels.bincount(minlength=len(weight))
     found = counts > 0
@@ -94,7 +100,8 @@ class FrozenRows(Mitigation):
         self.values: list[Tensor] = []  # Their weights and biases.
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
-        _check_class_rows(model, tasks)
+        require_classes(tasks)
+        _check_rows_train(model, tasks)
         self.classes = self.classes or [classes_of([task]) for task in tasks]
 
     def start_update(self, context: MitigationContext) -> None:
@@ -146,8 +153,7 @@ class HeadWarmup(Mitigation):
                 parameter.grad = None
 
 
-def _check_class_rows(model: nn.Module, tasks: Sequence[Source]) -> None:
-    require_classes(tasks)
+def _check_rows_train(model: nn.Module, tasks: Sequence[Source]) -> None:
     check_plain_head(model, trial_inputs(tasks))
     _check_head_trains(model)
 

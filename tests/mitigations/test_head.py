@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import small
+from helpers import small, small_run
 from remedies import Tape
 from torch import nn, tensor
 from torch.nn.functional import cross_entropy, normalize
@@ -50,6 +50,12 @@ def test_the_head_start_sets_only_the_new_classes_rows_at_each_switch():
             wanted[label] = features[task.train.labels == label].mean(0)
         state.train(until=4 * number + 1)
         assert_close(run.model[-1].weight, wanted)
+
+
+def test_a_control_brings_no_new_classes_and_is_not_refused():
+    given = *SPLIT, "scenario.tasks=2", "branch.task=2", "branch.scenario.control=true"
+    mitigated = small_run(*given, "mitigation=head_start")
+    assert mitigated.record["weights_sha256"] == small_run(*given).record["weights_sha256"]
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sam", "soap"])
