@@ -6,16 +6,17 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 STUDIES := momentum moments ten_tasks ranking search smallest_gap
 PAPERS := reuss rodriguez_garcia_rotated rodriguez_garcia_split zhankov
+CIFAR := rodriguez_garcia_cifar de_lange_cifar
 CLOSED := closed_gap closed_gap_nag closed_gap_search
 BENCHMARKS := speed start_up exactness conv_exactness scaling frozen intervals growth probe_costs \
-	training_cost subset_size verdicts gpu report_speed
+	training_cost folder_memory subset_size verdicts gpu report_speed
 
 # What `make test-quick` runs: the numbers, the stored formats, and a short run of every part.
 QUICK := metrics runs config data evaluation methods models optimizers probes recording utils \
 	training/test_pinned_runs.py
 
 .PHONY: run test test-quick lint benchmark grid tables figures docs site reproduce reproduce-quick noise \
-	split_mnist_replay $(STUDIES) studies $(PAPERS) papers leaderboard $(CLOSED) \
+	split_mnist_replay $(STUDIES) studies $(PAPERS) $(CIFAR) papers leaderboard $(CLOSED) \
 	language_model pacs rewarming avalanche $(BENCHMARKS)
 
 run: $(VENV)/.installed
@@ -33,7 +34,7 @@ lint: $(VENV)/.dev
 	$(PY) -m mypy
 	$(VENV)/bin/lint-imports --no-logo
 
-benchmark grid split_mnist_replay $(CLOSED) $(STUDIES) $(PAPERS): $(VENV)/.installed
+benchmark grid split_mnist_replay $(CLOSED) $(STUDIES) $(PAPERS) $(CIFAR): $(VENV)/.installed
 	$(PY) -m stability_gap.train experiment=$@ $(ARGS)
 
 studies: $(STUDIES)
