@@ -1,12 +1,14 @@
 """One run in the terminal: a progress bar, then its verdict, its files and a plot."""
 
 import shlex
+import textwrap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from stability_gap.cli.terminal import PROGRAM
 from stability_gap.config.secrets import without_secrets
+from stability_gap.errors import printable
 from stability_gap.metrics.verdicts import conclude, judge
 from stability_gap.reporting.brief import summarise_briefly
 from stability_gap.reporting.guard import describe_guard
@@ -52,6 +54,8 @@ def _print_plan(job: Job, experiment: "Experiment") -> None:
     phases = experiment.phases
     if (job.folder / store.RECORD).exists() and settings.save_weights and not settings.overwrite:
         print("This run has finished before, but without its weights, so it is trained again.")
+    if names := experiment.tasks[0].class_names:
+        print(printable(f"{len(names)} classes: {textwrap.shorten(', '.join(names), 200)}"))
     if phases[0].update.optimizer.target != phases[-1].update.optimizer.target:
         task = settings.branch.task
         print(f"At task {task}, another class of optimizer begins, with an empty state.")

@@ -29,6 +29,26 @@ def sam(params: Iterable[Tensor], lr: float, momentum: float, rho: float, **more
     return SAM(params, torch.optim.SGD, rho=rho, lr=lr, momentum=momentum, **more)
 
 
+def sgd_with_plain_head(params: Iterable[Tensor], lr: float, momentum: float) -> Optimizer:
+    """Build SGD without momentum in the head, as Rodriguez-Garcia et al. train their ResNet.
+
+    Args:
+        params: The model's parameters. The head is the last matrix, and what follows it.
+        lr: The learning rate.
+        momentum: That of all other parameters.
+
+    Example:
+        optimizer = sgd_with_plain_head(model.parameters(), lr=0.01, momentum=0.9)
+    """
+    params = list(params)
+    head = max(place for place, parameter in enumerate(params) if parameter.ndim == 2)
+    groups: list[dict[str, Any]] = [
+        {"params": params[:head]},
+        {"params": params[head:], "momentum": 0.0},
+    ]
+    return torch.optim.SGD(groups, lr=lr, momentum=momentum)
+
+
 def leaves(optimizer: Any) -> list[Optimizer]:
     """Return the optimizers that hold the state and the learning rates."""
     if isinstance(optimizer, Muon):

@@ -75,6 +75,8 @@ def collect_result(experiment: Experiment, losses: Tensor, scores: Values) -> Tr
         threads=experiment.threads,
         weights_sha256=digest.hexdigest(),
     )
+    if class_names := experiment.tasks[0].class_names:
+        record["class_names"] = list(class_names)
     if experiment.final or experiment.evaluator.readout or experiment.evaluator.weights():
         (experiment.final or experiment.evaluator.snapshot()).apply()
     readings = _learning_rates(experiment)

@@ -9,6 +9,7 @@ from torch import nn
 
 from stability_gap.config.schema import UpdateConfig, parse_settings, update_config
 from stability_gap.evaluation.weights import EvaluatedWeights
+from stability_gap.optimizers import sgd_with_plain_head
 from stability_gap.optimizers.updater import Updater, rate
 
 GRADIENTS = [1.0, -2.0, 0.5, 3.0, 1.5, 2.0, -1.0, 0.25, 4.0, 1.0, -0.5, 2.0, 1.0, 3.0]
@@ -201,3 +202,14 @@ def test_an_average_changes_the_curves_but_not_the_training():
     plain, averaged = (small_run(f"eval.average={d}") for d in ("null", 0.9))
     assert plain.record["weights_sha256"] == averaged.record["weights_sha256"]
     assert (plain.curves.values[-1] != averaged.curves.values[-1]).any()
+
+
+def test_sgd_with_a_plain_head_keeps_momentum_only_in_the_backbone():
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1))
+    optimizer = sgd_with_plain_head(model.parameters(), lr=1, momentum=0.5)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    optimizer.step()
+    assert [parameter.item() for parameter in model.parameters()] == [-2.5, -2.5, -2, -2]
