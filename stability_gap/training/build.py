@@ -152,6 +152,7 @@ def build(
     *,
     tasks: Sequence[Task] | None = None,
     model: nn.Module | None = None,
+    is_checked: bool = False,
 ) -> Experiment:
     """Make a run's parts, or raise `InputError`.
 
@@ -160,6 +161,7 @@ def build(
         copies: How many copies of the run the memory must hold.
         tasks: Takes the place of the dataset and the scenario.
         model: Takes the place of the model, its adapter and its initial weights. It is trained.
+        is_checked: Whether the kernels are known to agree with PyTorch on these tasks and model.
     """
     device = hardware.choose_device(settings.device)
     own_data = Record()
@@ -182,7 +184,7 @@ def build(
 
     engine = ReferenceEngine([task.test for task in tasks])
     calls = OptimizerCalls()
-    acceleration, quick_engine, plain_reason = _accelerate(settings, model, tasks)
+    acceleration, quick_engine, plain_reason = _accelerate(settings, model, tasks, is_checked)
     if acceleration:
         tasks = acceleration.tasks
         calls = acceleration.optimizer_calls
@@ -273,7 +275,7 @@ def _check_memory(
 
 
 def _accelerate(
-    settings: Settings, model: nn.Module, tasks: list[Task]
+    settings: Settings, model: nn.Module, tasks: list[Task], is_checked: bool
 ) -> tuple["Acceleration | None", ReferenceEngine | None, str | None]:
     """Return the quicker parts for training, the quicker engine, and why if there is neither."""
     if not settings.accelerate:
@@ -284,7 +286,7 @@ def _accelerate(
         return None, None, "the model has an adapter"
     from stability_gap.accel import accelerate
 
-    answer = accelerate(settings, model, tasks)
+    answer = accelerate(settings, model, tasks, is_checked)
     if isinstance(answer, str):
         return None, None, answer
     if isinstance(answer, ReferenceEngine):

@@ -120,7 +120,7 @@ def _check_mitigations(driver: Driver, probes: Iterable[Probe], updater: Updater
     if has(NGM) and any(isinstance(probe, Angles) for probe in probes):
         raise InputError("probe=angles would take its gradients without NGM's gain. Leave it out.")
     is_lbfgs = isinstance(updater.optimizer, torch.optim.LBFGS)
-    if is_lbfgs and driver.acts_at("combine", "transform"):
+    if is_lbfgs and driver.acts_at("combine", "transform", "edit_gradients"):
         raise InputError("LBFGS needs the loss's true gradient, so no mitigation may change it.")
     if has(HeadStart, FrozenRows) and updater.is_schedule_free:
         raise InputError(

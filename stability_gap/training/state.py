@@ -245,7 +245,10 @@ class TrainState:
             network.set_training(model, parent.frozen, True)
         changed = replace(settings or parent.settings, threads=parent.threads)
         with preserve_rng_state([parent.device]):
-            experiment = build(changed, tasks=parent.scenario_tasks, model=model)
+            is_checked = parent.acceleration is not None
+            experiment = build(
+                changed, tasks=parent.scenario_tasks, model=model, is_checked=is_checked
+            )
             experiment.own_data = parent.own_data
             if settings:
                 _check_same_trunk(parent, experiment, self.step)
