@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 
 from stability_gap.errors import InputError
 from stability_gap.models.perceptron import mlp
-from stability_gap.utils.checks import check_int, check_numbers
+from stability_gap.utils.checks import check_bool, check_float, check_int, check_numbers
 
 
 def _check_image(shape: Sequence[int], least: int) -> None:
@@ -65,7 +66,21 @@ class _Block(nn.Module):
         return (self.main(values) + self.skip(values)).relu()
 
 
-def resnet18(shape: Sequence[int], classes: int, width: int) -> nn.Sequential:
+class _ChannelsLast(nn.Module):
+    """Lay a training batch out with its channels last. The layers behind it keep that layout."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.contiguous(memory_format=torch.channels_last) if self.training else images
+
+
+def resnet18(
+    shape: Sequence[int],
+    classes: int,
+    width: int,
+    head_sd: float | None = None,
+    head_bias: bool = True,
+    channels_last: bool = False,
+) -> nn.Sequential:
     """Make a slim ResNet-18.
 
     Args:
@@ -73,6 +88,10 @@ def resnet18(shape: Sequence[int], classes: int, width: int) -> nn.Sequential:
         classes: The number of outputs.
         width: The channels of the first stage. With 20, this is the network of Lopez-Paz and
             Ranzato (NeurIPS 2017).
+        head_sd: The standard deviation of normal initial weights for the head.
+        head_bias: Whether the head has a bias.
+        channels_last: Whether to train in that memory layout, which is quicker and rounds
+            differently.
 
     Returns:
         The network, which gives a score per class.
@@ -83,11 +102,17 @@ def resnet18(shape: Sequence[int], classes: int, width: int) -> nn.Sequential:
     _check_image(shape, 9)
     base = check_int("model.width", width, 1, 2**20)
     widths = [base * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
-    return nn.Sequential(
-        _normed(shape[0], base, 3),
+    stem = _normed(shape[0], base, 3)
+    if check_bool("model.channels_last", channels_last):
+        stem.insert(0, _ChannelsLast())
+    network = nn.Sequential(
+        stem,
         nn.ReLU(),
         *(_Block(a, b) for a, b in pairwise(widths)),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
-        nn.Linear(widths[-1], classes),
+        nn.Linear(widths[-1], classes, check_bool("model.head_bias", head_bias)),
     )
+    if head_sd is not None:
+        nn.init.normal_(network[-1].weight, std=check_float("model.head_sd", head_sd, 0))
+    return network
