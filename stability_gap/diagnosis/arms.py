@@ -46,8 +46,8 @@ class Arm:
         new_data: Whether the new task arrives. If not, old examples take its place.
         restart: If false, the optimizer keeps its state, and the rate does not rise.
         stretch: So many of its updates stand for one of the plain arm's, also in a schedule.
-        old_factor: Multiplies the number of old examples in an update. Their share of the loss
-            stays as it is, but where they are a minority, it grows with them up to a half.
+        old_factor: Multiplies the number of old examples in an update, but not their share of the
+            loss. Where they are a minority, they also become as many as the new ones.
         change_group: Returns the settings that change in one of the optimizer's groups.
         change_state: Changes the optimizer's state once, at the switch.
         remedy: Is applied as a user would apply it.
@@ -186,9 +186,7 @@ EMPTIED = Arm(
     "momentum",
     change_state=lambda model, optimizer: moments.reset(optimizer, moments.FIRST),
 )
-LARGER_OLD_BATCH = Arm(
-    "more_old", f"{MORE_OLD} times the old examples", "replay_noise", old_factor=MORE_OLD
-)
+LARGER_OLD_BATCH = Arm("more_old", "a much larger old batch", "replay_noise", old_factor=MORE_OLD)
 LADDER = (ladder(3), ladder(10))
 # These two do not train. They are surgery on the plain arm's low point.
 OLD_STATISTICS = Arm("old_statistics", "low point, old data's statistics", "batch_norm")

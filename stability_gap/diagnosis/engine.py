@@ -29,7 +29,7 @@ from stability_gap.utils.checks import check_int
 
 ORDERS = 5
 FIGURE = "diagnosis.png"
-_REMEDY_LENGTH = 3  # Times that of an arm, so that a slower remedy can catch up.
+_REMEDY_LENGTH = 2  # Times that of an arm, so that a slower remedy can catch up.
 
 
 @dataclass(frozen=True)
@@ -141,8 +141,8 @@ def diagnose_switch(
         (folder,) = free_paths([output_dir / f"diagnosis_{switch.name}"])
         check_writable(folder)
 
-    lengths = [(arm, steps) for arm in (CONTROL, PLAIN, *arms, *LADDER, PLAIN)]
-    lengths.append((PLAIN, min(_REMEDY_LENGTH * steps, switch.most_steps)))
+    lengths = [(arm, steps) for arm in (CONTROL, PLAIN, *arms, *LADDER)]
+    lengths += 2 * [(PLAIN, min(_REMEDY_LENGTH * steps, switch.most_steps))]
     updates = orders * sum(length * arm.stretch for arm, length in lengths)
     if progress:
         seconds = orders * sum(
@@ -224,7 +224,7 @@ class _Investigation:
 
     def carry_out(self, arms: Sequence[Arm], optimizer: Any) -> DiagnosisRecord:
         record = self._record
-        has_gap = rule.has_gap(record["gap"], self._tolerance)
+        has_gap = rule.has_gap(self._gaps, self._tolerance)
         control_falls = self._control.drops.mean() > self._tolerance
         deciding_arm = None
         if has_gap == "yes":
@@ -311,17 +311,16 @@ class _Investigation:
         except InputError as error:
             self._record["notes"].append(f"The remedy, to {remedy.label}, does not fit: {error}")
             return
-        plain = self._runner.run(replace(PLAIN, name="plain_again"), steps, fresh=True)
+        plain = self._runner.run(replace(PLAIN, name="plain_again"), length, fresh=True)
         removed = rule.removed_depths(plain, remedied, self._tolerance)
-        has_share = removed is not None and plain.depths.any()
-        gain = plain.final_gains.mean()
-        target_gain = 0.9 * gain if gain > self._tolerance else None
-        target = None if target_gain is None else plain.new[0, 0] + target_gain
+        share = None if removed is None else share_of(removed, plain.depths)
+        gain = self._plain.final_gains.mean()
+        target = plain.new[0, 0] + 0.9 * gain if gain > self._tolerance else None
         self._record["remedy"] = {
             "label": remedy.label,
             "settings": remedy.settings,
             "code": remedy.code,
-            "share": share_of(removed, plain.depths) if removed is not None and has_share else None,
+            "share": share,
             "target": None if target is None else float(switch.score.sign * target),
             "plain": self._outcome(plain, target),
             "remedied": self._outcome(remedied, target),
@@ -331,7 +330,7 @@ class _Investigation:
         means = self._mean_curves(curves, stretch=1)
         reached = np.flatnonzero(curves.new.mean(axis=0) >= (np.inf if target is None else target))
         return Outcome(
-            depth=estimate(curves.depths),
+            depth=estimate(curves.signed_depths),
             new_score=means["new"][self._steps],
             steps_to_target=int(reached[0]) if len(reached) else None,
             curves=means,
@@ -346,7 +345,7 @@ class _Investigation:
             cause=arm.cause,
             effect=arm.effect if arm.cause else None,
             share=self._shares.get(arm.name),
-            depth=estimate(result.depths if isinstance(result, ArmCurves) else result),
+            depth=estimate(result.signed_depths if isinstance(result, ArmCurves) else result),
             new_score=means["new"][-1] if means else None,
             stretch=arm.stretch,
             curves=means,

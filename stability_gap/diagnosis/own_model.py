@@ -323,9 +323,8 @@ class ModelSwitch(Switch):
             new = [arriving.draw(new_count, new_rng)] if new_count else []
             mixtures = [new]
             if old_count:
-                total = arm.old_factor * old_count
-                count = max(old_count, min(total, new_count))
-                passes = range(math.ceil(total / count))
+                count = max(old_count, new_count) if arm.old_factor > 1 else old_count
+                passes = range(math.ceil(arm.old_factor * old_count / count))
                 mixtures = [[self._old.draw(count, old_rng), *new] for _ in passes]
             task = int(arm.new_data and new_count > 0)
             self._optimization.step(arm, partial(self._backward, mixtures, task))
@@ -349,7 +348,7 @@ class ModelSwitch(Switch):
         return total
 
     def _loss_of(self, model: nn.Module, batch: TestBatch, task: int) -> Tensor:
-        (prediction,) = self._training_engine.predictions(model, TestSet([batch]), task)
+        prediction = self._training_engine.prediction(model, TestSet([batch]), task, batch)
         if prediction.outputs.ndim == 0:  # The model has computed its loss itself.
             return prediction.outputs
         if self._loss:

@@ -157,6 +157,10 @@ class RunSwitch(Switch):
             kind = "lower_rate"
         if kind == "ramp" and not self._rehearses:
             kind = "replay"
+        *old_sizes, new_size = (len(task.train) for task in self._tasks)
+        has_buffer = "buffer" in settings.method.arguments
+        if kind == "more_old" and not has_buffer and 2 * sum(old_sizes) < new_size:
+            kind = "replay"  # Larger batches of the joint data would be no more balanced.
         return remedies.as_settings(kind, optimizer, divisor, steps, settings, self._phase.task + 1)
 
 
@@ -178,47 +182,55 @@ class _AtTheSwitch(Hook):
                 group.update(arm.change_group(group))
         arm.change_state(context.model, context.optimizer)
         if arm.old_factor > 1:
-            # Batch norm must see the same mixture, so the new examples are repeated for it.
-            repeats = arm.old_factor if batch_norms(context.model) else 1
-            enlarged = partial(_with_more_old, self._method.batches, arm.old_factor, repeats)
+            has_norms = bool(batch_norms(context.model))
+            enlarged = partial(_with_more_old, self._method.batches, arm.old_factor, has_norms)
             vars(self._method)["batches"] = enlarged
 
 
 def _with_more_old(
     batches: Callable[..., Iterator[Batch]],
     factor: int,
-    repeats: int,
+    keeps_mixture: bool,
     tasks: Sequence[Source],
     size: int,
     rng: np.random.Generator,
 ) -> Iterator[Batch]:
-    """Replace each batch's old examples by `factor` times as many, from all old training data."""
+    """Replace each batch's old examples by many more, from all old training data.
+
+    With `keeps_mixture` the new examples are repeated, so that batch norm sees their usual share.
+    """
     own_rng = np.random.default_rng(copy.deepcopy(rng).integers(2**63))
+    old_sizes = list(map(len, tasks[:-1]))
     for batch in batches(tasks, size, rng):
-        *old_sizes, new_size = batch.sizes
-        old_size = sum(old_sizes)
-        if not old_size:
+        old_count = sum(batch.sizes[:-1])
+        new_count = batch.sizes[-1]
+        if not new_count:  # A ramp has not begun.
             yield batch
             continue
-        counts = zip(tasks, [*old_sizes, 0], strict=True)
-        rows = [np.sort(own_rng.integers(len(task), size=factor * n)) for task, n in counts]
-        old = Batch.of(tasks, rows)
-        copies = np.repeat([factor, repeats], [old_size, new_size])
-        large = batch.select(np.repeat(np.arange(len(copies)), copies))
-        new = large.select(slice(factor * old_size, None))
-        shares = np.ones(len(copies))
         if batch.weights is None:
-            shares[:old_size] = np.clip(new_size / old_size, 1, factor)
-            shares /= shares.sum()
-        weights = torch.tensor(np.repeat(shares / copies, copies)).to(
-            old.labels.device, torch.float
-        )
+            count = max(old_count, new_count)
+            weights = torch.full([len(batch.labels)], 1 / (count + new_count)).to(
+                batch.labels.device
+            )
+            old_share = count * weights[0]
+        else:
+            count = old_count
+            weights = batch.weights
+            old_share = weights[:old_count].sum()
+        multiple = max(math.ceil(factor * old_count / max(count, 1)), 1)
+        repeats = multiple if keeps_mixture else 1
+        rows = by_task(np.sort(own_rng.integers(sum(old_sizes), size=multiple * count)), old_sizes)
+        old = Batch.of(tasks, [*rows, rows[0][:0]])
+        new_rows = np.tile(old_count + np.arange(new_count), repeats)
+        new = batch.select(new_rows)
+        old_weights = (old_share / len(old.labels)).expand(len(old.labels))
         yield replace(
-            large,
+            batch,
             inputs=tree_map(lambda *parts: torch.cat(parts), old.inputs, new.inputs),
             labels=torch.cat([old.labels, new.labels]),
-            weights=weights if large.weights is None else weights * large.weights,
-            sizes=(*old.sizes[:-1], repeats * new_size),
+            outputs=None if new.outputs is None else torch.cat([old.outputs, new.outputs]),
+            weights=torch.cat([old_weights, weights[new_rows] / repeats]),
+            sizes=(*old.sizes[:-1], len(new_rows)),
         )
 
 

@@ -27,9 +27,9 @@ _LABELS = {
     "reset_second": "restart the second moment's average",
     "no_momentum": "drop the momentum, at the same step size",
     "emptied": "empty the momentum at the switch",
-    "more_old": f"train on {MORE_OLD} times the old examples",
+    "more_old": "train on more old examples",
     "ramp": "let the new task in over {steps} steps",
-    "replay": "replay old examples",
+    "replay": "replay as many old examples as new ones",
 }
 _RATE_LINES = """\
 for group in optimizer.param_groups:
@@ -118,7 +118,7 @@ def as_code(
         kind = "replay"
     rate_lines = _SCHEDULED_RATE_LINES if scheduled else _RATE_LINES
     bodies = {
-        "more_old": f"    return {MORE_OLD * old}, {new}",
+        "more_old": f"    return {max(MORE_OLD * old, new)}, {new}",
         "replay": f"    return {new}, {new}",
         "ramp": f"    new = min({new} * step // {steps}, {new})\n    return {old + new} - new, new",
     }

@@ -32,8 +32,13 @@ class ArmCurves:
         return self.drop_to(self.old)
 
     @property
+    def signed_depths(self) -> Values:
+        """The metric `depth`, which is negative for an old score that only rises."""
+        return self.drops[:, 1:].max(axis=1)
+
+    @property
     def depths(self) -> Values:
-        return self.drops.max(axis=1)
+        return self.signed_depths.clip(min=0)
 
     @property
     def gains(self) -> Values:
@@ -43,6 +48,12 @@ class ArmCurves:
     @property
     def final_gains(self) -> Values:
         return self.gains[:, 1:][:, -_LAST:].mean(axis=1)
+
+    def depths_until(self, gains: Values) -> Values:
+        """Return each order's depth until the new task has passed its entry of `gains` for good."""
+        is_behind = self.gains <= gains[:, None]
+        is_behind_now_or_later = np.logical_or.accumulate(is_behind[:, ::-1], axis=1)[:, ::-1]
+        return np.where(is_behind_now_or_later[:, :-1], self.drops[:, 1:], 0).max(axis=1, initial=0)
 
     def drop_to(self, old_scores: Values) -> Values:
         return self._bounded(self.old[:, :1] - old_scores)
@@ -62,8 +73,9 @@ def estimate(values: Values) -> Estimate:
 
 def share_of(parts: Values, wholes: Values) -> Estimate:
     """Return the ratio of two means, at most 1, with the interval of the paired residuals."""
-    ratio = parts.mean() / wholes.mean()
-    found = estimate(ratio + (parts - ratio * wholes) / wholes.mean())
+    whole = wholes.mean() or np.inf
+    ratio = parts.mean() / whole
+    found = estimate(ratio + (parts - ratio * wholes) / whole)
     return Estimate(
         mean=min(found["mean"], 1.0), low=min(found["low"], 1.0), high=min(found["high"], 1.0)
     )
@@ -72,21 +84,25 @@ def share_of(parts: Values, wholes: Values) -> Estimate:
 def removed_depths(plain: ArmCurves, arm: ArmCurves, tolerance: float) -> Values | None:
     """Return the depth that an arm removes at matched progress, or None if it learns too little.
 
-    A slow arm has a shallow gap only because it has not got far. So the plain arm's drop counts
-    only until it has left the arm's final level on the new task behind for good.
+    A slow arm may have a shallow gap only because it has not got far. So both drops count only up
+    to the level on the new task that the slower of the two ends on.
     """
     gain = plain.final_gains.mean()
-    if gain > tolerance and arm.final_gains.mean() < gain / 2:
+    if gain <= tolerance:  # There is no progress to match.
+        return plain.depths - arm.depths
+    if arm.final_gains.mean() < gain / 2:
         return None
-    levels = arm.final_gains + max(gain / 10, tolerance / 3)
-    is_behind = plain.gains <= levels[:, None]
-    is_behind_now_or_later = np.logical_or.accumulate(is_behind[:, ::-1], axis=1)[:, ::-1]
-    return np.where(is_behind_now_or_later, plain.drops, 0).max(axis=1) - arm.depths
+    slower = np.minimum(plain.final_gains, arm.final_gains).clip(min=gain / 2)
+    levels = slower + gain / 10  # So that jitter around the final level cuts no curve short.
+    return plain.depths_until(levels) - arm.depths_until(levels)
 
 
-def has_gap(gap: Estimate, tolerance: float) -> Answer:
-    """Say whether the depth beyond the control's is a gap. "No" must rule out the `tolerance`."""
-    if gap["low"] > 0 and gap["mean"] > tolerance / 3:
+def has_gap(gaps: Values, tolerance: float) -> Answer:
+    """Say whether the depths beyond the control's are a gap. "No" must rule out the `tolerance`."""
+    gap = estimate(gaps)
+    # One wild order widens the interval. Five that all agree have a chance of 1 in 32.
+    all_agree = len(gaps) >= 5 and gaps.min() > tolerance
+    if all_agree or (gap["low"] > 0 and gap["mean"] > tolerance / 3):
         return "yes"
     return "no" if gap["high"] < tolerance else "unclear"
 

@@ -66,7 +66,7 @@ class _Wording:
         return _fill(
             f"Within {record['steps']} steps the old {self._score.name} gets worse by "
             f"{self._number(record['arms'][1]['depth']['mean'])}{unit}, which is "
-            f"{self._interval(record['gap'])} more than in the control. Brackets are 95% "
+            f"{self._interval(record['gap'])} beyond the control. Brackets are 95% "
             f"intervals over {record['orders']} data orders."
         )
 
@@ -102,9 +102,10 @@ class _Wording:
             f"Remedy: {remedy['label']}. On fresh data orders the depth is "
             f"{self._interval(remedied['depth'])} instead of {self._interval(plain['depth'])}"
         )
+        helps = remedy["share"] is not None and remedy["share"]["low"] > 0
         if remedy["share"] is None:
-            text += ", but the new task is hardly learnt"
-        elif remedy["share"]["low"] <= 0:
+            text += ", but it learns less than half as much"
+        elif not helps:
             text += ", which is no clear gain at matched progress"
         if remedy["target"] is None:
             text += (
@@ -120,10 +121,10 @@ class _Wording:
                 f". Price: the new {name} reaches {self._number(remedy['target'])} after {needed} "
                 f"steps instead of {usual}."
             )
-        if remedy["settings"]:
-            return f"{_fill(text + ' Add:')}\n    {shlex.join(remedy['settings'])}"
-        code = textwrap.indent(str(remedy["code"]).rstrip(), "    ")
-        return f"{_fill(text + ' At the switch, add:')}\n{code}"
+        lines = remedy["code"] or shlex.join(remedy["settings"] or [])
+        advice = "At the switch, add" if remedy["code"] else "Add"
+        text += f" {advice if helps else 'This was tried'}:"
+        return f"{_fill(text)}\n{textwrap.indent(lines.rstrip(), '    ')}"
 
     def _number(self, value: float | None) -> str:
         return "diverged" if value is None else f"{value:z.{self._decimals}f}"
