@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,7 @@ from stability_gap.evaluation.predictions import (
     unwrapped,
     without_virtual_tokens,
 )
-from stability_gap.evaluation.scoring import evaluate
+from stability_gap.evaluation.scoring import combine, summarise
 from stability_gap.evaluation.testset import TestSet
 from stability_gap.metrics.scores import ACCURACY, Score
 
@@ -38,12 +38,20 @@ class BatchEngine:
         predict: Calls the model on a batch of a task.
         score: What is computed from the outputs and the labels.
         function: The user's `evaluate`, which gives scores by name in place of test data.
+        share_out: Works as `map` does, and may have other processes do a part of the work.
     """
 
-    def __init__(self, predict: Predict, score: Score, function: Evaluate | None = None) -> None:
+    def __init__(
+        self,
+        predict: Predict,
+        score: Score,
+        function: Evaluate | None = None,
+        share_out: Callable[..., Iterable[Any]] = map,
+    ) -> None:
         self.score = score
         self.function = function
         self._predict = predict
+        self._share_out = share_out
         # By task, with the test set that the layout is of.
         self._layouts: dict[int, tuple[weakref.ref[TestSet], TokenLayout]] = {}
 
@@ -63,16 +71,20 @@ class BatchEngine:
             return Evaluation(value, diverged=not math.isfinite(value))
         if not test.batches:
             return Evaluation(math.nan)
-        return evaluate(self.score, self.predictions(model, test, task))
 
-    def predictions(self, model: nn.Module, test: TestSet, task: int) -> Iterator[Prediction]:
-        """Yield the outputs on each batch of a task, lined up with their labels."""
+        def summary(batch: TestBatch) -> Any:
+            return summarise(self.score, self.prediction(model, test, task, batch))
+
+        return combine(self.score, self._share_out(summary, test.batches))
+
+    def prediction(
+        self, model: nn.Module, test: TestSet, task: int, batch: TestBatch
+    ) -> Prediction:
+        """Return the outputs on one batch of a task, lined up with their labels."""
         if task not in self._layouts or self._layouts[task][0]() is not test:
             self._layouts[task] = weakref.ref(test), find_layout(model, test.batches)
-        layout = self._layouts[task][1]
-        for batch in test.batches:
-            outputs = main_tensor(self._predict(model, on_device(batch, model), task))
-            yield line_up(without_virtual_tokens(model, outputs, batch), batch, layout)
+        outputs = main_tensor(self._predict(model, on_device(batch, model), task))
+        return line_up(without_virtual_tokens(model, outputs, batch), batch, self._layouts[task][1])
 
     def named_scores(self, model: nn.Module) -> dict[str, float]:
         """Call the user's `evaluate`, and return its scores as numbers or raise `InputError`."""

@@ -3,7 +3,8 @@
 import inspect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -36,75 +37,89 @@ def checked_score(score: Any, needs_function: bool = True) -> Score:
     return score
 
 
-def evaluate(score: Score, predictions: Iterator[Prediction]) -> Evaluation:
+@dataclass(frozen=True)
+class Sums:
+    """What a built-in score needs of one batch."""
+
+    total: float  # Of the right answers, or of the losses.
+    count: int
+    has_nan: bool = False
+    logits: int | None = None  # Per example.
+    largest_prediction: int = 0
+    are_probabilities: bool = False
+
+
+def evaluate(score: Score, predictions: Iterable[Prediction]) -> Evaluation:
     """Score one task. Only one batch's outputs are held at a time, where the score allows that."""
-    predictions = _not_all_ignored(predictions)
-    if score == ACCURACY:
-        return _accuracy(predictions)
-    if score.function is None:
-        loss = _cross_entropy(predictions)
-        value = (
-            torch.tensor(loss, dtype=torch.float64).exp().item() if score == PERPLEXITY else loss
-        )
-    else:
+    return combine(score, (summarise(score, prediction) for prediction in predictions))
+
+
+def summarise(score: Score, prediction: Prediction) -> Sums | Prediction:
+    """Reduce one batch to its sums. A user's function needs the outputs themselves."""
+    if not prediction.count:
+        return Sums(0, 0)
+    if score.function:
+        return prediction
+    return _right_answers(prediction) if score == ACCURACY else _losses(prediction)
+
+
+def combine(score: Score, summaries: Iterable[Any]) -> Evaluation:
+    """Score one task from what `summarise` has made of each batch."""
+    counted = (summary for summary in summaries if summary.count)
+    first = next(counted, None)
+    if first is None:
+        raise InputError(f"The test data are empty: every label is padding or {IGNORED}.")
+    if score.function:
         compute = _compute_metric if _is_metric(score.function) else _apply
-        value = _number(score, compute(score.function, _arguments(score.function, predictions)))
+        arguments = _arguments(score.function, first, counted)
+        value = _number(score, compute(score.function, arguments))
+        return Evaluation(value, diverged=not math.isfinite(value))
+    batches = [first, *counted]
+    total = sum(batch.total for batch in batches)
+    count = sum(batch.count for batch in batches)
+    if score == ACCURACY:
+        has_nan = any(batch.has_nan for batch in batches)
+        largest = max(batch.largest_prediction for batch in batches)
+        return Evaluation(100 * total / count, has_nan, batches[-1].logits, largest)
+    # A row or two of logits may look like probabilities by chance.
+    if count > 2 and all(batch.are_probabilities for batch in batches):
+        raise InputError(f"The model gives probabilities. {FORWARD_ADVICE} their logarithms.")
+    value = total / count
+    if score == PERPLEXITY:
+        value = torch.tensor(value, dtype=torch.float64).exp().item()  # `math.exp` may overflow.
     return Evaluation(value, diverged=not math.isfinite(value))
 
 
-def _not_all_ignored(predictions: Iterator[Prediction]) -> Iterator[Prediction]:
-    found = False
-    for prediction in predictions:
-        if prediction.count:
-            found = True
-            yield prediction
-    if not found:
-        raise InputError(f"The test data are empty: every label is padding or {IGNORED}.")
+def _right_answers(prediction: Prediction) -> Sums:
+    prediction = prediction.without_ignored()
+    if not (prediction.has_logits or prediction.has_classes):
+        raise _wrong_shape(prediction, "such scores or class numbers")
+    outputs = prediction.outputs
+    classes = outputs.argmax(1) if prediction.has_logits else outputs
+    return Sums(
+        total=int((classes == prediction.labels).sum()),
+        count=len(classes),
+        has_nan=bool(outputs.isnan().any()),
+        logits=outputs.shape[1] if prediction.has_logits else None,
+        largest_prediction=int(classes.max()),
+    )
 
 
-def _accuracy(predictions: Iterator[Prediction]) -> Evaluation:
-    correct = total = largest = 0
-    diverged = False
-    for prediction in map(Prediction.without_ignored, predictions):
-        if not (prediction.has_logits or prediction.has_classes):
-            raise _wrong_shape(prediction, "such scores or class numbers")
-        outputs = prediction.outputs
-        classes = outputs.argmax(1) if prediction.has_logits else outputs
-        correct += int((classes == prediction.labels).sum())
-        total += len(classes)
-        largest = max(largest, int(classes.max()))
-        diverged = diverged or bool(outputs.isnan().any())
-    width = outputs.shape[1] if prediction.has_logits else None
-    return Evaluation(100 * correct / total, diverged, width, largest)
-
-
-def _cross_entropy(predictions: Iterator[Prediction]) -> float:
-    total = 0.0
-    count = 0
-    are_probabilities = True
-    for prediction in predictions:
-        outputs = _at_least_float32(prediction.outputs)
-        labels = prediction.labels
-        count += prediction.count
-        if outputs.ndim == 0:  # The model's own mean over this batch.
-            total = total + float(outputs) * prediction.count
-            are_probabilities = False
-            continue
-        if not prediction.has_logits:
-            raise _wrong_shape(prediction, "such logits")
-        if (largest := int(labels.max())) >= outputs.shape[1]:
-            raise UnknownClass(
-                f"A test label is {largest}, but the model scores only the classes 0 to "
-                f"{outputs.shape[1] - 1}, so the loss is infinite. If that label does not count, "
-                f"pass ignore_index={largest}."
-            )
-        are_probabilities = are_probabilities and _are_probabilities(outputs)
-        total += float(
-            functional.cross_entropy(outputs, labels, reduction="none").cpu().double().sum()
+def _losses(prediction: Prediction) -> Sums:
+    outputs = _at_least_float32(prediction.outputs)
+    if outputs.ndim == 0:  # The model's own mean over this batch.
+        return Sums(float(outputs) * prediction.count, prediction.count)
+    if not prediction.has_logits:
+        raise _wrong_shape(prediction, "such logits")
+    if (largest := int(prediction.labels.max())) >= outputs.shape[1]:
+        raise UnknownClass(
+            f"A test label is {largest}, but the model scores only the classes 0 to "
+            f"{outputs.shape[1] - 1}, so the loss is infinite. If that label does not count, "
+            f"pass ignore_index={largest}."
         )
-    if are_probabilities and count > 2:  # A row or two of logits may look like them by chance.
-        raise InputError(f"The model gives probabilities. {FORWARD_ADVICE} their logarithms.")
-    return total / count
+    losses = functional.cross_entropy(outputs, prediction.labels, reduction="none")
+    total = float(losses.cpu().double().sum())
+    return Sums(total, prediction.count, are_probabilities=_are_probabilities(outputs))
 
 
 def _are_probabilities(outputs: Tensor) -> bool:
@@ -136,10 +151,11 @@ def _at_least_float32(outputs: Tensor) -> Tensor:
     return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
 
 
-def _arguments(function: Any, predictions: Iterator[Prediction]) -> Iterator[tuple[Tensor, Tensor]]:
+def _arguments(
+    function: Any, first: Prediction, others: Iterator[Prediction]
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield each batch's outputs and labels, as a score's function gets them."""
-    first = next(predictions)
-    predictions = itertools.chain([first], predictions)
+    predictions: Iterator[Prediction] = itertools.chain([first], others)
     if first.is_sequence:
         sequences = list(predictions)
         if _takes_sequences(function, sequences):
@@ -199,7 +215,7 @@ def _compute_metric(template: Any, batches: Iterator[tuple[Tensor, Tensor]]) -> 
     metric = template.clone()  # The user's own may be counting for their training.
     metric.reset()
     for part in filter(_is_metric, metric.modules()):
-        part.sync_on_compute = part._to_sync = False  # The other processes do not evaluate.
+        part.sync_on_compute = part._to_sync = False  # Each process has all outputs.
     first = next(batches)
     batches = itertools.chain([first], batches)
     if first[0].ndim == 1:  # A binary metric guesses at each update whether it is given logits.

@@ -63,6 +63,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
             self._numbers = [experience.logging().current_experience for experience in test_data]
         super().__init__(_datasets(test_data), EACH_FIT, **options)
         self._loaded: dict[str, Any] | None = None  # From the checkpoint of the strategy.
+        self._is_distributed = False
         self._is_task_due = False
         self._parts = 0  # How many experiences of an online stream this task has had.
         self._task = 0  # The task in training.
@@ -79,7 +80,9 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         return StandIn(None, None, 0)
 
     def before_train_dataset_adaptation(self, strategy: Any, **kwargs: Any) -> None:
-        if not DistributedHelper.is_main_process or self._should_stop:
+        # Without the wrapper each process trains its own model, and that of the first is recorded.
+        self._is_distributed = isinstance(strategy.model, nn.parallel.DistributedDataParallel)
+        if self._should_stop or not (self._is_distributed or DistributedHelper.is_main_process):
             return
         self._compare_final_scores()
         _check_strategy(strategy, self._test_data is not None and not self._settings.forward)
@@ -136,7 +139,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
         self._parts = parts
 
     def _begin_task(self, strategy: Any) -> None:
-        if self._log and not strategy.evaluator.loggers:
+        if self._log and DistributedHelper.is_main_process and not strategy.evaluator.loggers:
             raise InputError("log=True needs a logger, and the strategy's evaluator has none.")
         step = strategy.clock.train_iterations
         state = None
@@ -159,6 +162,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
             last_step=None,
             saved=[self._loaded] if self._loaded else [],
             other_folders=open_folders(strategy.plugins, self),
+            is_distributed=self._is_distributed,
         )
         self._begin(fit)
         self._loaded = None

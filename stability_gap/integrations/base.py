@@ -14,7 +14,6 @@ from typing import Any
 from torch import nn
 
 from stability_gap.errors import InputError, RunWarning
-from stability_gap.evaluation.batch_engine import BatchEngine
 from stability_gap.evaluation.batches import TestBatch
 from stability_gap.evaluation.predictions import predict
 from stability_gap.evaluation.scoring import UnknownClass, checked_score
@@ -30,7 +29,7 @@ from stability_gap.integrations.resuming import Saved, after_fit, from_checkpoin
 from stability_gap.integrations.trainer_settings import TrainerSettings, with_changes
 from stability_gap.metrics.budget import check_budget
 from stability_gap.recording.budget import BudgetWatch
-from stability_gap.recording.folder import RunFolder
+from stability_gap.recording.ranks import Ranks
 from stability_gap.recording.recording import Recording, summary_of
 from stability_gap.recording.settings import RecorderSettings
 from stability_gap.recording.state import State
@@ -51,6 +50,7 @@ class Fit:
     last_step: int | None  # Its count at the end of this fit, if that is known.
     saved: Iterable[Mapping[str, Any]]  # By each callback, in the checkpoint that it resumes.
     other_folders: Collection[Path]  # Those of its other callbacks that have begun.
+    is_distributed: bool  # Whether several processes train one model.
     seed: int = 0
     may_stop_early: bool = False
 
@@ -67,9 +67,9 @@ class BaseCallback:
         seed: Labels the run. By default it is the trainer's seed, or 0.
         log: Whether to pass each evaluation on to the trainer's loggers, under keys such as
             `gap/loss/english`.
-        **options: The arguments of `Recorder`, other than `model` and `optimizer`. The scores of
-            `evaluate` take the place of test data. Without `switches`, each is of a task that
-            lies in the past. `on_breach="stop"` tells the trainer to stop.
+        **options: The arguments of `Recorder`, other than `model`, `optimizer` and `distributed`.
+            The scores of `evaluate` take the place of test data. Without `switches`, each is of a
+            task in the past. `on_breach="stop"` tells the trainer to stop.
 
     Raises:
         InputError: If an argument is invalid.
@@ -169,8 +169,15 @@ class BaseCallback:
     def _begin(self, fit: Fit) -> None:
         """Begin a fit. What can be refused is refused before the run's folder is touched."""
         self._abort(InterruptedError("the training was started again"))
-        engine = BatchEngine(self._predict, self._settings.score, self._settings.evaluate)
-        tasks = RecordedTasks(fit.model, engine, self._averaged_weights)
+        ranks = Ranks(fit.is_distributed)
+        fit = replace(fit, settings=ranks.first("the trainer's settings", fit.settings))
+        seed = ranks.first("the seed", self._seed_for(fit.seed))
+        if seed != self._settings.seed:
+            self._settings = replace(self._settings, seed=seed)
+            self._tests = []  # The seed picks the `samples`.
+        tasks = RecordedTasks(
+            fit.model, self._settings, self._predict, ranks, self._averaged_weights
+        )
         tasks.optimizers.use(fit.optimizers)
         self._read_tests(fit, tasks)
         saved = list(map(Saved.from_dict, fit.saved))
@@ -185,26 +192,19 @@ class BaseCallback:
 
     def _read_tests(self, fit: Fit, tasks: RecordedTasks) -> None:
         """Read every task's test data now, so that none fails after hours of training."""
-        settings = self._seeded_settings(fit.seed)
-        if settings.seed != self._settings.seed:
-            self._settings = settings
-            self._tests = []  # The seed picks the `samples`.
         if self._settings.evaluate and not self._tests:
             self._plan = plan_scores(list(tasks.named_scores()), self._test_data, self._switches)
         self._plan.check_length(fit.last_step)
         if self._settings.budget is not None:
             check_budget(self._settings.budget, self._plan.names)
         self._tests = self._tests or [
-            self._settings.read(data, task, fit.model, fit.batching)
-            for task, data in enumerate(self._plan.test_data)
+            tasks.read(data, task, fit.batching) for task, data in enumerate(self._plan.test_data)
         ]
 
-    def _seeded_settings(self, trainer_seed: int) -> RecorderSettings:
+    def _seed_for(self, trainer_seed: int) -> int:
         """Take the trainer's seed, unless the user has given one or a task has been recorded."""
         has_task = self._recording and self._recording.state.task_has_ended
-        if self._has_own_seed or has_task:
-            return self._settings
-        return replace(self._settings, seed=trainer_seed)
+        return self._settings.seed if self._has_own_seed or has_task else trainer_seed
 
     def _state_to_continue(self, loaded: State | None) -> State | None:
         """Return the recording that this fit goes on with, or None if it begins a new one."""
@@ -250,7 +250,7 @@ class BaseCallback:
             steps_left = None if new_tasks else self._steps_left(begun - 1, fit.step)
             state.end = state.step + steps_left if steps_left else None
         earlier = self._recording
-        self._recording = Recording(tasks, settings, RunFolder(settings, reentrant=True), state)
+        self._recording = Recording(tasks, settings, state, reentrant=True)
         if earlier and state and earlier.state.step == state.step:
             earlier.folder.discard(settings.folder)
         try:

@@ -67,7 +67,7 @@ class GapCallback(BaseCallback, Callback):
     def folder(self) -> Path:
         """The run's folder. Its name follows from the trainer's settings, so read it afterwards."""
         name = bytes(self._shared_name.tolist()).rstrip(b"\0").decode()
-        return super().folder.with_name(name) if name else super().folder
+        return super().folder.with_name(name) if name and not self._recording else super().folder
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._loaded = {}
@@ -116,9 +116,10 @@ class GapCallback(BaseCallback, Callback):
         self._log_scores(trainer)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
-        if check := self._first_layer:
+        if self._open and (check := self._first_layer):
             self._first_layer = None
-            check.finish()
+            with self._open.tasks.ranks.together():
+                check.finish()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         in_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
@@ -156,12 +157,11 @@ class GapCallback(BaseCallback, Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         states = (Saved.from_dict(saved).state for saved in self._loaded.values())
-        settings = self._seeded_settings(_global_seed())
+        settings = replace(self._settings, seed=self._seed_for(_global_seed()))
         if not self._has_begun and any(map(settings.has_made, states)):  # From its very end.
             self._has_begun = True
             self._begin_fit(trainer, trainer.global_step)
             self.on_train_end(trainer, pl_module)
-        trainer.strategy.barrier()  # Any process may now read the run.
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -175,7 +175,6 @@ class GapCallback(BaseCallback, Callback):
         return self._test_data is not None and not self._settings.forward
 
     def _begin_fit(self, trainer: Trainer, last_step: int | None) -> None:
-        """Begin on the first process. A refusal is raised in all, or the others would wait."""
         batch_size = getattr(trainer.train_dataloader, "batch_size", None)
         fit = Fit(
             model=trainer.lightning_module,
@@ -186,20 +185,14 @@ class GapCallback(BaseCallback, Callback):
             last_step=last_step,
             saved=self._loaded.values(),
             other_folders=open_folders(trainer.callbacks, self),  # type: ignore[attr-defined]
+            is_distributed=trainer.world_size > 1,
             seed=_global_seed(),
             may_stop_early=bool(_callbacks(trainer, "EarlyStopping", "Timer")),
         )
-        refusal = None
-        self._shared_name.zero_()
-        try:
-            if trainer.is_global_zero:
-                self._begin(fit)
-        except InputError as error:
-            refusal = error
-        message, name = trainer.strategy.broadcast((refusal and str(refusal), self.folder.name))
-        self._shared_name[: len(name)] = torch.tensor(list(name.encode()))
-        if message:
-            raise refusal or InputError(message)
+        self._begin(fit)
+        if trainer.is_global_zero:
+            name = self.folder.name.encode().ljust(len(self._shared_name), b"\0")
+            self._shared_name.copy_(torch.tensor(list(name)))
 
     def _record_update(self, trainer: Trainer) -> None:
         """Take in the update since the last call, if there was one."""
@@ -224,11 +217,13 @@ class GapCallback(BaseCallback, Callback):
 
     def _is_over(self, trainer: Trainer) -> bool:
         """Say whether this fit has made its last update. One that is out of time is to go on."""
+        if self._had_last_batch or trainer.global_step == trainer.max_steps:
+            return True
+        if not (trainer.should_stop and trainer.fit_loop._can_stop_early):
+            return False
         timers = _callbacks(trainer, "Timer")
         is_out_of_time = any((timer.time_remaining() or 0) < 0 for timer in timers)
-        stops_early = trainer.should_stop and trainer.fit_loop._can_stop_early
-        is_complete = self._had_last_batch or trainer.global_step == trainer.max_steps
-        return is_complete or (stops_early and not is_out_of_time)
+        return not trainer.strategy.broadcast(is_out_of_time)  # Each rank has its own clock.
 
     def _log_scores(self, trainer: Trainer) -> None:
         for step, logs in self._take_logs().items():
@@ -241,7 +236,7 @@ class GapCallback(BaseCallback, Callback):
         if batch and self._calls_forward:
             precision = self._module.trainer.precision_plugin
             batch = replace(batch, inputs=precision.convert_input(batch.inputs))
-            with tasks.evaluator.measuring(), precision.val_step_context():
+            with tasks.measuring(), precision.val_step_context():
                 self._validation = Validation(self._module, batch)
 
     def _predict(self, model: nn.Module, batch: TestBatch, task: int) -> Any:
@@ -334,11 +329,13 @@ def _callbacks(trainer: Any, *names: str) -> list[Any]:
 
 def _check_strategy(trainer: Trainer) -> None:
     strategy = trainer.strategy
-    has_whole_model = _is_instance(strategy, "SingleDeviceStrategy", "DDPStrategy")
-    if not has_whole_model or _is_instance(strategy, "DeepSpeedStrategy", "XLAStrategy"):
+    is_served = _is_instance(strategy, "SingleDeviceStrategy", "DDPStrategy")
+    if _is_instance(strategy, "ModelParallelStrategy"):
+        is_served = vars(strategy)["_tensor_parallel_size"] == 1
+    if not is_served or _is_instance(strategy, "DeepSpeedStrategy", "XLAStrategy"):
         raise InputError(
-            "GapCallback evaluates on one process, so it needs a whole model there: one device "
-            f"or DDP, not {type(strategy).__name__}."
+            "GapCallback serves one device, DDP, and FSDP2 by ModelParallelStrategy with "
+            f"tensor_parallel_size=1, and not this {type(strategy).__name__}."
         )
 
 

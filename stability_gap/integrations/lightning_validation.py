@@ -21,14 +21,16 @@ from stability_gap.evaluation.batch_engine import on_device
 from stability_gap.evaluation.batches import TestBatch, map_tensors, tensors_in, unpack
 from stability_gap.evaluation.predictions import FORWARD_ADVICE, call, main_tensor
 from stability_gap.recording.tasks import RecordedTasks
-from stability_gap.utils.isolation import Attributes, preserve_rng_state
+from stability_gap.utils.isolation import preserve_rng_state
 
 _LOSSES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits")
 _CHOICES = ("argmax", "max", "topk")
 
 
 class Validation:
-    """Compare a module's validation step with its `forward` on one batch, in eval mode.
+    """Compare a module's validation step with its `forward` on one batch.
+
+    Use it only within `RecordedTasks.measuring`, which undoes what it does to the module.
 
     Attributes:
         is_known: Whether the outputs that the step scores were found.
@@ -36,7 +38,8 @@ class Validation:
     """
 
     def __init__(self, module: Any, batch: TestBatch) -> None:
-        self.is_known = self.differs = False
+        self.is_known = False
+        self.differs = False
         self._module = module
         self._step: Any = next(filter(is_own, [module.validation_step, module.test_step]), None)
         if self._step is None:
@@ -58,7 +61,7 @@ class Validation:
                 "scores them. Change them in the test data, or in on_after_batch_transfer."
             )
         # An average of the network starts as an exact copy, so equal outputs do not suffice.
-        has_other_layers = plain.layers.isdisjoint(trace.layers)
+        has_other_layers = plain.layers != trace.layers
         self.is_known = True
         self.differs = has_other_layers or not _are_same_outputs(scored, outputs)
         if self.differs and "dataloader_idx" in inspect.signature(self._step).parameters:
@@ -76,9 +79,10 @@ class Validation:
         parts = map_tensors(lambda tensor: tensor.to(module.device, copy=True), parts)
         indices = [0] * min(len(inspect.signature(self._step).parameters) - 1, 2)
         trace = _Trace(module, self._ndim)
-        # The step may fail, as when it expects other batches.
-        with validating(module), Attributes(module).restored(), suppress(_Stop, Exception), trace:
-            vars(module).update(log=_stop, log_dict=_stop, all_gather=_stop)
+        vars(module).update(log=_stop, log_dict=_stop, all_gather=_stop)
+        # A step that is only tried may fail, as when it expects other batches.
+        tolerated = [_Stop] if self.is_known else [_Stop, Exception]
+        with validating(module), suppress(*tolerated), trace:
             self._step(parts[0] if batch.label_key else parts, *indices)
         return trace
 
@@ -101,7 +105,7 @@ def _stop(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 class _Trace(TorchFunctionMode):
-    """Note the `layers` that run within the block.
+    """Note the `layers` with parameters that run within the block.
 
     With `ndim`, stop at the first loss or metric, or at an `argmax` of outputs with so many axes.
     `scored` then holds those outputs, and the labels if they are among the arguments.
@@ -114,6 +118,7 @@ class _Trace(TorchFunctionMode):
         self._module = module
         self._ndim = ndim
         self._depth = 0  # Of the modules that are running. A layer's own `max` is no prediction.
+        self._is_done = False
         self._hooks = ExitStack()
 
     def __enter__(self) -> "_Trace":
@@ -137,21 +142,26 @@ class _Trace(TorchFunctionMode):
     def _before(self, part: nn.Module, args: Any) -> None:
         if isinstance(part, Metric | MetricCollection):
             self._stop_at(args, always=True)
-        if not part._modules:
+        if part._parameters:
             self.layers.add(part)
         self._depth += 1
 
     def _after(self, part: nn.Module, args: Any, output: Any) -> None:
         self._depth -= 1
+        self._stop_if_done()
 
     def _stop_at(self, args: Any, always: bool) -> None:
-        if self._ndim is None:
+        if self._ndim is None or self._is_done:
             return
         given = tensors_in(args[:2])
         are_floats = given and given[0].is_floating_point()
         if self.layers and are_floats and given[0].ndim in (self._ndim, 1):
             self.scored = given
-        if self.scored or always:
+        self._is_done = always or bool(self.scored)
+        self._stop_if_done()
+
+    def _stop_if_done(self) -> None:
+        if self._is_done and not self._depth:  # A sharded module must finish its forward pass.
             raise _Stop
 
 
@@ -193,7 +203,7 @@ class FirstLayerCheck:
         self._name = type(module).__name__
         self._inputs: list[Tensor] = []
         self._layer: nn.Module | None = None
-        with tasks.evaluator.measuring(), suppress(Exception):  # Which removes the hooks again.
+        with tasks.measuring(), suppress(Exception):  # Which removes the hooks again.
             for layer in module.modules():
                 if not layer._modules:
                     layer.register_forward_pre_hook(self._note)

@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from typing import Any
 
-from torch import nn
+from torch import distributed, nn
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from stability_gap.errors import InputError, RunWarning
@@ -25,6 +25,7 @@ from stability_gap.integrations.transformers_trainer import (
 )
 from stability_gap.metrics.scores import LOSS, PERPLEXITY
 from stability_gap.recording.optimizers import callers
+from stability_gap.recording.sharding import sharded_modules
 from stability_gap.recording.tasks import RecordedTasks
 
 # Those of `TrainingArguments` that affect the training. A subclass's own all count.
@@ -71,20 +72,12 @@ class GapCallback(BaseCallback, TrainerCallback):
         self._refuses_differences = trainer is not None
         self._trainer: Any = trainer
 
-    def summary(self, brief: bool = True, *, tolerance: float | None = None) -> str:
-        """Return the verdict and the metrics as text, or "" in a process that does not record."""
-        is_other_process = self._trainer and not self._trainer.is_world_process_zero()
-        return "" if is_other_process else super().summary(brief, tolerance=tolerance)
-
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        if args.fsdp or args.deepspeed or getattr(args, "parallelism_config", None):
-            raise InputError("GapCallback evaluates on one process, so it needs a whole model.")
         # A callback is not told its trainer, which is what calls this method.
         self._trainer = next(caller for caller in callers() if isinstance(caller, Trainer))
-        if not state.is_world_process_zero:
-            return
+        _check_parallelism(self._trainer)
         settings = _settings(args, given["model"], given["optimizer"])
         if self._own_loss:
             settings["own_loss"] = True
@@ -97,6 +90,7 @@ class GapCallback(BaseCallback, TrainerCallback):
             last_step=state.max_steps,
             saved=_checkpointed(state).values(),
             other_folders=open_folders(self._trainer.callback_handler.callbacks, self),
+            is_distributed=args.world_size > 1,
             seed=args.seed,
         )
         self._begin(fit)
@@ -135,7 +129,10 @@ class GapCallback(BaseCallback, TrainerCallback):
     def _check_evaluation(self, tasks: RecordedTasks) -> None:
         score = self._settings.score
         tests = [test for test in self._tests if test.batches]
-        if score != LOSS and any(test.batches[0].for_trainer for test in tests):
+        needs_own_loss = any(test.batches[0].for_trainer for test in tests)
+        if needs_own_loss and tasks.is_sharded:
+            raise InputError("A trainer's own loss cannot be recorded for a sharded model.")
+        if needs_own_loss and score != LOSS:
             raise InputError(
                 f"These test data have no {score.name}, only the trainer's own loss. "
                 'Pass score="loss".'
@@ -161,6 +158,22 @@ class GapCallback(BaseCallback, TrainerCallback):
             should_log = control.should_log  # Logging clears it, and the training loss is due too.
             Trainer.log(self._trainer, logs[max(logs)])  # TRL's own would drain its metrics.
             control.should_log = should_log
+
+
+def _check_parallelism(trainer: Any) -> None:
+    args = trainer.args
+    is_spread = args.fsdp or getattr(trainer, "is_distributed_loading_by_transformers", False)
+    if (
+        args.deepspeed
+        or trainer.is_deepspeed_enabled
+        or getattr(args, "parallelism_config", None)
+        or (is_spread and not sharded_modules(trainer.model))
+        or (args.world_size > 1 and not distributed.is_initialized())
+    ):
+        raise InputError(
+            "GapCallback serves one device, DDP and FSDP2, and not DeepSpeed, FSDP1, XLA or a "
+            "model that is split otherwise."
+        )
 
 
 def _checkpointed(state: TrainerState) -> Any:

@@ -43,11 +43,11 @@ def compare_with_trainer(
 
     def ask_trainer(loss_only: bool) -> tuple[Tensor | None, list[Tensor]]:
         inputs = {**on_device(batch, model).inputs, label_key: labels.clone()}
-        with tasks.evaluator.measuring(), suppress(Exception):
+        with tasks.measuring(), suppress(Exception):
             return prediction_step(trainer, inputs, loss_only, smooths=False)
         return None, []
 
-    with tasks.evaluator.measuring():
+    with tasks.measuring():
         output = call(model, on_device(batch, model))
     outputs = main_tensor(output)
     has_16_bits = any(parameter.element_size() < 4 for parameter in model.parameters())

@@ -11,6 +11,7 @@ from stability_gap.evaluation.predictions import unwrapped
 from stability_gap.metrics.budget import Breach, baseline_at, budget_of, find_breaches, is_breach
 from stability_gap.recording.folder import RunFolder
 from stability_gap.recording.settings import RecorderSettings
+from stability_gap.recording.sharding import gathered, sharded_like
 from stability_gap.recording.state import State
 from stability_gap.recording.tasks import RecordedTasks
 
@@ -33,7 +34,8 @@ class BudgetWatch:
 
     Attributes:
         weights: The model's state dict at the last evaluation since the latest switch at which
-            every old task was within its budget, or None.
+            every old task was within its budget, or None. Of a sharded model, it has this rank's
+            shards.
         step: The step of those weights.
         should_stop: Whether a breach has asked for the training to stop.
 
@@ -98,21 +100,32 @@ class BudgetWatch:
         is_at_switch = state.step == state.starts[-1]
         if is_at_switch or not self._find_breaches(state.step, self._tasks.evaluate_all()):
             self._keep_weights()
-        elif found := self._folder.load_weights(earlier_run, state.starts[-1], state.step):
-            self.step, self.weights = found
+            return
+        with self._tasks.ranks.together():
+            found = self._folder.load_weights(earlier_run, state.starts[-1], state.step)
+            is_everywhere = all(self._tasks.ranks.exchange("saved weights", bool(found)))
+        if found and is_everywhere:
+            self.step, whole = found
+            own = unwrapped(self._tasks.model).state_dict()
+            self.weights = {name: sharded_like(own.get(name), whole[name]) for name in whole}
 
     def check(self, step: int, evaluations: list[Evaluation], is_current: bool) -> None:
         """Act on the scores of `step`. With `is_current`, the model is still that of this step."""
         if not self._baselines or step <= self._state.starts[-1]:
             return
         breaches = self._find_breaches(step, evaluations)
-        if not breaches and is_current:
-            self._keep_weights()
-        if breaches and self.weights and self.step is not None and not self._are_weights_saved:
-            self._folder.save_weights(self.step, self.weights)
+        if not breaches:
+            if is_current:
+                self._keep_weights()
+            return
+        ranks = self._tasks.ranks
+        if self.weights and self.step is not None and not self._are_weights_saved:
+            self._folder.save_weights(self.step, gathered(self.weights, ranks))
             self._are_weights_saved = True
-        for breach in breaches:
-            self._act_on(breach)
+        with ranks.together():
+            for breach in breaches:
+                self._act_on(breach)
+            self.should_stop = any(ranks.exchange("stopping", self.should_stop))
 
     def _act_on(self, breach: Breach) -> None:
         action = self._settings.on_breach

@@ -36,13 +36,17 @@ RETRY_SECONDS = 5.0  # Between attempts to write while the disk refuses.
 class RunFolder:
     """Write one attempt at a run.
 
-    With `reentrant`, an earlier attempt in this process may still hold the lock. A callback needs
-    that, since Hugging Face and Avalanche do not tell it when its training has failed.
+    Args:
+        settings: Name the folder and the run.
+        writes: False on the ranks that leave the folder to rank 0.
+        reentrant: Whether an earlier attempt in this process may still hold the lock. Hugging Face
+            and Avalanche do not tell a callback when its training has failed.
     """
 
-    def __init__(self, settings: RecorderSettings, reentrant: bool = False) -> None:
+    def __init__(self, settings: RecorderSettings, writes: bool, reentrant: bool = False) -> None:
         self.path = settings.folder
         self._settings = settings
+        self._writes = writes
         self._writer = RunWriter(self.path, settings.config, wait=False, reentrant=reentrant)
         self._lock = ExitStack()
         self._file: Path | None = None  # This attempt's curves.
@@ -53,13 +57,15 @@ class RunFolder:
 
     def lock(self) -> None:
         """Take the folder, or raise `InputError`."""
+        if not self._writes:
+            return
         with ExitStack() as stack:
             try:
                 stack.enter_context(self._writer)
             except Busy:
                 raise InputError(
                     f"Another recorder is writing to {self.path}. In distributed training, "
-                    "record on rank 0 only."
+                    "record on rank 0 only, or pass distributed=True on every rank."
                 ) from None
             if self._writer.has_run() and not self._settings.overwrite:
                 raise InputError(
@@ -87,6 +93,8 @@ class RunFolder:
 
     def save(self, state: State, error: BaseException | None = None) -> None:
         """Write all that is known so far, and the `error` that has ended the attempt, if any."""
+        if not self._writes:
+            return
         cause = None if error is None else f"{type(error).__name__}: {error}"
         with suppress(OSError):
             self._writer.mark_unfinished(cause, **_tasks(state))
@@ -94,11 +102,14 @@ class RunFolder:
 
     def store(self, curves: Curves, record: Record) -> None:
         """Store the finished run. The files of other attempts stay."""
-        self._writer.finish(curves, record)
-        self._delete_curves()
+        if self._writes:
+            self._writer.finish(curves, record)
+            self._delete_curves()
 
     def save_weights(self, step: int, weights: dict[str, Any]) -> None:
         """Write the last weights within the budget, in place of any earlier ones."""
+        if not self._writes:
+            return
         path = self.path / f"{WEIGHTS}{step}.pt"
         content = io.BytesIO()
         torch.save(weights, content)
@@ -124,7 +135,7 @@ class RunFolder:
         traces = [self.path / store.UNFINISHED, self.path / store.LOCK]
         with suppress(OSError):
             has_other_files = not set(self.path.iterdir()) <= set(traces)
-            if successor != self.path and not has_other_files:
+            if self._writes and successor != self.path and not has_other_files:
                 for path in traces:
                     path.unlink(missing_ok=True)
                 self.path.rmdir()
@@ -132,7 +143,7 @@ class RunFolder:
     def _write_curves(self, state: State) -> None:
         """Write the whole file anew. If the disk refuses, warn: the training goes on."""
         end = max(state.rows, default=0)
-        if not end:
+        if not (end and self._writes):
             return
         curves = state.curves(self._settings.score, end)
         self._written = None

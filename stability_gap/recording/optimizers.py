@@ -31,7 +31,7 @@ class OptimizerWatch:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._is_ours: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        self._schedule_free: list[Any] = []
+        self.schedule_free: list[Any] = []
         self._made = 0  # Updates since `take_skipped`.
         self._skipped = 0
         self._checksum: float | None = None  # Of the weights at the task's start.
@@ -49,15 +49,15 @@ class OptimizerWatch:
 
     def use(self, optimizers: Iterable[Any]) -> None:
         """Take these for the model's optimizers, before they have made a step."""
-        self._schedule_free = []
+        self.schedule_free = []
         for optimizer in optimizers:
             layers = list(_layers(optimizer))
             self._is_ours[layers[-1]] = True
-            self._schedule_free += list(filter(_is_schedule_free, layers))[-1:]
+            self.schedule_free += list(filter(_is_schedule_free, layers))[-1:]
 
     def evaluated_weights(self) -> Weights:
         """Return the weights that `optimizer.eval()` would put into the model."""
-        return [pair for optimizer in self._schedule_free for pair in _averaged(optimizer)]
+        return [pair for optimizer in self.schedule_free for pair in _averaged(optimizer)]
 
     def note_task_start(self) -> None:
         self._checksum = self._sum_of_weights()
@@ -94,12 +94,12 @@ class OptimizerWatch:
     def _adopt(self, optimizer: Any) -> None:
         """Let an optimizer that is about to step take over from those of the same parameters."""
         taken = set(_parameters(optimizer))
-        self._schedule_free = [o for o in self._schedule_free if taken.isdisjoint(_parameters(o))]
+        self.schedule_free = [o for o in self.schedule_free if taken.isdisjoint(_parameters(o))]
         wrappers = itertools.islice(callers(), _CALLERS)  # `ScheduleFreeWrapper` fires no hook.
         owner = next(filter(_is_schedule_free, [optimizer, *wrappers]), None)
         if owner is None:
             return
-        self._schedule_free.append(owner)
+        self.schedule_free.append(owner)
         has_trained = any(group.get("k") or group.get("step") for group in owner.param_groups)
         if has_trained and self._checksum == self._sum_of_weights():
             self._missed = type(owner).__name__
@@ -109,7 +109,9 @@ class OptimizerWatch:
 
     def _sum_of_weights(self) -> float:
         trained = (p for p in self._model.parameters() if p.requires_grad and not p.is_meta)
-        return float(next(trained, torch.zeros(())).detach().double().sum().real)
+        first: Any = next(trained, torch.zeros(())).detach()
+        first = first.to_local() if hasattr(first, "to_local") else first  # This rank's shard.
+        return float(first.double().sum().real)
 
 
 def innermost(optimizer: Any) -> Any:

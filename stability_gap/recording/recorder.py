@@ -11,14 +11,15 @@ from typing import Any, Self
 from torch import nn
 
 from stability_gap.errors import InputError, RunWarning
-from stability_gap.evaluation.batch_engine import BatchEngine, Evaluate, task_name
+from stability_gap.evaluation.batch_engine import Evaluate, task_name
 from stability_gap.evaluation.predictions import Forward, predict
 from stability_gap.evaluation.testset import Batching, TestSet
 from stability_gap.metrics.budget import Budget, check_budget
 from stability_gap.recording.budget import BudgetStop, BudgetWatch
-from stability_gap.recording.folder import RunFolder
+from stability_gap.recording.ranks import Ranks
 from stability_gap.recording.recording import Recording, summary_of
 from stability_gap.recording.settings import OnBreach, RecorderSettings
+from stability_gap.recording.sharding import sharded_modules
 from stability_gap.recording.state import State
 from stability_gap.recording.tasks import RecordedTasks
 from stability_gap.utils.checks import check_int
@@ -32,7 +33,7 @@ class Recorder:
     even if the process is killed.
 
     Args:
-        model: The model in training. With `DistributedDataParallel`, record on rank 0 only.
+        model: The model in training. If FSDP2 has sharded it, record on every rank.
         output_dir: The run gets a folder in it, which the attribute `folder` names.
         name: Runs with one name and equal `settings` are pooled over their seeds.
         seed: Labels the run and picks the subset of `samples`. It does not seed your training.
@@ -56,6 +57,8 @@ class Recorder:
             one number for all, or a dict by name or by number from 1.
         on_breach: "warn"; "stop", which stores the run and leaves the `with` block; or a function,
             which gets each `Breach` and stops by returning True.
+        distributed: Whether every rank has this recorder, and evaluates a share of the test data.
+            Without it, record a model of `DistributedDataParallel` on rank 0 only.
 
     Raises:
         InputError: If an argument is invalid, or the run's folder is taken.
@@ -91,15 +94,18 @@ class Recorder:
         optimizer: Any = None,
         budget: Budget | None = None,
         on_breach: OnBreach = "warn",
+        distributed: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
         if optimizer is not None and not hasattr(optimizer, "param_groups"):
             raise InputError(f"The optimizer cannot be a {type(optimizer).__name__}.")
+        ranks = Ranks(distributed or bool(sharded_modules(model)))
+        ranks.meet()
         self._settings = RecorderSettings(
             output_dir=output_dir,
             name=name,
-            seed=seed,
+            seed=ranks.first("the seed", seed),
             settings=settings,
             every=every,
             samples=samples,
@@ -113,10 +119,9 @@ class Recorder:
             budget=budget,
             on_breach=on_breach,
         )
-        engine = BatchEngine(partial(predict, forward), self._settings.score, evaluate)
-        self._tasks = RecordedTasks(model, engine)
+        self._tasks = RecordedTasks(model, self._settings, partial(predict, forward), ranks)
         self._tasks.optimizers.use([] if optimizer is None else [optimizer])
-        self._recording = Recording(self._tasks, self._settings, RunFolder(self._settings))
+        self._recording = Recording(self._tasks, self._settings)
         self._unused: set[str] = set()  # The names from `evaluate` that no task has yet.
 
     def __enter__(self) -> Self:
@@ -128,7 +133,8 @@ class Recorder:
             return self.budget.should_stop  # Another recorder's `BudgetStop` goes on to that one.
         try:
             with suppress(Exception):  # What stopped the loop may have broken the model.
-                self.end_task()
+                if self._tasks.ranks.count == 1:  # Other ranks may be anywhere.
+                    self.end_task()
         finally:
             self.abort(error)
         return False
@@ -305,7 +311,7 @@ class Recorder:
         self._recording.pause()
         self._recording.folder.discard(settings.folder)
         self._tasks.tests = tests
-        self._recording = Recording(self._tasks, settings, RunFolder(settings), loaded)
+        self._recording = Recording(self._tasks, settings, loaded)
         self._recording.folder.save(loaded)
 
     def _open_recording(self) -> Recording:
@@ -319,7 +325,7 @@ class Recorder:
             raise BudgetStop(" ".join(map(str, self.budget.breaches)))
 
     def _read(self, test_data: Any, task: int) -> TestSet:
-        return self._settings.read(test_data, task, self._tasks.model, Batching())
+        return self._tasks.read(test_data, task, Batching())
 
     def _tests_of(self, state: State, test_data: Sequence[Any]) -> list[TestSet]:
         """Read the test data of the tasks that `state` has begun, and whatever is given beyond."""

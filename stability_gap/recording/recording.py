@@ -6,6 +6,7 @@ It counts tasks and updates, evaluates where the schedule says, and hands the va
 import math
 import time
 import warnings
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
@@ -32,7 +33,7 @@ Status = Literal["open", "paused", "stored", "aborted"]
 
 
 class Recording:
-    """Record `tasks` into `folder`, from the start or on from `state`.
+    """Record `tasks`, from the start or on from `state`. `RunFolder` explains `reentrant`.
 
     To go on from a state, the model must have the weights of its step, and `tasks` its tests.
 
@@ -44,14 +45,14 @@ class Recording:
         self,
         tasks: RecordedTasks,
         settings: RecorderSettings,
-        folder: RunFolder,
         state: State | None = None,
+        reentrant: bool = False,
     ) -> None:
         self.tasks = tasks
         self.settings = settings
-        self.folder = folder
+        self.folder = RunFolder(settings, tasks.ranks.rank == 0, reentrant)
         self.state = state = state or State("", settings.evaluation, {})
-        self.budget = BudgetWatch(tasks, settings, state, folder)
+        self.budget = BudgetWatch(tasks, settings, state, self.folder)
         self.budget.resume(state.run)
         state.run = settings.folder.name
         state.trainer = settings.trainer_settings
@@ -68,7 +69,8 @@ class Recording:
         # For the labels of the current task: its number of logits, and its largest prediction.
         self._outputs: int | None = None
         self._predicted: int | None = None
-        folder.lock()
+        with tasks.ranks.together():
+            self.folder.lock()
         tasks.optimizers.start()
         self.status: Status = "open"
 
@@ -150,11 +152,13 @@ class Recording:
         """End the task and store the run. If that fails, it can be tried again."""
         if self.status in ("stored", "aborted"):
             return
-        if self.status == "paused":
+        is_paused = self.status == "paused"  # Then rank 0 may store it without the others.
+        if is_paused:
             self.folder.lock()
         try:
             self.end_task()
-            self.folder.store(self.curves(), self._record())
+            with nullcontext() if is_paused else self.tasks.ranks.together():
+                self.folder.store(self.curves(), self._record())
         except BaseException as error:
             self.folder.save(self.state, error)
             self._release("paused")

@@ -2,20 +2,24 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.evaluation.batch_engine import BatchEngine, refuse_fractions
 from stability_gap.evaluation.batches import IGNORED, map_tensors
 from stability_gap.evaluation.evaluator import Evaluation, Evaluator
-from stability_gap.evaluation.predictions import Prediction, unwrapped
-from stability_gap.evaluation.testset import TestSet
+from stability_gap.evaluation.predictions import Predict, Prediction, unwrapped
+from stability_gap.evaluation.testset import Batching, TestSet
 from stability_gap.metrics.scores import ACCURACY
+from stability_gap.recording import sharding
 from stability_gap.recording.optimizers import OptimizerWatch
+from stability_gap.recording.ranks import Ranks
+from stability_gap.recording.settings import RecorderSettings
 from stability_gap.utils.isolation import Snapshot, Weights, swapped, tensors
 
 _VOID = 255  # What datasets for segmentation give a pixel without a class.
@@ -26,31 +30,63 @@ class RecordedTasks:
 
     Args:
         model: The user's model.
-        engine: Computes the scores.
+        settings: The recording's options.
+        predict: Calls the model on a batch of a task.
+        ranks: The processes that share the evaluation.
         averaged: Returns the weights that a trainer evaluates in place of the model's own, if any.
     """
 
     def __init__(
-        self, model: nn.Module, engine: BatchEngine, averaged: Callable[[], Weights] = tuple
+        self,
+        model: nn.Module,
+        settings: RecorderSettings,
+        predict: Predict,
+        ranks: Ranks,
+        averaged: Callable[[], Weights] = tuple,
     ) -> None:
-        _refuse_shards(model)
+        sharding.refuse_other_sharding(model)
         optimizers = OptimizerWatch(model)
+        is_sharded = bool(sharding.sharded_modules(model))
 
         def weights() -> Weights:
+            if is_sharded and (optimizers.schedule_free or averaged()):
+                raise InputError("The averaged weights of a sharded model cannot be evaluated.")
             return averaged() or optimizers.evaluated_weights()
 
         self.model = model
-        self.engine = engine
+        self.ranks = ranks
+        self.is_sharded = is_sharded
         self.optimizers = optimizers
-        self.evaluator = Evaluator(model, engine, weights, undo_hooks=False)
+        self.engine = BatchEngine(predict, settings.score, settings.evaluate, ranks.map)
+        self.evaluator = Evaluator(model, self.engine, weights, undo_hooks=False)
         self.tests: list[TestSet] = []
+        self._settings = settings
         self._named_scores: dict[str, float] | None = None
+
+    def read(self, data: Any, task: int, batching: Batching) -> TestSet:
+        """Read a task's test data, or raise `InputError`."""
+        with self.ranks.together():
+            test = self._settings.read(data, task, self.model, batching)
+            return self.ranks.with_even_shares(test)
+
+    @contextmanager
+    def measuring(self, at: Snapshot | None = None) -> Iterator[None]:
+        """Isolate the model in eval mode, as the same model on all ranks."""
+        sharding.reshard(self.model)
+        with (
+            self.ranks.together(),
+            self.evaluator.measuring(at),
+            self.ranks.buffers_of_rank_0(self.model),
+            sharding.in_step(self.model, self.ranks),
+        ):
+            yield
 
     def named_scores(self) -> dict[str, float]:
         """Return the scores of the user's `evaluate`. Tasks that start at one step share a call."""
         if self._named_scores is None:
-            with self.evaluator.measuring():
-                self._named_scores = self.engine.named_scores(self.model)
+            with self.measuring():
+                scores = self.engine.named_scores(self.model)
+                self._named_scores = self.ranks.first("named scores", scores)
         return self._named_scores
 
     def note_update(self) -> None:
@@ -58,15 +94,17 @@ class RecordedTasks:
 
     def evaluate_new(self, test: TestSet, task: int, must_be_finite: bool = True) -> Evaluation:
         """Score a task that is not among `tests` yet, or raise `InputError`."""
-        _refuse_shards(self.model)
+        if sharding.sharded_modules(self.model) and not self.is_sharded:
+            raise InputError("Shard the model before you make the recorder.")
         if any(map(nn.parameter.is_lazy, tensors(self.model))):
             raise InputError("The model has lazy layers. Call it once before the first task.")
         score = self.engine.score
         scores = {} if test.key is None else self.named_scores()
         if scores and not self.tests:
             refuse_fractions(scores, score)
-        with self.evaluator.measuring():
+        with self.measuring():
             evaluation = self.engine.evaluate_task(self.model, test, task, scores)
+            evaluation = self.ranks.first("a score", evaluation)
         _refuse_void_label(test, evaluation)
         if must_be_finite and test.is_evaluated and not math.isfinite(evaluation.value):
             raise InputError(
@@ -77,43 +115,42 @@ class RecordedTasks:
 
     def evaluate_all(self, at: Snapshot | None = None) -> list[Evaluation]:
         """Score every task so far, with the model as it is now or as it was `at` a snapshot."""
-        return self.evaluator.evaluate(self.tests, at)
+        with self.measuring(at):
+            return self.ranks.first("scores", self.engine.evaluate(self.model, self.tests))
 
     def snapshot(self) -> Snapshot:
-        return self.evaluator.snapshot()
+        sharding.reshard(self.model)
+        return (
+            sharding.ShardedSnapshot(self.model) if self.is_sharded else self.evaluator.snapshot()
+        )
 
     def copy_weights(self) -> dict[str, Any]:
-        """Return the model's state dict at the weights that are evaluated, on the CPU."""
+        """Return the model's state dict at the weights that are evaluated.
+
+        Whole tensors are copied to the CPU, and shards stay on their device.
+        """
+
+        def copy(tensor: Tensor) -> Tensor:
+            return tensor.clone() if sharding.is_shard(tensor) else tensor.to("cpu", copy=True)
+
         with swapped(self.evaluator.weights()):
-            weights = unwrapped(self.model).state_dict()
-            return map_tensors(lambda tensor: tensor.to("cpu", copy=True), weights)
+            return map_tensors(copy, unwrapped(self.model).state_dict())
 
     def first_predictions(self, at: Snapshot | None = None) -> list[list[float]]:
         """Summarise the outputs on each task's first batch, as far as the score depends on them."""
-        with self.evaluator.measuring(at):
-            return [
-                self._summarise(next(self.engine.predictions(self.model, test, task)))
+        with self.measuring(at):
+            predictions = [
+                self._summarise(self.engine.prediction(self.model, test, task, test.batches[0]))
                 for task, test in enumerate(self.tests)
                 if test.batches
             ]
+            return self.ranks.first("predictions", predictions)
 
     def _summarise(self, prediction: Prediction) -> list[float]:
         if self.engine.score == ACCURACY and prediction.has_logits:
             return prediction.outputs.argmax(1).tolist()
         outputs = prediction.outputs.float().nan_to_num()
         return (outputs.norm(dim=1) if prediction.has_logits else outputs).flatten().tolist()
-
-
-def _refuse_shards(model: nn.Module) -> None:
-    """Raise `InputError` for a model of FSDP, tensor parallelism or DeepSpeed's ZeRO-3."""
-    parts = [*model.modules(), *model.parameters()]
-    kinds = {kind.__name__ for own in set(map(type, parts)) for kind in own.__mro__}
-    is_sharded = kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}
-    if is_sharded or any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
-        raise InputError(
-            "The model is sharded, so one process cannot evaluate it alone, and the recorder "
-            "would wait for the others for ever. It needs a whole model: one device, or DDP."
-        )
 
 
 def _labels_of(test: TestSet) -> list[int]:

@@ -5,7 +5,8 @@ from datetime import timedelta
 
 import lightning
 import torch
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.nn import functional
 
@@ -62,3 +63,11 @@ class FileDDP(DDPStrategy):
                 "gloo", f"file://{self.path}", timedelta(seconds=100), 2, self.global_rank
             )
         super().setup_distributed()
+
+
+class JoinedModelParallel(ModelParallelStrategy):
+    """FSDP2 in processes that have met already."""
+
+    def __init__(self):
+        super().__init__(2, 1)
+        self.cluster_environment = LightningEnvironment()

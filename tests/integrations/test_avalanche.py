@@ -441,7 +441,8 @@ def test_two_processes(tmp_path, in_two_processes):
 
         gap, copies = loss_gap(), Copies()
         assert_same_weights(trained(gap, copies), trained())
-        if rank == 0:
+        assert gap.summary()
+        if rank == 0:  # Each process has its own statistics of batch norm.
             assert_curves(gap, copies.pairs, (2, 4))
 
     in_two_processes(work)

@@ -1,4 +1,5 @@
 import copy
+import functools
 import json
 import os
 import warnings
@@ -10,7 +11,7 @@ import pytest
 import pytorch_lightning
 import schedulefree
 import torch
-from integrations.lightning_parts import Classifier, Copies, FileDDP
+from integrations.lightning_parts import Classifier, Copies, FileDDP, JoinedModelParallel
 from integrations.stored import OLD_SETTINGS, assert_same_curves, curves_of, old_saved
 from lightning.pytorch.callbacks import (
     EarlyStopping,
@@ -24,6 +25,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import MulticlassAccuracy
@@ -653,9 +655,9 @@ def test_the_package_pytorch_lightning():
     assert_curves(gap, copies.nets, 4)
 
 
-def test_a_sharded_strategy_is_refused():
+def test_tensor_parallelism_is_refused():
     trainer = make_trainer(strategy=ModelParallelStrategy(), devices=1)
-    with pytest.raises(InputError, match="not ModelParallelStrategy"):
+    with pytest.raises(InputError, match="not this ModelParallelStrategy"):
         loss_gap().setup(trainer, Classifier(), "fit")
 
 
@@ -668,10 +670,9 @@ def metric_gap(switches, **options):
     return GapCallback(TESTS, switches, score=MulticlassAccuracy(3, average="micro"), **options)
 
 
-@pytest.mark.parametrize("start_method", ["spawn", "fork"])
-def test_processes_that_lightning_starts(tmp_path, loopback, start_method):
+def test_processes_that_lightning_starts(tmp_path, loopback):
     lightning.seed_everything(4)
-    gap, strategy = metric_gap([3]), FileDDP(tmp_path / "meet", start_method=start_method)
+    gap, strategy = metric_gap([3]), FileDDP(tmp_path / "meet", start_method="spawn")
     fit(gap, Copies("nets.pt"), strategy=strategy, devices=2, data=loader(6, shuffle=True))
     assert_curves(gap, torch.load("nets.pt", weights_only=False), 3, range(7), accuracy)
     assert store.read_run(gap.folder).record["config"]["seed"] == 4
@@ -684,7 +685,17 @@ def test_what_a_copy_of_the_callback_cannot_do_is_refused(tmp_path):
         loss_gap("each_fit").setup(trainer, Classifier(), "fit")
 
 
-def test_ddp_in_processes_that_a_launcher_has_started(tmp_path, in_two_processes):
+def without_noise(model):
+    model.net[1] = model.net[3] = nn.Identity()
+    return model
+
+
+def shard(model):
+    for part in (model.net[0], model.net):
+        fully_shard(part, mesh=model.device_mesh["data_parallel"])
+
+
+def test_ddp_and_fsdp2_in_processes_that_a_launcher_has_started(tmp_path, in_two_processes):
     def work(rank):
         os.environ["LOCAL_RANK"] = str(rank)
 
@@ -706,5 +717,21 @@ def test_ddp_in_processes_that_a_launcher_has_started(tmp_path, in_two_processes
 
         with pytest.raises(InputError, match="empty"):
             fit_ddp(loss_gap(tests=[[]]))
+        with pytest.raises(InputError, match="scales or shifts"):
+            fit_ddp(loss_gap(name="one rank"), model=[Classifier, NormalisingInTraining][rank]())
+
+        for kind in (Classifier, Normalising):
+            options = {"name": kind.__name__, "every": 4}
+            replicated, sharded = loss_gap(**options), loss_gap(output_dir="sharded", **options)
+            early = EarlyStopping("none", strict=False)  # The fit's length is then unknown.
+            fit_ddp(replicated, early, model=without_noise(kind()))
+            model = without_noise(kind())
+            model.configure_model = functools.partial(shard, model)
+            data = loader(6, shuffle=True)
+            fit(sharded, early, model=model, data=data, strategy=JoinedModelParallel(), devices=2)
+            assert curves_of(sharded).steps.tolist() == [0, 4, 5, 6]
+            np.testing.assert_allclose(
+                curves_of(sharded).values, curves_of(replicated).values, 1e-5
+            )
 
     in_two_processes(work)

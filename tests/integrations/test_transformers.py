@@ -1,24 +1,25 @@
 """The callback inside Hugging Face's real `Trainer`."""
 
 import copy
-import importlib
 import json
 import math
 import os
 import runpy
-import subprocess
 import sys
 from datetime import timedelta
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from accelerate import DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState, PartialState
 from helpers import ROOT
+from integrations import test_trl
 from integrations.stored import OLD_SETTINGS, curves_of, old_saved
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.distributed import DistributedConfig
 
 import stability_gap
 from stability_gap import InputError, RunWarning
@@ -455,57 +456,90 @@ def test_bad_input_is_named_before_the_first_update(tmp_path, options, make_mode
     assert trainer.state.global_step == 0
 
 
-def in_each_process(folder):
-    # They meet through a file, since PyTorch's TCP store listens on every interface.
-    meeting, rank = f"file://{folder}/meeting", int(os.environ["RANK"])
-    torch.distributed.init_process_group("gloo", meeting, timedelta(minutes=2), 2, rank)
-    copies = Copies()
-    options = {"ddp_backend": "gloo", "save_strategy": "steps", "save_steps": 6}
-    plain = make_trainer(folder / "plain", copies, **options)
-    plain.train()
-    for name, checkpoint in [("whole", None), ("resumed", str(folder / "checkpoint-6"))]:
-        trainer = make_trainer(folder, **options)
-        trainer.add_callback(
-            callback := gap(folder / name, switches=[4], log=True, trainer=trainer)
-        )
-        trainer.train(checkpoint)
-        assert weights(trainer) == weights(plain)
-        assert bool(callback.summary()) == trainer.is_world_process_zero()
-        if trainer.is_world_process_zero():
-            found = curves_of(callback).values
-            np.testing.assert_allclose(found[:, 0], copies.losses("old"), 1e-5)
-        trainer.accelerator.wait_for_everyone()
-    test_trl = importlib.import_module("integrations.test_trl")  # Only these processes need TRL.
-    trainer = test_trl.dpo(folder / "dpo", ddp_backend="gloo")
-    callback = test_trl.record(trainer, test_trl.table(test_trl.pair))
-    if trainer.is_world_process_zero():
+def join_processes(folder, rank):
+    """Meet through a file, since PyTorch's TCP store listens on every interface."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    AcceleratorState._reset_state(reset_partial_state=True)
+    meeting = f"file://{folder}/meeting"
+    torch.distributed.init_process_group("gloo", meeting, timedelta(seconds=100), 2, rank)
+
+
+def test_two_processes_share_one_run_and_resume_it(tmp_path, in_two_processes):
+    def work(rank):
+        join_processes(tmp_path, rank)
+        options = {"ddp_backend": "gloo", "save_strategy": "steps", "save_steps": 6}
+        plain = make_trainer(tmp_path / "plain", copies := Copies(), **options)
+        plain.train()
+        losses = copies.losses("old")
+        for name, checkpoint in [("whole", None), ("resumed", str(tmp_path / "checkpoint-6"))]:
+            trainer = make_trainer(tmp_path, **options)
+            callback = train_with(
+                trainer, tmp_path / name, switches=[4], log=True, resume=checkpoint
+            )
+            assert weights(trainer) == weights(plain)
+            assert callback.summary().startswith("Verdict")
+            np.testing.assert_allclose(curves_of(callback).values[:, 0], losses, 1e-5)
+
+        trainer = make_trainer(tmp_path, ddp_backend="gloo")
+        train_with(trainer, tmp_path / "stopped", budget=0.25, on_breach=lambda breach: rank == 1)
+        assert trainer.state.global_step == np.argmax(losses > losses[0] + 0.25) > 0
+
+        trainer = test_trl.dpo(tmp_path / "dpo", ddp_backend="gloo")
+        callback = test_trl.record(trainer, test_trl.table(test_trl.pair))
         assert curves_of(callback).values[-1, 0] == test_trl.dpo_loss(trainer.model)
-    trainer.accelerator.wait_for_everyone()
-    torch.distributed.destroy_process_group()
+
+        for name, train in [("loaded", sharded_at_loading), ("prepared", sharded_by_accelerate)]:
+            plain, trainer = train(tmp_path / name), train(tmp_path / name)
+            plain.train()
+            callback = train_with(trainer, tmp_path / name, {"old": TRL_TEXTS})
+            whole = whole_weights(trainer.model)
+            torch.testing.assert_close(whole, whole_weights(plain.model), rtol=0, atol=0)
+            (trained := test_trl.llama()).load_state_dict(whole)
+            expected = [test_trl.loss(test_trl.llama()), test_trl.loss(trained)]
+            assert test_trl.first_and_last(callback) == expected
+
+    test_trl.llama().save_pretrained(tmp_path / "llama")
+    in_two_processes(work)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_processes_record_one_run_and_resume_it(tmp_path):
-    settings = os.environ | {
-        "PYTHONSAFEPATH": "1",
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "MASTER_ADDR": "127.0.0.1",
-        "WORLD_SIZE": "2",
-        "LOCAL_WORLD_SIZE": "2",
-        "OMP_NUM_THREADS": "1",
-    }
-    command = [sys.executable, __file__]
-    ranks = [
-        subprocess.Popen(command, cwd=tmp_path, env=settings | {"RANK": rank, "LOCAL_RANK": rank})
-        for rank in "01"
-    ]
-    try:
-        assert [rank.wait() for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert len(store.find_runs([tmp_path])) == 3
+TRL_TEXTS = [{"input_ids": text} for text in test_trl.TEXTS]
+
+
+def whole_weights(model):
+    return {name: shard.full_tensor() for name, shard in model.state_dict().items()}
+
+
+def llama_trainer(folder, model, **changes):
+    collator = hf.DataCollatorForLanguageModeling(test_trl.tokenizer(), mlm=False)
+    args = test_trl.arguments(folder, hf.TrainingArguments, ddp_backend="gloo", **changes)
+    return hf.Trainer(model, args, collator, TRL_TEXTS)
+
+
+def sharded_at_loading(folder):
+    sharding = DistributedConfig(fsdp_size=2)
+    model = hf.LlamaForCausalLM.from_pretrained(
+        folder.parent / "llama", distributed_config=sharding
+    )
+    return llama_trainer(folder, model)
+
+
+def sharded_by_accelerate(folder):
+    """Accelerate turns FSDP on only for GPUs, so its state is set as it would be there."""
+    trainer = llama_trainer(folder, test_trl.llama())
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", reshard_after_forward=True
+    )
+    PartialState().distributed_type = DistributedType.FSDP
+    AcceleratorState().fsdp_plugin = plugin
+    trainer.is_fsdp_enabled = True
+    return trainer
+
+
+def test_deepspeed_is_refused(tmp_path):
+    trainer = make_trainer(tmp_path, gap(tmp_path))
+    trainer.args.deepspeed = {"zero_optimization": {"stage": 2}}
+    with pytest.raises(InputError, match="not DeepSpeed"):
+        trainer.train()
 
 
 def test_a_tiny_version_of_the_example(tmp_path, monkeypatch, capsys):
@@ -530,7 +564,3 @@ def test_a_tiny_version_of_the_example(tmp_path, monkeypatch, capsys):
     stored = [json.dumps(run.record) for run in runs]
     runpy.run_path(str(script), run_name="__main__")  # Finds its runs, and trains nothing.
     assert [json.dumps(store.read_run(run.folder).record) for run in runs] == stored
-
-
-if __name__ == "__main__":
-    in_each_process(Path.cwd())

@@ -1,9 +1,6 @@
 """The recorder on models and loops that are not plain. The loop itself gives the right values."""
 
 import copy
-import os
-import subprocess
-import sys
 import warnings
 from contextlib import nullcontext
 from functools import partial
@@ -13,7 +10,6 @@ import accelerate
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.data import (
@@ -281,72 +277,3 @@ def test_a_loader_that_leaves_out_examples_is_named(tmp_path, options, size, war
     with pytest.warns(RunWarning, match=warning) if warning else nullcontext():
         run = record_one_step(tmp_path, DataLoader(DATASET, **{"batch_size": 100, **options}))
     assert run.record["test_sizes"] == [size]
-
-
-DISTRIBUTED = """
-import copy, datetime, sys
-import torch
-from torch import distributed, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from stability_gap import InputError, Recorder
-from stability_gap.runs import store
-
-rank, folder = int(sys.argv[1]), sys.argv[2]
-wait = datetime.timedelta(seconds=120)
-distributed.init_process_group("gloo", f"file://{folder}/meeting", wait, world_size=2, rank=rank)
-torch.manual_seed(0)
-inputs = torch.randn(200, 6)
-labels = inputs[:, :3].argmax(1)
-
-
-def train(**options):
-    torch.manual_seed(1)
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3)))
-    optimizer, expected = torch.optim.SGD(model.parameters(), 0.5), {}
-    recorder = Recorder(model, folder, **options) if options and rank == 0 else None
-    for step in range(1, 15):
-        if recorder and step in (1, 8):
-            recorder.start_task((inputs, labels))
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(inputs[rank::2]), labels[rank::2]).backward()
-        optimizer.step()
-        if recorder:
-            recorder.step()
-        predicted = copy.deepcopy(model.module).eval()(inputs).argmax(1)
-        expected[step] = (predicted == labels).sum().item() / 2
-    if recorder:
-        recorder.close()
-        steps, values = store.read_run(recorder.folder).curves.task(0)
-        assert values[1:].tolist() == [expected[step] for step in steps[1:]]
-    return {name: tensor.tolist() for name, tensor in model.state_dict().items()}
-
-
-unrecorded = train()
-assert train(every=1) == unrecorded
-assert train(every=4, forward=lambda model, x, task: model(x) + 0 * model.module(x)) == unrecorded
-sharded = fully_shard(nn.Linear(6, 3), mesh=init_device_mesh("cpu", (2,)))
-if rank == 0:
-    try:
-        Recorder(sharded, folder, name="sharded")
-        sys.exit("A sharded model was accepted.")
-    except InputError as error:
-        assert "sharded" in str(error)
-distributed.barrier()
-distributed.destroy_process_group()
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_a_distributed_model_with_batch_norm_is_recorded_on_rank_0_and_a_sharded_one_refused(
-    tmp_path,
-):
-    settings = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    commands = ([sys.executable, "-c", DISTRIBUTED, rank, tmp_path] for rank in "01")
-    ranks = [subprocess.Popen(command, env=os.environ | settings) for command in commands]
-    try:
-        assert [rank.wait() for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert len(store.find_runs([tmp_path])) == 2
