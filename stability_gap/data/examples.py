@@ -13,6 +13,8 @@ from stability_gap.data.batches import Batch, MakeRng, Rows, Source
 from stability_gap.data.fingerprint import array_digest
 from stability_gap.errors import InputError
 
+KEPT_BYTES = 256 * 2**20  # Of decoded images: of a test set, or of a whole folder of small ones.
+
 
 def as_inputs(images: Tensor) -> Tensor:
     """Return the float32 that a model gets: bytes from 0 to 1, and floats as they are."""
@@ -45,6 +47,21 @@ class LazyPixels:
 
     def fetch(self, rows: Rows, rng: np.random.Generator | None) -> Tensor:
         return self.read(self.rows[rows], rng).to(self.device)
+
+    def remembering(self) -> "LazyPixels":
+        """Return pixels that keep the first `KEPT_BYTES` which they read, for use as a test set."""
+        kept: dict[int, Tensor] = {}
+
+        def read(rows: Rows, rng: np.random.Generator | None) -> Tensor:
+            if rng is not None or not len(rows):
+                return self.read(rows, rng)
+            missing = np.setdiff1d(rows, list(kept))
+            fresh = dict(zip(missing.tolist(), self.read(missing, None), strict=True))
+            if fresh and (len(kept) + len(fresh)) * fresh[missing[0]].nbytes <= KEPT_BYTES:
+                kept.update(fresh)
+            return torch.stack([fresh[row] if row in fresh else kept[row] for row in rows])
+
+        return replace(self, read=read)
 
     def to(self, device: torch.device) -> "LazyPixels":
         return replace(self, device=device)
@@ -128,9 +145,9 @@ class Examples(Source):
         return pixels.view(-1, *self.shape)
 
     def applied(self) -> "Examples":
-        """Return the examples with their own, transformed pixels: larger, and quicker to draw."""
-        if not self.in_memory:
-            return self
+        """Return the examples in a form that is larger, and quicker to draw from many times."""
+        if isinstance(self.pixels, LazyPixels):
+            return replace(self, pixels=self.pixels.remembering())
         everything = torch.arange(len(self), device=self.pixels.device)
         return replace(self, pixels=self.take(everything).flatten(1), source=None)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stability_gap.data.label_tables import TEST, TRAIN, Entry, read_tables
+from stability_gap.data.label_tables import TEST, TRAIN, Entry, NoLabels, read_tables
 from stability_gap.data.pictures import IMAGE_ENDINGS, images_among
 from stability_gap.errors import InputError
 
@@ -48,10 +48,13 @@ def list_images(root: Path, layout: str | None = None, label_column: str | None 
             return _by_tables(root, levels, label_column)
         try:
             listing = _by_folders(root, levels)
-        except InputError:
+        except InputError as problem:
             if not _tables(root, 3):
                 raise
-            return _by_tables(root, levels, None)
+            try:
+                return _by_tables(root, levels, None)
+            except NoLabels as other_problem:
+                raise InputError(f"{problem} {other_problem}") from None
         if len({entry.label for entry in listing.entries}) < 2 and _tables(root, 3):
             return _by_tables(root, levels, None)
         if layout is None:
@@ -110,7 +113,7 @@ def _add_level(listing: Listing, place: Entry, levels: Sequence[str]) -> None:
     else:
         for path in _folders_of(folder, levels):
             named = {"label" if levels[0] == "class" else "domain": path.name}
-            _add_level(listing, place._replace(path=path, **named), levels[1:])  # type: ignore[arg-type]
+            _add_level(listing, place._replace(path=path, **named), levels[1:])
 
 
 def _folders_of(folder: Path, levels: Sequence[str]) -> list[Path]:

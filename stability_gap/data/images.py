@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from stability_gap.config.schema import TEST_SHARE
 from stability_gap.data.batches import Rows
-from stability_gap.data.examples import Examples, LazyPixels, Task
+from stability_gap.data.examples import KEPT_BYTES, Examples, LazyPixels, Task
 from stability_gap.data.fingerprint import short_hash
 from stability_gap.data.folders import LAYOUTS, in_order, list_images
 from stability_gap.data.holdout import with_test_sets
@@ -29,7 +29,6 @@ from stability_gap.utils.machine import check_data_fit, cores, free_memory
 
 # Small images are held in memory up to a limit, since decoding them would outweigh the model.
 SMALL_IMAGE = 3 * 64 * 64
-HELD_BYTES = 256 * 2**20
 _CHUNK = 16  # Images that a thread decodes in one go.
 
 
@@ -75,7 +74,7 @@ def read_folder(
     files = _Files([entry.path for entry in entries], size, transform)
     total = len(entries) * math.prod(files.shape)
     if in_memory is None:
-        is_small = math.prod(files.shape) <= SMALL_IMAGE and total <= HELD_BYTES
+        is_small = math.prod(files.shape) <= SMALL_IMAGE and total <= KEPT_BYTES
         in_memory = is_small or (prefers_memory and 2 * total <= free_memory())
     if check_bool("data.in_memory", in_memory):
         check_data_fit(root, total)

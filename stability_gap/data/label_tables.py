@@ -23,7 +23,7 @@ class Entry(NamedTuple):
     split: str = ""
 
 
-class _NoLabels(InputError):
+class NoLabels(InputError):
     """A table labels no images, such as the list of a competition's test images."""
 
 
@@ -48,7 +48,7 @@ def read_tables(
             for entry in _read_table(root, table, by_name, label_column, needs_domains):
                 if entries.setdefault(entry.path, entry) != entry:
                     raise InputError(f"{table} lists {entry.path} again, in another way.")
-        except _NoLabels as problem:
+        except NoLabels as problem:
             problems.append(problem)
     if not entries:
         raise problems[0] if problems else InputError(f"{root} holds no CSV file with labels.")
@@ -83,11 +83,22 @@ def _read_table(
     names_image = [[_as_path(cell).name in by_name for cell in row] for row in rows]
     first = next((number for number, found in enumerate(names_image) if any(found)), None)
     if first is None:
-        raise _NoLabels(f"No column of {table} names the images in {root}.")
-    header = [name.lower() for name in rows[first - 1]] if first else [""] * width
+        raise NoLabels(f"No column of {table} names the images in {root}.")
+    wanted = ("label", "class") if label_column is None else (str(label_column).lower(),)
+    above = [[cell.lower() for cell in row] for row in rows[:first]]
+    # The header is the row that names the labels, or else any row just above the first image.
+    first = next((n for n, row in enumerate(above, 1) if set(row) & set(wanted)), first)
+    header = above[first - 1] if first else [""] * width
     body = rows[first:]
     file_column = _file_column(header, body, names_image[first:])
-    labels = _label_column(table, header, body, file_column, label_column)
+    named_columns = [header.index(name) for name in wanted if name in header]
+    others = _other_columns(header, body, file_column) if label_column is None else []
+    if not named_columns and len(others) != 1:
+        raise NoLabels(
+            f"{table} has no column '{wanted[0]}'. Set data.label_column to one of its columns: "
+            f"{', '.join(filter(None, header)) or 'they have no names'}."
+        )
+    labels = (named_columns or others)[0]
     for (line, _), row in zip(numbered[first:], body, strict=True):
         cells = dict(zip(header, row, strict=True))
         place = f"Line {line} of {table}"
@@ -98,13 +109,14 @@ def _read_table(
         image = _find_image(root, table, named, by_name.get(named.name, []), split, place)
         folders = image.relative_to(root).parts[:-1]
         split = split or _split_in(folders)
-        if not row[labels] and split in TEST:
+        label = re.sub(r"^(\d+)\.0+$", r"\1", row[labels])  # pandas may write 1 as 1.0.
+        if not label and split in TEST:
             continue
-        if not row[labels]:
+        if not label:
             raise InputError(f"{place} has no label.")
         outside_splits = [name for name in folders if not _split_in([name])]
         domain = cells.get("domain") or (outside_splits[0] if outside_splits else "")
-        yield Entry(image, row[labels], domain if needs_domains else "", split)
+        yield Entry(image, label, domain if needs_domains else "", split)
 
 
 def _as_path(cell: str) -> PurePosixPath:
@@ -127,24 +139,14 @@ def _file_column(header: list[str], body: list[list[str]], names_image: list[lis
     return max(range(len(header)), key=rank)
 
 
-def _label_column(
-    table: Path, header: list[str], body: list[list[str]], file_column: int, wanted: str | None
-) -> int:
-    for name in ("label", "class") if wanted is None else (str(wanted).lower(),):
-        if name in header:
-            return header.index(name)
-    others = [
+def _other_columns(header: list[str], body: list[list[str]], file_column: int) -> list[int]:
+    """Return the columns that may hold the labels. One without a name beside named ones may not."""
+    return [
         column
         for column, name in enumerate(header)
         if column != file_column and name not in ("split", "domain")
         if (name or not any(header)) and any(row[column] for row in body)
     ]
-    if wanted is not None or len(others) != 1:
-        raise _NoLabels(
-            f"{table} has no column '{wanted or 'label'}'. Set data.label_column to one of its "
-            f"columns: {', '.join(filter(None, header)) or 'they have no names'}."
-        )
-    return others[0]
 
 
 def _find_image(

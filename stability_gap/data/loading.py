@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -52,11 +52,12 @@ def load_domains(
     _last.clear()
 
     def call(dataset: Callable[..., Any], **arguments: Any) -> Any:
-        if dataset is image_folder:
-            arguments = {name: value for name, value in arguments.items() if value is not None}
-            options = {name: value for name, value in offered.items() if name != "tokenizer"}
-            return read_folder(**(options | arguments), test_share=config.test_share)
         names = inspect.signature(dataset).parameters.keys() & {"transform", "tokenizer"}
+        if "tokenizer" in offered.keys() - names and config.is_builtin:
+            raise InputError("model.id is a language model, so it needs data=text.")
+        if dataset is image_folder:
+            given = {name: value for name, value in arguments.items() if value is not None}
+            return read_folder(**{**offered, **given}, test_share=config.test_share)
         return dataset(**({name: offered[name] for name in names & offered.keys()} | arguments))
 
     source = config.arguments.get("path") or config.arguments.get("root") or config.target
@@ -112,7 +113,7 @@ def _by_name(given: Any) -> dict[str, Any]:
         if len(set(names)) < len(names):
             raise InputError(f"The domains need different names, but have {', '.join(names)}.")
         return dict(zip(names, given, strict=True))
-    return {"": given}
+    return {"": tuple(given) if isinstance(given, Iterator) else given}
 
 
 def _is_whole_domain(item: Any) -> bool:
@@ -150,7 +151,7 @@ def _to_task(name: str, domain: Any, transform: Any) -> Task:
         if kinds[0] != kinds[1]:
             raise InputError("The training images are {}, but the test images {}.".format(*kinds))
     class_names = _common_names([_class_names(part) for part in parts])
-    return Task(train, test, 0, name or None, class_names)  # type: ignore[type-var]
+    return Task(train, test, 0, name or None, class_names)
 
 
 def _to_source(word: str, part: Any, transform: Any) -> Source:

@@ -45,7 +45,7 @@ class Ramp:
         has_arrived = self._arrival[new] <= step
         if has_arrived.all():
             return None
-        replacements = self._rng.integers(len(self._previous), size=np.sum(~has_arrived))
+        replacements = self._rng.integers(len(self._previous), size=len(new[~has_arrived]))
         old_tasks = list(tasks[:-1])
         old_rows = list(rows[:-1])
         old_count = sum(map(len, old_rows))

@@ -43,6 +43,11 @@ def rodriguez_garcia(curves: Curves) -> dict[str, float]:
     return {"depth": depth, "final accuracy": float(curves.values[-1, 0])}
 
 
+def rodriguez_garcia_first_switch(curves: Curves) -> dict[str, float]:
+    (before,) = _first_task(curves, curves.switches[0], curves.switches[0])
+    return {"accuracy before the switch": before, "depth": depths(curves, "equations")[0]}
+
+
 def zhankov(curves: Curves) -> dict[str, float]:
     found = {f"depth at switch {n}": x for n, x in enumerate(depths(curves, "thesis"), 1)}
     return found | {"ACC": compute_metrics(curves, "thesis").overall["ACC"]}

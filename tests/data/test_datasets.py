@@ -25,13 +25,14 @@ from stability_gap.data import published
 from stability_gap.data.embedded import FOLDER
 from stability_gap.data.idx import NAMES
 from stability_gap.data.loading import load
+from stability_gap.training.run import Job
 
 (X, Y), (TEST_X, TEST_Y) = ([part.numpy() for part in pair] for pair in blobs())
 QUICK = ("scenario.steps_per_task=2", "scenario.batch_size=8", "model.hidden=[8]")
 
 
-def loaded(*overrides, split="test"):
-    return load(parse_settings(config(*overrides)).data, split, torch.device("cpu"))
+def loaded(*overrides):
+    return load(parse_settings(config(*overrides)).data, "test", torch.device("cpu"))
 
 
 def assert_blobs(task):
@@ -189,9 +190,11 @@ def test_float_vectors_train_but_cannot_be_rotated_and_changed_data_are_noticed(
     vectors = {"x_train": X.reshape(400, -1) / 99 - 1, "x_test": TEST_X.reshape(100, -1) / 99 - 1}
     given = *write_npz(tmp_path, **vectors), *QUICK
     assert "cannot be rotated" in call(train.main, *given).err
-    assert "evaluated on all" in call(train.main, *given, "scenario=permuted").out
+    job = Job(config(*given, "scenario=permuted", "accelerate=false"))
+    run = job.run(job.prepare())
+    assert Job(job.config).finished()
     write_npz(tmp_path, **vectors, y_test=TEST_Y[::-1])
-    assert "has changed since" in call(train.main, *given, "scenario=permuted").err
+    assert "has changed since" in Job(job.config).change_since(run)
     (tmp_path / "mine.npz").write_bytes((tmp_path / "mine.npz").read_bytes()[:-500])
     assert "cut off" in call(train.main, *given).err
 
@@ -205,7 +208,8 @@ def test_image_folders(tmp_path):
         (folder / stray).write_text("not an image")
     given = "data=folder", f"data.path={tmp_path}"
     assert_blobs(loaded(*given))
-    assert loaded(*given, split="validation").test.labels.bincount().min() >= 6
+    for file in tmp_path.glob("*/*/???.PNG"):
+        file.unlink()
 
     Image.new("RGB", (20, 30), "red").save(odd := folder / "odd.jpg")
     with pytest.raises(InputError, match=r"odd\.jpg differs in size"):

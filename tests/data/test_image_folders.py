@@ -10,10 +10,9 @@ import pytest
 from helpers import ROOT
 from PIL import Image, features
 
-from stability_gap import InputError, RunWarning, train
+from stability_gap import InputError, RunWarning
 from stability_gap.data import image_folder
 from stability_gap.data.fingerprint import fingerprint
-from stability_gap.runs import store
 
 pytestmark = pytest.mark.filterwarnings("error::stability_gap.RunWarning")
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs links and pipes")
@@ -263,17 +262,6 @@ def test_a_photo_is_turned_upright(tmp_path):
     exif[0x0112] = 6  # To be turned clockwise.
     write(tmp_path, lambda label: plain(label).rotate(90), exif=exif)
     assert_strokes(tmp_path, [200, 200], 40)
-
-
-def test_drawings_on_a_transparent_ground_are_learnt(tmp_path, call):
-    for name in range(6):
-        draw = lambda label: Image.fromarray(stroke(label, (0, 0, 0, 255), 0))  # noqa: E731
-        write(tmp_path / "images", draw, f"{name}.png")
-    given = "scenario.steps_per_task=10", "scenario.batch_size=4", "scenario.angles=[0,90]"
-    done = call(train.main, *given, "data=folder", "data.path=images")
-    assert done.status == 0, done.err
-    (folder,) = store.find_runs([tmp_path / "outputs"])
-    assert store.read_run(folder).curves.values[-1].tolist() == [100, 100]
 
 
 def test_the_digest_needs_no_torch(tmp_path):

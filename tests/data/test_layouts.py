@@ -151,6 +151,7 @@ def test_a_table_may_give_the_split_and_the_domain(tmp_path):
     ("text", "cause"),
     [
         ("file,label\n0.png,a\n7.png,b", r"Line 3 of .*t\.csv names '7\.png', but there is no"),
+        ("file,label,size\n,,px\n0.png,a,4", r"Line 2 .* names '\.', but"),
         ("file,label\n0.png,a\n1.png,", r"Line 3 .* has no label"),
         ("file,label\n0.png,a\n0.png,b", r"lists .*0\.png again"),
         ("file,a,b\n0.png,1,0\n1.png,0,1", "Set data.label_column to one of its columns: file, a"),
@@ -189,6 +190,10 @@ def test_large_images_are_decoded_as_needed_and_a_damaged_one_is_refused_first(
     monkeypatch.setattr(images, "read_picture", lambda *a: read.append(a[0]) or read_picture(*a))
     assert task.train[task.train.labels == 1].fetch(np.arange(3), None).inputs.shape[0] == 3
     assert [file.parent.name for file in read] == ["pan"] * 3
+    test = task.test.applied()
+    pictures = [test.take(torch.tensor(rows)) for rows in ([1, 0], [2, 1, 0], [0, 1, 2])]
+    assert len(read) == 3 + 3
+    assert torch.equal(pictures[1].flip(0), task.test.take(torch.arange(3)))
     file = tmp_path / "shot/pan/4.png"
     file.write_bytes(file.read_bytes()[:-40])
     with pytest.raises(InputError, match=r"pan.4\.png is cut off"):

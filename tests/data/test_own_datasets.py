@@ -63,7 +63,9 @@ def test_a_datasets_own_randomness_follows_the_generator_and_leaves_the_global_o
 def test_datasets_give_the_run_of_their_arrays():
     runs = [
         trained(
-            Job(config("scenario=domains", f"data._target_=tests.data.own_parts.{name}", *QUICK)).prepare()
+            Job(
+                config("scenario=domains", f"data._target_=tests.data.own_parts.{name}", *QUICK)
+            ).prepare()
         )
         for name in ("as_datasets", "as_arrays")
     ]

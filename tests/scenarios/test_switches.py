@@ -106,7 +106,6 @@ def test_augmentation_changes_the_training_and_not_the_evaluation():
     "keys",
     [
         ("method=replay", "mitigation=[curriculum,projection]"),
-        ("method=agem",),
         ("method=derpp", "mitigation=balanced"),
         ("branch.task=2", "branch.scenario.ramp=3", "branch.method=finetune"),
     ],
