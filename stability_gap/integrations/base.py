@@ -233,16 +233,17 @@ class BaseCallback:
                     tasks.evaluate_new(self._tests[task], task, must_be_finite)
 
     def _open_recording(self, fit: Fit, tasks: RecordedTasks, state: State | None) -> None:
+        """Go on from `state` or begin anew, and start the tasks that start with this fit."""
         settings = self._settings_for(fit, state)
         if settings.folder in fit.other_folders:
             raise InputError("Two callbacks would record to one folder. Give each a name.")
+        new_tasks = 0  # Those that no switch starts.
         if self._switches != EACH_FIT:
-            new_tasks = 0
             self._plan.starts(self._first_step)  # It refuses a switch that has passed.
-        elif state:
-            new_tasks = int(state.task_has_ended and fit.step != fit.last_step)
-        else:
+        elif not state:
             new_tasks = self._plan.past + 1
+        elif state.task_has_ended and fit.step != fit.last_step:
+            new_tasks = 1
         if state:
             begun = len(state.starts)
             tasks.tests = self._tests[:begun]
@@ -252,7 +253,7 @@ class BaseCallback:
         earlier = self._recording
         self._recording = Recording(tasks, settings, state, reentrant=True)
         if earlier and state and earlier.state.step == state.step:
-            earlier.folder.discard(settings.folder)
+            earlier.folder.discard(settings.folder)  # The new recording has all its curves.
         try:
             self._recording.folder.save(self._recording.state)
             for _ in range(new_tasks):
