@@ -1,4 +1,4 @@
-"""What test_lightning.py trains. A spawned process has to import it."""
+"""What test_lightning.py trains."""
 
 import copy
 from datetime import timedelta

@@ -2,6 +2,7 @@ import copy
 import functools
 import json
 import os
+import pickle
 import warnings
 
 import lightning
@@ -672,7 +673,9 @@ def metric_gap(switches, **options):
 
 def test_processes_that_lightning_starts(tmp_path, loopback):
     lightning.seed_everything(4)
-    gap, strategy = metric_gap([3]), FileDDP(tmp_path / "meet", start_method="spawn")
+    gap = metric_gap([3])
+    assert pickle.loads(pickle.dumps(gap)).folder == gap.folder  # Spawning needs that, and is slow.
+    strategy = FileDDP(tmp_path / "meet", start_method="fork")
     fit(gap, Copies("nets.pt"), strategy=strategy, devices=2, data=loader(6, shuffle=True))
     assert_curves(gap, torch.load("nets.pt", weights_only=False), 3, range(7), accuracy)
     assert store.read_run(gap.folder).record["config"]["seed"] == 4

@@ -2,15 +2,14 @@
 
 import errno
 import json
+import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT
 from torch import nn
 
 from stability_gap import InputError, Recorder, RunWarning, measure
@@ -47,25 +46,21 @@ def measured(call, path, *flags):
     return json.loads(done.out)
 
 
-KILLED = """
-import os, signal, sys
-from test_durability import TEST, Dial, Recorder, turn
-
-model = Dial()
-with Recorder(model, sys.argv[1]) as recorder:
-    for percents in ([90] * 40, [60] * 7 + [90] * 18):
-        recorder.start_task(TEST)
-        turn(model, recorder, percents)
-    os.kill(os.getpid(), signal.SIGKILL)
-"""
-
-
 @posix
 def test_a_killed_recording_can_be_measured(tmp_path, call):
-    path = os.pathsep.join(map(str, [ROOT, ROOT / "tests", ROOT / "tests" / "recording"]))
-    command = [sys.executable, "-c", KILLED, tmp_path / "out"]
-    killed = subprocess.run(command, env=os.environ | {"PYTHONPATH": path})
-    assert killed.returncode == -signal.SIGKILL
+    def record():
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+        model = Dial()
+        with Recorder(model, tmp_path / "out") as recorder:
+            for percents in ([90] * 40, [60] * 7 + [90] * 18):
+                recorder.start_task(TEST)
+                turn(model, recorder, percents)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    process = multiprocessing.get_context("fork").Process(target=record)
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
     (file,) = tmp_path.glob("out/*/partial.csv")
     assert table(file)[:, 0].tolist() == list(range(66))
     metrics = measured(call, file)
