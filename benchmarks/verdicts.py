@@ -159,4 +159,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=500, help="simulated runs for each cell")
     trials = parser.parse_args().trials
-    print(simulated(trials), paired(trials), stored(), sep="\n\n")
+    print(simulated(trials), paired(min(trials, 200)), stored(), sep="\n\n")

@@ -15,6 +15,7 @@ from stability_gap.cli import flags
 from stability_gap.cli.terminal import command_line, warn
 from stability_gap.errors import InputError, suggest
 from stability_gap.metrics.definitions import METRICS
+from stability_gap.reporting.figures.diagnosis import plot_diagnosis
 from stability_gap.reporting.figures.frame import Drawing, framed
 from stability_gap.reporting.figures.heatmap import draw_heatmap
 from stability_gap.reporting.figures.mean_curves import (
@@ -27,6 +28,7 @@ from stability_gap.reporting.figures.selection import CannotDraw, Selection, sel
 from stability_gap.reporting.figures.tradeoff import draw_tradeoff
 from stability_gap.reporting.plots import COLUMN_WIDTH, PAGE_WIDTH, rendered
 from stability_gap.reporting.summary_table import render_tables, short_columns
+from stability_gap.runs.diagnoses import find_diagnoses, read_diagnosis
 from stability_gap.utils.files import write_outputs
 
 EXAMPLES = """\
@@ -35,7 +37,7 @@ stability-gap plot outputs --kind switch --steps 50 --name SGD optimizer=sgd --o
 stability-gap plot outputs --kind heatmap --x optimizer.lr --y optimizer.momentum --metric ACC
 stability-gap plot outputs --best --width page --columns configuration,ACC=Accuracy,depth
 """
-KINDS = ("curves", "switch", "tradeoff", "heatmap", "probes", "table")
+KINDS = ("curves", "switch", "tradeoff", "heatmap", "probes", "diagnosis", "table")
 FILE_FORMATS = ("pdf", "svg", "png")
 _WIDTHS = {"column": COLUMN_WIDTH, "page": PAGE_WIDTH}
 _LEAST_INCHES = 1.5
@@ -157,6 +159,13 @@ def _draw_figures(
         else:
             figures[name] = axes.figure.figure
             notes += own_notes
+    if "diagnosis" in (options.kind or KINDS):
+        folders = find_diagnoses(options.folders)
+        if options.kind and not folders:
+            raise InputError("Cannot draw a diagnosis. These folders hold none.")
+        for number, folder in enumerate(folders, 1):
+            name = "diagnosis" if len(folders) == 1 else f"diagnosis_{number}_{folder.name}"
+            figures[name] = plot_diagnosis(read_diagnosis(folder))
     return figures, notes
 
 

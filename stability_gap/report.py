@@ -22,6 +22,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--title", default="Stability gap report")
     text = 'the most that "no gap" may miss (default: 3 points, or 5%% of any other score)'
     parser.add_argument("--tolerance", type=float, metavar="SIZE", help=text)
+    text = "the runs to show as the others' controls. Trained controls need no flag"
+    parser.add_argument("--control", action="append", default=[], metavar="KEY=VALUE", help=text)
     options = parser.parse_intermixed_args(argv)
     with command_line():
         if options.out.suffix.lower() not in (".html", ".htm"):
@@ -37,6 +39,7 @@ def main(argv: list[str] | None = None) -> None:
             filters(options.baseline),
             task_numbers(options.task),
             options.tolerance,
+            filters(options.control),
         )
         write_outputs({options.out: page.encode(errors="backslashreplace")})
         print(f"The report is in {options.out}")

@@ -81,7 +81,10 @@ class Page:
             self.click(f"#key tbody tr:nth-child({self.column('key').index(name) + 1}) input")
 
     def column(self, table, short="configuration"):
-        heads = [cell.get_attribute("data-column") for cell in self.find_all(f"#{table} th")]
+        script = (
+            "return [...document.querySelectorAll(arguments[0])].map((th) => th.dataset.column)"
+        )
+        heads = self.run(script, f"#{table} th")
         return self.texts(f"#{table} td:nth-child({heads.index(short) + 1})")
 
     def sort(self, table, short):

@@ -6,6 +6,7 @@ from stability_gap.config.identity import folder_name
 from stability_gap.evaluation.steps import StepRule
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.scores import ACCURACY, LOSS, Score
+from stability_gap.runs.diagnoses import DiagnosisRecord, write_diagnosis
 from stability_gap.runs.writer import RunWriter
 
 HOSTILE = Score(r"=<b>a</b> $\x{$ *_|", higher_is_better=False, unit="@<i>&amp;%$")
@@ -27,6 +28,8 @@ def scored_run(
     settings=None,
     names=(),
     last_level=None,
+    record=None,
+    probes=None,
 ):
     """Store a run that ends 200 steps after its last switch.
 
@@ -56,7 +59,9 @@ def scored_run(
     config |= settings or {}
     with RunWriter(root / folder_name(config), config) as writer:
         curves = Curves(np.array(steps), values[steps], tuple(switches), score, names)
-        writer.finish(curves, {"diverged_at": diverged_at, "test_sizes": sizes})
+        writer.finish(
+            curves, {"diverged_at": diverged_at, "test_sizes": sizes} | (record or {}), probes
+        )
 
 
 def two_rivals(root, score=LOSS, scale=1.0, **options):
@@ -68,3 +73,38 @@ def two_rivals(root, score=LOSS, scale=1.0, **options):
         for name, level, depth, spread in (("a", 3, 0.5, 0.01), ("b", 4, 0.2, 0.02)):
             level, depth = (scale * (value + seed * spread) for value in (level, depth))
             scored_run(root, name, seed, score=score, level=level, depth=depth, **options)
+
+
+def diagnosed(folder):
+    """Store a made-up diagnosis of a loss, with the runs of two of its arms. Return its record."""
+
+    def estimate(mean):
+        return {"mean": mean, "low": mean - 0.125, "high": mean + 0.125}
+
+    def arm(name, depth, cause=None, share=None, stretch=1):
+        curves = {"steps": [0, stretch, 2 * stretch], "old": [3, 3 + depth, 3], "new": [5, 4, None]}
+        facts = {"name": name, "label": rf"<b>$\{name}$", "cause": cause, "stretch": stretch}
+        sizes = {"share": share and estimate(share), "depth": estimate(depth), "new_score": 4.0}
+        return facts | sizes | {"effect": cause and "removes", "curves": curves}
+
+    arms = [arm("control", 0), arm("plain", 1), arm("ladder_3", 0.25, "overshoot", 0.75, 3)]
+    arms += [arm("no_momentum", 3, "momentum", -2), arm("rate_0", 0, "batch_norm")]
+    outcome = arm("remedy", 0.5) | {"steps_to_target": None}
+    remedy = {"label": "less", "settings": ["lr=0.1"], "code": None, "share": estimate(0.5)}
+    record = dict.fromkeys(DiagnosisRecord.__required_keys__) | {
+        "format_version": 1,
+        "score": LOSS.to_config(),
+        "orders": 3,
+        "steps": 2,
+        "cause": "overshoot",
+        "also": [],
+        "reason": "The steps are too long.",
+        "arms": arms,
+        "layers": [{"name": "head", "rise": estimate(0.5)}],
+        "remedy": remedy | {"plain": outcome, "remedied": outcome},
+        "notes": [],
+    }
+    for name, depth in (("control", 0), ("plain", 1)):
+        scored_run(folder, name, depth=depth, switches=(0,), settings={"source": "diagnosis"})
+    write_diagnosis(folder, record)
+    return record

@@ -24,8 +24,7 @@ from stability_gap.metrics.definitions import Metrics
 from stability_gap.metrics.scores import Score
 
 NAMES = ("name", "optimizer")  # The setting that names a recording or log, and a run of ours.
-# These are shown even where all the configurations that have them agree.
-_ADDED = ("branch.optimizer", "branch.method", "branch.mitigation", "branch.steps")
+_BRANCH_PARTS = ("branch.optimizer", "branch.method", "branch.mitigation")
 
 
 @dataclass(frozen=True)
@@ -187,14 +186,21 @@ def differing(groups: Sequence[Group[Any]]) -> list[str]:
         having = (g for g in groups if key in g.known)
         return len({show(group.setting(key)) for group in having}) > 1
 
+    def is_changed_by_some(key: str) -> bool:
+        """Whether only some branches change it, or it names a part that a branch brings."""
+        in_named_part = any(key.startswith(f"{part}.") and part in keys for part in _BRANCH_PARTS)
+        return key in _BRANCH_PARTS or (
+            key.startswith("branch.") and not in_named_part and bool(varying(groups, [key]))
+        )
+
     derived = (
         "bounds",
-        *(f"{g}._target_" for g in ("optimizer", "method", "data", *_ADDED)),
+        *(f"{g}._target_" for g in ("optimizer", "method", "data", *_BRANCH_PARTS)),
     )
     shown = [
         key
         for key in keys
-        if key in NAMES or (key not in derived and (varies(key) or key in _ADDED))
+        if key in NAMES or (key not in derived and (varies(key) or is_changed_by_some(key)))
     ]
     for key in sorted(keys, key=lambda key: key in derived):
         if rows([*shown, key]) > rows(shown):

@@ -42,6 +42,7 @@ class Curves:
     switches: tuple[int, ...]
     score: Score = ACCURACY
     names: tuple[str | None, ...] = ()
+    stops_early: bool = False  # Whether the run was told to stop within a task.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", tuple(self.names) or (None,) * self.tasks)

@@ -212,7 +212,7 @@ class _TaskJudge:
         """Fit the last half of the phase before the switch or, failing that, of the window.
 
         A run and its control may be identical up to the switch, so their difference shows its
-        jitter only in the window. It gets no allowance for drift, which the control takes out.
+        jitter only in the window.
         """
         switch, end = self._bounds[during : during + 2]
         rows = self._last_half(self._bounds[max(during - 1, 0)], switch)
@@ -222,7 +222,24 @@ class _TaskJudge:
         if len(rows) < FEWEST:
             return None
         jitter = fit_jitter(self.steps[rows], self.values[rows], self._example)
-        return replace(jitter, drift=0.0, drift_variance=0.0) if self._is_paired else jitter
+        return self._paired_jitter(jitter, switch, end) if self._is_paired else jitter
+
+    def _paired_jitter(self, fitted: Jitter, switch: int, end: int) -> Jitter:
+        """Limit the wander of a difference by its control's, and allow for no drift.
+
+        A recovery that still bends the difference passes for wander. Two runs that are unrelated
+        differ by twice the variance of one, or by as much more as the noise shows.
+        """
+        fitted = replace(fitted, drift=0.0, drift_variance=0.0)
+        rows = slice(*np.searchsorted(self.steps, [switch, end + 1]))
+        control = fit_jitter(
+            self.steps[rows], self._scores[rows] - self.values[rows], self._example
+        )
+        if not control.wander or not control.noise:
+            return fitted
+        wander = control.wander * max(2, fitted.noise / control.noise)
+        limited = replace(fitted, wander=wander, span=control.span)
+        return min(fitted, limited, key=lambda jitter: jitter.variance((1, 1), end - switch))
 
     def _last_half(self, start: int, end: int) -> Steps:
         middle = math.ceil((start + end) / 2)

@@ -36,7 +36,8 @@ def short_names(groups: Sequence[Group[Any]], keys: Sequence[str]) -> dict[Group
 
     Other keys, such as a learning rate, are added only where two names would be equal.
     """
-    main = [key for key in keys if "." not in key or aspect_of(key)]
+    main = [key for key in keys if key != "branch.task"]
+    main = [key for key in main if "." not in key.removeprefix("branch.") or aspect_of(key)]
     by_name: dict[str, list[Group[Any]]] = {}
     for group in groups:
         by_name.setdefault(spell_settings(group, main, groups), []).append(group)

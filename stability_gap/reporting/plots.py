@@ -2,7 +2,7 @@
 
 import io
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,13 @@ from stability_gap.errors import printable
 from stability_gap.metrics.controls import control_values
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.scores import ACCURACY
-from stability_gap.reporting.probe_panels import PATH_AXIS_LABEL, ProbePanel, probe_panels
+from stability_gap.reporting.probe_panels import (
+    GUARD,
+    INTERVENTIONS,
+    PATH_AXIS_LABEL,
+    ProbePanel,
+    probe_panels,
+)
 from stability_gap.runs.csv_files import Readings
 from stability_gap.utils.files import write_outputs
 
@@ -95,13 +101,15 @@ def plot_run(
 ) -> Figure:
     """Plot every task's curve, the old tasks alone at the scale of their gaps, and the probes.
 
-    The old tasks of a `control` are drawn in grey.
+    The old tasks of a `control` are drawn in grey, and the guard's interventions as ticks.
     """
-    of_probes = probe_panels(probes or {})
+    of_probes = probe_panels(probes or {}, curves.score)
     score_panels = 2 if curves.switches else 1
-    rows = score_panels + len(of_probes)
-    figure = new_figure(1 + 1.8 * rows)
-    panels = figure.subplots(rows, squeeze=False)[:, 0]
+    guard = (probes or {}).get(GUARD)
+    heights = [1.8] * score_panels + [0.6] * bool(guard) + [1.8] * len(of_probes)
+    figure = new_figure(1 + sum(heights))
+    panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+    first_probe = len(heights) - len(of_probes)
     lines = []
     for task, colour in enumerate(task_colours(curves.tasks)):
         steps, values = curves.task(task)
@@ -128,9 +136,11 @@ def plot_run(
         labels = (curves.score.label, f"Old tasks' {curves.score.label}")
     for axes, label in zip(panels[:score_panels], labels, strict=False):
         style_axes(axes, curves.switches, y=wrapped(label))
-    for axes, panel in zip(panels[score_panels:], of_probes, strict=True):
+    if guard:
+        _draw_interventions(panels[score_panels], guard, curves.switches)
+    for axes, panel in zip(panels[first_probe:], of_probes, strict=True):
         _draw_probe(axes, panel, curves.switches)
-    over_steps_panels = panels[: score_panels + sum(panel.over_steps for panel in of_probes)]
+    over_steps_panels = panels[: first_probe + sum(panel.over_steps for panel in of_probes)]
     for axes in over_steps_panels[1:]:
         axes.sharex(panels[0])
     over_steps_panels[-1].set_xlabel("Updates (dashed: task switch)", fontsize=FONT)
@@ -141,6 +151,15 @@ def plot_run(
     legend = figure.legend(lines, ["-"] * len(lines), ncols=columns, **options)
     label_as_text(legend, [wrapped(str(line.get_label())) for line in lines])
     return figure
+
+
+def _draw_interventions(
+    axes: Axes, guard: Mapping[str, Iterable[float]], switches: Sequence[int]
+) -> None:
+    steps = [list(guard.get(kind, ())) for kind in INTERVENTIONS]
+    axes.eventplot(steps, colors="0.2", linewidths=0.5, linelengths=0.7)
+    axes.set_yticks(range(len(INTERVENTIONS)), INTERVENTIONS)
+    style_axes(axes, switches, y="Guard")
 
 
 def _draw_probe(axes: Axes, panel: ProbePanel, switches: Sequence[int]) -> None:

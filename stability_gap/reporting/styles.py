@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from matplotlib.typing import ColorType
 
 from stability_gap.analysis.pooling import Group
-
-if TYPE_CHECKING:  # The HTML page needs no Matplotlib.
-    from matplotlib.typing import ColorType
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
@@ -35,7 +34,7 @@ DISTINCT_POINTS = len(PALETTE) * len(MARKERS)
 
 @dataclass(frozen=True)
 class LineStyle:
-    colour: "ColorType"  # Such as "#0072B2".
+    colour: ColorType  # Such as "#0072B2".
     dash: str = "solid"  # A key of `DASHES`.
     marker: str = "circle"  # A key of `MARKERS`.
 

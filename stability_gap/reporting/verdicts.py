@@ -134,6 +134,11 @@ def verdict_records(
     ]
 
 
+def paired_words(words: str) -> str:
+    """Reword a kind or a finding for a control: a run that stays behind may forget nothing."""
+    return words.replace("lasting forgetting", "a lasting shortfall")
+
+
 def headline(judged: Sequence[Verdict], curves: Curves) -> str:
     """Say in one line what a run's verdicts come to."""
     finding = conclude(judged)
@@ -142,6 +147,10 @@ def headline(judged: Sequence[Verdict], curves: Curves) -> str:
     words = FINDING_WORDS[finding]
     if finding == "no gap":
         words += f" deeper than {_ruled_out(max(v.threshold for v in judged), curves)}"
+    if judged[0].against_control:
+        words = paired_words(words)
+    if curves.stops_early:
+        words += ", up to the run's early stop"
     return f"Verdict{_AGAINST * judged[0].against_control}: {words}."
 
 
@@ -172,9 +181,10 @@ def verdict_text(verdict: Verdict, curves: Curves, with_sizes: bool = True) -> s
     words = FINDING_WORDS["worse"] if verdict.steady else KIND_WORDS[verdict.kind]
     if verdict.kind == "no gap" and with_sizes:
         words += f" deeper than {_ruled_out(verdict.threshold, curves)}"
-    name = (
-        window_name(curves.names, verdict.task, verdict.during) + _AGAINST * verdict.against_control
-    )
+    name = window_name(curves.names, verdict.task, verdict.during)
+    if verdict.against_control:
+        name += _AGAINST
+        words = paired_words(words)
     change = _change(verdict, curves) if with_sizes or verdict.kind == "broken" else ""
     sentences = [f"{name}: {words}", change, _advice(verdict, curves)]
     return ". ".join(filter(None, sentences)) + "."
@@ -211,6 +221,9 @@ def _change(verdict: Verdict, curves: Curves) -> str:
 
 def _advice(verdict: Verdict, curves: Curves) -> str:
     """Say what the verdict could not see, and what would decide it."""
+    is_cut_short = curves.stops_early and verdict.during == curves.tasks
+    if is_cut_short and verdict.kind in ("forgetting", "partly recovered"):
+        return "The run stops early there, so the score may yet recover"
     if verdict.steady:
         return "A steady drift explains that. A verdict against a control run would tell why"
     if verdict.kind == "undecided":

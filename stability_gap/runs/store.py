@@ -5,12 +5,13 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from stability_gap.config.identity import flatten
 from stability_gap.config.secrets import without_secrets
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
@@ -130,7 +131,9 @@ def read_run(folder: Path) -> Run:
         raise UnreadableRun(folder, "unreadable", f"{name}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise UnreadableRun(folder, "damaged", f"{name}: {error}") from error
-    return Run(folder, record, curves, probes)
+    config = record["config"]
+    stops_early = "source" not in config and bool(flatten(config).get("branch.steps"))
+    return Run(folder, record, replace(curves, stops_early=stops_early), probes)
 
 
 def find_runs(roots: Iterable[Path]) -> list[Path]:

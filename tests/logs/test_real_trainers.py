@@ -54,7 +54,6 @@ def gap_keys(model):
 
 
 def fit_lightning(
-    logger,
     every=1,
     *,
     new="",
@@ -68,6 +67,7 @@ def fit_lightning(
     """`new` is what each task gets anew: "trainer" or "logger". `around` validates outside fit.
 
     `logged` has keywords of `self.log`. With them, each validation has two batches.
+    Returns the paths that `CSVLogger` wrote, and those of `TensorBoardLogger`.
     """
     import lightning
     from lightning.pytorch import loggers
@@ -89,8 +89,8 @@ def fit_lightning(
             self.log("val_loss", self.net.test_loss(batch[0]))
 
         def on_train_batch_end(self, *_):
-            if passed_on:
-                self.logger.log_metrics(gap_keys(self.net), step=self.global_step)
+            for logger in self.loggers if passed_on else ():
+                logger.log_metrics(gap_keys(self.net), step=self.global_step)
 
         def configure_optimizers(self):
             return self.net.optimizer()
@@ -98,7 +98,7 @@ def fit_lightning(
     module, trainer, writer = Module(), None, None
     for task in range(TASKS):
         if writer is None or new == "logger":
-            writer = getattr(loggers, logger)("logs", name="")
+            writer = [loggers.CSVLogger("csv", name=""), loggers.TensorBoardLogger("tb", name="")]
         if trainer is None or new:
             trainer = lightning.Trainer(
                 accelerator="cpu",
@@ -119,11 +119,9 @@ def fit_lightning(
         trainer.fit(module, DataLoader(examples(task, LENGTH * batches)), tests if every else None)
         if around:
             trainer.validate(module, tests, verbose=False)
-    folders = sorted(Path("logs").iterdir())
-    return [f / "metrics.csv" for f in folders] if logger == "CSVLogger" else folders
+    return sorted(Path("csv").glob("*/metrics.csv")), sorted(Path("tb").iterdir())
 
 
-@pytest.mark.parametrize("logger", ["CSVLogger", "TensorBoardLogger"])
 @pytest.mark.parametrize(
     ("how", "steps"),
     [
@@ -142,57 +140,55 @@ def fit_lightning(
     ],
     ids=str,
 )
-def test_lightning(logger, how, steps):
+def test_lightning(how, steps):
     files = "phases" if how.get("new") == "logger" else None
-    run = read(*fit_lightning(logger, **how), switches=SWITCHES, files=files)
-    assert true_steps(run) == list(steps)
-    assert (run.reading.layout, run.reading.offset) == ("Lightning", 1)
+    for paths in fit_lightning(**how):
+        run = read(*paths, switches=SWITCHES, files=files)
+        assert true_steps(run) == list(steps)
+        assert (run.reading.layout, run.reading.offset) == ("Lightning", 1)
 
 
-@pytest.mark.parametrize("logger", ["CSVLogger", "TensorBoardLogger"])
 @pytest.mark.parametrize("every", [1, 4])
-def test_lightnings_loss_after_a_switch_at_0(logger, every):
-    paths = fit_lightning(logger, every, around=True)
-    run = read(*paths, switches=(0, 24), score=LOSS)
-    assert true_steps(run) == list(range(0, END + 1, every))
-    assert run.reading.columns == tuple(f"val_loss/dataloader_idx_{t}" for t in range(TASKS))
-    old = read(*paths, switches=(0,), score=LOSS, columns=("val_loss/*_0",))
-    assert true_steps(old) == true_steps(run)
+def test_lightnings_loss_after_a_switch_at_0(every):
+    for paths in fit_lightning(every, around=True):
+        run = read(*paths, switches=(0, 24), score=LOSS)
+        assert true_steps(run) == list(range(0, END + 1, every))
+        assert run.reading.columns == tuple(f"val_loss/dataloader_idx_{t}" for t in range(TASKS))
+        old = read(*paths, switches=(0,), score=LOSS, columns=("val_loss/*_0",))
+        assert true_steps(old) == true_steps(run)
 
 
-@pytest.mark.parametrize("logger", ["CSVLogger", "TensorBoardLogger"])
-def test_lightnings_values_per_batch_are_passed_over(refused, logger):
-    paths = fit_lightning(logger, 4, on_step=True)
-    assert true_steps(read(*paths, switches=SWITCHES)) == list(range(4, END + 1, 4))
-    assert "count validation batches" in refused(*paths, *FLAG, "--columns", "val_acc_step*")
+def test_lightnings_values_per_batch_are_passed_over(refused):
+    for paths in fit_lightning(4, on_step=True):
+        assert true_steps(read(*paths, switches=SWITCHES)) == list(range(4, END + 1, 4))
+        assert "count validation batches" in refused(*paths, *FLAG, "--columns", "val_acc_step*")
 
 
-@pytest.mark.parametrize("logger", ["CSVLogger", "TensorBoardLogger"])
 @pytest.mark.parametrize("how", [{}, {"seen": True}, {"suffix": False}], ids=str)
-def test_lightnings_values_per_batch_alone_are_refused(refused, logger, how):
-    paths = fit_lightning(logger, on_step=True, on_epoch=False, **how)
-    assert "count validation batches" in refused(*paths, *FLAG)
+def test_lightnings_values_per_batch_alone_are_refused(refused, how):
+    for paths in fit_lightning(on_step=True, on_epoch=False, **how):
+        assert "count validation batches" in refused(*paths, *FLAG)
 
 
 def test_lightnings_step_0_is_no_baseline_without_validate(refused):
-    message = refused(*fit_lightning("CSVLogger"), "--switches", "0,24", "--score", "loss")
+    message = refused(*fit_lightning()[0], "--switches", "0,24", "--score", "loss")
     assert "no value at step 0" in message
 
 
-@pytest.mark.parametrize("logger", ["CSVLogger", "TensorBoardLogger"])
-def test_a_callbacks_curves_in_lightnings_logs(logger):
-    run = read(*fit_lightning(logger, passed_on=True), switches=SWITCHES, score=LOSS)
-    assert true_steps(run) == list(range(1, END + 1))
-    assert (run.reading.columns[0], run.reading.offset) == ("gap/loss/task_1", 0)
+def test_a_callbacks_curves_in_lightnings_logs():
+    for paths in fit_lightning(passed_on=True):
+        run = read(*paths, switches=SWITCHES, score=LOSS)
+        assert true_steps(run) == list(range(1, END + 1))
+        assert (run.reading.columns[0], run.reading.offset) == ("gap/loss/task_1", 0)
 
 
 def test_lightning_counts_true_steps_outside_of_fit():
-    run = read(*fit_lightning("CSVLogger", every=0, around=True), switches=SWITCHES)
+    run = read(*fit_lightning(every=0, around=True)[0], switches=SWITCHES)
     assert (true_steps(run), run.reading.offset) == ([0, 12, 24, 36], 0)
 
 
 def test_an_offset_replaces_lightnings(measured):
-    (path,) = fit_lightning("CSVLogger", seen=True)
+    (path,) = fit_lightning(seen=True)[0]
     by_itself = measured(path)
     assert by_itself["switches"] == [12, 24]
     assert measured(path, *FLAG, "--offset", 1) == by_itself
@@ -203,7 +199,7 @@ def test_an_offset_replaces_lightnings(measured):
 
 
 def test_a_lightning_log_per_task_names_the_flag(refused):
-    assert "--files phases" in refused(*fit_lightning("CSVLogger", new="logger"), *FLAG)
+    assert "--files phases" in refused(*fit_lightning(new="logger")[0], *FLAG)
 
 
 def train_avalanche(every=-1, mode="iteration", *, seen=False, before=False, plugin=False):
@@ -270,7 +266,6 @@ def train_avalanche(every=-1, mode="iteration", *, seen=False, before=False, plu
 @pytest.mark.parametrize(
     ("how", "steps", "offset"),
     [
-        ({"every": 1}, range(END + 1), 1),
         ({"every": 1, "seen": True}, range(END + 1), 1),
         ({"every": 5}, [0, 1, 6, 11, 12, 13, 18, 23, 24, 25, 30, 35, 36], 1),
         ({"every": 1, "mode": "epoch", "before": True}, range(0, END + 1, 6), 0),
@@ -288,6 +283,7 @@ def test_avalanches_events(how, steps, offset):
 
 def test_avalanches_losses(measured):
     train_avalanche(every=1)
+    assert true_steps(read("events", switches=SWITCHES)) == list(range(END + 1))
     run = read("events", switches=SWITCHES, score=LOSS)
     assert all(name.startswith("Loss_Exp/eval_phase/test_stream") for name in run.reading.columns)
     np.testing.assert_allclose(run.curves.values[:, 0], -np.arange(END + 1))  # `Counter.loss`.

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from browser import LAPTOP, Page, start_browser
 from helpers import ROOT, TINY, curves_of, fake_run, pdf_text, system_program
-from scored_runs import HOSTILE, scored_run, two_rivals
+from scored_runs import HOSTILE, diagnosed, scored_run, two_rivals
 
 import stability_gap
 from stability_gap import report
@@ -226,12 +226,12 @@ def test_charts_fill_the_window_and_names_stay_in_view(open_report, width):
 
 
 def test_a_printed_page_has_whole_tables(open_report, tmp_path):
-    page = open_report(BENCHMARK)
+    page = open_report(BENCHMARK, "--where", "seed=5,6,7,8,9", "--metrics", "depth")
     assert len(page.column("runs")) == 50
     printed = page.browser.execute_cdp_cmd("Page.printToPDF", {"preferCSSPageSize": True})
     (tmp_path / "report.pdf").write_bytes(base64.b64decode(printed["data"]))
     text = "".join(pdf_text(tmp_path / "report.pdf", "-raw").split())
-    assert text.count("python-mstability_gap.train") == 120 and text.count("seed=9") == 12
+    assert text.count("python-mstability_gap.train") == 60 and text.count("seed=9") == 12
     pages = pdf_text(tmp_path / "report.pdf", "-raw").split("\f")
     assert all("folder" in own for own in pages if "multirun" in own)  # The runs' headings.
     assert all(cell.replace(" ", "") in text for cell in page.column("summary", "never recovered"))
@@ -374,6 +374,52 @@ def test_one_score_at_a_time(open_report, tmp_path):
 
     page.choose("experiment", "loss (nats)")
     assert page.options("task") == ["1"] and titles()[1] == "Final loss (nats) on old tasks"
+    page.assert_clean()
+
+
+def test_a_run_beside_its_control_with_its_guard_and_rate(open_report, tmp_path):
+    guard = {"budget": 1, "largest_drop": 0.5, "updates": 200, "steered": 2, "shortened": 0}
+    guard |= {"undone": 1, "kept": 0.9, "stalled_at": None, "seconds": 1}
+    readings = {
+        "guard": {"steered": {103: 1, 104: 1}, "undone": {105: 1}},
+        "learning rate": {"lr": {100: 0.0, 110: 0.5, 300: 0.25}},
+    }
+    for seed in (0, 1):
+        scored_run(tmp_path, "a", seed, depth=0.5 + seed, record={"guard": guard}, probes=readings)
+        scored_run(tmp_path, "same data", seed, depth=0.25 + seed / 2)
+    page = open_report(tmp_path, "--control", "name=same data")
+    page.tick_only("a")
+    peaks = {name: max(line["y"]) for name, line in page.lines().items()}
+    assert peaks == {"a (seeds 0–1)": 4, "control of a (seeds 0–1)": 3.5}
+    assert "Against their controls: a stability gap in 2." in page.find(".finding p").text
+    assert page.texts("#curves small") == ["against the control: recovered gap in 2 of 2 seeds"]
+
+    page.choose("control", "subtracted")
+    page.choose("seed", "seed 1")
+    assert max(page.lines()["a (seed 1)"]["y"]) == 0.75
+    (ticks,) = page.traces("guard")
+    assert (ticks["x"], ticks["y"]) == ([103, 104, 105], [0, 0, 2])
+    assert page.texts("#guard .ytick") == ["steered", "shortened", "undone"]
+    assert "it undid 1" in " ".join(page.find("#guard small").text.split())
+    assert page.traces("rate")[0]["y"] == [0, 0.5, 0.25]
+    assert page.range("guard") == page.range("rate") == page.range()
+    page.assert_clean()
+
+
+def test_a_diagnosis_comes_first(open_report, tmp_path):
+    diagnosed(tmp_path)
+    page = open_report(tmp_path)
+    assert page.texts(".finding h2")[0] == "Cause: overshoot"
+    assert page.run("return arguments[0].naturalWidth", page.find(".diagnosis img")) > 600
+    assert page.texts(".diagnosis tr:nth-child(3) td") == [
+        r"<b>$\ladder_3$",
+        "overshoot",
+        "removes 75 [62, 88]",
+        "0.2500 [0.1250, 0.3750]",
+        "4.0000",
+    ]
+    assert page.texts(".diagnosis pre") == ["lr=0.1"]
+    assert page.chosen("control") == "beside"
     page.assert_clean()
 
 

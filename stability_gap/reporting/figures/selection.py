@@ -90,7 +90,7 @@ def select(
         name_groups(summary.groups, names),
         dict(zip(summary.groups, line_styles(summary.groups), strict=True)),
         {item.folder: item.value[1].curves for item in items},
-        {item.folder: probe_series(item.value[1].probes) for item in items},
+        {item.folder: probe_series(item.value[1].probes, item.score) for item in items},
     )
 
 

@@ -13,6 +13,8 @@ from stability_gap.analysis.collect import Problem, collect
 from stability_gap.analysis.filters import Tasks, Where
 from stability_gap.errors import printable
 from stability_gap.reporting.page.charts import chart_data
+from stability_gap.reporting.page.controls import with_controls
+from stability_gap.reporting.page.diagnoses import diagnosis_view
 from stability_gap.reporting.page.experiment_tables import (
     about,
     check_baseline,
@@ -21,7 +23,8 @@ from stability_gap.reporting.page.experiment_tables import (
 )
 from stability_gap.reporting.page.experiments import split_experiments, summarise
 from stability_gap.reporting.page.findings import finding_of
-from stability_gap.reporting.page.run_data import LineStore, details_of, pack_json
+from stability_gap.reporting.page.run_data import Request, pack_json
+from stability_gap.runs.diagnoses import find_diagnoses
 
 # They share one scope, and each uses only those before it.
 _SCRIPTS = ("dom", "unpack", "state", "lines", "legend", "figures", "chart", "table", "main")
@@ -36,12 +39,13 @@ def build_page(
     baseline: Where,
     tasks: Tasks = None,
     tolerance: float | None = None,
+    control: Where | None = None,
 ) -> tuple[str, list[Problem]]:
     """Return the page on the runs below `folders`, and what its maker should be warned of."""
-    lines = LineStore()
-    runs, run_problems = collect(
-        folders, lambda run: details_of(run, variant, tasks, tolerance, lines), where, tasks
-    )
+    request = Request(variant, tasks, tolerance)
+    runs, run_problems = collect(folders, request.details, where, tasks)
+    runs, unpaired = with_controls(runs, control or {}, request)
+    run_problems += unpaired
     whole = summarise(runs, tasks)
     check_baseline(whole, baseline)
 
@@ -75,9 +79,10 @@ def build_page(
         runs=len(runs),
         configurations=len(whole.groups),
         warnings=[printable(str(problem)) for problem in run_problems],
+        diagnoses=[diagnosis_view(folder) for folder in find_diagnoses(folders)],
         experiments=texts,
-        data=pack_json({"axes": lines.axes, "experiments": data}),
-        values=lines.packed_values(),
+        data=pack_json({"axes": request.lines.axes, "experiments": data}),
+        values=request.lines.packed_values(),
         style=_asset("page.css"),
         scripts=[get_plotlyjs(), *(_asset(f"{name}.js") for name in _SCRIPTS)],
     )

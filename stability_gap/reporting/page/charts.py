@@ -22,11 +22,13 @@ from stability_gap.reporting.page.experiments import Configuration, Experiment
 from stability_gap.reporting.page.findings import KINDS, tally
 from stability_gap.reporting.page.run_data import Details
 from stability_gap.reporting.page.table_data import spelt_out
-from stability_gap.reporting.probe_panels import PATH_AXIS_LABEL
+from stability_gap.reporting.probe_panels import INTERVENTIONS, LEARNING_RATE, PATH_AXIS_LABEL
 from stability_gap.reporting.styles import PALETTE, LineStyle, line_styles
+from stability_gap.reporting.verdicts import paired_words
 
 SCATTERED = ("depth", "GD", "area")  # The metrics that can be drawn against the final value.
 _MAX_INITIALLY_SHOWN = len(PALETTE)  # Configurations that are drawn when the page opens.
+_PAIRED = "paired-"
 _LEAST_STEPS = 100  # That a view of a gap shows after the switch, if the task lasts as long.
 
 
@@ -45,7 +47,12 @@ def chart_data(experiment: Experiment, baseline: Where) -> dict[str, Any]:
     probes = {name: probe for run in runs for name, probe in run.value.probes.items()}
     return {
         "title": experiment.title,
-        "score": {"name": score.name, "label": score.label, "sign": score.sign},
+        "score": {
+            "name": score.name,
+            "label": score.label,
+            "sign": score.sign,
+            "unit": score.difference_unit,
+        },
         "tasks": sorted({task for run in runs for task in run.value.curves}),
         "taskNames": {task: _task_names(namings, task) for task in range(1, tasks + 1)},
         "level": _final_metric(level[0], experiment, namings) if can_scatter else None,
@@ -54,7 +61,11 @@ def chart_data(experiment: Experiment, baseline: Where) -> dict[str, Any]:
         "probes": [
             {"name": name, "axis": None if probe.over_steps else PATH_AXIS_LABEL}
             for name, probe in probes.items()
+            if name != LEARNING_RATE
         ],
+        "rate": LEARNING_RATE if LEARNING_RATE in probes else None,
+        "interventions": INTERVENTIONS if any(run.value.guard_text for run in runs) else (),
+        "hasControls": any(run.value.control for run in runs),
         "scattered": [{"metric": m, **asdict(spelt_out(m, experiment.summary))} for m in scattered],
         "opening": opening,
         "baselines": baselines,
@@ -146,9 +157,13 @@ def _window_id(task: int, during: int, switch: int) -> str:
     return f"own-{task}" if task == during else f"gap-{task}-{during}-{switch}"
 
 
-def _verdicts(run: Item[Details]) -> dict[str, Verdict]:
+def _by_window(run: Item[Details]) -> dict[str, Verdict]:
+    """Return a run's verdicts by the ids of their views, with `_PAIRED` before a paired one's."""
     bounds = run.settings["bounds"]  # Those of its configuration, which the views go by.
-    return {_window_id(v.task, v.during, bounds[v.during - 1]): v for v in run.value.verdicts}
+    return {
+        _PAIRED * v.against_control + _window_id(v.task, v.during, bounds[v.during - 1]): v
+        for v in (*run.value.verdicts, *run.value.paired_verdicts)
+    }
 
 
 def _configuration_data(
@@ -157,7 +172,7 @@ def _configuration_data(
     group = configuration.group
     kinds: dict[str, Counter[str]] = defaultdict(Counter)
     for run in configuration.counted_runs:
-        for window, verdict in _verdicts(run).items():
+        for window, verdict in _by_window(run).items():
             kinds[window][verdict.kind] += 1
     return {
         "name": configuration.name,
@@ -167,27 +182,28 @@ def _configuration_data(
         "hasCopies": bool(group.copies),
         "faults": group.faults,
         "intervals": {metric: interval(group, metric)._asdict() for metric in metrics},
-        "verdicts": {window: _over_seeds(counts) for window, counts in kinds.items()},
+        "verdicts": {window: _over_seeds(window, counts) for window, counts in kinds.items()},
         "runs": [_run_data(run, metrics) for run in configuration.runs],
     }
 
 
-def _over_seeds(kinds: Counter[str]) -> str:
-    if kinds.total() == 1:
-        (kind,) = kinds
-        return KINDS[kind]
-    return f"{tally(kinds)} of {kinds.total()} seeds"
+def _over_seeds(window: str, kinds: Counter[str]) -> str:
+    words = KINDS[min(kinds)] if kinds.total() == 1 else f"{tally(kinds)} of {kinds.total()} seeds"
+    return f"against the control: {paired_words(words)}" if window.startswith(_PAIRED) else words
 
 
 def _run_data(run: Item[Details], metrics: list[str]) -> dict[str, Any]:
     details = run.value
+    texts = details.verdicts | details.paired_verdicts
     return {
         "seed": show(run.seed),
         "diverged": run.diverged,
         "metrics": {metric: details.metrics.overall[metric] for metric in metrics},
-        "verdicts": {
-            window: details.verdicts[verdict] for window, verdict in _verdicts(run).items()
-        },
+        "verdicts": {window: texts[verdict] for window, verdict in _by_window(run).items()},
         "curves": details.curves,
+        "control": details.control,
+        "difference": details.difference,
+        "guard": details.guard,
+        "guardText": details.guard_text,
         "probes": {name: probe.line for name, probe in details.probes.items()},
     }

@@ -84,8 +84,15 @@ def _split_one_score(runs: Sequence[Item[Details]], summary: Summary) -> list[Ex
         shared = _shared_settings(groups, summary)
         settings = " ".join(f"{key}={value}" for key, value in shared.items())
         experiments.append(_experiment(title, own, summary.tasks, settings))
-    experiments.sort(key=lambda experiment: experiment.title)
+    experiments.sort(key=_experiment_order)
     return [*experiments, _overlay(experiments, _experiment(OVERLAY, runs, summary.tasks))]
+
+
+def _experiment_order(experiment: Experiment) -> tuple[bool, bool, str]:
+    """Make a sort key that opens the page on runs beside their controls, and not on controls."""
+    details = [run.value for own in experiment.configurations for run in own.runs]
+    are_controls = all(own.is_control for own in details)
+    return are_controls, not any(own.control for own in details), experiment.title
 
 
 def _experiment(
@@ -138,8 +145,13 @@ def _titles_by_settings(sets: Sequence[Sequence[Group[Any]]], whole: Summary) ->
         shared = _shared_settings(groups, whole)
         measured = [key for key in shared if aspect_of(key) or key in whole.conditions]
         titles.append(" ".join(f"{key}={shared[key]}" for key in measured))
-    if all(titles) and len(set(titles)) == len(titles):
-        return titles
+    lengths = (groups[0].settings["bounds"][-1] for groups in sets)
+    with_lengths = [
+        f"{title} {steps} steps".strip() for title, steps in zip(titles, lengths, strict=True)
+    ]
+    for candidates in (titles, with_lengths):
+        if all(candidates) and len(set(candidates)) == len(sets):
+            return candidates
     return [f"experiment {number} {title}".strip() for number, title in enumerate(titles, 1)]
 
 

@@ -10,7 +10,7 @@ from stability_gap.metrics.verdicts import ALPHA, conclude
 from stability_gap.reporting.meanings import format_bound, format_change, meaning
 from stability_gap.reporting.page.experiments import Configuration, Experiment
 from stability_gap.reporting.summary_table import decimals_of
-from stability_gap.reporting.verdicts import FINDING_WORDS
+from stability_gap.reporting.verdicts import FINDING_WORDS, paired_words
 
 # Each kind of verdict, in a few words.
 KINDS = {
@@ -74,6 +74,7 @@ def finding_of(experiment: Experiment) -> Finding:
     judged = [counted for counted in findings if counted]
     sentences = [
         _sentence_on_runs(experiment, sum(judged, Counter[str]())),
+        _sentence_on_controls(experiment),
         _sentence_on_depths(experiment),
     ]
     if without := len(findings) - len(judged):
@@ -107,6 +108,13 @@ def _sentence_on_runs(experiment: Experiment, findings: Counter[str]) -> str:
         f"The verdicts on {findings.total()} {'run' if findings.total() == 1 else 'runs'}: "
         f"{'; '.join(parts)}. Chance gives a false gap in at most {ALPHA:.0%} of runs."
     )
+
+
+def _sentence_on_controls(experiment: Experiment) -> str:
+    runs = (run for each in experiment.configurations for run in each.counted_runs)
+    findings = Counter(filter(None, (conclude(run.value.paired_verdicts) for run in runs)))
+    parts = [f"{FINDING_WORDS[finding]} in {count}" for finding, count in findings.most_common()]
+    return f"Against their controls: {paired_words('; '.join(parts))}." if parts else ""
 
 
 def _ruled_out(experiment: Experiment) -> str:

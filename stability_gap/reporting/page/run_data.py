@@ -3,7 +3,7 @@
 import base64
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 import numpy as np
@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from stability_gap.analysis.filters import Tasks
 from stability_gap.config.overrides import command_for
 from stability_gap.errors import InputError
+from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import Metrics
 from stability_gap.metrics.verdicts import Verdict, judge
-from stability_gap.reporting.probe_panels import probe_series
+from stability_gap.reporting.guard import describe_guard
+from stability_gap.reporting.probe_panels import GUARD, probe_series
 from stability_gap.reporting.verdicts import verdict_text
 from stability_gap.runs.measuring import measure_run
 from stability_gap.runs.store import Run, without_nan
@@ -78,22 +80,45 @@ class Details:
     command: str
     curves: dict[int, Line]  # Of the tasks that were evaluated, counted from 1.
     probes: dict[str, Probe]
+    guard: dict[str, Line]  # The steps of each kind of intervention.
+    guard_text: str
+    is_control: bool = False
+    # If the run has a control: that one's curves, the run's less those, and the verdicts on these.
+    control: dict[int, Line] = field(default_factory=dict)
+    difference: dict[int, Line] = field(default_factory=dict)
+    paired_verdicts: dict[Verdict, str] = field(default_factory=dict)
 
 
-def details_of(
-    run: Run, variant: str, tasks: Tasks, tolerance: float | None, lines: LineStore
-) -> Details:
-    """Measure and judge `tasks` of a run, and put all its curves and readings into `lines`."""
-    verdicts = judge(run.curves, variant, run.record["diverged_at"], tolerance)
-    return Details(
-        metrics=measure_run(run, variant, tasks),
-        verdicts={
-            v: verdict_text(v, run.curves) for v in verdicts if tasks is None or v.task in tasks
-        },
-        command=command_for(run.record),
-        curves=_add_curves(run, lines),
-        probes=_add_probes(run, lines),
-    )
+@dataclass(frozen=True)
+class Request:
+    """How the page measures its runs, and where it keeps their lines."""
+
+    variant: str
+    tasks: Tasks
+    tolerance: float | None
+    lines: LineStore = field(default_factory=LineStore)
+
+    def verdicts(self, run: Run, control: Curves | None = None) -> dict[Verdict, str]:
+        judged = judge(run.curves, self.variant, run.record["diverged_at"], self.tolerance, control)
+        chosen = (verdict for verdict in judged if self.tasks is None or verdict.task in self.tasks)
+        return {verdict: verdict_text(verdict, run.curves) for verdict in chosen}
+
+    def details(self, run: Run) -> Details:
+        """Measure and judge a run, and put all its curves and readings into `lines`."""
+        guard = run.record.get("guard")
+        interventions = run.probes.get(GUARD, {})
+        return Details(
+            metrics=measure_run(run, self.variant, self.tasks),
+            verdicts=self.verdicts(run),
+            command=command_for(run.record),
+            curves=_add_curves(run, self.lines),
+            probes={
+                name: Probe(_add_points(series.points, self.lines), series.panel.over_steps)
+                for name, series in probe_series(run.probes, run.curves.score).items()
+            },
+            guard={kind: _add_points(points, self.lines) for kind, points in interventions.items()},
+            guard_text=describe_guard(guard, run.curves.score) if guard else "",
+        )
 
 
 def _add_curves(run: Run, lines: LineStore) -> dict[int, Line]:
@@ -105,9 +130,5 @@ def _add_curves(run: Run, lines: LineStore) -> dict[int, Line]:
     return curves
 
 
-def _add_probes(run: Run, lines: LineStore) -> dict[str, Probe]:
-    probes = {}
-    for name, series in probe_series(run.probes).items():
-        x, y = np.array(sorted(series.points.items())).T
-        probes[name] = Probe(lines.add(x, y), series.panel.over_steps)
-    return probes
+def _add_points(points: dict[float, float], lines: LineStore) -> Line:
+    return lines.add(*np.array(sorted(points.items())).T)

@@ -54,6 +54,14 @@ _COUNTS_AND_TESTS = {
     "never recovered": Heading(
         "never recovered", "cases", "Those that never regain the value before the switch."
     ),
+    "diverged": Heading(
+        "diverged", "runs", "Those whose training broke down. Means leave them out."
+    ),
+    "caution": Heading("caution", remark="Why the difference may not be due to the settings."),
+    "state": Heading(
+        "state",
+        remark="Whether it diverged, ended near chance, is another seed's copy, or is outdated.",
+    ),
     "median recovery": Heading(
         "median recovery",
         "steps",

@@ -34,8 +34,8 @@ class Chart {
 
     const layout = {
       ...structuredClone(figure.layout),
-      ...(isPrinting ? PRINT_SIZE : { width: this.plot.clientWidth, height: this.plot.clientHeight }),
-      margin: { l: 64, r: 16, t: 8, b: 42 }, // Fixed, so that the charts' x axes line up.
+      ...(isPrinting ? { ...PRINT_SIZE, ...figure.printSize } : { width: this.plot.clientWidth, height: this.plot.clientHeight }),
+      margin: { l: 76, r: 16, t: 8, b: 42 }, // Fixed, so that the charts' x axes line up.
       showlegend: false,
       hoverlabel: { namelength: -1 },
       dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // A finger scrolls.

@@ -2,16 +2,20 @@
 //   title, subtitle   what it shows
 //   traces, layout    for Plotly
 //   entries           for the legend, each a {configuration, remark}
+//   printSize         if it differs from the usual one
 //   whyEmpty          what is said in its place if it has no traces
 "use strict";
 
 const MARKERS_PER_LINE = 7;
 const SPARSE_POINTS = 30; // Up to so many, each evaluation has a marker.
+const STRIP = { height: 140 }; // The printed size of a figure that only accompanies the curves.
 
 /** Escape text for Plotly, which reads tags in its labels. */
 const asText = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 
 const tickedOf = (experiment, state) => state.ticked.map((i) => experiment.configurations[i]);
+
+const chosenRuns = ({ runs }, seed) => runs.filter((run) => ["mean", "each", `seed ${run.seed}`].includes(seed));
 
 function axis(title, options) {
   return { title: { text: asText(title), standoff: 6 }, zeroline: false, ...options };
@@ -67,8 +71,7 @@ function eachSeedTrace(configuration, runs, lines) {
  * `source` has `lineOf(run)`, the `name` of what that returns, and the `range` to show.
  */
 function drawConfiguration(configuration, seed, { lineOf, name, range }) {
-  const isChosen = (run) => ["mean", "each", `seed ${run.seed}`].includes(seed);
-  const chosen = configuration.runs.filter(isChosen);
+  const chosen = chosenRuns(configuration, seed);
   if (!chosen.length) return { missing: `no run with ${seed}` };
   const counted = chosen.filter((run) => seed !== "mean" || !run.diverged);
   if (!counted.length) return { missing: "only diverged runs, which a mean leaves out" };
@@ -131,28 +134,88 @@ function stepsLayout(experiment, state, yTitle) {
   };
 }
 
+/** Return a thin line without markers for the control of each ticked configuration that has one. */
+function controlTraces(experiment, state, source) {
+  const { traces } = linesFigure(experiment, state, { ...source, lineOf: (run) => run.control.get(state.task) });
+  return traces
+    .filter(({ name }) => name)
+    .map(({ name, line, ...trace }) => ({ ...trace, name: `control of ${name}`, mode: "lines", line: { ...line, width: 1 } }));
+}
+
 function curvesFigure(experiment, state) {
   const gap = experiment.gaps.find(({ id }) => id === state.view);
   const { title, words } = experiment.taskNames[state.task || 1];
+  const isDifference = state.control === "subtracted";
 
   function remark(configuration, runs) {
     const verdicts = state.seed.startsWith("seed") ? runs[0].verdicts : configuration.verdicts;
-    const verdict = verdicts[gap ? gap.id : `own-${state.task}`];
-    return [verdict ?? seedNames(runs), ...configuration.faults].join("; ");
+    const view = gap ? gap.id : `own-${state.task}`;
+    const paired = state.control !== "hidden" && verdicts[`paired-${view}`];
+    return [paired || verdicts[view] || seedNames(runs), ...configuration.faults].join("; ");
   }
 
   const source = {
-    name: words,
-    lineOf: (run) => run.curves.get(state.task),
+    name: isDifference ? `${words} in a control` : words,
+    lineOf: (run) => (isDifference ? run.difference : run.curves).get(state.task),
     range: stepsShown(experiment, state),
     remark,
   };
-  const subject = `${title} ${experiment.score.name}`;
+  const { name, label, unit } = experiment.score;
+  const subject = `${title} ${name}${isDifference ? " less the control's" : ""}`;
+  const figure = linesFigure(experiment, state, source);
+  const controls = state.control === "beside" ? controlTraces(experiment, state, source) : [];
   return {
-    ...linesFigure(experiment, state, source),
+    ...figure,
     title: gap ? `${subject} as ${experiment.taskNames[gap.during].words} starts to train` : subject,
-    layout: stepsLayout(experiment, state, `${title} ${experiment.score.label}`),
+    subtitle: figure.subtitle + (controls.length ? "; thin lines without markers are the controls" : ""),
+    traces: [...controls, ...figure.traces],
+    layout: stepsLayout(experiment, state, isDifference ? subject + (unit && ` (${unit})`) : `${title} ${label}`),
   };
+}
+
+/** Return a tick for each intervention. Each kind has a row, which the configurations share out. */
+function guardFigure(experiment, state) {
+  const kinds = experiment.interventions;
+  const guarded = tickedOf(experiment, state)
+    .map((configuration) => ({ configuration, runs: chosenRuns(configuration, state.seed).filter((run) => run.guardText) }))
+    .filter(({ runs }) => runs.length);
+  const traces = guarded.map(({ configuration: { name, style }, runs }, place) => {
+    const shift = 0.8 * ((place + 0.5) / guarded.length - 0.5);
+    const ticks = runs.flatMap((run) => kinds.flatMap((kind, row) => (run.guard.get(kind)?.x ?? []).map((x) => [x, row + shift])));
+    return {
+      x: ticks.map(([x]) => x),
+      y: ticks.map(([, y]) => y),
+      name: asText(`${name} (${seedNames(runs)})`),
+      mode: "markers",
+      hoverinfo: "x+name",
+      marker: { color: style.colour, symbol: "line-ns-open", size: 14 / guarded.length, opacity: Math.max(1 / runs.length, 0.3) },
+    };
+  });
+  const layout = stepsLayout(experiment, state, "");
+  Object.assign(layout.yaxis, { tickvals: [...kinds.keys()], ticktext: kinds, range: [-0.5, kinds.length - 0.5] });
+  return {
+    title: "The guard's interventions",
+    subtitle: "A tick per update, darker where several seeds have one",
+    traces,
+    layout,
+    entries: guarded.map(({ configuration, runs }) => ({ configuration, remark: runs.length > 1 ? seedNames(runs) : runs[0].guardText })),
+    whyEmpty: "Nothing to draw: no ticked configuration has a guard.",
+    printSize: STRIP,
+  };
+}
+
+function rateFigure(experiment, state) {
+  const source = {
+    name: "a changing rate",
+    lineOf: (run) => run.probes.get(experiment.rate),
+    range: stepsShown(experiment, state),
+    remark: () => "",
+  };
+  const layout = stepsLayout(experiment, state, "");
+  layout.yaxis.rangemode = "tozero";
+  layout.yaxis.exponentformat = "e";
+  const subtitle = "A constant rate is not drawn";
+  return { ...linesFigure(experiment, state, source), title: experiment.rate, subtitle, entries: [], layout, printSize: STRIP };
 }
 
 function probeFigure(experiment, state) {

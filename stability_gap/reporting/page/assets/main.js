@@ -10,6 +10,8 @@ class Page {
     const onZoom = (range) => this.change({ view: range ? zoomView(...range) : WHOLE_RUN });
     this.charts = {
       curves: new Chart("curves", onZoom),
+      guard: new Chart("guard", onZoom),
+      rate: new Chart("rate", onZoom),
       probes: new Chart("probes", onZoom),
       tradeoff: new Chart("tradeoff"),
     };
@@ -26,7 +28,7 @@ class Page {
     const onChoice = (id, act) => byId(id).addEventListener("change", () => act(byId(id).value));
     onChoice("experiment", (experiment) => this.show({ experiment }, true));
     onChoice("task", (task) => this.change({ task, view: viewForTask(this.experiment, this.state.view, task) }));
-    for (const id of ["view", "seed", "probe", "metric"]) {
+    for (const id of ["view", "seed", "control", "probe", "metric"]) {
       onChoice(id, (value) => this.change({ [id]: value }));
     }
     byId("all").addEventListener("click", () => {
@@ -68,7 +70,7 @@ class Page {
   }
 
   showExperiment() {
-    const { tables, probes, scattered, score } = this.experiment;
+    const { tables, probes, rate, interventions, hasControls, scattered, score } = this.experiment;
     byId("experiment").value = this.state.experiment;
     for (const part of document.querySelectorAll("[data-experiment]")) {
       part.hidden = part.dataset.experiment !== this.state.experiment;
@@ -76,6 +78,9 @@ class Page {
     for (const part of document.querySelectorAll("[data-table]")) {
       part.hidden = !(part.dataset.table in tables);
     }
+    byId("control").parentElement.hidden = !hasControls;
+    byId("guard").hidden = interventions.length === 0;
+    byId("rate").hidden = !rate;
     byId("probes").hidden = probes.length === 0;
     byId("against-final").hidden = scattered.length === 0;
     byId("better").textContent = score.sign > 0 ? "right" : "left";
@@ -120,6 +125,8 @@ class Page {
     const steps = `steps ${stepsShown(experiment, state).join(" to ")}`;
     const overSteps = { ...shared, context: [steps, state.seed] };
     const drawings = [charts.curves.draw(curvesFigure(experiment, state), overSteps)];
+    if (experiment.interventions.length) drawings.push(charts.guard.draw(guardFigure(experiment, state), overSteps));
+    if (experiment.rate) drawings.push(charts.rate.draw(rateFigure(experiment, state), overSteps));
     if (state.probe) drawings.push(charts.probes.draw(probeFigure(experiment, state), overSteps));
     if (state.metric) {
       drawings.push(charts.tradeoff.draw(tradeoffFigure(experiment, state), { ...shared, context: [] }));

@@ -33,6 +33,7 @@ function menuOptions(experiment, { task, view }) {
       { value: "each", text: "each" },
       ...experiment.seeds.map((seed) => ({ value: `seed ${seed}`, text: `seed ${seed}` })),
     ],
+    control: (experiment.hasControls ? ["beside", "subtracted", "hidden"] : []).map((text) => ({ value: text, text })),
     probe: experiment.probes.map(({ name }) => ({ value: name, text: name })),
     metric: experiment.scattered.map(({ metric, name }) => ({ value: metric, text: `${metric}: ${name}` })),
   };

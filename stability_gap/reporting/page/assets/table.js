@@ -1,4 +1,4 @@
-// A table that can be sorted, filtered and copied. cells.py makes its data.
+// A table that can be sorted, filtered and copied. table_data.py makes its data.
 "use strict";
 
 const FIRST_ROWS = 50; // More are put into the document only on request, which keeps it quick.

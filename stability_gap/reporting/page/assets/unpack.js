@@ -1,4 +1,4 @@
-// Read the data that packing.py has compressed into the page.
+// Read the data that run_data.py has compressed into the page.
 "use strict";
 
 function inflate(id) {
@@ -23,8 +23,7 @@ async function unpackExperiments() {
 
   for (const experiment of experiments) {
     for (const run of experiment.configurations.flatMap(({ runs }) => runs)) {
-      run.curves = unpackLines(run.curves);
-      run.probes = unpackLines(run.probes);
+      for (const kind of ["curves", "control", "difference", "probes", "guard"]) run[kind] = unpackLines(run[kind]);
     }
   }
   return experiments;
