@@ -25,8 +25,8 @@ from stability_gap.utils.isolation import evaluating, swapped
 
 # Shares of the budget. Up to FREE, a drop is left alone. Beyond it, updates are steered, and one
 # update may add at most JUMP: a probe misjudges a large change more than a small one.
-FREE = 0.5
-JUMP = 0.3
+FREE = 0.75
+JUMP = 0.5
 # The pace is the share of an update that is tried first. It follows whether that was accepted.
 SLOWER = 0.7
 FASTER = 1.3
@@ -148,8 +148,9 @@ class BudgetKeeper:
             return
         parameters = _trained(self._model)
         self._correction = {
-            name: MOMENTUM * self._correction.get(name, torch.zeros_like(parameter)).to(parameter)
+            name: MOMENTUM * self._correction[name].to(parameter)
             for name, parameter in parameters.items()
+            if name in self._correction
         }
         self._move(proposed, self._pace)
         with evaluating(self._model):
@@ -161,11 +162,14 @@ class BudgetKeeper:
                     excess, list(parameters.values()), materialize_grads=True
                 )
         gradients = tuple(gradient.to_dense() for gradient in gradients)
-        length = float(excess / nn.utils.get_total_norm(gradients).float().square())
-        for correction, gradient in zip(self._correction.values(), gradients, strict=True):
-            if 0 < length < math.inf:
-                correction.sub_(gradient, alpha=length)
-            self._agree(correction)
+        length = excess / nn.utils.get_total_norm(gradients).float().square()
+        self._agree(length)
+        if not 0 < float(length) < math.inf:  # These examples are no worse than at the switch.
+            return
+        for name, gradient in zip(parameters, gradients, strict=True):
+            step = -float(length) * gradient
+            self._agree(step)
+            self._correction[name] = step + self._correction.get(name, 0)
 
     def _keep_largest_share(self, proposed: Tensors) -> float:
         """Try ever less of the update, leave the first that the probes allow, and return it."""

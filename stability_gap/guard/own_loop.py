@@ -210,7 +210,7 @@ class Guard:
     def _old_loss(self, batch: TestBatch, task: int) -> Tensor:
         if self._loss:
             return self._own_loss(self._model, batch, task)
-        (prediction,) = self._steering_engine.predictions(self._model, TestSet([batch]), task)
+        prediction = self._steering_engine.prediction(self._model, TestSet([batch]), task, batch)
         if prediction.outputs.ndim == 0:  # The model's own loss.
             return prediction.outputs
         if not prediction.has_logits or prediction.labels.is_floating_point():

@@ -8,7 +8,7 @@ from stability_gap.reporting.brief import WIDTH
 
 # Learning has stalled when less than this share of so many updates in a row is kept.
 STALL_SHARE = 0.15
-STALL_UPDATES = 25
+STALL_UPDATES = 50
 
 
 class GuardRecord(TypedDict):
