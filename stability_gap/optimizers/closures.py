@@ -28,7 +28,7 @@ def step_with_closure(optimizer: Any, model: nn.Module, gradient: Callable[[], T
     get theirs, at the cost of one pass. Later passes draw the first one's dropout masks, and leave
     batch norm's statistics as the first one left them.
     """
-    parameters = list(model.parameters())
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     rng = get_rng_state(parameter.device for parameter in parameters)
     loss = gradient().detach()
     buffers = [buffer.clone() for buffer in model.buffers()]

@@ -66,7 +66,7 @@ def split_groups(optimizer: Any, factors: Mapping[Tensor, float]) -> None:
     if isinstance(optimizer, Muon):
         factors |= {matrix: factors.get(w, 1.0) for w, matrix in optimizer.stand_ins.items()}
     for leaf in leaves(optimizer):
-        parts = []
+        parts: list[dict[str, Any]] = []
         for group in leaf.param_groups:
             runs = groupby(group["params"], lambda parameter: factors.get(parameter, 1.0))
             parts += [

@@ -23,6 +23,7 @@ from stability_gap.methods.base import Method
 from stability_gap.methods.gradients import trained
 from stability_gap.mitigations.in_run import RunMitigations
 from stability_gap.models.perceptron import linear_layers
+from stability_gap.models.pretrained import is_pretrained
 from stability_gap.optimizers.updater import OptimizerCalls, Updater
 from stability_gap.probes.base import Probe
 from stability_gap.runs.record import Record
@@ -282,8 +283,8 @@ def _accelerate(
         return None, None, "accelerate is false"
     if not all(isinstance(part, Examples) for task in tasks for part in (task.train, task.test)):
         return None, None, "the data are not images in memory"
-    if settings.adapter:
-        return None, None, "the model has an adapter"
+    if settings.adapter or is_pretrained(settings.model):
+        return None, None, "the model is pretrained or has an adapter"
     from stability_gap.accel import accelerate
 
     answer = accelerate(settings, model, tasks, is_checked)
