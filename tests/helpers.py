@@ -14,8 +14,10 @@ import numpy as np
 import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 
-from stability_gap.config.composer import compose
+from stability_gap.config.composer import Composer
 from stability_gap.config.identity import folder_name
+from stability_gap.config.sweep_loader import SweepLoader
+from stability_gap.config.typed_overrides import quote_path
 from stability_gap.metrics.curves import Curves
 from stability_gap.runs.corrections import REVISION
 from stability_gap.runs.writer import RunWriter
@@ -42,8 +44,17 @@ SMALL = (
 
 
 @cache
+def _sweep_loader():
+    composer = Composer([])
+    return composer, SweepLoader(composer._loader, composer._master)
+
+
+@cache
 def _composed(overrides):
-    return compose(overrides)
+    """Compose as a sweep does, which is several times as fast as `compose`."""
+    composer, loader = _sweep_loader()
+    words = [quote_path(override, is_sweep=False) for override in overrides]
+    return composer._sweep_entry(loader, words).config
 
 
 def config(*overrides):

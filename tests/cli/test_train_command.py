@@ -174,6 +174,7 @@ def test_a_diverged_run_says_so(call, tmp_path):
         ("data=[mnist,fashion_mnist]", "data takes one option"),
         ("-m model=[mlp,cnn],mlp3", "model takes one option"),
         ("optimizer@branch.optimizer=[sgd,adam]", "optimizer takes one option"),
+        ("branch.task=2 branch.method=[joint,replay]", "method takes one option"),
         ("--tolerance=-1", "tolerance must be"),
         ("-m --tolerance=1", "verdict of one run"),
         ("+hooks.a._target_=fractions.Fraction", "is no stability_gap.Hook"),

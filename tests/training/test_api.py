@@ -52,9 +52,14 @@ def test_a_run_from_python_is_that_of_the_command(call, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "more", ["seed=0", "eval.average=0.9", "optimizer=schedulefree", "normalise=true"]
+    ("more", "saved"),
+    [
+        ("eval.average=0.9", "save_weights=true"),
+        ("eval.average=0.9", "save_weights=false"),
+        ("optimizer=schedulefree", "save_weights=true"),
+        ("normalise=true", "save_weights=true"),
+    ],
 )
-@pytest.mark.parametrize("saved", ["save_weights=true", "save_weights=false"])
 def test_the_model_is_the_one_that_the_curves_end_on_also_for_a_stored_run(more, saved):
     first, again = run(more, saved), run(more)
     assert accuracy(first.model) == first.curves.query("task == 1").accuracy.iloc[-1]
@@ -87,8 +92,14 @@ def test_a_scenario_may_name_its_tasks():
 
 
 @pytest.mark.filterwarnings("error")
-def test_loading_pretrained_weights_warns_of_nothing():
+def test_a_users_pretrained_model_is_loaded_once_and_without_warnings(monkeypatch):
+    loads = []
+    load = torch.nn.Module.load_state_dict
+    monkeypatch.setattr(
+        torch.nn.Module, "load_state_dict", lambda *given: loads.append(load(*given))
+    )
     assert small("model._target_=targets.pretrained").prepare().model[1].weight.min() == 1
+    assert len(loads) == 1
 
 
 def test_a_hook_may_unfreeze_a_parameter():

@@ -102,6 +102,7 @@ def test_a_branch_that_regroups_the_parameters_needs_a_reset():
     assert small_run(*regrouped, "branch.switch=reset").curves.bounds[-1] == 12
 
 
+@pytest.mark.filterwarnings("ignore:collapsed")
 def test_branches_are_ordinary_runs(call, tmp_path):
     sweep = "-m", "branch.task=2", "branch.schedule.warmup=0,3", "seed=0,1"
     assert call(train.main, *SMALL, *BASE, *sweep, "hydra.launcher.n_jobs=1").status == 0
@@ -210,7 +211,6 @@ def test_a_short_branch_is_the_start_of_the_long_one_and_a_seed_changes_only_the
         ("branch.threads=2", "cannot change threads"),
         ("branch.eval.evry=2", "Did you mean 'eval.every'"),
         ("branch.method.bufer=2", "no setting 'branch.method.bufer'"),
-        ("branch.method=[joint,replay]", "takes one option"),
         ("branch.optimizer.lr=-1", "In the branch: optimizer.lr must not be negative"),
         ("branch.steps=5", "only 4 steps follow"),
         ("branch.method=ewc", "needs the model as each earlier task left it"),

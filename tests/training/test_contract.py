@@ -16,13 +16,22 @@ NARROW = {
 FEW = {
     "rotated_mnist": "scenario.angles=[0,50,100]",
     **dict.fromkeys(("rotated", "permuted", "split_class", "split_task"), "scenario.tasks=3"),
+    "more_data": "scenario.shares=[40,30,30]",
 }
-GROUPS = {group: options(group) for group in ("optimizer", "scenario", "method", "model")}
+# Pretrained models and domains need files, and are tested where those are made.
+GROUPS = {
+    "optimizer": [name for name in options("optimizer") if name != "adamw_pretrained"],
+    "scenario": sorted(FEW),
+    "method": options("method"),
+    "model": sorted(NARROW),
+}
 DEFAULT = {"optimizer": "sgd", "scenario": "rotated_mnist", "method": "joint", "model": "mlp"}
 EXTRAS = [
     ["schedule.warmup=2", "clip=0.5"],
     ["eval.average=0.5", "scenario.growing=false"],
     ["switch=reset", "normalise=true"],
+    ["lr_factors={head:2}", "freeze_batch_norm=true", "accumulate=2"],
+    ["precision=bf16", "freeze=[*.bias]", "schedule.warmup=6", "schedule.restart=false"],
 ]
 
 
@@ -38,7 +47,7 @@ ALONE = {
 MIXED = {
     f"mixed {i}": (
         *overrides({group: names[i % len(names)] for group, names in GROUPS.items()}),
-        *EXTRAS[i % 3],
+        *EXTRAS[i % len(EXTRAS)],
     )
     for i in range(len(GROUPS["optimizer"]))
 }
@@ -53,7 +62,7 @@ OTHERS = {
     "plain PyTorch": (*ALONE["rmsprop"], "accelerate=false", "method=replay"),
     "probes": (*ALONE["mlp3"], "probe=all", "probe.angles.every=1", "probe.path.every=1"),
 }
-CASES = ALONE | MIXED | OTHERS
+CASES = {"default": ALONE["sgd"]} | MIXED | OTHERS  # Each option is in some mixed case.
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -74,6 +83,8 @@ def test_the_contract(tmp_path, case):
     assert run.record["resumed_at"] == 6
     assert run.record["weights_sha256"] == result.record["weights_sha256"]
     np.testing.assert_array_equal(run.curves.values, result.curves.values[run.curves.steps])
+    for readings in (run.probes, result.readings):
+        readings.pop("learning rate", None)  # It is kept for the evaluated steps.
     assert run.probes == result.readings
     assert not (run.folder / store.CHECKPOINT).exists()
 

@@ -13,10 +13,9 @@ import json
 
 import numpy as np
 import pytest
-from helpers import SAMPLES, options
+from helpers import SAMPLES, config, options
 
-from stability_gap import train
-from stability_gap.runs import store
+from stability_gap.training.run import Job
 
 PINNED = SAMPLES / "pinned_runs.json"
 SHORT = (
@@ -26,7 +25,7 @@ SHORT = (
 TWO = "scenario.angles=[0,50]"
 NARROW = f"{TWO} model.hidden=[96]"
 CASES = [
-    *(f"optimizer={name} {NARROW}" for name in options("optimizer")),
+    *(f"optimizer={name} {NARROW}" for name in options("optimizer") if name != "adamw_pretrained"),
     *(f"method={name} {NARROW}" for name in ("finetune", "replay", "lwf")),
     # On rotations, so short a run has no conflict to project.
     *(
@@ -49,18 +48,21 @@ CASES = [
 ]
 
 
-def observe(folder):
-    (found,) = store.find_runs([folder])
-    run = store.read_run(found)
+def observe(run):
     losses = [value for series in run.probes["loss"].values() for value in series.values()]
     accuracy = run.curves.values[np.isfinite(run.curves.values)]
-    return {"name": found.name, "losses": np.round(losses, 6).tolist(), "accuracy": list(accuracy)}
+    return {
+        "name": run.folder.name,
+        "losses": np.round(losses, 6).tolist(),
+        "accuracy": list(accuracy),
+    }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_short_run_gives_the_released_numbers(call, tmp_path, case):
-    assert call(train.main, "-m", "hydra/launcher=basic", *SHORT.split(), *case.split()).status == 0
-    found, pinned = observe(tmp_path), json.loads(PINNED.read_text())[case]
+def test_a_short_run_gives_the_released_numbers(tmp_path, case):
+    job = Job(config(*SHORT.split(), *case.split()), tmp_path)
+    found = observe(job.run(job.prepare()))
+    pinned = json.loads(PINNED.read_text())[case]
     assert found["name"] == pinned["name"]
     # SOAP takes the eigenvectors of a matrix of low rank, and rounding decides most of those.
     slack = 10 if "optimizer=soap" in case else 1

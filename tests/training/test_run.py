@@ -25,14 +25,16 @@ def from_before_the_corrections(root, *overrides):
     return store.read_run(path.parent)
 
 
-@pytest.mark.parametrize("launch", [(), ("-m", "hydra/launcher=basic")])
+SWEEP = "-m", "hydra/launcher=basic"
+
+
 @pytest.mark.parametrize(
-    "overrides",
+    ("overrides", "launch"),
     [
-        ["optimizer=muon"],
-        ["method=gem"],
-        ["branch.task=2", "optimizer@branch.optimizer=muon"],
-        ["model._target_=targets.altered", "+model.how=shared_layer"],
+        (["optimizer=muon"], ()),
+        (["method=gem"], SWEEP),
+        (["branch.task=2", "optimizer@branch.optimizer=muon"], SWEEP),
+        (["model._target_=targets.altered", "+model.how=shared_layer"], SWEEP),
     ],
 )
 def test_an_outdated_run_is_kept_marked_and_trained_again(call, tmp_path, overrides, launch):

@@ -24,7 +24,7 @@ def flat(run):
 @pytest.mark.parametrize(
     "settings",
     [
-        "optimizer=sgd clip=0.05",
+        "optimizer=sgd clip=0.05 freeze=[*.bias]",
         "optimizer=nag scenario=split_task eval.every=3",
         "optimizer=adam switch=reset_first schedule.warmup=2",
         "optimizer=adamw scenario=permuted eval.samples=all normalise=true",
@@ -73,6 +73,10 @@ def test_a_stack_reads_nothing_back_while_it_trains(monkeypatch):
         ("optimizer._target_=targets.Closed", "element-wise"),
         ("method=gem", "only joint"),
         ("probe=loss", "probes"),
+        ("lr_factors={head:2}", "lr_factors"),
+        ("precision=bf16", "precision"),
+        ("schedule.restart=false", "do not restart"),
+        ("scenario.steps_per_task=[0,4,4,4]", "in the past"),
         ("model._target_=targets.altered +model.how=counter", "changes its own"),
         ("model._target_=targets.altered +model.how=counting_buffer", "changes its own"),
         ("+hooks.a._target_=targets.Diary", "hooks"),

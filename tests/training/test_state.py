@@ -7,7 +7,8 @@ import torch
 from helpers import killed_at, small, trained
 from torch.nn.utils import parameters_to_vector
 
-from stability_gap.training.checkpoints import CannotResume
+import stability_gap.models
+from stability_gap.training.contract import CannotResume
 from stability_gap.training.state import TrainState
 
 BASE = ("optimizer=adam", "model.hidden=[16]", "scenario.angles=[0,50,100]")
@@ -43,6 +44,19 @@ def test_a_fork_and_its_parent_both_train_as_the_unbroken_run(step, overrides):
         assert torch.equal(state.losses, unbroken.losses)
         np.testing.assert_array_equal(state.scores, unbroken.scores)
         assert state.probes.readings == unbroken.probes.readings
+
+
+def test_a_fork_makes_neither_the_data_nor_the_model_again(monkeypatch):
+    state = TrainState(small(*BASE).prepare())
+    state.train(4)
+    settings = small(*BASE, "branch.task=2", "branch.freeze=[backbone]").settings
+    monkeypatch.setattr(targets, "blobs", None)
+    monkeypatch.setattr(stability_gap.models, "mlp", None)
+    fork = state.fork(settings)
+    fork.train()
+    first_layers = [run.experiment.model[1].weight for run in (state, fork)]
+    assert torch.equal(*first_layers)
+    assert [weight.requires_grad for weight in first_layers] == [True, False]
 
 
 def test_a_fork_that_would_differ_is_refused():

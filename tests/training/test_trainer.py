@@ -11,6 +11,7 @@ from stability_gap.training.result import diverged_at
 from stability_gap.training.run import Job
 from stability_gap.utils.streams import Stream, generator
 
+NARROW = "model.hidden=[16]"
 PLAIN = {
     "sgd": lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9),
     "nag": lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9, nesterov=True),
@@ -70,12 +71,13 @@ def test_default_models_have_the_thesis_sizes():
 @pytest.mark.parametrize("model", ["stability_gap.models.mlp", "targets.stochastic"])
 def test_measuring_never_changes_the_weights(model):
     ways = ("eval.every=1", "eval.every=50", "eval.samples=7", "eval.resample=true")
-    runs = (trained(experiment(f"model._target_={model}", "threads=1", way)) for way in ways)
+    given = f"model._target_={model}", "data.size=28", "model.hidden=[96]", "eval.samples=50"
+    runs = (small_run(*given, "scenario.angles=[0,50]", way) for way in ways)
     assert len(set(map(weights, runs))) == 1
 
 
 def test_a_seed_fixes_the_run():
-    first, again, other = (trained(experiment(f"seed={seed}")) for seed in (3, 3, 4))
+    first, again, other = (small_run(NARROW, f"seed={seed}") for seed in (3, 3, 4))
     np.testing.assert_array_equal(first.curves.values, again.curves.values)
     assert weights(first) == weights(again) != weights(other)
 
@@ -89,16 +91,16 @@ def test_helper_threads_change_nothing():
 
 
 def test_init_seed_pins_the_weights_and_nothing_else():
-    runs = [
-        experiment(*more) for more in (["seed=5"], ["init_seed=5"], ["seed=5", "optimizer=adam"])
-    ]
+    ways = ["seed=5"], ["init_seed=5"], ["seed=5", "optimizer=adam"]
+    runs = [small(NARROW, *way).prepare() for way in ways]
     assert all(torch.equal(flat(run.model), flat(runs[0].model)) for run in runs)
-    assert not torch.equal(flat(experiment().model), flat(runs[0].model))
+    assert not torch.equal(flat(small(NARROW).prepare().model), flat(runs[0].model))
     assert weights(trained(runs[0])) != weights(trained(runs[1]))
 
 
 def test_a_sparse_curve_is_a_subset_of_the_dense_one():
-    dense, sparse = (trained(experiment(f"eval.every={every}")).curves for every in (1, 4))
+    given = NARROW, "scenario.angles=[0,50]", "scenario.steps_per_task=6", "eval.samples=50"
+    dense, sparse = (small_run(*given, f"eval.every={every}").curves for every in (1, 4))
     assert sparse.steps.tolist() == [0, 4, 5, 6, 8, 11, 12]
     np.testing.assert_array_equal(sparse.values, dense.values[sparse.steps])
 
