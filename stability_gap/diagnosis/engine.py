@@ -134,7 +134,7 @@ def diagnose_switch(
     steps = steps or min(switch.steps, switch.most_steps)
     if steps > switch.most_steps:
         raise InputError(f"steps is {steps}, but the new task has only {switch.most_steps}.")
-    old_score, update_time, evaluation_time = _try_out(switch)
+    old_score, update_time, evaluation_time = _measure_start(switch)
     arms, optimizer = choose_arms(switch)
     folder = None
     if output_dir:
@@ -151,7 +151,7 @@ def diagnose_switch(
         )
         print(
             f"At most {len(lengths)} arms on {orders} data orders: {updates:,} updates, "
-            f"in about {tqdm.format_interval(seconds)}.",
+            f"or about {tqdm.format_interval(seconds)}.",
             file=sys.stderr,
         )
     interval = 0.1 if sys.stderr.isatty() else 5
@@ -174,7 +174,7 @@ def check_options(steps: int | None, orders: int, tolerance: float | None) -> No
     check_tolerance(tolerance)
 
 
-def _try_out(switch: Switch) -> tuple[float, float, float]:
+def _measure_start(switch: Switch) -> tuple[float, float, float]:
     """Return the old score at the switch, and the seconds of an update and of an evaluation."""
     with switch.trial(PLAIN, order=0) as trial:
         with trial.evaluator.measuring():

@@ -1,29 +1,26 @@
-"""`stability_gap.diagnose`: the arms of a diagnosis with a user's own model, optimizer and data.
-
-The arms train the user's objects in place, on copies of their values, and each puts all back.
-"""
+"""`stability_gap.diagnose`: the arms of a diagnosis with a user's own model, optimizer and data."""
 
 import itertools
 import math
 import os
-import warnings
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.optim import SGD, Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from stability_gap.diagnosis import remedies
 from stability_gap.diagnosis.arms import CONTROL, RATE_0, STEPS, Arm, Remedy, Switch, Trial
 from stability_gap.diagnosis.engine import ORDERS, Diagnosis, check_options, diagnose_switch
+from stability_gap.diagnosis.optimization import LOOK_AHEAD, Optimization
 from stability_gap.diagnosis.training_data import joined, read_training_data
 from stability_gap.errors import InputError
 from stability_gap.evaluation.batch_engine import BatchEngine, device_of
@@ -33,11 +30,8 @@ from stability_gap.evaluation.predictions import Forward, predict, unwrapped
 from stability_gap.evaluation.scoring import checked_score
 from stability_gap.evaluation.testset import Batching, TestSet, TestSetReader
 from stability_gap.metrics.scores import ACCURACY, LOSS, Score
-from stability_gap.optimizers.closures import step_with_closure, takes_closure
-from stability_gap.utils.checks import check_float, check_int
+from stability_gap.utils.checks import check_int
 from stability_gap.utils.isolation import (
-    Weights,
-    contents_preserved,
     isolated,
     seeded,
     swapped,
@@ -46,7 +40,6 @@ from stability_gap.utils.isolation import (
 from stability_gap.utils.streams import Stream, generator
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-_LOOK_AHEAD = 5000  # Steps of a scheduler.
 _SETTLING = 20  # Updates at rate 0 that give a fresh optimizer the old data's state.
 _SAMPLE_BATCHES = 4
 
@@ -118,132 +111,19 @@ def diagnose(
     check_options(steps, orders, tolerance)
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    data = {"old_train": old_train, "old_test": old_test}
-    data |= {"new_train": new_train, "new_test": new_test}
+    if loss is not None and not callable(loss):
+        raise InputError(f"loss must be a function of the outputs and the labels, not {loss!r}.")
+    data = {
+        "old_train": old_train,
+        "old_test": old_test,
+        "new_train": new_train,
+        "new_test": new_test,
+    }
     with seeded(0, {weight.device for weight in model.parameters()}):
         optimization = Optimization(unwrapped(model), optimizer, scheduler, lr_before, clip)
         switch = ModelSwitch(optimization, data, loss, score, forward, batch_size, samples)
         folder = None if output_dir is None else Path(output_dir).expanduser().absolute()
         return diagnose_switch(switch, folder, steps, orders, tolerance, progress)
-
-
-class Optimization:
-    """A user's model, optimizer and scheduler, and the steps that an arm takes with them.
-
-    Attributes:
-        rates_before: Each group's rate before the switch.
-        rates: [steps, groups]: the rates after it, as far as the scheduler goes.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Any,
-        scheduler: Any,
-        lr_before: float | None,
-        clip: float | None,
-    ) -> None:
-        self.model = model
-        self.optimizer = _without_wrapper(optimizer, "optimizer")
-        self.scheduler = _without_wrapper(scheduler, "scheduler")
-        self._clip = None if clip is None else check_float("clip", clip, 0)
-        self._check()
-        groups = self.optimizer.param_groups
-        is_stateless = isinstance(self.optimizer, SGD) and not any(g["momentum"] for g in groups)
-        self.is_fresh = not is_stateless and not any(self.optimizer.state.values())
-        self._is_schedule_free = hasattr(self.optimizer, "eval")
-        self._takes_closure = takes_closure(self.optimizer)
-        self.rates = self._look_ahead()
-        self.rates_before = self.rates[0] * (not self.is_fresh)
-        if lr_before is not None:  # The groups keep their proportions.
-            peaks = self.rates.max(axis=0)
-            self.rates_before = check_float("lr_before", lr_before, 0) * peaks / peaks.max()
-
-    def _check(self) -> None:
-        groups = getattr(self.optimizer, "param_groups", None)
-        if not groups or any(group.get("lr") is None for group in groups):
-            raise InputError("The optimizer must be one of PyTorch's kind, with a learning rate.")
-        if not {weight for group in groups for weight in group["params"]} <= set(
-            self.model.parameters()
-        ):
-            raise InputError("The optimizer trains parameters that are not the model's.")
-        if self.scheduler is None:
-            return
-        if not isinstance(self.scheduler, LRScheduler) or isinstance(
-            self.scheduler, ReduceLROnPlateau
-        ):
-            raise InputError("The scheduler must be one of torch's that steps after each update.")
-        if _without_wrapper(self.scheduler.optimizer, "optimizer") is not self.optimizer:
-            raise InputError("The scheduler belongs to another optimizer.")
-
-    def _look_ahead(self) -> np.ndarray:
-        rates = []
-        # torch warns of a scheduler that steps alone, and OneCycleLR raises an error at its end.
-        with self.borrowed(), warnings.catch_warnings(action="ignore"), suppress(ValueError):
-            for _ in range(_LOOK_AHEAD if self.scheduler else 1):
-                rates.append([float(group["lr"]) for group in self.optimizer.param_groups])
-                if self.scheduler:
-                    self.scheduler.step()
-        if not np.any(rates):
-            raise InputError("The learning rate is 0, so nothing would be trained.")
-        return np.array(rates)
-
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Let the block train the model, and then undo all that it did."""
-        weights = list(self.model.parameters())
-        with ExitStack() as stack:
-            stack.enter_context(isolated(self.model, with_copies(self._trained())))
-            for weight in weights:
-                stack.callback(setattr, weight, "grad", weight.grad)
-                weight.grad = None
-            containers, tensors = _state_of([self.optimizer, self.scheduler])
-            stack.enter_context(contents_preserved(containers))
-            stack.enter_context(swapped(with_copies(tensors)))
-            if not self.model.training:  # Else its layers' own modes count, as of frozen ones.
-                self.model.train()
-                stack.callback(self.model.eval)
-            if self._is_schedule_free:
-                self.optimizer.train()
-            stack.enter_context(torch.enable_grad())
-            yield
-
-    def step(self, arm: Arm, backward: Callable[[], Tensor]) -> None:
-        """Make one update under the arm's settings, which the scheduler never sees."""
-
-        def gradient() -> Tensor:
-            self.model.zero_grad()
-            loss = backward()
-            if self._clip:
-                nn.utils.clip_grad_norm_(self.model.parameters(), self._clip)
-            return loss
-
-        scheduled = []
-        for group, before in zip(self.optimizer.param_groups, self.rates_before, strict=True):
-            changes = arm.change_group(group)
-            if not arm.restart:
-                changes["lr"] = min(float(changes.get("lr", group["lr"])), float(before))
-            scheduled.append((group, {key: group[key] for key in changes}))
-            group.update(changes)
-        if self._takes_closure:
-            step_with_closure(self.optimizer, self.model, gradient)
-        else:
-            gradient()
-            self.optimizer.step()
-        for group, settings in scheduled:
-            group.update(settings)
-
-    def evaluated_weights(self) -> Weights:
-        """Return the weights that a schedule-free optimizer means to be used."""
-        if not self._is_schedule_free:
-            return ()
-        self.optimizer.eval()
-        weights = with_copies(self._trained())
-        self.optimizer.train()
-        return weights
-
-    def _trained(self) -> list[Tensor]:
-        return [weight for weight in self.model.parameters() if weight.requires_grad]
 
 
 class ModelSwitch(Switch):
@@ -271,19 +151,24 @@ class ModelSwitch(Switch):
         self._tests = [_read(read_test, data, key) for key in ("old_test", "new_test")]
         self._old = _read(read_training_data, data, "old_train")
         self._new = _read(read_training_data, data, "new_train")
-        self._sizes = _checked_sizes(batch_size or (self._old.batch_size, self._new.batch_size))
+        own_sizes = (self._old.batch_size, self._new.batch_size)
+        self._sizes = own_sizes if batch_size is None else _checked_sizes(batch_size)
         self.test_sizes = [test.size for test in self._tests]
         self.replays = self._sizes[0] > 0
 
-        self.score = checked_score(score or _default_score(self._tests[0].batches[0], loss))
+        if score is None:
+            score = _default_score(self._tests[0].batches[0], loss)
+        self.score = checked_score(score)
         if not self.score.function:
             self._tests = [TestSet(list(map(with_class_numbers, t.batches))) for t in self._tests]
         self._engine = BatchEngine(partial(predict, forward), self.score)
         self._training_engine = BatchEngine(partial(predict, forward), self.score)
 
         rates = optimization.rates
-        self.most_steps = len(rates) if 1 < len(rates) < _LOOK_AHEAD else _LOOK_AHEAD
-        self.steps = STEPS + int(rates[:, 0].argmax()) * (rates[0, 0] < rates[:STEPS, 0].max())
+        self.most_steps = len(rates) if 1 < len(rates) < LOOK_AHEAD else sys.maxsize
+        total_rates = rates.sum(axis=1)
+        warms_up = total_rates[:STEPS].max() > total_rates[0]
+        self.steps = STEPS + (int(total_rates.argmax()) if warms_up else 0)
         self.keeps_state = not optimization.is_fresh
         self.was_training = bool(optimization.rates_before.any())
         rises = (rates[: self.steps] > 1.01 * optimization.rates_before).any()
@@ -403,27 +288,3 @@ def _default_score(batch: TestBatch, loss: Loss | None) -> Score:
     if labels.is_floating_point():
         raise InputError("The labels are no class numbers. Pass your loss: loss(outputs, labels).")
     return LOSS
-
-
-def _without_wrapper(wrapped: Any, attribute: str) -> Any:
-    """Return the optimizer or the scheduler inside one of Accelerate's or Lightning's."""
-    package = type(wrapped).__module__.partition(".")[0]
-    is_wrapper = package in ("accelerate", "lightning", "pytorch_lightning")
-    return getattr(wrapped, attribute, wrapped) if is_wrapper else wrapped
-
-
-def _state_of(holders: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
-    """Return the containers and the tensors of optimizers and schedulers, nested ones included."""
-    found: dict[int, Any] = {}
-    waiting = [vars(holder) for holder in holders if holder is not None]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, Optimizer | LRScheduler):
-            waiting.append(vars(value))
-        elif isinstance(value, dict | list | Tensor) and id(value) not in found:
-            found[id(value)] = value
-            if not isinstance(value, Tensor):
-                waiting += value.values() if isinstance(value, dict) else value
-    containers = [v for v in found.values() if not isinstance(v, Tensor)]
-    tensors = [v for v in found.values() if isinstance(v, Tensor)]
-    return containers, [tensor for tensor in tensors if not isinstance(tensor, nn.Parameter)]

@@ -16,8 +16,8 @@ from stability_gap.errors import InputError
 from stability_gap.models.inspection import head
 from stability_gap.utils.isolation import isolated, swapped, with_copies
 
-STATISTICS = "running statistics"  # Stands among the layers for all of a model's buffers.
-_NODES = 5  # Of the integral along the line from the switch to the low point.
+_NODES = (5, 20)  # Of the integral from the switch to the low point, if fewer are not enough.
+_ACCURACY = 0.02
 _MOST_LAYERS = 12  # A model with more is summed up by its blocks.
 Values = dict[Tensor, Tensor]  # Other values for a model's tensors.
 
@@ -70,15 +70,15 @@ class LowPoint:
                 start_loss = self._loss(old)
                 ratio = _length(self._gradients(old)) / _length(self._gradients(new))
             with swapped(list(self._low.items())):
-                loss_rise = self._loss(old) - start_loss
-                layers = self._allocate(old, start_loss)
+                low_loss = self._loss(old)
+                layers = self._allocate(old, start_loss, low_loss)
                 if norms:
                     scores[OLD_STATISTICS] = self._score_with_statistics_of(old, norms)
                 if own_head:
                     with swapped([(weight, self._start[weight]) for weight in own_head]):
                         scores[OLD_HEAD] = self._switch.scores(self._model)[0]
         features_train = len(own_head) < len(self._trained())
-        return Surgery(scores, features_train, loss_rise, layers, float(ratio))
+        return Surgery(scores, features_train, low_loss - start_loss, layers, float(ratio))
 
     def _trained(self) -> dict[str, Tensor]:
         return {name: p for name, p in self._model.named_parameters() if p.requires_grad}
@@ -118,25 +118,33 @@ class LowPoint:
                 norm.training = False
             return self._switch.scores(self._model)[0]
 
-    def _allocate(self, old: Sequence[Any], start_loss: float) -> dict[str, float]:
+    def _allocate(self, old: Sequence[Any], start_loss: float, low_loss: float) -> dict[str, float]:
         """Split the loss's rise by layer: the integral of g_old · dθ along the straight line.
 
         That is the loss change allocation of Lan et al. (2019), on a line in place of the steps.
         The buffers have no gradient, so they move first, and their part is measured.
         """
+        with swapped([(weight, self._start[weight]) for weight in self._trained().values()]):
+            from_buffers = self._loss(old) - start_loss
+        known = {"running statistics": from_buffers} if from_buffers else {}
+        for nodes in _NODES:
+            parts = known | self._integrate(old, nodes)
+            rest = low_loss - start_loss - sum(parts.values())
+            if abs(rest) <= _ACCURACY * sum(map(abs, parts.values())):
+                return parts
+        return parts | {"no layer": rest}
+
+    def _integrate(self, old: Sequence[Any], nodes: int) -> dict[str, float]:
         trained = self._trained()
         ends = [(weight, self._start[weight], self._low[weight]) for weight in trained.values()]
         layer_of = _layer_names(trained)
         parts: dict[str, float] = defaultdict(float)
-        with swapped([(weight, start) for weight, start, _ in ends]):
-            if from_buffers := self._loss(old) - start_loss:
-                parts[STATISTICS] = from_buffers
-        for node, width in zip(*np.polynomial.legendre.leggauss(_NODES), strict=True):
+        for node, width in zip(*np.polynomial.legendre.leggauss(nodes), strict=True):
             place = float(node + 1) / 2
             with swapped([(weight, start.lerp(low, place)) for weight, start, low in ends]):
                 gradients = self._gradients(old)
             for name, gradient, (_, start, low) in zip(trained, gradients, ends, strict=True):
-                parts[layer_of[name]] += float(width / 2 * (gradient * (low - start)).sum().item())
+                parts[layer_of[name]] += float(width) / 2 * float((gradient * (low - start)).sum())
         return parts
 
 

@@ -64,8 +64,8 @@ class _Wording:
         record = self._record
         unit = f" {self._score.difference_unit}".rstrip()
         return _fill(
-            f"Within {record['steps']} steps the old {self._score.name} gets worse by "
-            f"{self._number(record['arms'][1]['depth']['mean'])}{unit}, which is "
+            f"Depth in the old {self._score.name} within {record['steps']} steps: "
+            f"{self._number(record['arms'][1]['depth']['mean'])}{unit}, or "
             f"{self._interval(record['gap'])} beyond the control. Brackets are 95% "
             f"intervals over {record['orders']} data orders."
         )
@@ -76,8 +76,13 @@ class _Wording:
         for arm in arms:
             new_score = self._number(arm["new_score"]) if arm["curves"] else ""
             rows.append([arm["label"], self._number(arm["depth"]["mean"]), new_score, _effect(arm)])
-        footer = "\nShares are at matched progress on the new task. They do not add up."
-        return align(rows, left=[0, 3]).rstrip() + (footer if len(arms) > 2 else "")
+        if len(arms) == 2:
+            return align([row[:3] for row in rows], left=[0])
+        footer = "Shares are at matched progress on the new task, and do not add up."
+        tested = {"path", *(arm["cause"] for arm in arms)}
+        if untested := [cause for cause in _MEANINGS if cause not in tested]:
+            footer += f" No test applies to {', '.join(untested)}."
+        return f"{align(rows, left=[0, 3])}\n{_fill(footer)}"
 
     def layers(self) -> str:
         record = self._record
@@ -88,7 +93,7 @@ class _Wording:
         if rest := layers[_SHOWN_LAYERS:]:
             total = sum(layer["rise"]["mean"] for layer in rest)
             parts[_SHOWN_LAYERS:] = [f"{total:.2g} in the rest"]
-        text = f"The old training loss changes by {record['loss_rise']['mean']:.2g}: "
+        text = f"The old training loss rises by {record['loss_rise']['mean']:.2g}. By layer: "
         text += f"{', '.join(parts)}."
         if record["gradient_ratio"] is not None:
             text += f" At the switch, |old gradient| / |new| is {record['gradient_ratio']:.2g}."
@@ -142,8 +147,8 @@ def _effect(arm: ArmRecord) -> str:
         return "learns too little"
     if share["mean"] < -1 and arm["effect"] == "removes":
         return "makes it far deeper"
-    mean, low, high = (f"{100 * share[key]:z.0f}" for key in ("mean", "low", "high"))  # type: ignore[literal-required]
-    return f"{arm['effect']} {mean}% [{low}, {high}]"
+    interval = f"[{100 * share['low']:z.0f}, {100 * share['high']:z.0f}]"
+    return f"{arm['effect']} {share['mean']:z.0%} {interval}"
 
 
 def _fill(text: str) -> str:
