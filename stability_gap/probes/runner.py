@@ -18,7 +18,11 @@ from stability_gap.utils.isolation import Snapshot, contents_preserved
 
 
 class ProbeRunner:
-    """Run probes on the model in training, which the evaluator isolates for them."""
+    """Run probes on the model in training, which the evaluator isolates for them.
+
+    With `only_trained`, an update's probes copy no frozen parameter. That is right unless a user's
+    code may change or unfreeze one.
+    """
 
     def __init__(
         self,
@@ -28,6 +32,7 @@ class ProbeRunner:
         tasks: Sequence[Task],
         bounds: Sequence[int],
         seed: int,
+        only_trained: bool = False,
     ) -> None:
         self._probes = probes
         self._evaluator = evaluator
@@ -36,6 +41,7 @@ class ProbeRunner:
         self._tasks = tasks
         self._bounds = bounds
         self._seed = seed
+        self._only_trained = only_trained
         self._before: Snapshot | None = None  # The model before the update, if a probe needs it.
         self.readings: Readings = {name: {} for name in probes}
         if probes:
@@ -44,7 +50,7 @@ class ProbeRunner:
     def prepare(self, step: int) -> None:
         """Keep the model from before the update that leads to `step`, if a probe needs it."""
         is_needed = any(probe.of_update for probe in self._due(step).values())
-        self._before = Snapshot(self._model) if is_needed else None
+        self._before = Snapshot(self._model, self._only_trained) if is_needed else None
 
     def measure(self, step: int) -> None:
         """Take the readings that are due at this step."""

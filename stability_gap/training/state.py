@@ -185,8 +185,15 @@ class TrainState:
 
     def _make_runner(self, probes: Mapping[str, Probe]) -> ProbeRunner:
         run = self.experiment
+        only_trained = not run.settings.runs_user_code
         return ProbeRunner(
-            probes, run.evaluator, run.updater, run.tasks, run.bounds, run.settings.seed
+            probes,
+            run.evaluator,
+            run.updater,
+            run.tasks,
+            run.bounds,
+            run.settings.seed,
+            only_trained,
         )
 
     def _read_now(self, probes: Mapping[str, Probe]) -> None:
