@@ -19,7 +19,7 @@ _WORDS = {
 
 
 @seeded(0)
-def _timm(folder, name, classes, names, **arguments):
+def save_timm(folder, name, classes=3, names=None, **arguments):
     import timm
 
     described = {"input_size": (3, 32, 32), "crop_pct": 0.8, "interpolation": "bicubic"}
@@ -28,17 +28,19 @@ def _timm(folder, name, classes, names, **arguments):
         name, num_classes=classes, pretrained_cfg_overlay=described, **arguments
     )
     labels = {"label_names": list(names)} if names else None
-    timm.models._hub.save_for_hf(model, folder, labels, arguments, safe_serialization=True)
+    timm.models.save_for_hf(model, folder, labels, arguments, safe_serialization=True)
     return folder
 
 
 def timm_resnet(folder, classes=3, names=None):
     """A ResNet with batch norm, for 32 × 32 pixels."""
-    return _timm(folder, "test_resnet", classes, names, channels=(8, 8, 8, 8), zero_init_last=False)
+    return save_timm(
+        folder, "test_resnet", classes, names, channels=(8, 8, 8, 8), zero_init_last=False
+    )
 
 
 def timm_vit(folder, classes=3, names=None):
-    return _timm(folder, "test_vit", classes, names, img_size=32, embed_dim=16, depth=1)
+    return save_timm(folder, "test_vit", classes, names, img_size=32, embed_dim=16, depth=1)
 
 
 @seeded(0)

@@ -19,7 +19,7 @@ scenario:
 eval:
   schedule: regular
   every: 10
-  samples: 200
+  samples: 300
 branch:
   task: 2
   eval:

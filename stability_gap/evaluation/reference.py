@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Generic, TypeGuard
+from typing import Generic
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from stability_gap.objectives.classification import mask_logits
 
 BATCH = 2048
 IMAGE_BATCH = 128  # For models other than perceptrons, whose activations are far larger.
-KEPT_BYTES = 10**9  # Of fetched test examples, for all tasks together.
+KEPT_BYTES = 10**9  # Of the fetched test batches of other sources than images, in all.
 
 
 class ReferenceEngine(Generic[SourceT]):
@@ -38,7 +38,7 @@ class ReferenceEngine(Generic[SourceT]):
         """Return a task's test set. Images get their pixels in place when they are first needed."""
         test = self.tests[task]
         if id(test) not in self._applied:
-            applied = test.applied() if _is_in_memory(test) else test
+            applied = test.applied() if isinstance(test, Examples) else test
             self._applied.setdefault(id(test), applied)  # type: ignore[arg-type]
         return self._applied[id(test)]
 
@@ -77,7 +77,7 @@ class ReferenceEngine(Generic[SourceT]):
 
     def _batches(self, test: Source, pick: Rows, model: nn.Module) -> Iterator[Batch]:
         """Fetch the picked rows, and keep as many as fit for the next evaluation of the same."""
-        if _is_in_memory(test):
+        if isinstance(test, Examples):  # They keep their own pixels.
             yield from (test.fetch(rows, None) for rows in _split(pick, model, test))
             return
         last_pick, kept = self._kept.get(id(test), (pick, {}))
@@ -113,10 +113,6 @@ def _split(pick: Rows, model: nn.Module, test: Source) -> list[Rows]:
         is_on_cpu = all(parameter.is_cpu for parameter in model.parameters())
         size = examples_per_pass(model, test, IMAGE_BATCH if is_on_cpu else BATCH)
     return np.split(pick, range(size, len(pick), size))
-
-
-def _is_in_memory(test: Source) -> TypeGuard[Examples]:
-    return isinstance(test, Examples) and test.in_memory
 
 
 def _are_equal(first: Rows, second: Rows) -> bool:

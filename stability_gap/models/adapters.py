@@ -37,7 +37,7 @@ def lora(
     from peft import LoraConfig, inject_adapter_in_model
 
     output_layer = head(model)
-    is_language_model = hasattr(model, "get_output_embeddings") and model.get_output_embeddings()
+    is_language_model = getattr(model, "get_output_embeddings", lambda: None)() is not None
     trained = [] if is_language_model else [p for p in output_layer.parameters() if p.requires_grad]
     config = LoraConfig(
         r=check_int("adapter.rank", rank, 1, 2**16),

@@ -111,8 +111,8 @@ def resnet18(
         *(_Block(a, b) for a, b in pairwise(widths)),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
-        nn.Linear(widths[-1], classes, check_bool("model.head_bias", head_bias)),
     )
+    head = nn.Linear(widths[-1], classes, check_bool("model.head_bias", head_bias))
     if head_sd is not None:
-        nn.init.normal_(network[-1].weight, std=check_float("model.head_sd", head_sd, 0))
-    return network
+        nn.init.normal_(head.weight, std=check_float("model.head_sd", head_sd, 0))
+    return network.append(head)

@@ -69,6 +69,8 @@ class HuggingFace(Pretrained):
     def _takes_images(self) -> bool:
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
 
+        if self._config.model_type == "timm_wrapper":
+            raise InputError(f"{self.id} is a timm model. Set model=timm.")
         if type(self._config) in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
             return True
         if type(self._config) in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -150,8 +152,7 @@ class HuggingFace(Pretrained):
         fits = resized.dtype == torch.uint8 and resized.shape == parts.shape
         if not (fits and torch.allclose(parts.prepare(resized[None] / 255), expected, atol=1e-4)):
             raise InputError(
-                f"The image processor of {self.id} does something else than resize to one size and "
-                "normalise. If this is a timm model, use model=timm."
+                f"The image processor of {self.id} does more than resize to one size and normalise."
             )
         return parts
 

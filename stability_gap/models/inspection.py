@@ -20,11 +20,8 @@ def head(model: nn.Module) -> nn.Linear:
 
     timm and Hugging Face models name it. In any other model it is the last one that is defined.
     """
-    named = None
-    if hasattr(model, "get_classifier"):
-        named = model.get_classifier()
-    elif hasattr(model, "get_output_embeddings"):
-        named = model.get_output_embeddings()
+    get_head = getattr(model, "get_classifier", getattr(model, "get_output_embeddings", None))
+    named = get_head() if get_head else None
     if isinstance(named, tuple):
         raise InputError(f"The model has {len(named)} heads, and this needs a single one.")
     layers = [

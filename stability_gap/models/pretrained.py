@@ -33,6 +33,8 @@ class Pretrained(ABC):
     def __init__(self, id: str, dropout: float | None, drop_path: float | None) -> None:
         if not isinstance(id, str) or not id:
             raise ConfigError(f"model.id must be a model's name or a folder, not {id!r}.")
+        if id.startswith((".", "/", "~")) and not Path(id).is_dir():
+            raise InputError(f"model.id={id} is not a folder.")
         self.id = id
         self.dropout = _check_rate("model.dropout", dropout)
         self.drop_path = _check_rate("model.drop_path", drop_path)

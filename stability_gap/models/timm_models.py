@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from stability_gap.data.examples import Task
+from stability_gap.errors import InputError
 from stability_gap.models.classifiers import Preprocessing, resize_head, trained_rows
 from stability_gap.models.pretrained import Pretrained, require
 from stability_gap.utils.checks import check_int
@@ -42,7 +43,7 @@ class Timm(Pretrained):
     def load(self, task: Task) -> nn.Module:
         import timm
 
-        model = timm.create_model(
+        model: Any = timm.create_model(
             self._name,
             pretrained=True,
             img_size=self.size if self._config.get("fixed_input_size") else None,
@@ -54,8 +55,8 @@ class Timm(Pretrained):
         if isinstance(classifier, nn.Linear):
             resize_head(classifier, task.classes, rows)
             model.num_classes = task.classes
-        else:  # A backbone, or a head of another kind.
-            rows = {}
+        elif rows != {row: row for row in range(max(task.classes, model.num_classes))}:
+            rows = {}  # A backbone, or a head of another kind, which can only be kept whole.
             model.reset_classifier(task.classes)
         self.has_new_head = not rows
         self._preprocessing().attach(model, task)
@@ -75,7 +76,10 @@ class Timm(Pretrained):
     def _config(self) -> dict[str, Any]:
         from timm.models import resolve_model_input_args
 
-        return resolve_model_input_args(self._name)["pretrained_cfg"]
+        try:
+            return resolve_model_input_args(self._name)["pretrained_cfg"]
+        except KeyError as error:
+            raise InputError(f"{self.id} is no timm model. Try model=hf.") from error
 
     def _labels(self) -> list[str] | None:
         """Return the names of the model's classes. ImageNet's are WordNet ids."""

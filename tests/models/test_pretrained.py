@@ -114,6 +114,16 @@ def test_a_backbone_has_learnt_no_classes_although_its_config_names_two(saved, t
         assert (head(source.load(images(2))).out_features, source.has_new_head) == (2, True)
 
 
+def test_two_heads_are_kept_or_replaced_together(tmp_path):
+    sizes = {"img_size": 32, "embed_dim": 6, "depth": 1}
+    source = Timm(str(tiny_models.save_timm(tmp_path, "deit_tiny_distilled_patch16_224", **sizes)))
+    for classes in (3, 2):
+        model = source.load(images(classes))
+        assert (model.head_dist.out_features, source.has_new_head) == (classes, classes == 2)
+    with pytest.raises(InputError, match="has 2 heads"):
+        head(model)
+
+
 @pytest.mark.parametrize("name", ["timm_resnet", "timm_vit"])
 def test_a_timm_model_takes_another_size(saved, name):
     source = opened(saved, name, size=48)
@@ -229,9 +239,15 @@ def test_a_models_own_code_is_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_missing_model_or_library_is_named(monkeypatch):
-    with pytest.raises(InputError, match=r"Cannot load model\.id=resnet81: Unknown model"):
-        pretrained.data_arguments(config("resnet81", "Timm"))
+def test_a_wrong_model_or_a_missing_library_is_named(saved, monkeypatch):
+    for model, message in (
+        (config("resnet81", "Timm"), "resnet81: Unknown model"),
+        (config("./gone"), "gone is not a folder"),
+        (config(saved["gpt2"], "Timm"), "Try model=hf"),
+        (config(saved["timm_vit"]), "Set model=timm"),
+    ):
+        with pytest.raises(InputError, match=message):
+            pretrained.data_arguments(model)
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(InputError, match=r"model=timm needs timm: pip install '\.\[timm\]'"):
         Timm("resnet18")
