@@ -24,7 +24,7 @@ _SHORT = {
 def short_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Rename `optimizer.name` to `optimizer`, and so on, unless that name is taken.
 
-    A run's mitigations get one name too, such as `curriculum+lpr`.
+    A run's mitigations get one name too, such as `curriculum+lpr`, and so does its adapter.
     """
     short = {key: name for key, name in _SHORT.items() if name not in settings}
     renamed = {short.get(key, key): value for key, value in settings.items()}
@@ -32,6 +32,8 @@ def short_names(settings: Mapping[str, Any]) -> dict[str, Any]:
         inside = (key.removeprefix(f"{group}.") for key in settings if key.startswith(f"{group}."))
         if names := {key.partition(".")[0] for key in inside}:
             renamed[group] = "+".join(sorted(names))
+    if "adapter._target_" in settings and "source" not in settings:
+        renamed["adapter"] = str(settings["adapter._target_"]).rpartition(".")[2].lower()
     return renamed
 
 

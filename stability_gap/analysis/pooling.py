@@ -186,12 +186,12 @@ def differing(groups: Sequence[Group[Any]]) -> list[str]:
         having = (g for g in groups if key in g.known)
         return len({show(group.setting(key)) for group in having}) > 1
 
-    def is_changed_by_some(key: str) -> bool:
-        """Whether only some branches change it, or it names a part that a branch brings."""
+    def is_added(key: str) -> bool:
+        """Whether it names a branch's part, or is a change that some runs lack altogether."""
         in_named_part = any(key.startswith(f"{part}.") and part in keys for part in _BRANCH_PARTS)
-        return key in _BRANCH_PARTS or (
-            key.startswith("branch.") and not in_named_part and bool(varying(groups, [key]))
-        )
+        is_change = key == "adapter" or key.startswith(("branch.", "lr_factors."))
+        is_partial = is_change and not in_named_part and bool(varying(groups, [key]))
+        return key in _BRANCH_PARTS or is_partial
 
     derived = (
         "bounds",
@@ -200,7 +200,7 @@ def differing(groups: Sequence[Group[Any]]) -> list[str]:
     shown = [
         key
         for key in keys
-        if key in NAMES or (key not in derived and (varies(key) or is_changed_by_some(key)))
+        if key in NAMES or (key not in derived and (varies(key) or is_added(key)))
     ]
     for key in sorted(keys, key=lambda key: key in derived):
         if rows([*shown, key]) > rows(shown):

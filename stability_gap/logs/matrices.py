@@ -97,9 +97,8 @@ def _log(
         layout = Layout.TASK_MATRIX
     elif not choices.every:
         choices.notes.append("the array's rows count as steps 0, 1, ...; --every changes that")
-    task_names = {name: name for name in names} or {
-        f"task_{i + 1}": None for i in range(len(curves))
-    }
+    task_names: dict[str, str | None] = {name: name for name in names}
+    task_names = task_names or dict.fromkeys(f"task_{task + 1}" for task in range(len(curves)))
     rows = np.arange(len(steps))
     series = {
         name: points_frame(steps, curve, rows)

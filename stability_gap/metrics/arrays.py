@@ -57,7 +57,7 @@ def checked_curves(
 
 def checked_control(control: ArrayLike, curves: Curves, unit: str | None) -> Curves:
     """Make curves of a control's array, which may lack the columns of the last tasks."""
-    table = np.ma.filled(np.ma.column_stack([np.ma.asarray(control, float)]), np.nan)
+    table: Any = np.ma.filled(np.ma.column_stack([np.ma.asarray(control, float)]), np.nan)
     rows, columns = table.shape[:2]
     if table.ndim != 2 or rows != len(curves.steps) or columns > curves.tasks:
         raise InputError(

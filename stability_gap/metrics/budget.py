@@ -52,7 +52,7 @@ class Breach:
 
 def check_budget(budget: Budget, names: Sequence[str | None] | None = None) -> None:
     """Raise `InputError` for a bad budget. With all tasks' `names`, check its keys too."""
-    limits = list(budget.values()) if isinstance(budget, Mapping) else [budget]
+    limits: list[object] = list(budget.values()) if isinstance(budget, Mapping) else []
     for limit in limits or [budget]:
         if isinstance(limit, bool) or not isinstance(limit, Real) or not 0 <= float(limit) < np.inf:
             raise InputError(f"A budget is a number from 0 on, in the score's unit, not {limit!r}.")

@@ -88,7 +88,7 @@ def _read_record(folder: Path) -> dict[str, Any]:
     if any(type(step) is not int for step in record["switches"]):
         raise ValueError("a switch is not a whole number")
     record = migrate_record(record, folder)
-    if not isinstance(record.get("task_names"), list):
+    if not isinstance(record.get("task_names"), list) or not record["task_names"]:
         raise ValueError("'task_names' is missing or of the wrong type")
     return record
 

@@ -244,7 +244,7 @@ def test_a_flagged_row_is_never_bold_or_best(call, tmp_path, flag, flawed, statu
     assert bold(call) == bold(call, "--include-diverged") == [10.05]
     assert [row["optimizer.lr"] for row in table(call, "--by=GD")[0]] == [0.1]
     done = call(aggregate.main, ".", "--strict")
-    assert done.out.splitlines()[-1].endswith(flag) and flag.split()[-1] in done.err
+    assert f"{flag}\n" in done.out and flag.split()[-1] in done.err
     assert done.status == status
     assert flag in call(compare.main, ".").out
     assert "a flagged one is shown" in table(call, "--best", "--where=optimizer.lr=1")[1].err

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SMALL
+from helpers import ROOT, SMALL, fake_run
 from scored_runs import diagnosed, scored_run
 
 import stability_gap
@@ -38,6 +38,13 @@ def test_each_branch_is_told_apart_and_a_control_is_no_rival(branches):
     assert table["branch.scenario.control"].count() == table["branch.steps"].count() == 1
     cautions = stability_gap.compare_runs(root, metrics=["depth"])["caution"]
     assert cautions.str.contains("unlike in tasks").all()
+
+
+def test_an_adapter_is_named_beside_another_rate(tmp_path):
+    fake_run(tmp_path, overrides=["adapter=lora", "optimizer.lr=0.001"])
+    fake_run(tmp_path)
+    assert stability_gap.load_summary(tmp_path)["adapter"].dropna().tolist() == ["lora"]
+    assert len(stability_gap.load_runs(tmp_path, where={"adapter": "lora"})) == 1
 
 
 def test_a_run_that_stops_early_says_so_and_shares_a_figure(call, branches):

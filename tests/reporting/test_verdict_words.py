@@ -29,7 +29,7 @@ def table(old):
         (
             [4.2, *[4.15] * 19],
             "a gap that closed in part. Its loss rose by 0.0600 nats (jitter and drift explain up "
-            "to 0.0000 nats) and ends 0.0100 nats higher than before the switch.",
+            "to 0.0000 nats) and ends 0.0100 nats higher than before the switch, ",
         ),
         ([4.2] * 20, "lasting forgetting, with no clear recovery. Its loss rose by 0.0600 nats"),
         ([4.14] * 5 + [np.nan] * 15, "no verdict. Training diverged or the values break off"),

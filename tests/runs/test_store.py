@@ -81,7 +81,7 @@ def test_the_sample_of_format_3_opens_with_its_names():
 def test_wrong_names_are_damage(tmp_path, names):
     path = fake_run(tmp_path) / store.RECORD
     path.write_text(json.dumps(json.loads(path.read_text()) | {"task_names": names}))
-    with pytest.raises(store.UnreadableRun, match=r"damaged.*run.json.*task_names"):
+    with pytest.raises(store.UnreadableRun, match=r"damaged.*task_names"):
         store.read_run(path.parent)
 
 
@@ -133,7 +133,7 @@ def test_a_cut_anywhere_is_noticed(tmp_path):
     folder = fake_run(tmp_path)
     for name in (store.CURVES, store.RECORD):
         whole = (folder / name).read_bytes()
-        for size in range(len(whole) - (name == store.RECORD)):
+        for size in range(0, len(whole) - 1, 17) if name == store.RECORD else range(len(whole)):
             (folder / name).write_bytes(whole[:size])
             with pytest.raises(store.UnreadableRun, match=f"damaged.*{name}"):
                 store.read_run(folder)

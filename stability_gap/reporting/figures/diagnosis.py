@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator, MultipleLocator, PercentFormatter
 
 from stability_gap.errors import printable
 from stability_gap.metrics.scores import Score
@@ -89,6 +89,7 @@ def _draw_shares(axes: Axes, record: DiagnosisRecord) -> None:
     for row, share in enumerate(shares.values()):
         if share and share["mean"] < _LEAST_SHARE:
             axes.text(0, row, f" ← {share['mean']:.0%}", size=FONT - 1, va="center")
+    axes.xaxis.set_major_locator(MultipleLocator(0.5))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set_xlabel("Share of the gap removed, with 95%\ninterval. Shares do not add up")
 

@@ -49,7 +49,8 @@ def with_controls(
                         Problem(str(run.folder), "note", f"no control is shown. {error}")
                     )
         paired.append(run.with_value(details))
-    if chosen and not any(run.value.control for run in paired):
+    is_named = any(matches(run.settings, chosen) for run in runs)
+    if chosen and not (is_named and any(run.value.control for run in paired)):
         cause = "--control must name runs with the seed and all other settings of some others."
         raise InputError("\n".join([cause, *map(str, problems)]))
     return paired, problems
