@@ -98,8 +98,9 @@ def _draw_layers(axes: Axes, record: DiagnosisRecord) -> None:
     """Draw the layers with the largest parts, in the model's order."""
     layers = record["layers"]
     largest = sorted(layers, key=lambda layer: -abs(layer["rise"]["mean"]))[:_MOST_LAYERS]
-    rises = {f"layer {layer['name']}": layer["rise"] for layer in layers if layer in largest}
+    rises = {layer["name"]: layer["rise"] for layer in layers if layer in largest}
     _draw_bars(axes, rises, [PALETTE[0]] * len(rises))
+    axes.set_ylabel("Layer")
     which = "by layer" if len(rises) == len(layers) else f"in {len(rises)} of {len(layers)} layers"
     axes.set_xlabel(f"Rise of the old training loss\n{which}")
 
