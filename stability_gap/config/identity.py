@@ -41,7 +41,7 @@ def identity(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def without_score(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return a trained run's config as it was composed. Its `eval.score` follows from its data."""
-    evaluation = {key: value for key, value in config["eval"].items() if key != "score"}
+    evaluation = {key: value for key, value in config.get("eval", {}).items() if key != "score"}
     return {**config, "eval": evaluation}
 
 
