@@ -3,14 +3,14 @@
 It lies in this package, since `stability_gap.diagnose` is the function.
 """
 
+import json
 from functools import cache
 from typing import Any
 
-from stability_gap.cli.terminal import command_line, command_parser, warn
+from stability_gap.cli.terminal import command_line, command_parser
 from stability_gap.config.composer import Composer
 from stability_gap.config.schema import parse_settings
 from stability_gap.errors import InputError
-from stability_gap.runs.diagnoses import to_json
 from stability_gap.runs.writer import check_writable
 
 EXAMPLES = """\
@@ -57,8 +57,7 @@ def main(argv: list[str] | None = None) -> None:
             switch, output_dir, options.steps, options.orders, options.tolerance
         )
         if options.format == "json":
-            print(to_json(found.record), end="")
-            warn([f"The arms and {FIGURE} are in {found.folder}"])
+            print(json.dumps({**found.record, "folder": str(found.folder)}, indent=1))
         else:
             print(f"{found.summary()}\n\nThe arms and {FIGURE} are in {found.folder}")
 

@@ -192,7 +192,7 @@ def _measure_start(switch: Switch) -> tuple[float, float, float]:
 
 
 class _Investigation:
-    """Run as many arms as the rule needs, and fill the record. The first two run at once."""
+    """Run the arms that the rule needs, and fill the record. Making it runs the first two."""
 
     def __init__(self, switch: Switch, runner: ArmRunner, steps: int, tolerance: float) -> None:
         self._switch = switch
@@ -246,7 +246,7 @@ class _Investigation:
                 "The control falls too. Check that the old data and the rate are those that the "
                 "model was trained on (from Python, give lr_before)."
             )
-        if np.isnan(self._plain.old).any():
+        if (self._plain.depths == self._plain.ceiling).any():
             record["notes"].append("Plain training diverged, so its depth is a lower bound.")
         return record
 

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from stability_gap.diagnosis import remedies
-from stability_gap.diagnosis.arms import CONTROL, RATE_0, STEPS, Arm, Remedy, Switch, Trial
+from stability_gap.diagnosis.arms import RATE_0, STEPS, Arm, Remedy, Switch, Trial
 from stability_gap.diagnosis.engine import ORDERS, Diagnosis, check_options, diagnose_switch
 from stability_gap.diagnosis.optimization import LOOK_AHEAD, Optimization
 from stability_gap.diagnosis.training_data import joined, read_training_data
@@ -40,6 +39,7 @@ from stability_gap.utils.isolation import (
 from stability_gap.utils.streams import Stream, generator
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+Part = tuple[TestBatch, int]  # Examples, with their task for `forward`.
 _SETTLING = 20  # Updates at rate 0 that give a fresh optimizer the old data's state.
 _SAMPLE_BATCHES = 4
 
@@ -61,7 +61,7 @@ def diagnose(
     forward: Forward | None = None,
     steps: int | None = None,
     orders: int = ORDERS,
-    samples: int | None = 2000,
+    samples: int | None = 1000,
     tolerance: float | None = None,
     output_dir: str | os.PathLike[str] | None = "outputs",
     progress: bool = True,
@@ -88,7 +88,7 @@ def diagnose(
             for a fresh optimizer, which has never trained the model.
         clip: The greatest norm of a gradient.
         forward: `forward(model, inputs, task)` returns the output, with task 0 for old data and 1
-            for new or mixed ones. By default the model is called as `Recorder` calls it.
+            for new ones, which then take a pass each. By default both share one pass.
         steps: The length of an arm. By default 50, after the scheduler's warm-up.
         orders: The number of data orders, which the intervals come from.
         samples: The size of a fixed subset of each test set, or None for all of it.
@@ -141,6 +141,7 @@ class ModelSwitch(Switch):
     ) -> None:
         self._optimization = optimization
         self._loss = loss
+        self._joins_tasks = forward is None
         model = optimization.model
         self.name = type(model).__name__
         self.device = device_of(model) or torch.device("cpu")
@@ -193,47 +194,47 @@ class ModelSwitch(Switch):
 
     def _settle(self, order: int) -> None:
         """Give a fresh optimizer the state that it would have had from the old data."""
-        arm = replace(CONTROL, change_group=RATE_0.change_group)
         rng = generator(order, Stream.METHOD)
         with isolated(self._optimization.model, undo_hooks=False):
             for _ in range(_SETTLING):
-                batch = self._old.draw(sum(self._sizes), rng)
-                self._optimization.step(arm, partial(self._backward, [[batch]], 0))
+                part = (self._old.draw(sum(self._sizes), rng), 0)
+                self._optimization.step(RATE_0, partial(self._backward, [[part]]))
 
     def _updates(self, arm: Arm, order: int, batch_sizes: Any) -> Iterator[None]:
         old_rng, new_rng = generator(order, Stream.DATA_ORDER).spawn(2)
         arriving = self._new if arm.new_data else self._old
         for step in itertools.count():
             old_count, new_count = batch_sizes(step)
-            new = [arriving.draw(new_count, new_rng)] if new_count else []
+            new = [(arriving.draw(new_count, new_rng), int(arm.new_data))] if new_count else []
             mixtures = [new]
-            if old_count:
+            if old_count:  # A larger old batch takes several passes, each with the new examples.
                 count = max(old_count, new_count) if arm.old_factor > 1 else old_count
                 passes = range(math.ceil(arm.old_factor * old_count / count))
-                mixtures = [[self._old.draw(count, old_rng), *new] for _ in passes]
-            task = int(arm.new_data and new_count > 0)
-            self._optimization.step(arm, partial(self._backward, mixtures, task))
+                mixtures = [[(self._old.draw(count, old_rng), 0), *new] for _ in passes]
+            self._optimization.step(arm, partial(self._backward, mixtures))
             if self._optimization.scheduler and (step + 1) % arm.stretch == 0:
                 with suppress(ValueError):  # OneCycleLR has ended, after the arm's last update.
                     self._optimization.scheduler.step()
             yield
 
-    def _backward(self, mixtures: Sequence[list[TestBatch]], task: int) -> Tensor:
+    def _backward(self, mixtures: Sequence[list[Part]]) -> Tensor:
         """Average the gradients of several mixtures. Only the first moves running statistics."""
         model = self._optimization.model
         total = torch.zeros((), device=self.device)
         for number, parts in enumerate(mixtures):
-            whole = joined(parts)
+            batches = [batch for batch, _ in parts]
+            whole = joined(batches) if self._joins_tasks else None
             with swapped(with_copies(model.buffers() if number else ())):
-                for batch in parts if whole is None else [whole]:
-                    share = len(batch) / sum(map(len, parts)) / len(mixtures)
-                    loss = share * self._loss_of(model, batch, task)
+                for part in parts if whole is None else [(whole, 0)]:
+                    share = len(part[0]) / sum(map(len, batches)) / len(mixtures)
+                    loss = share * self.loss(model, part)
                     loss.backward()
                     total += loss.detach()
         return total
 
-    def _loss_of(self, model: nn.Module, batch: TestBatch, task: int) -> Tensor:
-        prediction = self._training_engine.prediction(model, TestSet([batch]), task, batch)
+    def loss(self, model: nn.Module, batch: Part) -> Tensor:
+        examples, task = batch
+        prediction = self._training_engine.prediction(model, TestSet([examples]), task, examples)
         if prediction.outputs.ndim == 0:  # The model has computed its loss itself.
             return prediction.outputs
         if self._loss:
@@ -255,9 +256,6 @@ class ModelSwitch(Switch):
         data = self._old if task == "old" else self._new
         size = sum(self._sizes)
         return [(data.draw(size, rng), int(task == "new")) for _ in range(_SAMPLE_BATCHES)]
-
-    def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        return self._loss_of(model, *batch)
 
     def remedy(self, kind: str, optimizer: Any, divisor: int, steps: int) -> Remedy:
         is_scheduled = self._optimization.scheduler is not None

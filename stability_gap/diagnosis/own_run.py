@@ -123,7 +123,8 @@ class RunSwitch(Switch):
             if self._rate_rises:
                 keys |= {"schedule.warmup": 0, "schedule.decay": "none"}
         if arm.stretch > 1:
-            keys |= {"scenario.steps_per_task": length, "scenario.epochs": None}
+            keys["scenario.steps_per_task"] = arm.stretch * len(self._phase.schedule)
+            keys["scenario.epochs"] = None
             keys["schedule.warmup"] = arm.stretch * settings.schedule.warmup
             keys["scenario.ramp"] = arm.stretch * settings.scenario.ramp
             for name, mitigation in settings.mitigation.items():

@@ -16,7 +16,6 @@ from stability_gap.runs.diagnoses import Estimate
 Answer = Literal["yes", "no", "unclear"]
 # Shorter steps cure most of these too, so they outrank `overshoot`.
 SPECIFIC = ("restart", "batch_norm", "second_moment", "momentum", "replay_noise")
-_BROKEN = 100  # Times the starting scores. A score that is not finite has dropped so far.
 _LAST = 5  # Evaluations whose mean is the level that an arm ends on.
 
 
@@ -26,6 +25,11 @@ class ArmCurves:
 
     old: Values
     new: Values
+
+    @property
+    def ceiling(self) -> float:
+        """The drop at which training has diverged. Any deeper one counts as this."""
+        return 100 * max(abs(self.old[0, 0]), abs(self.new[0, 0]), 1)
 
     @property
     def drops(self) -> Values:
@@ -59,8 +63,7 @@ class ArmCurves:
         return self._bounded(self.old[:, :1] - old_scores)
 
     def _bounded(self, drops: Values) -> Values:
-        ceiling = _BROKEN * (max(abs(self.old[0, 0]), abs(self.new[0, 0])) or 1)
-        return np.nan_to_num(drops, nan=ceiling).clip(max=ceiling)
+        return np.nan_to_num(drops, nan=self.ceiling).clip(max=self.ceiling)
 
 
 def estimate(values: Values) -> Estimate:

@@ -94,12 +94,8 @@ class DiagnosisRecord(TypedDict):
     notes: list[str]
 
 
-def to_json(record: DiagnosisRecord) -> str:
-    return json.dumps(record, indent=1, allow_nan=False) + "\n"
-
-
 def write_diagnosis(folder: Path, record: DiagnosisRecord) -> None:
-    write_atomically(folder / DIAGNOSIS, to_json(record))
+    write_atomically(folder / DIAGNOSIS, json.dumps(record, indent=1, allow_nan=False) + "\n")
 
 
 def read_diagnosis(folder: Path) -> DiagnosisRecord:

@@ -74,6 +74,12 @@ def test_an_arm_is_the_branch_that_a_user_would_write(arm, branch):
     assert old_scores_of(switch_of(*REWARMED), arm) == wanted
 
 
+def test_a_pretrained_models_control_stays_as_it_is():
+    switch = switch_of(*RUN, "scenario.steps_per_task=[0,8]")
+    assert len(set(old_scores_of(switch, arms.CONTROL))) == 1
+    assert len(set(old_scores_of(switch, arms.RESTART_ONLY))) > 1
+
+
 @pytest.mark.parametrize(
     ("kind", "settings", "wanted"),
     [
@@ -122,7 +128,7 @@ def test_the_command_stores_a_finding_whose_arms_are_ordinary_runs(call, tmp_pat
     assert "updates" in done.err
     record = json.loads(done.out)
     assert record["cause"] == "restart"
-    (folder,) = (tmp_path / "outputs").iterdir()
+    folder = tmp_path / record.pop("folder")
     assert read_diagnosis(folder) == record
     assert (folder / "diagnosis.png").exists()
     runs = stability_gap.load_runs(folder).groupby("name")

@@ -288,6 +288,15 @@ def test_padded_texts_are_trained_on_their_next_tokens():
         torch.testing.assert_close(model.weight[2], wanted)
 
 
+def test_forward_is_told_each_examples_task():
+    def forward(model, inputs, task):
+        assert torch.isin(inputs[:, 0], (OLD, NEW)[task][0][:, 0]).all()
+        return model(inputs)
+
+    found = stability_gap.diagnose(*trained(heavy_sgd), **DATA, **QUICK, forward=forward)
+    assert found.record["gap"]["mean"] > 0
+
+
 def test_a_regression_is_scored_by_its_own_loss():
     model = nn.Linear(1, 1, bias=False)
     nn.init.ones_(model.weight)
