@@ -1,19 +1,30 @@
-"""Refuse an entry that breaks the leaderboard's terms, before anything is trained."""
+"""The terms for an entry: what is refused before training, and what is only marked."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from stability_gap.config.composer import Composer, SweepEntry, compose
 from stability_gap.config.identity import flatten, folder_name
+from stability_gap.config.schema import parse_settings
+from stability_gap.config.targets import instantiate, resolve
 from stability_gap.errors import InputError
 from stability_gap.leaderboard.plan import Entry, Plan, key_of
+from stability_gap.mitigations import NGM
+from stability_gap.mitigations.base import overrides
 from stability_gap.training.run import Job
 
 # An entry may set these keys, which say how the network learns. The data and the tests are fixed.
 FREE = (
-    *("mitigation", "optimizer", "hooks", "switch", "schedule"),
-    *("clip", "normalise", "branch", "eval.average"),
+    "mitigation",
+    "optimizer",
+    "hooks",
+    "switch",
+    "schedule",
+    "clip",
+    "normalise",
+    "eval.average",
 )
 
 
@@ -47,10 +58,27 @@ def admit(plan: Plan, entries: Sequence[Entry], config_dir: Path | None) -> None
 
 
 def is_free(key: str) -> bool:
-    return any(re.match(rf"{re.escape(free)}($|[.@])", key) for free in FREE)
+    """Say whether an entry may set a key, for the whole run or for a branch."""
+    key = key.removeprefix("branch.")
+    return key == "task" or any(re.match(rf"{re.escape(free)}($|[.@])", key) for free in FREE)
 
 
 def _check_keys(entry: Entry, keys: Sequence[str]) -> None:
     for key in keys:
         if not is_free(key):
-            raise InputError(f"{entry.name} sets {key}. An entry may set {', '.join(FREE)}.")
+            raise InputError(
+                f"{entry.name} sets {key}. An entry may set {', '.join(FREE)}, also in a branch."
+            )
+
+
+def has_other_readout(config: Mapping[str, Any]) -> bool:
+    """Say whether a run's curves are of other weights than those in training, at any time."""
+    run = parse_settings(config)
+    for settings in filter(None, (run, run.branch.settings)):
+        is_schedule_free = hasattr(resolve(settings.optimizer), "eval")
+        mitigations = map(instantiate, settings.mitigation.values())
+        # NGM's readout only puts in the gain that training has too.
+        reads_out = any(overrides(m, "readout") and type(m) is not NGM for m in mitigations)
+        if settings.eval.average or is_schedule_free or reads_out:
+            return True
+    return False

@@ -10,10 +10,9 @@ from stability_gap.config.composer import Composer, SweepEntry, compose
 from stability_gap.config.identity import folder_name
 from stability_gap.config.overrides import typed
 from stability_gap.leaderboard import rule
-from stability_gap.leaderboard.admission import planned_trials
+from stability_gap.leaderboard.admission import has_other_readout, planned_trials
 from stability_gap.leaderboard.cost import measure_costs
 from stability_gap.leaderboard.plan import PLAIN, Entry, key_of
-from stability_gap.leaderboard.readout import has_other_readout
 from stability_gap.leaderboard.standings import choose, plain_trials
 from stability_gap.leaderboard.storage import Board, Trial
 from stability_gap.metrics.definitions import VARIANTS
@@ -50,16 +49,17 @@ class Campaign:
         chosen = {}
         for number, entry in enumerate(entries, 1):
             print(f"{number} of {len(entries)}: {entry}", flush=True)
-            best = chosen[entry] = choose(self.board, self._tune(entry), plain).trial
+            best = choose(self.board, self._tune(entry), plain).trial
+            chosen[entry] = best
             overrides = self.board.plan.result(entry, best.overrides)
             self._sweep(overrides, self.board.folder(entry) / best.id)
-        known = self.board.costs()
-        for optimizer in dict.fromkeys(entry.optimizer for entry in entries):
-            with_optimizer = {e: t for e, t in chosen.items() if e.optimizer == optimizer}
-            if untimed := {
-                e: trial for e, trial in with_optimizer.items() if trial.id not in known
-            }:
-                self._measure_costs(untimed)
+        timed = self.board.costs()
+        untimed: dict[str, dict[Entry, Trial]] = {}  # By the optimizer.
+        for entry, trial in chosen.items():
+            if trial.id not in timed:
+                untimed.setdefault(entry.optimizer, {})[entry] = trial
+        for trials in untimed.values():
+            self._measure_costs(trials)
 
     def _tune(self, entry: Entry) -> list[Trial]:
         if self.is_tuned(entry):
@@ -100,11 +100,9 @@ class Campaign:
         print(f"Timing {entry.optimizer} on {entry.scenario}", flush=True)
         protocol = self.board.plan.protocol(entry.scenario)
         bare = [word for word in trial.overrides if key_of(word) in ("optimizer", "optimizer.lr")]
-        plain, *others = (
-            compose([*protocol, *overrides], self.config_dir)
-            for overrides in (bare, *(trial.overrides for trial in chosen.values()))
-        )
-        ids = (trial.id for trial in chosen.values())
+        plain = compose([*protocol, *bare], self.config_dir)
+        others = [compose([*protocol, *own.overrides], self.config_dir) for own in chosen.values()]
+        ids = [own.id for own in chosen.values()]
         self.board.add_costs(dict(zip(ids, measure_costs(plain, others), strict=True)))
 
 

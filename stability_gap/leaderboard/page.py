@@ -115,9 +115,8 @@ def write_page(
     files: dict[Path, str | bytes] = {out / PAGE: render(plan, boards, flags)}
     for scenario, standings in boards.items():
         if standings.results:
-            files[out / _image(scenario)] = rendered(
-                _draw_ranking(standings, list(plan.entries)), "png"
-            )
+            figure = _draw_ranking(standings, list(plan.entries))
+            files[out / _image(scenario)] = rendered(figure, "png")
     write_outputs(files)
 
 
@@ -201,13 +200,13 @@ def _draw_ranking(standings: Standings, names: list[str]) -> Figure:
     panels = figure.subplots(1, 2, sharey=True)
     for axes, level in zip(panels, ("ACC", "anytime-ACC"), strict=True):
         for result in results:
-            x = _interval(result, level)
-            y = _interval(result, "depth")
+            accuracy = _interval(result, level)
+            depth = _interval(result, "depth")
             colour = colours[result.entry.optimizer]
-            axes.vlines(x.mean, y.low, y.high, colour, linewidth=0.5, alpha=0.4)
+            axes.vlines(accuracy.mean, depth.low, depth.high, colour, linewidth=0.5, alpha=0.4)
             axes.plot(
-                x.mean,
-                y.mean,
+                accuracy.mean,
+                depth.mean,
                 markers[result.entry.name],
                 color=colour,
                 markersize=5,

@@ -80,14 +80,14 @@ class Plan:
 
     def cross(self, name: str, recipe: Recipe) -> list[Entry]:
         """Return an entry per scenario and optimizer. A sweep may choose its optimizer or rates."""
+        _check_name(name)
         words = shlex.split(recipe.sweep)
         given = {key_of(word): word.partition("=")[2] for word in words}
         rates = [check_float("A rate", r, 0, ends=False) for r in recipe.rates or self.rates]
         entries = []
         for scenario in dict.fromkeys(recipe.scenarios or self.scenarios):
-            middle_rates = self.scenarios[
-                check_choice("The scenario", scenario, *self.scenarios)
-            ].lr
+            check_choice("The scenario", scenario, *self.scenarios)
+            middle_rates = self.scenarios[scenario].lr
             for optimizer in [given["optimizer"]] if "optimizer" in given else middle_rates:
                 added = [] if "optimizer" in given else [f"optimizer={optimizer}"]
                 if optimizer in middle_rates and "optimizer.lr" not in given:
@@ -95,9 +95,8 @@ class Plan:
                     added.append(f"optimizer.lr={values}")
                 elif recipe.rates:
                     raise InputError(f"{name} has learning rates of its own, so it takes no rates.")
-                entries.append(
-                    Entry(scenario, _checked_name(name), _checked_name(optimizer), (*added, *words))
-                )
+                _check_name(optimizer)
+                entries.append(Entry(scenario, name, optimizer, (*added, *words)))
         return entries
 
 
@@ -105,13 +104,12 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def _checked_name(text: str) -> str:
+def _check_name(text: str) -> None:
     if not re.fullmatch(r"\w[\w+.-]{0,39}", text, re.ASCII):
         raise InputError(
             f"{text!r} cannot name a scenario, an entry or its one optimizer. "
             "Use up to 40 letters, digits and the signs _ + . -"
         )
-    return text
 
 
 def load_plan(path: Path = DEFAULT) -> Plan:
@@ -121,12 +119,12 @@ def load_plan(path: Path = DEFAULT) -> Plan:
     except Exception as error:  # Of the file, its YAML, or a key or type in it.
         raise InputError(f"{path} is not a valid plan: {' '.join(str(error).split())}") from None
     seeds = [plan.tuning_seed, *plan.result_seeds]
-    if len(set(seeds)) < max(len(seeds), 3):
+    if len(plan.result_seeds) < 2 or len(set(seeds)) < len(seeds):
         raise InputError(f"{path} needs two or more result_seeds, and no seed twice.")
     if set(plan.margins) != set(BAR_LEVELS):
         raise InputError(f"{path} needs margins for exactly {', '.join(BAR_LEVELS)}.")
     if PLAIN not in plan.entries or plan.entries[PLAIN].scenarios:
         raise InputError(f"{path} needs an entry '{PLAIN}' on all scenarios, to set the bar.")
     for scenario in plan.scenarios:  # Folders and images are named by it.
-        _checked_name(scenario)
+        _check_name(scenario)
     return plan

@@ -61,8 +61,8 @@ def choose(board: Board, trials: Sequence[Trial], plain: Sequence[Trial]) -> Cho
 
     Trials that were stored in format 1 have scores only in `thesis`, and no curves.
     """
-    all_have_it = all(rule.VARIANT in trial.scores for trial in (*trials, *plain))
-    variant = rule.VARIANT if all_have_it else "thesis"
+    has_variant = all(rule.VARIANT in trial.scores for trial in (*trials, *plain))
+    variant = rule.VARIANT if has_variant else "thesis"
     bar = rule.bar_of((Choice(trial, variant) for trial in plain), board.plan.margins)
     return rule.ranked((Choice(trial, variant) for trial in trials), bar)[0]
 
@@ -73,8 +73,9 @@ def standings(ours: Board, users: Board, scenario: str) -> Standings:
     plain = plain_trials(ours, scenario)
     found = {entry: _result(board, entry, plain, board is users) for board, entry in entries}
     # A default or a config file may have changed between two entries, under the same plan.
-    first = found[entries[0][1]]
-    results = [r for r in found.values() if r and first and r.protocol == first.protocol]
+    first = next(iter(found.values()))
+    protocol = first.protocol if first else None
+    results = [result for result in found.values() if result and result.protocol == protocol]
     missing = [entry for entry, result in found.items() if result not in results]
     if any(entry.name == PLAIN for entry in missing):
         return Standings([], list(found), {})

@@ -67,19 +67,7 @@ class Board:
         if not (path := self.folder(entry) / TRIALS).exists():
             return []
         with _reading(path) as content:
-            trials = [
-                Trial(
-                    trial["run"],
-                    tuple(trial["overrides"]),
-                    trial["other_readout"],
-                    {
-                        variant: Scores(scores["values"], tuple(scores["faults"]))
-                        for variant, scores in trial["scores"].items()
-                    },
-                    trial["origin"],
-                )
-                for trial in content["trials"]
-            ]
+            trials = list(map(_read_trial, content["trials"]))
             is_current = content["overrides"] == self.plan.tuning(entry)
         return trials if is_current and len(trials) <= self.plan.budget else []
 
@@ -116,6 +104,15 @@ class Board:
 
     def _write_costs(self, costs: Mapping[str, Cost]) -> None:
         _write(self.root / COSTS, {"costs": {trial: asdict(c) for trial, c in costs.items()}})
+
+
+def _read_trial(stored: Mapping[str, Any]) -> Trial:
+    scores = {
+        variant: Scores(own["values"], tuple(own["faults"]))
+        for variant, own in stored["scores"].items()
+    }
+    overrides = tuple(stored["overrides"])
+    return Trial(stored["run"], overrides, stored["other_readout"], scores, stored["origin"])
 
 
 @contextmanager

@@ -7,9 +7,9 @@ from helpers import ROOT, SAMPLES, SMALL, config
 
 from stability_gap.leaderboard import cost
 from stability_gap.leaderboard.__main__ import main
+from stability_gap.leaderboard.admission import has_other_readout
 from stability_gap.leaderboard.page import PAGE, render
 from stability_gap.leaderboard.plan import load_plan
-from stability_gap.leaderboard.readout import has_other_readout
 from stability_gap.leaderboard.rule import Scores
 from stability_gap.leaderboard.standings import choose, standings
 from stability_gap.leaderboard.storage import Board, Trial
@@ -113,6 +113,7 @@ def test_what_is_incomplete_is_named(board, tmp_path):
     [
         (["mine", "clip=1,2"], "has 4 trials, counting its learning rates, and the budget is 2"),
         (["mine", "scenario.steps_per_task=99"], "mine sets scenario.steps_per_task"),
+        (["mine", "branch.task=2", "branch.method=replay"], "mine sets branch.method"),
         (["mine", "seed=3"], "mine sets seed"),
         (["mine", "mitigation=[lenient]", "--config-dir=conf"], "sets eval.samples"),
         (["mine", "mitigation=[more]", "--config-dir=conf"], "sets scenario.more"),
