@@ -59,3 +59,5 @@ entries:
     sweep: mitigation=[ncm] schedule.warmup=0,30
   curriculum+lpr:
     sweep: mitigation=[curriculum,lpr] mitigation.curriculum.steps=20 mitigation.lpr.strength=0.5,4
+  guard:
+    sweep: mitigation=[guard] mitigation.guard.budget=1,4
