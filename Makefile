@@ -7,7 +7,8 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 STUDIES := momentum moments ten_tasks ranking search smallest_gap
 PAPERS := reuss rodriguez_garcia_rotated rodriguez_garcia_split zhankov
 CIFAR := rodriguez_garcia_cifar de_lange_cifar
-CLOSED := closed_gap closed_gap_nag closed_gap_search
+CLOSED := closed_gap closed_gap_nag closed_gap_search closed_gap_soap closed_gap_cheaper
+GUARD := guard guard_split
 BENCHMARKS := speed start_up exactness conv_exactness scaling frozen intervals growth probe_costs \
 	training_cost folder_memory subset_size verdicts gpu report_speed
 
@@ -17,7 +18,7 @@ QUICK := metrics runs config data evaluation methods models optimizers probes re
 
 .PHONY: run test test-quick lint benchmark grid tables figures docs site reproduce reproduce-quick noise \
 	split_mnist_replay $(STUDIES) studies $(PAPERS) $(CIFAR) papers leaderboard $(CLOSED) \
-	language_model pacs rewarming avalanche $(BENCHMARKS)
+	$(GUARD) guard_language language_model pacs rewarming avalanche $(BENCHMARKS)
 
 run: $(VENV)/.installed
 	$(PY) -m stability_gap.train optimizer=rmsprop $(ARGS)
@@ -34,7 +35,7 @@ lint: $(VENV)/.dev
 	$(PY) -m mypy
 	$(VENV)/bin/lint-imports --no-logo
 
-benchmark grid split_mnist_replay $(CLOSED) $(STUDIES) $(PAPERS) $(CIFAR): $(VENV)/.installed
+benchmark grid split_mnist_replay $(CLOSED) $(GUARD) $(STUDIES) $(PAPERS) $(CIFAR): $(VENV)/.installed
 	$(PY) -m stability_gap.train experiment=$@ $(ARGS)
 
 studies: $(STUDIES)
@@ -73,7 +74,7 @@ language_model: $(VENV)/.transformers
 pacs: $(VENV)/.timm $(VENV)/.lora downloads/PACS
 	$(PY) -m stability_gap.train experiment=$@ $(ARGS)
 
-rewarming: $(VENV)/.transformers downloads/english.txt downloads/german.txt
+rewarming guard_language: $(VENV)/.transformers downloads/english.txt downloads/german.txt
 	$(PY) -m stability_gap.train experiment=$@ $(ARGS)
 
 downloads/PACS:
