@@ -36,7 +36,6 @@ class DatasetSource(Source):
         dataset: Has a length, and gives `(inputs, label)`, or a dict with `labels` or `label`.
         objective: The loss and the score.
         collate: Joins a list of items into a batch, as a `DataLoader`'s `collate_fn` does.
-        device: Where the batches are to lie.
 
     Example:
         Task(DatasetSource(train_set), DatasetSource(test_set), classes=2)
@@ -47,14 +46,12 @@ class DatasetSource(Source):
         dataset: Any,
         objective: Objective = Source.objective,
         collate: Callable[[list[Any]], Any] = default_collate,
-        device: torch.device = _CPU,
     ) -> None:
         if not (hasattr(dataset, "__len__") and len(dataset)):
             raise InputError(f"A dataset needs a length and items. {type(dataset)} has none.")
         self.objective = objective
         self._dataset = dataset
         self._collate = collate
-        self._device = device
         self.shape = tuple(tree_leaves(self.fetch(np.arange(1), None).inputs)[0].shape[1:])
 
     def __len__(self) -> int:
@@ -71,8 +68,7 @@ class DatasetSource(Source):
                 np.random.seed(seed)
                 random.seed(seed)
                 items.append(self._dataset[row])
-            parts = _inputs_and_labels(self._collate(items))
-        return Batch(*tree_map_only(Tensor, lambda tensor: tensor.to(self._device), parts))
+            return Batch(*_inputs_and_labels(self._collate(items)))
 
     def digest(self) -> str:
         batches = (self.fetch(rows, None) for rows in _chunks(len(self)))

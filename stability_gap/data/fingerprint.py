@@ -53,12 +53,8 @@ def data_digest(settings: Settings) -> str | None:
     if not data.is_builtin:
         return None
     if "path" in arguments:
-        reading = (
-            arguments.get("layout"),
-            arguments.get("label_column"),
-            settings.scenario.by_domain,
-        )
-        return fingerprint(Path(arguments["path"]), all_files=any(reading))
+        has_layout = bool(arguments.get("layout") or arguments.get("label_column"))
+        return fingerprint(Path(arguments["path"]), has_layout or settings.scenario.by_domain)
     if isinstance(arguments.get("files"), list):
         digests = [fingerprint(Path(file)) for file in arguments["files"]]
         return None if None in digests else hashlib.sha256(repr(digests).encode()).hexdigest()

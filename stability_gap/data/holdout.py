@@ -6,11 +6,14 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from stability_gap.config.schema import TEST_SHARE
 from stability_gap.data.examples import Examples, LazyPixels, Task
 from stability_gap.data.fingerprint import short_hash
+from stability_gap.data.text import Text, without_trained_text
+from stability_gap.errors import InputError
 from stability_gap.objectives.classification import Classification
 
-_VALIDATES = 6  # One training example in this many.
+_VALIDATE_EVERY = 6  # One training example in this many is held out.
 
 
 def content_hashes(examples: Examples) -> NDArray[np.uint64]:
@@ -29,6 +32,8 @@ def with_test_sets(domains: Mapping[str, Task], share: float) -> dict[str, Task]
     end up on one side, in every domain.
     """
     unsplit = {name: task for name, task in domains.items() if task.test is None}
+    if not unsplit and share != TEST_SHARE:
+        raise InputError("These data bring their own test part, so data.test_share has no effect.")
     hashes = {name: content_hashes(task.train) for name, task in unsplit.items()}
     held_out = []
     for name, task in unsplit.items():
@@ -51,11 +56,24 @@ def with_validation_set(task: Task, tail: bool) -> Task:
     the last sixth with `tail`, and for data without classes.
     """
     count = len(task.train)
-    is_held_out = np.arange(count) >= count - count // _VALIDATES
+    is_held_out = np.arange(count) >= count - count // _VALIDATE_EVERY
     if not tail and isinstance(task.train.objective, Classification):
         by_class = task.train.class_labels().argsort(stable=True).numpy()
-        is_held_out[by_class] = np.arange(count) % _VALIDATES == 0
+        is_held_out[by_class] = np.arange(count) % _VALIDATE_EVERY == 0
     return _divided(task, is_held_out)
+
+
+def without_trained_examples(domains: Mapping[str, Task]) -> dict[str, Task]:
+    """Drop each held-out image or row of text of which any domain trains on a copy."""
+    tasks = list(domains.values())
+    if all(isinstance(task.train, Text) for task in tasks):
+        tasks = without_trained_text(tasks)
+    elif all(isinstance(task.train, Examples) for task in tasks):
+        trained = np.concatenate([content_hashes(task.train) for task in tasks])
+        for number, task in enumerate(tasks):
+            is_new = ~np.isin(content_hashes(task.test), trained)
+            tasks[number] = replace(task, test=task.test.subset(np.flatnonzero(is_new)))
+    return dict(zip(domains, tasks, strict=True))
 
 
 def _divided(task: Task, is_held_out: NDArray[np.bool_]) -> Task:

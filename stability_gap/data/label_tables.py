@@ -12,6 +12,7 @@ from stability_gap.errors import InputError
 
 TRAIN = ("train", "training")
 TEST = ("test", "val", "valid", "validation", "testing")  # The first with labels is taken.
+_MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan")  # As R, Excel and NumPy write it.
 
 
 class Entry(NamedTuple):
@@ -90,6 +91,7 @@ def _read_table(
     first = next((n for n, row in enumerate(above, 1) if set(row) & set(wanted)), first)
     header = above[first - 1] if first else [""] * width
     body = rows[first:]
+    header = _with_split_column(header, body)
     file_column = _file_column(header, body, names_image[first:])
     named_columns = [header.index(name) for name in wanted if name in header]
     others = _other_columns(header, body, file_column) if label_column is None else []
@@ -110,13 +112,24 @@ def _read_table(
         folders = image.relative_to(root).parts[:-1]
         split = split or _split_in(folders)
         label = re.sub(r"^(\d+)\.0+$", r"\1", row[labels])  # pandas may write 1 as 1.0.
-        if not label and split in TEST:
+        if label in _MISSING and split in TEST:
             continue
-        if not label:
+        if label in _MISSING:
             raise InputError(f"{place} has no label.")
         outside_splits = [name for name in folders if not _split_in([name])]
         domain = cells.get("domain") or (outside_splits[0] if outside_splits else "")
+        if needs_domains and not domain:
+            raise InputError(f"{place} has no domain. Give it in a column named domain.")
         yield Entry(image, label, domain if needs_domains else "", split)
+
+
+def _with_split_column(header: list[str], body: list[list[str]]) -> list[str]:
+    """Call a column "split" if it holds only names of splits, as `set` or `Usage` may."""
+    for column in range(len(header)):
+        words = {row[column].lower() for row in body} - {""}
+        if "split" not in header and words <= {*TRAIN, *TEST} and len(words) > 1:
+            return [*header[:column], "split", *header[column + 1 :]]
+    return header
 
 
 def _as_path(cell: str) -> PurePosixPath:

@@ -16,7 +16,11 @@ from stability_gap.data.arrays import doubts_about, to_examples
 from stability_gap.data.batches import Source
 from stability_gap.data.datasets import examples_of
 from stability_gap.data.examples import Examples, Task
-from stability_gap.data.holdout import with_test_sets, with_validation_set
+from stability_gap.data.holdout import (
+    with_test_sets,
+    with_validation_set,
+    without_trained_examples,
+)
 from stability_gap.data.images import read_folder
 from stability_gap.data.own import image_folder
 from stability_gap.data.published import lacks_checksums
@@ -51,21 +55,25 @@ def load_domains(
         return _last[key]
     _last.clear()
 
-    def call(dataset: Callable[..., Any], **arguments: Any) -> Any:
+    source = str(config.arguments.get("path") or config.arguments.get("root") or config.target)
+
+    def call(dataset: Callable[..., Any], **arguments: Any) -> Domains:
         names = inspect.signature(dataset).parameters.keys() & {"transform", "tokenizer"}
         if "tokenizer" in offered.keys() - names and config.is_builtin:
             raise InputError("model.id is a language model, so it needs data=text.")
         if dataset is image_folder:
             given = {name: value for name, value in arguments.items() if value is not None}
-            return read_folder(**{**offered, **given}, test_share=config.test_share)
-        return dataset(**({name: offered[name] for name in names & offered.keys()} | arguments))
+            tasks = read_folder(**{**offered, **given}, test_share=config.test_share)
+            return make_domains(tasks, source)
+        loaded = dataset(**({name: offered[name] for name in names & offered.keys()} | arguments))
+        return make_domains(loaded, source, config.test_share, offered.get("transform"))
 
-    source = config.arguments.get("path") or config.arguments.get("root") or config.target
-    given = instantiate(config, call=call)
-    domains = make_domains(given, str(source), config.test_share, offered.get("transform"))
+    domains: Domains = instantiate(config, call=call)
     if split == "validation":
         tail = config.target == MNIST.target
         domains = {name: with_validation_set(task, tail) for name, task in domains.items()}
+        if "" not in domains:  # The stored runs on a single dataset have the whole sixth.
+            domains = without_trained_examples(domains)
     domains = {name: task.to(device) for name, task in domains.items()}
     may_change = config.arguments.keys() & {"path", "files"} or lacks_checksums(config)
     if shared and config.is_builtin and not may_change:

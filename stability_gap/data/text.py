@@ -1,7 +1,7 @@
 """Text files as tasks for a language model, each cut into rows of equally many tokens."""
 
 import os
-import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from stability_gap.data.batches import Batch, Rows, Source
 from stability_gap.data.examples import Task
 from stability_gap.data.fingerprint import array_digest
-from stability_gap.errors import ConfigError, InputError, RunWarning
+from stability_gap.errors import ConfigError, InputError
 from stability_gap.objectives import LanguageModelling
 from stability_gap.utils.checks import check_int
 
@@ -33,6 +33,7 @@ class Text(Source):
     """Rows of tokens [examples, length], which are their own labels."""
 
     tokens: Tensor
+    has_start: bool = False  # Whether each row begins with a special token.
     objective = LanguageModelling()
 
     @property
@@ -49,8 +50,12 @@ class Text(Source):
     def digest(self) -> str:
         return array_digest([self.tokens.numpy(force=True)])
 
-    def to(self, device: torch.device) -> "Text":
-        return replace(self, tokens=self.tokens.to(device))
+    def subset(self, rows: Rows) -> "Text":
+        return replace(self, tokens=self.tokens[torch.from_numpy(rows)])
+
+    def text_tokens(self) -> Tokens:
+        """Return the rows without their special token."""
+        return self.tokens[:, int(self.has_start) :].numpy()
 
 
 def text_files(files: list[str], length: int | None = None, *, tokenizer: Any = None) -> list[Task]:
@@ -79,23 +84,35 @@ def text_files(files: list[str], length: int | None = None, *, tokenizer: Any = 
 
     def source(rows: Tokens) -> Text:
         tokens = torch.from_numpy(rows)
-        return Text(pad(tokens, (1, 0), value=tokenizer.bos_token_id) if has_start else tokens)
+        if has_start:
+            tokens = pad(tokens, (1, 0), value=tokenizer.bos_token_id)
+        return Text(tokens, has_start)
 
     paths = [Path(str(file)) for file in files]
-    names = _task_names(paths)
-    parts = [_split(_read_rows(path, tokenizer, length - has_start)) for path in paths]
-    trained = np.concatenate([train.ravel() for train, _ in parts])
-    trained_passages = _passage_hashes(trained, length - has_start)
     tasks = []
-    for path, name, (train, test) in zip(paths, names, parts, strict=True):
-        is_new = ~np.isin(_passage_hashes(test, test.shape[1])[:, 0], trained_passages)
-        if is_new.any():
-            test = test[is_new]
-        else:
-            message = f"{path} repeats itself or another file, so all its test text is trained on."
-            warnings.warn(message, RunWarning, stacklevel=1)
+    for path, name in zip(paths, _task_names(paths), strict=True):
+        train, test = _split(_read_rows(path, tokenizer, length - has_start))
         tasks.append(Task(source(train), source(test), len(tokenizer), name))
-    return tasks
+    return without_trained_text(tasks)
+
+
+def without_trained_text(tasks: Sequence[Task[Text]]) -> list[Task]:
+    """Drop each held-out row that the training text of any task contains, at any position."""
+    trained = np.concatenate([task.train.text_tokens().ravel() for task in tasks])
+    length = tasks[0].test.text_tokens().shape[1]
+    trained_passages = _passage_hashes(trained, length)
+    cleaned = []
+    for task in tasks:
+        passages = _passage_hashes(task.test.text_tokens(), length)[:, 0]
+        new_rows = np.flatnonzero(~np.isin(passages, trained_passages))
+        if not len(new_rows):
+            raise InputError(
+                f"All held-out text of '{task.name}' also occurs in the training text, so its "
+                "loss would measure memorising. Remove what the file repeats of itself or of "
+                "another file."
+            )
+        cleaned.append(replace(task, test=task.test.subset(new_rows)))
+    return cleaned
 
 
 def _task_names(paths: list[Path]) -> list[str]:

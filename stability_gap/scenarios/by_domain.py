@@ -24,6 +24,12 @@ def domains(data: Task | Mapping[str, Task], order: Sequence[str] | None) -> lis
             "scenario=domains needs data with domains, such as data=folder with DOMAIN/CLASS/image "
             "or 'data=list' 'data.datasets=[mnist,fashion_mnist]'."
         )
+    if order is None and len(data) == 1:
+        (name,) = data
+        raise InputError(
+            f"These data have only the domain '{name}', so there is no switch to measure. To train "
+            f"on it all the same, set 'scenario.order=[{name}]'."
+        )
     if order is None:
         return list(data.values())
     if not (isinstance(order, list) and order and all(str(name) in data for name in order)):

@@ -29,26 +29,24 @@ def split(data: Task, tasks: int, incremental: str, order_seed: int | None) -> l
     Example:
         stability-gap train scenario=split_class scenario.tasks=5
     """
-    headed = check_choice("scenario.incremental", incremental, "class", "task") == "task"
+    has_own_heads = check_choice("scenario.incremental", incremental, "class", "task") == "task"
     if not isinstance(data.train, Examples):
         raise InputError("Only images and vectors with class numbers can be split by class.")
-    if tasks * (2 if headed else 1) > data.classes:
-        each = "two classes each, since one leaves no choice" if headed else "a class each"
+    if tasks * (2 if has_own_heads else 1) > data.classes:
+        each = "two classes each, since one leaves no choice" if has_own_heads else "a class each"
         raise InputError(f"{data.classes} classes cannot give {tasks} tasks {each}.")
     order = np.arange(data.classes)
     if order_seed is not None:
         generator(check_int("scenario.order_seed", order_seed, 0), Stream.SCENARIO).shuffle(order)
-    made = []
+    device = data.test.labels.device
+    split_tasks = []
     for classes in np.array_split(order, tasks):
-        own = torch.from_numpy(np.isin(np.arange(data.classes), classes)).to(
-            data.test.labels.device
-        )
-        train, test = (
-            replace(part[own[part.labels]], outputs=own if headed else None)
-            for part in (data.train, data.test)
-        )
-        made.append(replace(data, train=train, test=test, name=None))
-    return made
+        is_in_task = torch.from_numpy(np.isin(np.arange(data.classes), classes)).to(device)
+        outputs = is_in_task if has_own_heads else None
+        train = replace(data.train[is_in_task[data.train.labels]], outputs=outputs)
+        test = replace(data.test[is_in_task[data.test.labels]], outputs=outputs)
+        split_tasks.append(replace(data, train=train, test=test, name=None))
+    return split_tasks
 
 
 def more_data(data: Task, shares: Sequence[float], order_seed: int) -> list[Task]:

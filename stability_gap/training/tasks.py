@@ -140,7 +140,10 @@ def _scenario_tasks(settings: Settings, domains: Domains, seed: int) -> list[Tas
 
 
 def _own_digests(settings: Settings, domains: Domains) -> Record:
-    """A scenario may read files of its own. Its tasks are seed 0's, so that all seeds agree."""
+    """Digest what a user's dataset and scenario return, since either may read files of its own.
+
+    The scenario is called as for seed 0, so that all seeds get the same digest.
+    """
     digests = Record()
     if not settings.data.is_builtin:
         digests["data_sha256"] = _digest(list(domains.values()))

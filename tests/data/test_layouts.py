@@ -14,6 +14,7 @@ from stability_gap.data.fingerprint import data_digest
 from stability_gap.data.images import read_folder
 from stability_gap.runs import store
 from stability_gap.training.run import Job
+from stability_gap.training.tasks import make_tasks
 
 pytestmark = pytest.mark.filterwarnings("error::stability_gap.RunWarning")
 QUICK = ("scenario.steps_per_task=4", "scenario.batch_size=2", "model.hidden=[8]", "threads=1")
@@ -108,6 +109,14 @@ def test_no_copy_of_a_test_image_is_trained_on_in_any_domain(tmp_path):
     assert not (train_1 | train_2).keys() & (test_1 | test_2).keys()
     assert len(train_1 | train_2 | test_1 | test_2) == 20
 
+    keys = "scenario=domains", "data=folder", f"data.path={tmp_path}", "eval.split=validation"
+    for file in tmp_path.glob("drawn/*/again*"):
+        file.unlink()
+    write(tmp_path, *(f"drawn/cup/more{n}.png" for n in range(12)), start=20)
+    tasks, _ = make_tasks(Job(config(*keys)).settings, torch.device("cpu"))
+    (train_1, held_1), (train_2, held_2) = map(content, tasks)
+    assert not (train_1 | train_2).keys() & (held_1 | held_2).keys()
+
 
 @pytest.mark.parametrize("unlabelled", ["test/images/0.png", "test/0.png"])
 def test_val_takes_the_place_of_a_test_folder_without_classes(tmp_path, unlabelled):
@@ -138,10 +147,11 @@ def test_labels_in_csv_files(tmp_path, tables):
     assert only(tmp_path) == ({0: "cup", 1: "pan"}, {2: "pan", 3: "cup"})
 
 
-def test_a_table_may_give_the_split_and_the_domain(tmp_path):
+@pytest.mark.parametrize("split", ["split", "Usage"])
+def test_a_table_may_give_the_split_and_the_domain(tmp_path, split):
     write(tmp_path, *(f"images/{n}.png" for n in range(9)))
     rows = [f"{n},{'ab'[n % 2]},{['train', 'val'][n // 2 % 2]},d{n // 4}" for n in range(8)]
-    (tmp_path / "t.csv").write_text("\n".join(["id,kind,split,domain", *rows]))
+    (tmp_path / "t.csv").write_text("\n".join([f"id,kind,{split},domain", *rows]))
     with pytest.warns(RunWarning, match=r"no classes.*8\.png"):
         tasks = read_folder(tmp_path, layout="domain/class", by_domain=True)
     assert content(tasks["d1"]) == ({4: "a", 5: "b"}, {6: "a", 7: "b"})
@@ -153,6 +163,7 @@ def test_a_table_may_give_the_split_and_the_domain(tmp_path):
         ("file,label\n0.png,a\n7.png,b", r"Line 3 of .*t\.csv names '7\.png', but there is no"),
         ("file,label,size\n,,px\n0.png,a,4", r"Line 2 .* names '\.', but"),
         ("file,label\n0.png,a\n1.png,", r"Line 3 .* has no label"),
+        ("file,label\n0.png,a\n1.png,NA", r"Line 3 .* has no label"),
         ("file,label\n0.png,a\n0.png,b", r"lists .*0\.png again"),
         ("file,a,b\n0.png,1,0\n1.png,0,1", "Set data.label_column to one of its columns: file, a"),
         ("file,label\n0.png,café", "Save it as CSV in UTF-8"),
@@ -163,6 +174,15 @@ def test_a_table_that_cannot_be_followed_is_refused(tmp_path, text, cause):
     (write(tmp_path, "0.png", "1.png") / "t.csv").write_bytes(text.encode("cp1252"))
     with pytest.raises(InputError, match=cause):
         read_folder(tmp_path)
+
+
+def test_scenario_domains_refuses_a_table_that_gives_no_domain_or_only_one(tmp_path):
+    table = write(tmp_path, *(f"{n}.png" for n in range(4))) / "t.csv"
+    settings = Job(config("scenario=domains", "data=folder", f"data.path={tmp_path}")).settings
+    for last, cause in (("", "Line 5 .* has no domain"), ("x", "only the domain 'x'")):
+        table.write_text(f"file,label,domain\n0.png,a,x\n1.png,a,x\n2.png,b,x\n3.png,b,{last}")
+        with pytest.raises(InputError, match=cause):
+            make_tasks(settings, torch.device("cpu"))
 
 
 def test_folders_are_not_taken_for_classes_against_a_table(tmp_path):

@@ -118,6 +118,11 @@ def test_what_cannot_be_trained_on_is_refused(given, cause):
         make_domains(given, "mine")
 
 
+def test_a_test_share_that_would_be_ignored_is_refused():
+    with pytest.raises(InputError, match="test_share has no effect"):
+        make_domains([(X, Y), (X + 1, Y)], "mine", test_share=0.5)
+
+
 def test_an_own_source_has_classes_and_a_validation_part():
     task = with_validation_set(make_domains((Numbers(), Numbers()), "mine")[""], tail=False)
     assert task.classes == 2

@@ -5,8 +5,9 @@ import pytest
 import tiny_models
 import torch
 
+from stability_gap.data.holdout import with_validation_set, without_trained_examples
 from stability_gap.data.text import text_files
-from stability_gap.errors import InputError, RunWarning
+from stability_gap.errors import InputError
 from stability_gap.models import HuggingFace
 
 NUMBERS = "".join(f"Grüße {number:06d}\n" for number in range(300))  # 15 bytes a line.
@@ -54,8 +55,21 @@ def test_a_test_row_that_any_file_trains_on_is_left_out(read, tokenizers):
     first, _ = read({"a": NUMBERS, "b": quoting})
     assert len(first.test) == 28
     assert tokenizers[0].decode(first.test.tokens[0]) == "Grüße 000029\n"
-    with pytest.warns(RunWarning, match="all its test text is trained on"):
-        read({"a": "Again and again. " * 100})
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["plain", "with a start token"])
+def test_a_file_without_any_new_test_text_is_refused(read, tokenizers, kind):
+    with pytest.raises(InputError, match="All held-out text of 'a' also occurs"):
+        read({"a": "Again and again. " * 100}, tokenizer=tokenizers[kind])
+
+
+def test_a_validation_row_that_is_trained_on_is_left_out(read, tokenizers):
+    lines = NUMBERS.splitlines(keepends=True)
+    lines[296] = lines[0]  # The last training row.
+    (task,) = read({"a": "".join(lines)})
+    task = without_trained_examples({"a": with_validation_set(task, tail=False)})["a"]
+    assert len(task.test) == 270 // 6 - 1
+    assert tokenizers[0].decode(task.test.tokens[-1]) == lines[295]
 
 
 def test_files_of_one_name_are_told_apart_by_their_folders(read):
