@@ -1,15 +1,13 @@
 """The reference engine for our trainer: plain PyTorch, for any model, data and objective."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Generic
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
-from stability_gap.data.batches import Batch, Rows, Source
+from stability_gap.data.batches import Rows, Source
 from stability_gap.data.examples import Examples, SourceT, as_inputs
 from stability_gap.evaluation.evaluator import Evaluation
 from stability_gap.evaluation.features import FeatureCache
@@ -19,7 +17,6 @@ from stability_gap.objectives.classification import mask_logits
 
 BATCH = 2048
 IMAGE_BATCH = 128  # For models other than perceptrons, whose activations are far larger.
-KEPT_BYTES = 10**9  # Of the fetched test batches of other sources than images, in all.
 
 
 class ReferenceEngine(Generic[SourceT]):
@@ -31,7 +28,6 @@ class ReferenceEngine(Generic[SourceT]):
     def __init__(self, tests: Sequence[SourceT]) -> None:
         self.tests = tests
         self._applied: dict[int, SourceT] = {}  # By the id of the test set.
-        self._kept: dict[int, tuple[Rows, dict[bytes, Batch]]] = {}  # Likewise, its last pick.
         self._features = FeatureCache()
 
     def test(self, task: int) -> SourceT:
@@ -69,29 +65,11 @@ class ReferenceEngine(Generic[SourceT]):
         scores = []
         for task, pick in enumerate(picks):
             test = self.test(task)
-            fetched = self._batches(test, pick, model)
+            fetched = (test.fetch(rows, None) for rows in _split(pick, model, test))
             module, batches = self._features.shortcut(model, test, pick, fetched)
             sums, counts = zip(*(test.objective.evaluate(module, b) for b in batches), strict=True)
             scores.append(float(_total(sums) / _total(counts)))
         return scores
-
-    def _batches(self, test: Source, pick: Rows, model: nn.Module) -> Iterator[Batch]:
-        """Fetch the picked rows, and keep as many as fit for the next evaluation of the same."""
-        if isinstance(test, Examples):  # They keep their own pixels.
-            yield from (test.fetch(rows, None) for rows in _split(pick, model, test))
-            return
-        last_pick, kept = self._kept.get(id(test), (pick, {}))
-        if not _are_equal(pick, last_pick):
-            kept = {}
-        self._kept[id(test)] = pick, kept
-        size = 0
-        for rows in _split(pick, model, test):
-            batch = kept.get(rows.tobytes()) or test.fetch(rows, None)
-            size += sum(tensor.nbytes for tensor in tree_leaves([batch.inputs, batch.labels]))
-            if size <= KEPT_BYTES / len(self.tests):
-                kept[rows.tobytes()] = batch
-            # A model may write into its inputs.
-            yield replace(batch, inputs=tree_map(torch.clone, batch.inputs))
 
 
 class PredictingEngine(ReferenceEngine[Examples]):

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Sequence
 
 from torch import nn
 
@@ -51,6 +52,19 @@ def lora(
     for parameter in trained:
         parameter.requires_grad_(True)
     return model
+
+
+def check_adapters_are_called(model: nn.Module, called: Sequence[nn.Module]) -> None:
+    """Refuse an adapter on a layer whose weights the model reads without calling it, as BEiT does.
+
+    Such an adapter would silently learn nothing.
+    """
+    for name, layer in model.named_modules():
+        if name.endswith(".lora_A.default") and layer not in called:
+            raise InputError(
+                f"The model never calls its layer {name.removesuffix('.lora_A.default')}, so an "
+                "adapter on it would learn nothing. Choose other adapter.targets."
+            )
 
 
 def _target_names(

@@ -46,7 +46,7 @@ class Preprocessing:
             raise InputError(
                 "A pretrained model normalises the images itself. Give bytes, or values of 0 to 1."
             )
-        vars(model)["input_shape"] = self.shape
+        vars(model)["resized_shape"] = self.shape
         model.register_forward_pre_hook(self._before_forward)
 
     def prepare(self, images: Tensor) -> Tensor:

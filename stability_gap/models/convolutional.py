@@ -44,11 +44,11 @@ def cnn(
         for a, b in pairwise(widths)
         for part in (nn.Conv2d(a, b, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))
     ]
-    left = (widths[-1], shape[1] // shrink, shape[2] // shrink)
-    return nn.Sequential(*stages, *mlp(left, classes, hidden))
+    feature_shape = (widths[-1], shape[1] // shrink, shape[2] // shrink)
+    return nn.Sequential(*stages, *mlp(feature_shape, classes, hidden))
 
 
-def _normed(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Sequential:
+def _convolution_with_norm(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Sequential:
     convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
 
@@ -58,9 +58,13 @@ class _Block(nn.Module):
         super().__init__()
         stride = outputs // inputs  # The image halves where the channels double.
         self.main = nn.Sequential(
-            _normed(inputs, outputs, 3, stride), nn.ReLU(), _normed(outputs, outputs, 3)
+            _convolution_with_norm(inputs, outputs, 3, stride),
+            nn.ReLU(),
+            _convolution_with_norm(outputs, outputs, 3),
         )
-        self.skip = nn.Identity() if stride == 1 else _normed(inputs, outputs, 1, stride)
+        self.skip = (
+            nn.Identity() if stride == 1 else _convolution_with_norm(inputs, outputs, 1, stride)
+        )
 
     def forward(self, values: Tensor) -> Tensor:
         return (self.main(values) + self.skip(values)).relu()
@@ -102,7 +106,7 @@ def resnet18(
     _check_image(shape, 9)
     base = check_int("model.width", width, 1, 2**20)
     widths = [base * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
-    stem = _normed(shape[0], base, 3)
+    stem = _convolution_with_norm(shape[0], base, 3)
     if check_bool("model.channels_last", channels_last):
         stem.insert(0, _ChannelsLast())
     network = nn.Sequential(

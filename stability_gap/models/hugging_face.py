@@ -1,6 +1,5 @@
 """Pretrained image classifiers and causal language models of Hugging Face's transformers."""
 
-from collections.abc import Iterable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from stability_gap.models.classifiers import Preprocessing, resize_head, trained
 from stability_gap.models.inspection import head
 from stability_gap.models.pretrained import Pretrained, require
 from stability_gap.objectives import LanguageModelling
-from stability_gap.utils.checks import is_number
 
 
 class HuggingFace(Pretrained):
@@ -24,18 +22,14 @@ class HuggingFace(Pretrained):
 
     Args:
         id: `owner/name[@revision]` on the hub, or a folder that `save_pretrained` has written.
-        dropout: Replaces every dropout rate in the model's config.
-        drop_path: Replaces its rate of stochastic depth.
 
     Example:
         stability-gap train model=hf model.id=facebook/dinov2-small
     """
 
-    def __init__(
-        self, id: str, dropout: float | None = None, drop_path: float | None = None
-    ) -> None:
+    def __init__(self, id: str) -> None:
         require("transformers", "transformers", "model=hf")
-        super().__init__(id, dropout, drop_path)
+        super().__init__(id)
 
     def data_arguments(self) -> dict[str, Any]:
         if self._takes_images():
@@ -48,8 +42,6 @@ class HuggingFace(Pretrained):
         return {"tokenizer": tokenizer}
 
     def load(self, task: Task) -> nn.Module:
-        self._set_rates("model.dropout", self.dropout, ("dropout", "pdrop"))
-        self._set_rates("model.drop_path", self.drop_path, ("drop_path",))
         model = self._classifier(task) if self._takes_images() else self._language_model(task)
         model.register_forward_hook(_only_logits)
         return model
@@ -79,17 +71,6 @@ class HuggingFace(Pretrained):
             f"{self.id} is of the type {self._config.model_type}, which is neither an image "
             "classifier nor a causal language model."
         )
-
-    def _set_rates(self, key: str, rate: float | None, words: Iterable[str]) -> None:
-        """Set each number in the config whose name has one of the words."""
-        if rate is None:
-            return
-        config = getattr(self._config, "vision_config", self._config)
-        numbers = [name for name, value in config.to_dict().items() if is_number(value)]
-        names = [name for name in numbers if any(word in name for word in words)]
-        if rate and not names:
-            raise InputError(f"{self.id} has no rate for {key} to set.")
-        config.update(dict.fromkeys(names, rate))
 
     def _read_weights(self, auto_class: str) -> tuple[Any, list[str]]:
         """Return the model, and the names of the matrices that its files lack."""

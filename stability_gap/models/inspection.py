@@ -1,6 +1,9 @@
 """Look into a model: its head, the size of a pass, and changes that its weights do not show."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
@@ -13,12 +16,14 @@ from stability_gap.models.perceptron import linear_layers
 from stability_gap.utils.isolation import tensors
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_called_last: WeakSet[nn.Module] = WeakSet()  # The heads that `finding_head` has seen.
 
 
 def head(model: nn.Module) -> nn.Linear:
     """Return the linear layer that gives the model's outputs.
 
-    timm and Hugging Face models name it. In any other model it is the last one that is defined.
+    timm and Hugging Face models name it. In any other model it is the one that was called last
+    under `finding_head`, or else the last one that is defined.
     """
     get_head = getattr(model, "get_classifier", getattr(model, "get_output_embeddings", None))
     named = get_head() if get_head else None
@@ -31,15 +36,37 @@ def head(model: nn.Module) -> nn.Linear:
     ]
     if not layers:
         raise InputError("The model has no head: it does not end in a linear layer.")
-    return layers[-1]
+    return next((layer for layer in layers if layer in _called_last), layers[-1])
+
+
+@contextmanager
+def finding_head(model: nn.Module) -> Iterator[None]:
+    """Watch the block's forward passes, so that `head` knows which linear layer ends them."""
+    with recording_calls(model) as called:
+        yield
+    linear = [layer for layer in called if isinstance(layer, nn.Linear)]
+    _called_last.difference_update(linear)
+    _called_last.update(linear[-1:])
+
+
+@contextmanager
+def recording_calls(model: nn.Module) -> Iterator[list[nn.Module]]:
+    """List the linear layers and convolutions in the order in which the block calls them."""
+    called: list[nn.Module] = []
+    record = called.append  # `isolated` would empty a list that the hooks hold directly.
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                hooks.enter_context(layer.register_forward_hook(lambda module, *_: record(module)))
+        yield called
 
 
 def examples_per_pass(model: nn.Module, source: Source, most: int) -> int:
     """Return how many examples a measurement may pass through the model at once.
 
-    A pretrained model enlarges small images to its `input_shape`, so that shape counts.
+    A pretrained model enlarges small images to its `resized_shape`, so that shape counts.
     """
-    shape = getattr(model, "input_shape", source.shape)
+    shape = getattr(model, "resized_shape", source.shape)
     return min(most, source.objective.examples_per_pass(shape))
 
 

@@ -7,7 +7,7 @@ from stability_gap.data.examples import Examples, as_inputs
 
 
 class Normalise(nn.Module):
-    """By a given mean and standard deviation, or by those of some examples."""
+    """Standardise by a given mean and standard deviation, or by those of some examples."""
 
     mean: Tensor
     spread: Tensor
@@ -31,7 +31,7 @@ class Normalise(nn.Module):
 
 
 def _mean_and_spread(examples: Examples) -> tuple[Tensor, Tensor]:
-    """Measure each channel. Vectors count as one channel each."""
+    """Measure each channel. In a vector, each value is a channel."""
     channels = examples.shape[0]
     sums = torch.zeros(2, examples.shape[0], dtype=torch.float64)
     for rows in torch.arange(len(examples), device=examples.labels.device).split(1024):

@@ -18,7 +18,10 @@ from stability_gap.config.schema import Settings
 from stability_gap.config.targets import TargetConfig, instantiate
 from stability_gap.data.examples import Task
 from stability_gap.errors import ConfigError, InputError
-from stability_gap.utils.checks import check_float
+from stability_gap.models.inspection import head
+
+HEAD_FACTOR = 10  # A new head learns so many times as fast as the pretrained weights,
+HEAD_RATE = 1e-3  # as far as its learning rate stays within this.
 
 
 class Pretrained(ABC):
@@ -30,14 +33,12 @@ class Pretrained(ABC):
 
     has_new_head = False
 
-    def __init__(self, id: str, dropout: float | None, drop_path: float | None) -> None:
+    def __init__(self, id: str) -> None:
         if not isinstance(id, str) or not id:
             raise ConfigError(f"model.id must be a model's name or a folder, not {id!r}.")
         if id.startswith((".", "/", "~")) and not Path(id).is_dir():
             raise InputError(f"model.id={id} is not a folder.")
         self.id = id
-        self.dropout = _check_rate("model.dropout", dropout)
-        self.drop_path = _check_rate("model.drop_path", drop_path)
 
     @abstractmethod
     def data_arguments(self) -> dict[str, Any]:
@@ -63,10 +64,6 @@ class Pretrained(ABC):
             if "trust_remote_code" in cause:
                 cause = "It needs code of its own, and we run none that comes with a model."
             raise InputError(f"Cannot load model.id={self.id}: {cause}") from error
-
-
-def _check_rate(key: str, rate: float | None) -> float | None:
-    return None if rate is None else check_float(key, rate, 0, 1)
 
 
 def require(package: str, extra: str, setting: str) -> None:
@@ -97,13 +94,28 @@ def load(settings: Settings, first: Task) -> nn.Module:
         network = pretrained.load(first)
     lengths = settings.scenario.epochs or settings.scenario.steps_per_task
     is_first_task_past = isinstance(lengths, tuple) and lengths[0] == 0
-    if is_first_task_past and pretrained.has_new_head and not settings.init_weights:
+    has_new_head = pretrained.has_new_head and not settings.init_weights
+    if is_first_task_past and has_new_head:
         raise InputError(
             f"The first task has 0 steps, but {pretrained.id} has not learnt its classes, so the "
             "head is new and would only guess. Give that task some steps. To train only the head "
             "in them, add 'freeze=[backbone]' branch.task=2 'branch.freeze=[]'."
         )
+    vars(network)["has_random_head"] = has_new_head  # A fork copies it with the network.
     return network.train()
+
+
+def default_lr_factors(settings: Settings, model: nn.Module) -> dict[str, float]:
+    """Return the factors of a run that sets none: a new head would crawl at a fine-tuning rate."""
+    rate = settings.optimizer.arguments.get("lr")
+    is_new = is_pretrained(settings.model) and vars(model).get("has_random_head")
+    if settings.lr_factors or not is_new or not rate or rate >= HEAD_RATE:
+        return {}
+    try:
+        head(model)
+    except InputError:  # Such as two heads, or a convolution.
+        return {}
+    return {"head": min(HEAD_FACTOR, HEAD_RATE / rate)}
 
 
 def digest(model: TargetConfig) -> str | None:

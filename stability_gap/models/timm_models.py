@@ -19,22 +19,14 @@ class Timm(Pretrained):
     Args:
         id: A name in timm, `owner/name[@revision]` on the hub, or a folder that timm has saved.
         size: The side of the images in pixels, if not the model's own.
-        dropout: timm's `drop_rate`, if not the model's own.
-        drop_path: timm's `drop_path_rate`, likewise.
 
     Example:
         stability-gap train model=timm model.id=resnet18.a1_in1k
     """
 
-    def __init__(
-        self,
-        id: str,
-        size: int | None = None,
-        dropout: float | None = None,
-        drop_path: float | None = None,
-    ) -> None:
+    def __init__(self, id: str, size: int | None = None) -> None:
         require("timm", "timm", "model=timm")
-        super().__init__(id, dropout, drop_path)
+        super().__init__(id)
         self.size = None if size is None else check_int("model.size", size, 1, 4096)
 
     def data_arguments(self) -> dict[str, Any]:
@@ -43,13 +35,8 @@ class Timm(Pretrained):
     def load(self, task: Task) -> nn.Module:
         import timm
 
-        model: Any = timm.create_model(
-            self._name,
-            pretrained=True,
-            img_size=self.size if self._config.get("fixed_input_size") else None,
-            drop_rate=self.dropout,
-            drop_path_rate=self.drop_path,
-        )
+        size = self.size if self._config.get("fixed_input_size") else None
+        model: Any = timm.create_model(self._name, pretrained=True, img_size=size)
         rows = trained_rows(model.num_classes, self._labels(), task)
         classifier = model.get_classifier()
         if isinstance(classifier, nn.Linear):

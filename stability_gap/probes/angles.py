@@ -41,6 +41,6 @@ class Angles(Probe):
 
 
 def angle(a: Tensor, b: Tensor) -> float:
-    """Return the angle in degrees, or NaN without a length. The arc cosine loses small ones."""
+    """Return the angle in degrees, or NaN for a zero vector. An arc cosine would be less exact."""
     a, b = (vector.cpu().double() / vector.cpu().double().norm() for vector in (a, b))
     return math.degrees(2 * math.atan2((a - b).norm(), (a + b).norm()))

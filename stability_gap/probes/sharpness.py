@@ -32,14 +32,14 @@ class Sharpness(Probe):
 
     def measure(self, context: ProbeContext) -> Iterator[Reading]:
         old = max(1, context.started - 1)
-        each = self.samples and math.ceil(self.samples / old)
+        per_task = self.samples and math.ceil(self.samples / old)
         sources = [task.train for task in context.tasks[:old]]
-        examples = sum(min(each or len(source), len(source)) for source in sources)
+        examples = sum(min(per_task or len(source), len(source)) for source in sources)
         hold = examples <= examples_per_pass(context.model, sources[0], HELD_EXAMPLES)
 
         def batches() -> Iterator[Share]:
             for task in range(old):
-                for batch, share in context.batches(task, each, "train"):
+                for batch, share in context.batches(task, per_task, "train"):
                     yield batch, share / old
 
         yield "old tasks", context.step, top_eigenvalue(context.model, batches, hold)
@@ -57,14 +57,14 @@ def top_eigenvalue(model: nn.Module, batches: Callable[[], Iterable[Share]], hol
         )
     held = [_gradient(model, batches())] if hold else []
 
-    def times(vector: Any) -> Any:
+    def multiply(vector: Any) -> Any:
         gradients = held or (_gradient(model, [pair]) for pair in batches())
-        product = sum(_curved(model, gradient, vector) for gradient in gradients)
+        product = sum(_hessian_product(model, gradient, vector) for gradient in gradients)
         if not np.isfinite(product).all():
             raise FloatingPointError
         return product
 
-    hessian = LinearOperator((size, size), times, dtype=np.float32)
+    hessian = LinearOperator((size, size), multiply, dtype=np.float32)
     start = np.random.default_rng(0).standard_normal(size, np.float32)
     try:
         found = eigsh(
@@ -84,7 +84,7 @@ def _gradient(model: nn.Module, batches: Iterable[Share]) -> Tensor:
     return torch.cat([part.flatten() for part in parts])
 
 
-def _curved(model: nn.Module, gradient: Tensor, vector: Any) -> Any:
+def _hessian_product(model: nn.Module, gradient: Tensor, vector: Any) -> Any:
     """Return the Hessian's product with a vector."""
-    along = gradient @ torch.from_numpy(vector).flatten().to(gradient)
-    return differentiate(along, model, retain_graph=True)[0].cpu().numpy()
+    slope = gradient @ torch.from_numpy(vector).flatten().to(gradient)
+    return differentiate(slope, model, retain_graph=True)[0].cpu().numpy()

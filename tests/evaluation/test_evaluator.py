@@ -140,13 +140,11 @@ class MeanOutput(Objective):
 class Numbers(Source):
     objective = MeanOutput()
     shape = (1,)
-    fetched = 0
 
     def __len__(self):
         return 300
 
     def fetch(self, rows, rng):
-        self.fetched += len(rows)
         return Batch({"input": torch.from_numpy(rows).float()}, torch.zeros(len(rows)))
 
     def digest(self):
@@ -156,18 +154,6 @@ class Numbers(Source):
 def test_dict_batches_of_unequal_sizes_give_the_mean_over_all_examples():
     evaluator = Evaluator(nn.Identity(), ReferenceEngine([Numbers()]))
     assert evaluator.evaluate([np.arange(300)])[0].value == 149.5
-
-
-@pytest.mark.parametrize(("limit", "fetched_again"), [(10**9, 0), (2 * 128 * 8, 300 - 2 * 128)])
-def test_a_fixed_test_set_is_fetched_once_as_far_as_it_fits(monkeypatch, limit, fetched_again):
-    monkeypatch.setattr("stability_gap.evaluation.reference.KEPT_BYTES", limit)
-    numbers = Numbers()
-    overwriting = nn.Threshold(299, 1.0, inplace=True)
-    engine = ReferenceEngine([numbers])
-    assert engine.evaluate(overwriting, [np.arange(300)])[0].value == 1
-    assert engine.evaluate(nn.Identity(), [np.arange(300)])[0].value == 149.5
-    assert numbers.fetched == 300 + fetched_again
-    assert engine.evaluate(nn.Identity(), [np.arange(11)])[0].value == 5
 
 
 @torch.no_grad()

@@ -145,22 +145,6 @@ def test_a_language_model_stays_tied_and_keeps_its_own_interface(saved):
     assert torch.equal(model(TOKENS.tokens), model(input_ids=TOKENS.tokens).logits)
 
 
-def test_dropout_and_drop_path_are_the_models_own_unless_they_are_set(saved, tmp_path):
-    def is_random(source, task):
-        model = source.load(task).train()
-        inputs = task.train.fetch(np.arange(2).repeat(20), None).inputs
-        return not torch.equal(model(inputs), model(inputs))
-
-    with_dropout = str(tiny_models.gpt2(tmp_path, dropout=0.5))
-    assert is_random(HuggingFace(with_dropout), TEXT)
-    assert not is_random(HuggingFace(with_dropout, dropout=0), TEXT)
-    assert not is_random(opened(saved, "timm_resnet"), images())
-    assert is_random(opened(saved, "timm_resnet", drop_path=0.5), images())
-    assert is_random(opened(saved, "timm_vit", dropout=0.5), images())
-    with pytest.raises(InputError, match=r"no rate for model\.drop_path"):
-        HuggingFace(with_dropout, drop_path=0.1).load(TEXT)
-
-
 @pytest.mark.parametrize("name", ["timm_resnet", "timm_vit", "hf_backbone", "gpt2"])
 def test_lora_starts_at_the_same_function_and_trains_adapters_and_a_classifiers_head(saved, name):
     task = TEXT if name == "gpt2" else images()

@@ -14,6 +14,7 @@ from stability_gap.errors import InputError, RunWarning
 from stability_gap.metrics.scores import LOSS
 from stability_gap.runs import store
 from stability_gap.training.run import Job
+from stability_gap.training.state import TrainState
 
 SHORT = ("scenario=domains", "scenario.batch_size=4", "scenario.steps_per_task=3", "threads=1")
 
@@ -51,6 +52,8 @@ def test_a_folder_gives_a_verdict_and_first_the_accuracy_of_the_librarys_pipelin
 
     done = call(train.main, *on_images(root, "hf_vit"), "scenario.steps_per_task=[0,3]")
     assert (done.status, "Verdict" in done.out) == (0, True), done.err
+    assert "min here" in done.out and "One test example is 3.3 points" in done.out
+    assert "The head is new" not in done.out
     curves = store.read_run(*store.find_runs([tmp_path])).curves
     classify = pipeline("image-classification", str(root / "hf_vit"), top_k=1, device="cpu")
     for domain, accuracy in zip(curves.names, curves.values[0], strict=True):
@@ -113,6 +116,36 @@ def test_the_other_probes_serve_a_transformer_on_a_folder(root, tmp_path):
     classes = [run.probes["classes"][f"task 1 class {label}"][0] for label in range(3)]
     assert sum(classes) / 3 == pytest.approx(run.curves.values[0, 0])
     assert run.probes["sharpness"]["old tasks"][0] > 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "backbone", "new_head"),
+    [
+        ((), 1e-4, 1e-3),
+        (("optimizer.lr=0.0005",), 5e-4, 1e-3),
+        (("optimizer.lr=0.003",), 3e-3, 3e-3),
+        (("lr_factors={backbone:0.5}",), 5e-5, 1e-4),
+    ],
+)
+def test_a_new_head_learns_faster_unless_factors_are_given(root, keys, backbone, new_head):
+    """Adam's first update moves a weight by its learning rate."""
+    given = *on_images(root, "hf_backbone"), "optimizer.weight_decay=0", *keys
+    state = TrainState(Job(config(*given)).prepare()).fork()
+    model = state.experiment.model
+    weights = [model.dinov2.layernorm.bias, model.classifier.weight]
+    before = [weight.detach().clone() for weight in weights]
+    state.update()
+    moves = [(new - old).abs().max().item() for new, old in zip(weights, before, strict=True)]
+    assert moves == pytest.approx([backbone, new_head], rel=0.01)
+
+
+def test_lora_refuses_a_target_that_the_model_never_calls(root, tmp_path):
+    sizes = {"img_size": 32, "embed_dim": 12, "depth": 1}
+    beit = f"model.id={tiny_models.save_timm(tmp_path, 'beit_base_patch16_224', **sizes)}"
+    given = *on_images(root, "timm_resnet"), beit, "adapter=lora"
+    Job(config(*given, "adapter.targets=[fc1]")).prepare()
+    with pytest.raises(InputError, match=r"never calls its layer blocks\.0\.attn\.qkv"):
+        Job(config(*given, "adapter.targets=[fc1,qkv]")).prepare()
 
 
 def test_what_cannot_work_is_refused_before_the_first_update(root, tmp_path):
