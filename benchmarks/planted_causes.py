@@ -1,6 +1,6 @@
 """Plant each cause of a gap in three small models, and count what `diagnose` names.
 
-    python benchmarks/planted_causes.py [--seeds 0,1,2,3,4] [--only momentum] [--show]
+    python benchmarks/planted_causes.py [--seeds 5,6,7,8,9] [--only momentum] [--show]
 
 Each case's docstring says why it has its cause and no other. The new data are of these kinds:
 `old` is more of the old task, and `near` almost that. `apart` is a task that the model has yet to
@@ -33,6 +33,7 @@ class Clusters:
 
     batch = 64  # Of each task.
     test_examples = 300
+    long_rate = 4.0  # The old task still trains stably at it.
     scale = 1.0  # Of the rates that are to be large.
 
     def __init__(self, batch_norm: bool) -> None:
@@ -78,6 +79,7 @@ class Texts:
 
     batch = 16
     test_examples = 32
+    long_rate = 1.1
     scale = 0.4
 
     def __init__(self) -> None:
@@ -144,11 +146,11 @@ def rewarmed(world: World) -> dict[str, Any]:
 
 def long_steps(world: World) -> dict[str, Any]:
     """The rate is too large for an unlearnt task. It stays the same, and SGD has no state."""
-    return {"optimizer": sgd(world, 4 * world.scale), "new": "apart"}
+    return {"optimizer": sgd(world, world.long_rate), "new": "apart"}
 
 
 def heavy_ball(world: World) -> dict[str, Any]:
-    """Steps are 0.4 times those of `long_steps`, but lag behind the gradient by 50 updates."""
+    """Steps are about half those of `long_steps`, but lag behind the gradient by 50 updates."""
     return {"optimizer": sgd(world, 0.032 * world.scale, momentum=0.98), "new": "apart"}
 
 
@@ -159,7 +161,7 @@ def stale_adam(world: World) -> dict[str, Any]:
 
 
 def few_old(world: World) -> dict[str, Any]:
-    """Steps are 0.4 times those of `long_steps`, but a batch of 32 has a single old example."""
+    """Steps are about half those of `long_steps`, but a batch of 32 has a single old example."""
     return {"optimizer": sgd(world, 1.6 * world.scale), "new": "apart", "batch_size": (1, 31)}
 
 
@@ -210,7 +212,7 @@ def planted_arguments(plant: Any, world_name: str, seed: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", default="0,1,2,3,4")
+    parser.add_argument("--seeds", default="5,6,7,8,9")
     parser.add_argument("--only", nargs="+", default=PLANTED.values(), help="planted causes")
     parser.add_argument("--show", action="store_true", help="print each finding")
     options = parser.parse_args()

@@ -128,8 +128,7 @@ def momentum_of(optimizer: Any) -> float:
     leaf, *others = leaves(optimizer)
     if others or not isinstance(leaf, (optim.SGD, optim.RMSprop, *ADAMS)):
         return 0.0
-    group = leaf.param_groups[0]
-    return float(group["betas"][0] if "betas" in group else group["momentum"])
+    return max(g["betas"][0] if "betas" in g else g["momentum"] for g in leaf.param_groups)
 
 
 def without_momentum(group: Group) -> Group:

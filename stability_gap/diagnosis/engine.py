@@ -18,7 +18,9 @@ from stability_gap.diagnosis.rule import ArmCurves, estimate, share_of
 from stability_gap.diagnosis.surgery import LowPoint, Surgery
 from stability_gap.diagnosis.text import describe, reason_for
 from stability_gap.errors import InputError
+from stability_gap.methods.gradients import trained
 from stability_gap.metrics.curves import Curves, Values
+from stability_gap.metrics.scores import ACCURACY
 from stability_gap.metrics.verdicts import check_tolerance, default_tolerance
 from stability_gap.runs import diagnoses
 from stability_gap.runs.diagnoses import ArmRecord, DiagnosisRecord, Estimate, MeanCurves, Outcome
@@ -72,8 +74,9 @@ class ArmRunner:
         self._bar.set_description_str(arm.name)
         first = 1 + fresh * self._orders
         scores = [self._run_once(arm, steps, order) for order in range(first, first + self._orders)]
+        is_accuracy = self._switch.score == ACCURACY
         oriented = self._switch.score.sign * np.array(scores)
-        return ArmCurves(old=oriented[..., 0], new=oriented[..., 1])
+        return ArmCurves(old=oriented[..., 0], new=oriented[..., 1], is_accuracy=is_accuracy)
 
     def _run_once(self, arm: Arm, steps: int, order: int) -> Values:
         switch = self._switch
@@ -90,11 +93,13 @@ class ArmRunner:
 
     def _train(self, trial: Trial, arm: Arm, steps: int, watch: Callable[[float], None]) -> Values:
         """Return the old and the new score [evaluations, 2], with NaN where one is not finite."""
-        scores = np.empty((steps + 1, 2))
+        scores = np.full((steps + 1, 2), np.nan)
         for step in range(steps + 1):
             for _ in range(arm.stretch if step else 0):
                 trial.update()
                 self._bar.update()
+            if not trained(trial.evaluator.model)[-1].isfinite().all():
+                break  # Such a model still has an accuracy, which would hide that it has diverged.
             with trial.evaluator.measuring():
                 scores[step] = self._switch.scores(trial.evaluator.model)
                 watch(scores[step, 0])
@@ -246,8 +251,10 @@ class _Investigation:
                 "The control falls too. Check that the old data and the rate are those that the "
                 "model was trained on (from Python, give lr_before)."
             )
-        if (self._plain.depths == self._plain.ceiling).any():
-            record["notes"].append("Plain training diverged, so its depth is a lower bound.")
+        plain = self._plain
+        is_beyond = not plain.is_accuracy and (plain.depths == plain.ceiling).any()
+        if is_beyond or np.isnan(plain.old).any():
+            record["notes"].append(f"Plain training diverged, which counts as {plain.ceiling:.3g}.")
         return record
 
     def _find_cause(self, arms: Sequence[Arm]) -> str | None:
@@ -265,9 +272,10 @@ class _Investigation:
         first_drop = finest.drops[:, 1].mean()
         new_gradient_leads = record["gradient_ratio"] is not None and record["gradient_ratio"] < 1
         follows_path = new_gradient_leads and first_drop < 0.75 * finest.depths.mean()
-        features_train = self._runner.surgeries[0].features_train
-        record["cause"], deciding_arm = rule.name_cause(self._shares, features_train, follows_path)
+        record["cause"], deciding_arm = rule.name_cause(self._shares, follows_path)
         record["also"] = rule.other_causes(self._shares, record["cause"])
+        if "head" in record["also"] and not self._runner.surgeries[0].features_train:
+            record["also"].remove("head")  # Nothing else could have moved.
         return deciding_arm
 
     def _answer(self, arm_name: str) -> rule.Answer:
@@ -286,13 +294,15 @@ class _Investigation:
         record = self._record
         surgeries = self._runner.surgeries
         plain = self._plain
+        record["gradient_ratio"] = _finite(np.mean([s.gradient_ratio for s in surgeries]))
+        if np.isnan(plain.old).any():  # It has diverged, and so has no low point.
+            return
         for arm in surgeries[0].scores:
             scores = self._switch.score.sign * np.array([[s.scores[arm]] for s in surgeries])
             drops = plain.drop_to(scores)[:, 0]
             # One evaluation has no lowest point by chance, so there is no control's to subtract.
             self._shares[arm.name] = share_of(plain.depths - drops, plain.depths)
             record["arms"].append(self._arm_record(arm, drops))
-        record["gradient_ratio"] = _finite(np.mean([s.gradient_ratio for s in surgeries]))
         if all(math.isfinite(s.loss_rise + sum(s.layers.values())) for s in surgeries):
             record["loss_rise"] = estimate(np.array([s.loss_rise for s in surgeries]))
             for name in dict.fromkeys(name for s in surgeries for name in s.layers):

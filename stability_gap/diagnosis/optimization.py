@@ -54,6 +54,7 @@ class Optimization:
         self._clip = None if clip is None else check_float("clip", clip, 0)
         self._check()
         groups = self.optimizer.param_groups
+        self._trained = {w for group in groups for w in group["params"] if w.requires_grad}
         is_stateless = isinstance(self.optimizer, SGD) and not any(g["momentum"] for g in groups)
         self.is_fresh = not is_stateless and not any(self.optimizer.state.values())
         self._is_schedule_free = hasattr(self.optimizer, "eval")
@@ -96,8 +97,9 @@ class Optimization:
         """Let the block train the model, and then undo all that it did."""
         weights = list(self.model.parameters())
         with ExitStack() as stack:
-            stack.enter_context(isolated(self.model, with_copies(self._trained())))
+            stack.enter_context(isolated(self.model, with_copies(self._trained)))
             for weight in weights:
+                weight.requires_grad_(weight in self._trained)
                 stack.callback(setattr, weight, "grad", weight.grad)
                 weight.grad = None
             containers, tensors = _state_of([self.optimizer, self.scheduler])
@@ -141,12 +143,9 @@ class Optimization:
         if not self._is_schedule_free:
             return ()
         self.optimizer.eval()
-        weights = with_copies(self._trained())
+        weights = with_copies(self._trained)
         self.optimizer.train()
         return weights
-
-    def _trained(self) -> list[Tensor]:
-        return [weight for weight in self.model.parameters() if weight.requires_grad]
 
 
 def _without_wrapper(wrapped: Any, attribute: str) -> Any:

@@ -72,8 +72,10 @@ def diagnose(
     scheduler and the global random states are afterwards as they were.
 
     Args:
-        model: The model after its training on the old data.
-        optimizer: The one that will train it on, with its state if it has one.
+        model: The model after its training on the old data. In eval mode, it is trained in train
+            mode. To keep layers frozen, call `model.train()` and then their `eval()`.
+        optimizer: The one that will train it on, with its state if it has one. Its step hooks
+            run in every arm.
         old_train: A data loader, a dataset, a pair `(inputs, labels)` or a dict of tensors.
         old_test: Likewise. The gap is measured on these data.
         new_train: Likewise. Each update takes a batch of these, and one of the old data.
@@ -81,7 +83,7 @@ def diagnose(
         loss: `loss(outputs, labels)`. By default the cross-entropy, of classes or of tokens.
         score: As for `Recorder`. By default the accuracy if each example has one class, and else
             the loss.
-        scheduler: One of torch's that steps after each update.
+        scheduler: One of torch's that steps after each update, and not after each epoch.
         batch_size: The numbers of old and of new examples in an update, such as `(0, 64)` for
             training without replay. By default those of the loaders, or else 32 of each.
         lr_before: The rate of the last update on the old data. By default the present one, or 0

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stability_gap.config.schema import Settings
-from stability_gap.diagnosis.arms import ADAMS, MORE_OLD, Remedy, momentum_of, without_momentum
+from stability_gap.diagnosis.arms import ADAMS, MORE_OLD, Remedy, without_momentum
 from stability_gap.optimizers import moments
 from stability_gap.optimizers.composites import leaves
 
@@ -33,14 +33,14 @@ _LABELS = {
 }
 _RATE_LINES = """\
 for group in optimizer.param_groups:
-    group["lr"] *= {factor}
+    group["lr"] /= {divisor}
 """
 _SCHEDULED_RATE_LINES = """\
 def scale_rate(factor):  # Around each step, so that the scheduler goes on as before.
     for group in optimizer.param_groups:
         group["lr"] *= factor
-optimizer.register_step_pre_hook(lambda *_: scale_rate({factor}))
-optimizer.register_step_post_hook(lambda *_: scale_rate(1 / ({factor})))
+optimizer.register_step_pre_hook(lambda *_: scale_rate(1 / {divisor}))
+optimizer.register_step_post_hook(lambda *_: scale_rate({divisor}))
 """
 _LINES = {
     "freeze_batch_norm": """\
@@ -55,11 +55,23 @@ for state in optimizer.state.values():
 """,
     "no_momentum": """\
 for group in optimizer.param_groups:
-    {no_momentum}
+    group["lr"] *= (1 - group.get("dampening", 0)) / (1 - group["momentum"])
+    group["momentum"] = 0.0
 """,
     "emptied": """\
 for state in optimizer.state.values():
-    state["{first_moment}"].zero_()
+    if "momentum_buffer" in state:
+        state["momentum_buffer"].zero_()
+""",
+}
+_ADAM_LINES = {
+    "no_momentum": """\
+for group in optimizer.param_groups:
+    group["betas"] = (0.0, group["betas"][1])
+""",
+    "emptied": """\
+for state in optimizer.state.values():
+    state["exp_avg"].zero_()
 """,
 }
 _BATCH_LINES = """\
@@ -111,12 +123,13 @@ def as_code(
 ) -> Remedy:
     """Return lines to run at the switch. `sizes` are a batch's old and new examples."""
     is_adam = isinstance(leaves(optimizer)[0], ADAMS)
-    if kind == "keep_state" or (kind == "reset_second" and not is_adam):
+    # A scheduler would undo a change of the rate or of the momentum.
+    cannot = {"keep_state": True, "reset_second": not is_adam, "no_momentum": scheduled}
+    if cannot.get(kind):
         kind = "lower_rate"
     old, new = sizes
     if kind == "ramp" and not old:
         kind = "replay"
-    rate_lines = _SCHEDULED_RATE_LINES if scheduled else _RATE_LINES
     bodies = {
         "more_old": f"    return {max(MORE_OLD * old, new)}, {new}",
         "replay": f"    return {new}, {new}",
@@ -125,15 +138,9 @@ def as_code(
     if kind in bodies:
         code = _BATCH_LINES.format(body=bodies[kind])
     elif kind == "lower_rate":
-        code = rate_lines.format(factor=f"1 / {divisor}")
-    elif is_adam:
-        no_momentum = 'group["betas"] = (0.0, group["betas"][1])'
-        code = _LINES[kind].format(no_momentum=no_momentum, first_moment="exp_avg")
+        code = (_SCHEDULED_RATE_LINES if scheduled else _RATE_LINES).format(divisor=divisor)
     else:
-        no_momentum = 'group["momentum"] = 0.0'
-        code = _LINES[kind].format(no_momentum=no_momentum, first_moment="momentum_buffer")
-        if kind == "no_momentum":
-            code += rate_lines.format(factor=f"{1 / (1 - momentum_of(optimizer)):.4g}")
+        code = (_LINES | _ADAM_LINES if is_adam else _LINES)[kind]
     return Remedy(_LABELS[kind].format(divisor=divisor, steps=steps), code=code)
 
 

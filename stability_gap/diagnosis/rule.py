@@ -14,8 +14,6 @@ from stability_gap.metrics.curves import Values
 from stability_gap.runs.diagnoses import Estimate
 
 Answer = Literal["yes", "no", "unclear"]
-# Shorter steps cure most of these too, so they outrank `overshoot`.
-SPECIFIC = ("restart", "batch_norm", "second_moment", "momentum", "replay_noise")
 _LAST = 5  # Evaluations whose mean is the level that an arm ends on.
 
 
@@ -25,10 +23,13 @@ class ArmCurves:
 
     old: Values
     new: Values
+    is_accuracy: bool = False
 
     @property
     def ceiling(self) -> float:
         """The drop at which training has diverged. Any deeper one counts as this."""
+        if self.is_accuracy:
+            return self.old[0, 0]
         return 100 * max(abs(self.old[0, 0]), abs(self.new[0, 0]), 1)
 
     @property
@@ -47,7 +48,7 @@ class ArmCurves:
     @property
     def gains(self) -> Values:
         """What the new task has gained since the switch."""
-        return -self._bounded(self.new[:, :1] - self.new)
+        return np.nan_to_num(self.new - self.new[:, :1], nan=-self.ceiling)
 
     @property
     def final_gains(self) -> Values:
@@ -60,9 +61,7 @@ class ArmCurves:
         return np.where(is_behind_now_or_later[:, :-1], self.drops[:, 1:], 0).max(axis=1, initial=0)
 
     def drop_to(self, old_scores: Values) -> Values:
-        return self._bounded(self.old[:, :1] - old_scores)
-
-    def _bounded(self, drops: Values) -> Values:
+        drops = self.old[:, :1] - old_scores
         return np.nan_to_num(drops, nan=self.ceiling).clip(max=self.ceiling)
 
 
@@ -125,7 +124,11 @@ def counts(share: Estimate | None) -> bool:
 
 
 def deciding_arms(shares: Mapping[str, Estimate | None]) -> dict[str, str]:
-    """Return the name of the arm that decides on each cause which has been tested."""
+    """Return the arm that decides on each tested cause, in the order of the causes' precedence.
+
+    Shorter steps also cure most of the causes before `overshoot`. The head comes after it, since
+    it says only where the damage is.
+    """
 
     def size(name: str) -> float:
         share = shares[name]
@@ -148,37 +151,26 @@ def deciding_arms(shares: Mapping[str, Estimate | None]) -> dict[str, str]:
     }
 
 
-def name_cause(
-    shares: Mapping[str, Estimate | None], features_train: bool, follows_path: bool
-) -> tuple[str, str | None]:
+def name_cause(shares: Mapping[str, Estimate | None], follows_path: bool) -> tuple[str, str | None]:
     """Return the main cause or "undecided", and the arm that this rests on, if it is one.
 
     Args:
         shares: By the arms' names. None is an arm that learns too little to count.
-        features_train: Whether anything but the head trains. If not, the head is to blame for any
-            gap, which says little.
         follows_path: Whether the new gradient leads, and the shortest steps still fall gradually.
     """
     arms = deciding_arms(shares)
-    evidence = {cause: shares[name] for cause, name in arms.items()}
-    head = evidence.get("head")
-    ladder = evidence.get("overshoot")
-    # Overshoot says why and the head only where, unless the head explains clearly more.
-    head_first = head and ladder and features_train and head["low"] > ladder["high"]
-    general = ("head", "overshoot") if head_first else ("overshoot", "head")
-    for cause in (*SPECIFIC, *general):
-        answer = explains(evidence.get(cause))
+    for cause, name in arms.items():
+        answer = explains(shares[name])
         if answer != "no":
-            return cause if answer == "yes" else "undecided", arms[cause]
-    if ladder and follows_path and all(explains(share) == "no" for share in shares.values()):
+            return cause if answer == "yes" else "undecided", name
+    if follows_path and all(explains(share) == "no" for share in shares.values()):
         return "path", arms["overshoot"]
     return "undecided", None
 
 
 def other_causes(shares: Mapping[str, Estimate | None], main: str) -> list[str]:
     """Return the causes besides `main` that count."""
-    evidence = {cause: shares[name] for cause, name in deciding_arms(shares).items()}
-    others = [cause for cause, share in evidence.items() if counts(share)]
+    others = [cause for cause, name in deciding_arms(shares).items() if counts(shares[name])]
     # Only the finest rung shows what shorter steps leave.
     if (ladder := shares.get("ladder_10")) and main == "overshoot" and ladder["high"] < 0.75:
         others.append("path")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from stability_gap.diagnosis.arms import OLD_HEAD, OLD_STATISTICS, Arm, Switch, Trial, batch_norms
 from stability_gap.errors import InputError
-from stability_gap.models.inspection import head
+from stability_gap.models.inspection import finding_head, head
 from stability_gap.utils.isolation import isolated, swapped, with_copies
 
 _NODES = (5, 20)  # Of the integral from the switch to the low point, if fewer are not enough.
@@ -61,14 +61,14 @@ class LowPoint:
 
     def operate(self, order: int) -> Surgery:
         norms = batch_norms(self._model)
-        own_head = self._own_head()
         old = self._switch.sample("old", order)
         new = self._switch.sample("new", order)
         scores = {}
         with self._evaluator.measuring():
-            with swapped(list(self._start.items())):
+            with swapped(list(self._start.items())), finding_head(self._model):
                 start_loss = self._loss(old)
                 ratio = _length(self._gradients(old)) / _length(self._gradients(new))
+            own_head = self._own_head()
             with swapped(list(self._low.items())):
                 low_loss = self._loss(old)
                 layers = self._allocate(old, start_loss, low_loss)

@@ -7,7 +7,7 @@ import textwrap
 from stability_gap.metrics.scores import Score
 from stability_gap.reporting.brief import WIDTH
 from stability_gap.reporting.tables import align
-from stability_gap.runs.diagnoses import ArmRecord, DiagnosisRecord, Estimate, RemedyRecord
+from stability_gap.runs.diagnoses import ArmRecord, DiagnosisRecord, Estimate, Outcome, RemedyRecord
 
 _MEANINGS = {
     "restart": "A fresh optimizer or a rising rate makes the gap, more than the new data do.",
@@ -27,7 +27,8 @@ def reason_for(record: DiagnosisRecord, has_gap: str, deciding_arm: str | None) 
     if record["cause"] in _MEANINGS:
         return _MEANINGS[record["cause"]]
     if record["cause"] == "none":
-        return "The switch makes no gap beyond the control's."
+        size = f"{record['tolerance']:.2g} {Score(**record['score']).difference_unit}".rstrip()
+        return f"The switch makes no gap of {size} or more beyond the control's."
     if has_gap == "no":
         return "The old score falls about as far without the new data."
     if has_gap == "unclear":
@@ -78,7 +79,7 @@ class _Wording:
             rows.append([arm["label"], self._number(arm["depth"]["mean"]), new_score, _effect(arm)])
         if len(arms) == 2:
             return align([row[:3] for row in rows], left=[0])
-        footer = "Shares are at matched progress on the new task, and do not add up."
+        footer = "Shares do not add up. An arm that trains removes its share at matched progress."
         tested = {"path", *(arm["cause"] for arm in arms)}
         if untested := [cause for cause in _MEANINGS if cause not in tested]:
             footer += f" No test applies to {', '.join(untested)}."
@@ -89,11 +90,11 @@ class _Wording:
         if not record["loss_rise"]:
             return ""
         layers = sorted(record["layers"], key=lambda layer: -layer["rise"]["mean"])
-        parts = [f"{layer['rise']['mean']:.2g} in {layer['name']!r}" for layer in layers]
+        parts = [f"{layer['rise']['mean']:.3g} in {layer['name']!r}" for layer in layers]
         if rest := layers[_SHOWN_LAYERS:]:
             total = sum(layer["rise"]["mean"] for layer in rest)
-            parts[_SHOWN_LAYERS:] = [f"{total:.2g} in the rest"]
-        text = f"The old training loss rises by {record['loss_rise']['mean']:.2g}. By layer: "
+            parts[_SHOWN_LAYERS:] = [f"{total:.3g} in the rest"]
+        text = f"The old training loss changes by {record['loss_rise']['mean']:+.3g}. By layer: "
         text += f"{', '.join(parts)}."
         if record["gradient_ratio"] is not None:
             text += f" At the switch, |old gradient| / |new| is {record['gradient_ratio']:.2g}."
@@ -105,7 +106,7 @@ class _Wording:
         name = self._score.name
         text = (
             f"Remedy: {remedy['label']}. On fresh data orders the depth is "
-            f"{self._interval(remedied['depth'])} instead of {self._interval(plain['depth'])}"
+            f"{self._depth(remedied)} instead of {self._depth(plain)}"
         )
         helps = remedy["share"] is not None and remedy["share"]["low"] > 0
         if remedy["share"] is None:
@@ -119,17 +120,21 @@ class _Wording:
             )
         else:
             needed, usual = (
-                outcome["steps_to_target"] or f"over {outcome['curves']['steps'][-1]}"
+                outcome["steps_to_target"] or f"more than {outcome['curves']['steps'][-1]}"
                 for outcome in (remedied, plain)
             )
-            text += (
-                f". Price: the new {name} reaches {self._number(remedy['target'])} after {needed} "
-                f"steps instead of {usual}."
-            )
+            target = self._number(remedy["target"])
+            text += f". Price: a new {name} of {target} takes {needed} steps instead of {usual}."
         lines = remedy["code"] or shlex.join(remedy["settings"] or [])
         advice = "At the switch, add" if remedy["code"] else "Add"
         text += f" {advice if helps else 'This was tried'}:"
         return f"{_fill(text)}\n{textwrap.indent(lines.rstrip(), '    ')}"
+
+    def _depth(self, outcome: Outcome) -> str:
+        """A curve that has not turned yet may go deeper."""
+        old = [self._score.sign * value for value in outcome["curves"]["old"] if value is not None]
+        is_falling = old.index(min(old)) >= 0.8 * len(old) and outcome["depth"]["low"] > 0
+        return ("at least " if is_falling else "") + self._interval(outcome["depth"])
 
     def _number(self, value: float | None) -> str:
         return "diverged" if value is None else f"{value:z.{self._decimals}f}"

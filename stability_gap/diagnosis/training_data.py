@@ -90,6 +90,8 @@ def _select(table: TestBatch, rows: Rows) -> TestBatch:
 def joined(batches: Sequence[TestBatch]) -> TestBatch | None:
     """Return the batches as one, or None if their shapes differ, as those of padded texts do."""
     first = batches[0]
+    if not tensors_in(first.inputs):  # They are texts, for example.
+        return None
     parts = [tensors_in([batch.inputs, batch.labels]) for batch in batches]
     for batch, tensors in zip(batches, parts, strict=True):
         shapes = [(len(batch), *values.shape[1:]) for values in parts[0]]

@@ -121,7 +121,7 @@ def test_the_control_holds_the_rate_from_before_the_switch():
     [
         ("lower_rate", adam, False),
         ("lower_rate", adam, True),
-        ("no_momentum", heavy_sgd, True),
+        ("no_momentum", heavy_sgd, False),
         ("no_momentum", adam, False),
         ("emptied", heavy_sgd, False),
         ("reset_second", adam, False),
@@ -286,6 +286,25 @@ def test_padded_texts_are_trained_on_their_next_tokens():
         # After a 2 come two 3s among 3 old tokens, and two 1s among 4 new ones. Each half counts.
         wanted = (torch.eye(4)[3] - 0.25) * 2 / 3 / 2 + (torch.eye(4)[1] - 0.25) * 2 / 4 / 2
         torch.testing.assert_close(model.weight[2], wanted)
+
+
+def test_weights_outside_the_optimizer_count_as_frozen():
+    model, _ = trained(adam)
+    found = stability_gap.diagnose(model, SGD(model[-1].parameters(), 5.0), **DATA, **QUICK)
+    assert [layer["name"] for layer in found.record["layers"]] == ["3"]
+    assert all(weight.requires_grad for weight in model.parameters())
+
+
+def test_divergence_shows_under_an_accuracy():
+    def loss(outputs, labels):
+        return cross_entropy(outputs, labels) * torch.inf
+
+    options = QUICK | {"score": "accuracy", "loss": loss}
+    record = stability_gap.diagnose(*trained(heavy_sgd), **DATA, **options).record
+    before, *after = record["arms"][1]["curves"]["old"]
+    assert after == [None] * STEPS
+    assert record["arms"][1]["depth"]["mean"] == before
+    assert "diverged" in record["notes"][-1]
 
 
 def test_forward_is_told_each_examples_task():

@@ -75,19 +75,17 @@ def test_a_gap_must_be_clear_and_large_enough(gaps, answer):
         ({"rate_0": share(0.8), "old_statistics": share(0.9)}, "batch_norm"),
         ({"rate_0": share(0), "old_statistics": share(0.9), "ladder_3": share(0.7)}, "overshoot"),
         ({"rate_0": share(0), "old_statistics": share(0.9), "ladder_10": share(0)}, "undecided"),
-        ({"ladder_3": share(0.8), "old_head": share(0.85)}, "overshoot"),
-        ({"ladder_3": share(0.6), "old_head": share(0.9)}, "head"),
+        ({"ladder_3": share(0.6), "old_head": share(0.9)}, "overshoot"),
+        ({"ladder_10": share(0.3), "old_head": share(0.9)}, "head"),
         ({"ladder_3": share(0.1), "ladder_10": share(0.2), "old_head": share(0.3)}, "path"),
     ],
 )
 def test_the_cause_follows_the_stated_order(shares, cause):
-    assert rule.name_cause(shares, features_train=True, follows_path=True)[0] == cause
+    assert rule.name_cause(shares, follows_path=True)[0] == cause
 
 
-def test_the_head_and_the_path_need_more_than_their_shares():
-    shares = {"ladder_3": share(0.6), "old_head": share(1, 0)}
-    assert rule.name_cause(shares, features_train=False, follows_path=True)[0] == "overshoot"
-    assert rule.name_cause({"ladder_10": share(0)}, True, follows_path=False)[0] == "undecided"
+def test_the_path_needs_more_than_the_failure_of_the_others():
+    assert rule.name_cause({"ladder_10": share(0)}, follows_path=False)[0] == "undecided"
 
 
 def test_other_causes_count_from_a_clear_quarter():
