@@ -33,7 +33,7 @@ def with_test_sets(domains: Mapping[str, Task], share: float) -> dict[str, Task]
     """
     unsplit = {name: task for name, task in domains.items() if task.test is None}
     if not unsplit and share != TEST_SHARE:
-        raise InputError("These data bring their own test part, so data.test_share has no effect.")
+        raise InputError("These data are split already, so data.test_share has no effect.")
     hashes = {name: content_hashes(task.train) for name, task in unsplit.items()}
     held_out = []
     for name, task in unsplit.items():

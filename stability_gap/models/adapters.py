@@ -67,6 +67,16 @@ def check_adapters_are_called(model: nn.Module, called: Sequence[nn.Module]) -> 
             )
 
 
+def check_adapters_train(model: nn.Module) -> None:
+    """Refuse a run that would pass for LoRA, while `freeze` has frozen all its adapters."""
+    adapters = [weight for name, weight in model.named_parameters() if "lora_" in name]
+    if adapters and not any(weight.requires_grad for weight in adapters):
+        raise InputError(
+            "freeze covers all of LoRA's adapters, so they would learn nothing. adapter=lora "
+            "freezes the backbone by itself: leave out freeze."
+        )
+
+
 def _target_names(
     model: nn.Module, output_layer: nn.Module, targets: list[str] | None
 ) -> list[str]:
