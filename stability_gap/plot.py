@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from stability_gap.analysis.collect import Problem, note
+from stability_gap.analysis.collect import Problem, collect_diagnoses, note
 from stability_gap.analysis.filters import metric_key
 from stability_gap.cli import flags
 from stability_gap.cli.terminal import command_line, warn
@@ -28,7 +28,6 @@ from stability_gap.reporting.figures.selection import CannotDraw, Selection, sel
 from stability_gap.reporting.figures.tradeoff import draw_tradeoff
 from stability_gap.reporting.plots import COLUMN_WIDTH, PAGE_WIDTH, rendered
 from stability_gap.reporting.summary_table import render_tables, short_columns
-from stability_gap.runs.diagnoses import find_diagnoses, read_diagnosis
 from stability_gap.utils.files import write_outputs
 
 EXAMPLES = """\
@@ -160,12 +159,14 @@ def _draw_figures(
             figures[name] = axes.figure.figure
             notes += own_notes
     if "diagnosis" in (options.kind or KINDS):
-        folders = find_diagnoses(options.folders)
-        if options.kind and not folders:
-            raise InputError("Cannot draw a diagnosis. These folders hold none.")
-        for number, folder in enumerate(folders, 1):
-            name = "diagnosis" if len(folders) == 1 else f"diagnosis_{number}_{folder.name}"
-            figures[name] = plot_diagnosis(read_diagnosis(folder))
+        records, unreadable = collect_diagnoses(options.folders)
+        if options.kind and not records:
+            cause = "Cannot draw a diagnosis. These folders hold none."
+            raise InputError("\n".join([cause, *map(str, unreadable)]))
+        notes += unreadable
+        for number, (folder, record) in enumerate(records.items(), 1):
+            name = "diagnosis" if len(records) == 1 else f"diagnosis_{number}_{folder.name}"
+            figures[name] = plot_diagnosis(record)
     return figures, notes
 
 

@@ -96,6 +96,7 @@ def diagnosed(folder):
         "score": LOSS.to_config(),
         "orders": 3,
         "steps": 2,
+        "tolerance": 0.15,
         "cause": "overshoot",
         "also": [],
         "reason": "The steps are too long.",
@@ -105,6 +106,7 @@ def diagnosed(folder):
         "notes": [],
     }
     for name, depth in (("control", 0), ("plain", 1)):
-        scored_run(folder, name, depth=depth, switches=(0,), settings={"source": "diagnosis"})
+        settings = {"source": "diagnosis", "diagnosis": folder.name}
+        scored_run(folder, name, depth=depth, switches=(0,), settings=settings)
     write_diagnosis(folder, record)
     return record

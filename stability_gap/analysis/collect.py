@@ -36,10 +36,8 @@ from stability_gap.errors import InputError, suggest
 from stability_gap.metrics.collapse import has_collapsed
 from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.runs import store
-from stability_gap.runs.corrections import (
-    SUPERSEDED,
-    outdated_reason,
-)
+from stability_gap.runs.corrections import SUPERSEDED, outdated_reason
+from stability_gap.runs.diagnoses import DiagnosisRecord, find_diagnoses, read_diagnosis
 from stability_gap.runs.measuring import chance_of, sizes_of
 from stability_gap.runs.migrations import advice_for_tables
 
@@ -115,15 +113,17 @@ def collect(
 ) -> tuple[list[Item[Value]], list[Problem]]:
     """Return the runs that match `where` and have `tasks`, each with the value of `measure`.
 
-    In `where`, `score` is the score's name, unless a run has a setting of that name.
+    In `where`, `score` is the score's name, unless a run has a setting of that name. The arms of a
+    diagnosis count only if their folder is among the `roots`, or if no other run matches.
     """
     roots = list(roots)
     where = where or {}
     found = []
+    arms = []
     problems = []
     seen_values: dict[str, set[str]] = {}
     for folder in store.find_runs(roots):
-        if _is_set_aside(folder, roots):
+        if folder.parent.name == SUPERSEDED and not _is_named(folder, roots):
             continue
         try:
             run = store.read_run(folder)
@@ -141,25 +141,41 @@ def collect(
             detail = f"left out; it has no curve of task {min(lacking)}"
             problems.append(Problem(str(folder), "note", detail))
             continue
-        found.append(_candidate(run, conditions, measure(run)))
+        if run.config.get("source") == "diagnosis" and not _is_named(folder, roots):
+            arms.append((run, conditions))
+        else:
+            found.append(_candidate(run, conditions, measure(run)))
     if "score" in where and "score" not in seen_values:
         renamed = {SCORE_NAME if key == "score" else key: value for key, value in where.items()}
         return collect(roots, measure, renamed, tasks)
+    if found:
+        detail = "the arms of this diagnosis are left out; name its folder to see them"
+        diagnoses = dict.fromkeys(run.folder.parent for run, _ in arms)
+        problems += [Problem(str(folder), "note", detail) for folder in diagnoses]
+    else:
+        found = [_candidate(run, conditions, measure(run)) for run, conditions in arms]
     if not found:
         raise InputError(
             "\n".join([_no_runs_message(roots, where, seen_values), *map(str, problems)])
         )
 
+    items, pool_problems = _sort_into_pools(found)
+    return items, problems + pool_problems
+
+
+def _sort_into_pools(found: Sequence[_Candidate]) -> tuple[list[Item[Any]], list[Problem]]:
+    """Give the runs that may be pooled equal settings and conditions, and drop duplicates."""
+    problems = []
     same_settings: dict[Any, list[_Candidate]] = {}
-    for read in found:
-        same_settings.setdefault(_pool_key(read), []).append(read)
+    for run in found:
+        same_settings.setdefault(_pool_key(run), []).append(run)
     pools = []
     for runs in map(_mark_older_code, same_settings.values()):
         if _data_follow_the_seed(runs):
             detail = "each seed that is pooled with it has other test data"
             problems.append(Problem(str(runs[0].item.folder), "note", detail))
-            runs = [read.with_conditions(data_sha256=None) for read in runs]
-        pools += split_by_conditions(runs, _pool_key, lambda read: read.item.conditions, CONDITIONS)
+            runs = [run.with_conditions(data_sha256=None) for run in runs]
+        pools += split_by_conditions(runs, _pool_key, lambda run: run.item.conditions, CONDITIONS)
     items = []
     for pool in pools:
         kept, own_problems = _drop_duplicates(pool)
@@ -168,9 +184,21 @@ def collect(
     return items, problems + _unpooled_problems(pools)
 
 
-def _is_set_aside(folder: Path, roots: Iterable[Path]) -> bool:
-    """Say whether the run is in `.superseded`, and the user has not named that folder."""
-    return folder.parent.name == SUPERSEDED and {folder, folder.parent}.isdisjoint(roots)
+def collect_diagnoses(roots: Iterable[Path]) -> tuple[dict[Path, DiagnosisRecord], list[Problem]]:
+    """Return the diagnoses below `roots` by their folders, and those that cannot be read."""
+    records = {}
+    problems = []
+    for folder in find_diagnoses(roots):
+        try:
+            records[folder] = read_diagnosis(folder)
+        except InputError as error:
+            problems.append(Problem("", "unreadable", str(error)))
+    return records, problems
+
+
+def _is_named(folder: Path, roots: Sequence[Path]) -> bool:
+    """Say whether the user has named a run's folder, or the one that holds it."""
+    return folder in roots or folder.parent in roots
 
 
 def _candidate(run: store.Run, conditions: Conditions, value: Any) -> _Candidate:
@@ -219,8 +247,8 @@ def _digest(*arrays: Any) -> bytes:
     return hashlib.sha256(b"".join(np.ascontiguousarray(a).tobytes() for a in arrays)).digest()
 
 
-def _pool_key(read: _Candidate) -> tuple[str, bool]:
-    return json.dumps(read.item.settings), read.item.conditions[OUTDATED]
+def _pool_key(run: _Candidate) -> tuple[str, bool]:
+    return json.dumps(run.item.settings), run.item.conditions[OUTDATED]
 
 
 def _mark_older_code(runs: Sequence[_Candidate]) -> list[_Candidate]:
@@ -228,7 +256,7 @@ def _mark_older_code(runs: Sequence[_Candidate]) -> list[_Candidate]:
 
     They are then not pooled with the runs of the edited code.
     """
-    edits = [read.code_edited_at for read in runs if isinstance(read.code_edited_at, float)]
+    edits = [run.code_edited_at for run in runs if isinstance(run.code_edited_at, float)]
 
     def is_older(item: Item[Any]) -> bool:
         if item.conditions["code_sha256"] or not edits:
@@ -236,14 +264,13 @@ def _mark_older_code(runs: Sequence[_Candidate]) -> list[_Candidate]:
         return (item.folder / store.RECORD).stat().st_mtime < max(edits)
 
     return [
-        read.with_conditions(code_sha256=UNKNOWN_CODE) if is_older(read.item) else read
-        for read in runs
+        run.with_conditions(code_sha256=UNKNOWN_CODE) if is_older(run.item) else run for run in runs
     ]
 
 
 def _data_follow_the_seed(runs: Sequence[_Candidate]) -> bool:
     """Say whether these are recordings of a program that draws its test data by the seed."""
-    stated = [read.item for read in runs if read.item.conditions["data_sha256"]]
+    stated = [run.item for run in runs if run.item.conditions["data_sha256"]]
     if len(stated) < 2 or stated[0].settings.get("source") != "recorder":
         return False
     digests = {item.conditions["data_sha256"] for item in stated}
@@ -252,39 +279,39 @@ def _data_follow_the_seed(runs: Sequence[_Candidate]) -> bool:
 
 def _drop_duplicates(pool: Sequence[_Candidate]) -> tuple[list[Item[Any]], list[Problem]]:
     """Keep one run per seed of a pool, and mark those that have another seed's curves."""
-    conditions = merged(read.item.conditions for read in pool)
-    earliest_bounds = tuple(map(min, zip(*(read.bounds for read in pool), strict=True)))
+    conditions = merged(run.item.conditions for run in pool)
+    earliest_bounds = tuple(map(min, zip(*(run.bounds for run in pool), strict=True)))
     settings = pool[0].item.settings | {"bounds": earliest_bounds}
     by_seed: dict[Any, _Candidate] = {}
     by_curves: dict[bytes, _Candidate] = {}
     items = []
     problems = []
-    for read in pool:
-        folder = str(read.item.folder)
-        first = by_seed.setdefault(read.item.seed, read)
-        if first is not read:
-            which = "these" if first.curves == read.curves else "OTHER"
+    for run in pool:
+        folder = str(run.item.folder)
+        first = by_seed.setdefault(run.item.seed, run)
+        if first is not run:
+            which = "these" if first.curves == run.curves else "OTHER"
             detail = f"left out; {first.item.folder} has these settings and {which} curves"
             problems.append(Problem(folder, "duplicated", detail))
             continue
-        original = by_curves.setdefault(read.curves, read)
-        if original is not read:
+        original = by_curves.setdefault(run.curves, run)
+        if original is not run:
             detail = (
                 f"{original.item.folder} has the same curves under another seed, so their "
                 "configuration gets no standard error, interval or test"
             )
             problems.append(Problem(folder, "copy", detail))
-        problems += read.problems
-        is_copy = original is not read
-        items.append(replace(read.item, settings=settings, conditions=conditions, copy=is_copy))
+        problems += run.problems
+        is_copy = original is not run
+        items.append(replace(run.item, settings=settings, conditions=conditions, copy=is_copy))
     return items, problems + _difference_notes(list(by_seed.values()))
 
 
 def _difference_notes(pool: Sequence[_Candidate]) -> list[Problem]:
     details = []
-    if len({read.steps for read in pool}) > 1:
+    if len({run.steps for run in pool}) > 1:
         details.append("were evaluated equally often, but not all at the same steps")
-    if len({read.sizes for read in pool} - {None}) > 1:
+    if len({run.sizes for run in pool} - {None}) > 1:
         details.append("have equally many test images, but divided differently among the tasks")
     folder = str(pool[0].item.folder)
     return [Problem(folder, "note", f"the runs pooled with it {detail}") for detail in details]
@@ -298,13 +325,13 @@ def _unpooled_problems(pools: Sequence[Sequence[_Candidate]]) -> list[Problem]:
         first = firsts.setdefault(_pool_key(pool[0]), pool)
         if first is pool:
             continue
-        ours, theirs = (merged(read.item.conditions for read in p) for p in (pool, first))
+        ours, theirs = (merged(run.item.conditions for run in p) for p in (pool, first))
         differences = ", ".join(
             f"{aspect} ({key} {show(ours[key])} against {show(theirs[key])})"
             for key, aspect in CONDITIONS.items()
             if ours[key] != theirs[key]
         )
-        seeds = ",".join(show(read.item.seed) for read in pool)
+        seeds = ",".join(show(run.item.seed) for run in pool)
         detail = (
             f"kept apart (seed={seeds}) from {first[0].item.folder}, which has these settings "
             f"but differs in {differences}"

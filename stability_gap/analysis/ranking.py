@@ -30,7 +30,7 @@ _ROUNDING = 1e-11  # Of a level.
 # how the model trains, which is what a ranking is about. `dataset` and `benchmark` are users'.
 _ASPECTS: dict[str, str | None] = {
     **dict.fromkeys(("data", "dataset"), "data"),
-    **dict.fromkeys(("scenario", "benchmark", "bounds"), "tasks"),
+    **dict.fromkeys(("scenario", "benchmark", "diagnosis", "bounds"), "tasks"),
     **dict.fromkeys(("eval.samples", "eval.resample", "eval.split"), "test set"),
     **dict.fromkeys(SCORE_KEYS, "score"),
     "eval": "evaluation schedule",

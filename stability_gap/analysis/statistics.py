@@ -11,9 +11,8 @@ from scipy import special, stats
 from stability_gap.errors import InputError
 
 RESAMPLES = 2000
-_MIN_FOR_BOOTSTRAP = (
-    8  # With fewer, resamples of near-equal values make an interval many times too long.
-)
+# With fewer values, resamples of near-equal ones make an interval many times too long.
+_MIN_FOR_BOOTSTRAP = 8
 _ROUNDING = 1e-9  # Of the size of the values.
 
 

@@ -36,12 +36,7 @@ from stability_gap.analysis.ranking import (
     differing_aspects,
     is_bound,
 )
-from stability_gap.analysis.task_names import (
-    TASK_COLUMNS,
-    has_names,
-    names_in,
-    tasks_of,
-)
+from stability_gap.analysis.task_names import TASK_COLUMNS, has_names, names_in, tasks_of
 from stability_gap.config.identity import show
 from stability_gap.metrics.curves import task_label, window_name
 from stability_gap.metrics.definitions import (
@@ -119,11 +114,7 @@ class Summary:
     @property
     def columns(self) -> dict[str, str]:
         """The column of each of `keys`."""
-        ours = (
-            _RESERVED_COLUMNS
-            if self.only_accuracy
-            else _RESERVED_COLUMNS | _RESERVED_FOR_OTHER_SCORES
-        )
+        ours = _RESERVED_COLUMNS | (set() if self.only_accuracy else _RESERVED_FOR_OTHER_SCORES)
         return setting_columns(self.keys, ours)
 
     @property
@@ -257,8 +248,7 @@ def _coverage_notes(labels: dict[Group[Metrics], str]) -> list[str]:
         resolutions = (run.value.resolution for run in group.runs if run.value.counts["windows"])
         sparse = max([sparse, *resolutions])
     if sparse > 1:
-        notes.append(f"evaluations are up to {sparse} steps apart and can miss the bottom of a gap")
-        notes.append(f"sparse evaluation biases these metrics: {SPARSE_BIAS}")
+        notes.append(f"evaluations are up to {sparse} steps apart, so {SPARSE_BIAS}")
     return notes
 
 

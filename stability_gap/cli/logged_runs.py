@@ -83,13 +83,16 @@ def _measured(
     if sampling is not None and curves.score != ACCURACY:
         raise InputError("--samples is for accuracies, whose noise follows from their values.")
     stored = _stored(run)
-    per_task = sampling_of(stored.record, curves.tasks) if stored else None
+    per_task = None
+    if stored:
+        run = replace(run, curves=replace(curves, plan=stored.curves.plan))
+        per_task = sampling_of(stored.record, curves.tasks)
     if sampling is not None:
         per_task = [sampling] * curves.tasks
     control = None if options.control is None else _control(run, options.control, choices)
-    with about(run.title):
-        breaches = []
-        if options.budget is not None:
+    breaches = []
+    if options.budget is not None:
+        with about(run.title):
             breaches = find_breaches(curves, options.budget, run.diverged_at)
     return _Measured(run, per_task, control, breaches)
 

@@ -25,16 +25,18 @@ _SEED = re.compile(r"[ _.,-]*(?<![a-z])seed[ _=-]*(\d{1,18})", re.IGNORECASE)
 _ADVICE = "Tell them apart with --name or --seed."
 
 
-def _config(run: LoggedRun, name: str | None, seed: int, sampling: Sampling | None) -> Any:
-    config = {"source": "log", "name": name or _SEED.sub("", run.label).strip(" _.,-") or "log"}
-    extra: dict[str, Any] = {"seed": seed}
+def _config(
+    run: LoggedRun, name: str | None, seed: int, sampling: Sampling | None
+) -> dict[str, Any]:
+    name = name or _SEED.sub("", run.label).strip(" _.,-") or "log"
+    config: dict[str, Any] = {"source": "log", "name": name, "seed": seed}
     if len(run.reading.columns) < run.curves.tasks:
-        extra["logged_tasks"] = len(run.reading.columns)
-    if sampling is not None:
-        extra["eval"] = {"samples": sampling.samples, "resample": True}
-    if run.curves.score != ACCURACY:  # Which has no sampling.
-        extra["eval"] = {"score": run.curves.score.to_config()}
-    return config | extra
+        config["logged_tasks"] = len(run.reading.columns)
+    if run.curves.score != ACCURACY:
+        config["eval"] = {"score": run.curves.score.to_config()}
+    elif sampling is not None:
+        config["eval"] = {"samples": sampling.samples, "resample": True}
+    return config
 
 
 def _seeds(runs: Sequence[LoggedRun], name: str | None, first: int | None) -> list[int]:

@@ -11,9 +11,8 @@ Cell = str | float  # An empty cell is "".
 
 _PADDING = " \t\n\xa0\ufeff\x1a"
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "–", "—"}
-_DECORATION = re.compile(
-    r"[\s\ufffd\ufeff\x1a]|^'|%\s*$"
-)  # A spreadsheet marks text with an apostrophe.
+# A spreadsheet marks text with an apostrophe.
+_DECORATION = re.compile(r"[\s\ufffd\ufeff\x1a]|^'|%\s*$")
 _WRAPPED = re.compile(r"(?:tensor|np\.float\d+)\(([^,]*)(,.*)?\)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\u2019])\d{3}(?:\1\d{3})*")
 

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from stability_gap.errors import InputError, printable, suggest
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.scores import Score
+from stability_gap.metrics.sums import has_stopped
 from stability_gap.metrics.windows import TIE, baseline_rows
 
 # One number for every old task, or a number for some tasks, by name or counted from 1.
@@ -56,6 +57,8 @@ def check_budget(budget: Budget, names: Sequence[str | None] | None = None) -> N
     for limit in limits or [budget]:
         if isinstance(limit, bool) or not isinstance(limit, Real) or not 0 <= float(limit) < np.inf:
             raise InputError(f"A budget is a number from 0 on, in the score's unit, not {limit!r}.")
+    if names is not None and len(names) == 1:
+        raise InputError("A budget is for old tasks, and this run has only one task.")
     if names is not None and isinstance(budget, Mapping):
         old_tasks = [*range(1, len(names)), *filter(None, names[:-1])]
         for key in budget:
@@ -89,8 +92,6 @@ def find_breaches(curves: Curves, budget: Budget, diverged_at: int | None = None
     Raises `InputError` if the curves cannot show whether a budget was kept.
     """
     check_budget(budget, curves.names)
-    if curves.tasks == 1:
-        raise InputError("A budget is for old tasks, and this run has only one task.")
     score = curves.score
     breaches = []
     for task, name in enumerate(curves.names[:-1]):
@@ -114,4 +115,9 @@ def find_breaches(curves: Curves, budget: Budget, diverged_at: int | None = None
             if is_breach(values[worst], baseline, limit, score):
                 drop = float(score.sign * (baseline - values[worst]))
                 breaches.append(Breach(task + 1, name, int(steps[worst]), drop, limit, score))
+            elif has_stopped(steps, end):
+                raise InputError(
+                    f"{curves.label(task)} is not evaluated from step {steps[inside[-1]]} to "
+                    f"{end}, so its budget cannot be checked."
+                )
     return breaches

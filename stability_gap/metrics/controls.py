@@ -39,7 +39,8 @@ def control_values(curves: Curves, control: Curves) -> Values:
 
 def _why_unlike(curves: Curves, control: Curves, task: int) -> str | None:
     """Say why the control's curve in the place of `task` is not one of that task, or None."""
-    if task >= control.tasks or np.isnan(control.values[:, task]).all():
+    own_tasks = control.plan.control_from or control.tasks
+    if task >= own_tasks or np.isnan(control.values[:, task]).all():
         return "the control has no curve of its test set"
     if len({curves.names[task], control.names[task]} - {None}) > 1:
         return f"the control has {control.label(task)} in its place"

@@ -28,6 +28,21 @@ def window_name(names: TaskNames, task: int, during: int) -> str:
     return f"{task_label([names], task)} during {training}"
 
 
+@dataclass(frozen=True)
+class Plan:
+    """What a run's settings say about its switches, and its values cannot show.
+
+    Attributes:
+        stops_early: Whether the run was told to stop within its last task.
+        ramp: The steps after a switch over which the new data arrive.
+        control_from: Of a control: the first task, from 0, whose place old data take.
+    """
+
+    stops_early: bool = False
+    ramp: int = 0
+    control_from: int | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Curves:
     """`values[i, t]` is task t's score after `steps[i]` updates, or NaN.
@@ -42,7 +57,7 @@ class Curves:
     switches: tuple[int, ...]
     score: Score = ACCURACY
     names: tuple[str | None, ...] = ()
-    stops_early: bool = False  # Whether the run was told to stop within a task.
+    plan: Plan = Plan()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", tuple(self.names) or (None,) * self.tasks)

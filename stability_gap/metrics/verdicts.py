@@ -30,7 +30,7 @@ Finding = Literal[
 FALLS = ("recovered", "partly recovered", "forgetting")  # The kinds that exceed jitter.
 ALPHA = 0.05  # The chance of a false alarm in a run.
 FEWEST = 6  # Evaluations from which jitter is estimated.
-EARLY = 20  # Steps after a switch in which a gap is likeliest.
+EARLY = 20  # Steps after a switch and its ramp, up to which a gap is likeliest.
 TOLERANCE_POINTS = 3.0  # What "no gap" must rule out by default: points of an accuracy,
 TOLERANCE_SHARE = 0.05  # and this share of any other score's baseline.
 
@@ -72,7 +72,8 @@ def judge(
 
     After those comes one for each task that ends worse than it began while it was itself in
     training, since a test set that was listed as the new task may well be an old skill.
-    With a `control`, the paired difference is judged instead, for the old tasks that both have.
+    With a `control`, the paired difference is judged instead, for the old tasks that both have,
+    from the switch on at which the control gets no new data.
     """
     check_variant(variant)
     check_tolerance(tolerance)
@@ -85,6 +86,8 @@ def judge(
     judges = [task_judge for task_judge in judges if len(task_judge.steps)]
 
     windows = [(old, new) for old in judges for new in curves.later_tasks(old.task)]
+    if control is not None and control.plan.control_from:
+        windows = [(old, new) for old, new in windows if new >= control.plan.control_from]
     chance = ALPHA * (1 - _OWN_PHASES_SHARE) / max(len(windows), 1)
     verdicts = [old.judge(new, chance) for old, new in windows]
     if control is not None:
@@ -163,6 +166,7 @@ class _TaskJudge:
             self._scores = self._scores[known]
             self.values = self._scores - controls[known]
         self._bounds = curves.bounds
+        self._ramp = curves.plan.ramp
         self._score = curves.score
         self._variant = variant
         self._tie = tie_of(curves)
@@ -179,7 +183,7 @@ class _TaskJudge:
         kind: Kind = "broken" if is_broken else "too few"
         verdict = Verdict(self.task + 1, during + 1, switch, kind, against_control=self._is_paired)
         if not is_broken:
-            verdict = replace(verdict, spacing=_early_spacing(self.steps, switch, end))
+            verdict = replace(verdict, spacing=self._early_spacing(switch, end))
         found = find_window(self.steps, switch, end, self._variant)
         if found is None:
             return verdict
@@ -192,11 +196,10 @@ class _TaskJudge:
         if is_broken or has_stopped(self.steps, end):
             return verdict
 
-        final_falls = _final_falls(window, falls, bottom)
         level = abs(float(self._scores[rows[: window.before]].mean()))
         verdict = replace(
             verdict,
-            lasting=snap(final_falls.mean(), self._tie),
+            lasting=snap(_final_falls(window, falls).mean(), self._tie),
             tolerance=self._tolerance or default_tolerance(self._score, level),
         )
         jitter = self._calm_jitter(during, inside[bottom])
@@ -204,25 +207,42 @@ class _TaskJudge:
             return verdict
         lags = self.steps[inside] - self.steps[rows[0]]
         rounding = _ROUNDING * level
-        return _decide(
-            verdict, window, baseline, falls, len(final_falls), lags, jitter, chance, rounding
-        )
+        return _decide(verdict, window, baseline, falls, lags, jitter, chance, rounding, self._ramp)
+
+    def _early_spacing(self, switch: int, end: int) -> int:
+        """Return the longest pause between evaluations that begins while a gap is likeliest."""
+        first, stop = np.searchsorted(self.steps, [switch + 1, end])
+        marks = np.concatenate([[switch], self.steps[first:stop], [end]])
+        return int(np.diff(marks)[marks[:-1] < switch + self._ramp + EARLY].max())
 
     def _calm_jitter(self, during: int, bottom_row: int) -> Jitter | None:
-        """Fit the last half of the phase before the switch or, failing that, of the window.
+        """Fit the last half of the phase before the switch or, failing that, half of the window.
 
         A run and its control may be identical up to the switch, so their difference shows its
-        jitter only in the window.
+        jitter only late in the window. A ramp may put a gap there, so for a ramped run without a
+        control the calmer half counts.
         """
         switch, end = self._bounds[during : during + 2]
-        rows = self._last_half(self._bounds[max(during - 1, 0)], switch)
-        if len(rows) < FEWEST or self._is_paired:
-            rows = self._last_half(switch, end)
-            rows = rows[rows != bottom_row]  # A plunge must not pass for its own jitter.
-        if len(rows) < FEWEST:
+        _, before = self._halves(self._bounds[max(during - 1, 0)], switch)
+        if len(before) >= FEWEST and not self._is_paired:
+            return self._fit(before)
+        # A plunge must not pass for its own jitter, and nor must a brief gap within a ramp.
+        reach = min(self._ramp // 10, EARLY // 2)
+        bottom = self.steps[bottom_row]
+        first, last = (
+            rows[np.abs(self.steps[rows] - bottom) > reach] for rows in self._halves(switch, end)
+        )
+        if len(last) < FEWEST:
             return None
-        jitter = fit_jitter(self.steps[rows], self.values[rows], self._example)
-        return self._paired_jitter(jitter, switch, end) if self._is_paired else jitter
+        jitter = self._fit(last)
+        if self._is_paired:
+            return self._paired_jitter(jitter, switch, end)
+        if self._ramp and len(first) >= FEWEST:
+            return min(jitter, self._fit(first), key=lambda half: half.variance((1, 1)))
+        return jitter
+
+    def _fit(self, rows: Steps) -> Jitter:
+        return fit_jitter(self.steps[rows], self.values[rows], self._example)
 
     def _paired_jitter(self, fitted: Jitter, switch: int, end: int) -> Jitter:
         """Limit the wander of a difference by its control's, and allow for no drift.
@@ -241,9 +261,10 @@ class _TaskJudge:
         limited = replace(fitted, wander=wander, span=control.span)
         return min(fitted, limited, key=lambda jitter: jitter.variance((1, 1), end - switch))
 
-    def _last_half(self, start: int, end: int) -> Steps:
-        middle = math.ceil((start + end) / 2)
-        return np.arange(*np.searchsorted(self.steps, [middle, end + 1]))
+    def _halves(self, start: int, end: int) -> tuple[Steps, Steps]:
+        """Return the rows of the first and of the last half of the steps from `start` to `end`."""
+        edges = np.searchsorted(self.steps, [start, math.ceil((start + end) / 2), end + 1])
+        return np.arange(edges[0], edges[1]), np.arange(edges[1], edges[2])
 
 
 def _decide(
@@ -251,11 +272,11 @@ def _decide(
     window: Window,
     baseline: Values,
     falls: Values,
-    final_count: int,
     lags: Steps,
     jitter: Jitter,
     chance: float,
     rounding: float,
+    ramp: int,
 ) -> Verdict:
     """Give a window that has a baseline and a known jitter its kind and its thresholds."""
 
@@ -263,10 +284,11 @@ def _decide(
         spread = math.sqrt(jitter.variance((window.before, count), lag))
         return float(student_quantile(risk, jitter.dof)) * spread + rounding
 
+    final_count = len(_final_falls(window, falls))
     verdict = replace(verdict, lasting_threshold=limit(chance, final_count))
     # A spike among the baseline's values must neither make a fall nor hide one.
     median_excess = float(np.median(baseline) - baseline.mean())
-    scan = _scan(window, falls + min(median_excess, 0) - rounding, lags, jitter, chance)
+    scan = _scan(window, falls + min(median_excess, 0) - rounding, lags, jitter, chance, ramp)
     beyond = scan.falls > scan.drift_limits
 
     if not beyond.any():
@@ -289,16 +311,18 @@ def _decide(
     return replace(verdict, kind="partly recovered" if has_risen and has_regained else "forgetting")
 
 
-def _scan(window: Window, falls: Values, lags: Steps, jitter: Jitter, chance: float) -> _Scan:
+def _scan(
+    window: Window, falls: Values, lags: Steps, jitter: Jitter, chance: float, ramp: int
+) -> _Scan:
     """Share out the `chance` among the single values and the medians, and find their limits."""
     times = window.times + 1 - FIRST_TIME[window.variant]
-    single_chances = chance / 3 * _time_shares(times, EARLY / SPAN)
+    single_chances = chance / 3 * _time_shares(times, ramp + EARLY / SPAN)
     quantiles = student_quantile(single_chances, min(jitter.dof, _HEAVY_TAIL_DOF))
     variances = jitter.variance((window.before, 1), lags)
     if len(falls) >= SPAN:
         medians = np.sort(sliding_window_view(falls, SPAN))[:, SPAN // 2]
         middles = slice(SPAN // 2, -(SPAN // 2))
-        median_chances = chance * 2 / 3 * _time_shares(times[middles], EARLY)
+        median_chances = chance * 2 / 3 * _time_shares(times[middles], ramp + EARLY)
         median_variances = jitter.variance((window.before, _MEDIAN_COUNT), lags[middles])
         falls = np.concatenate([falls, medians])
         quantiles = np.concatenate([quantiles, student_quantile(median_chances, jitter.dof)])
@@ -339,19 +363,12 @@ def _step_of_break(curves: Curves, task: int) -> float:
     return float(curves.steps[missed_row]) if missed_row < filled_rows else math.inf
 
 
-def _early_spacing(steps: Steps, switch: int, end: int) -> int:
-    """Return the longest pause between evaluations that begins within `EARLY` steps of a switch."""
-    first, stop = np.searchsorted(steps, [switch + 1, end])
-    marks = np.concatenate([[switch], steps[first:stop], [end]])
-    return int(np.diff(marks)[marks[:-1] < switch + EARLY].max())
-
-
-def _final_falls(window: Window, falls: Values, bottom: int) -> Values:
-    """Return the falls in the window's last tenth, but none from before its `bottom`."""
+def _final_falls(window: Window, falls: Values) -> Values:
+    """Return the falls in the window's last tenth, but none from before its bottom."""
     first = FIRST_TIME[window.variant]
     start, _ = last_tenth(first, first + window.length - 1)
     row = min(int(np.searchsorted(window.times, start)), len(falls) - 1)
-    return falls[max(row, bottom) :]
+    return falls[max(row, int(falls.argmax())) :]
 
 
 def _recovery_time(window: Window, falls: Values, level: float) -> int:

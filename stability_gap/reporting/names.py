@@ -12,14 +12,8 @@ from stability_gap.errors import InputError, suggest
 
 Names = Mapping[str, Where]  # Each name, and the settings of the configurations that get it.
 _TARGET = "._target_"
-_BY_VALUE = (
-    "name",
-    "optimizer",
-    "method",
-    "mitigation",
-    "data",
-    "adapter",
-)  # Their values need no key.
+# The settings whose values are clear without their key.
+_BY_VALUE = ("name", "optimizer", "method", "mitigation", "data", "adapter")
 
 
 def name_groups(groups: Sequence[Group[Any]], names: Names | None = None) -> dict[Group[Any], str]:

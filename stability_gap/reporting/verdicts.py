@@ -69,7 +69,8 @@ def verdicts(
 
     Returns:
         A dict per window, with its `kind`, `depth` and `threshold`, and the verdict in words as
-        `text`. docs/verdicts.md defines all keys. At most 5% of runs without a gap report one.
+        `text`. docs/verdicts.md defines all keys. The rule aims at false alarms in at most 5% of
+        runs, and docs/results/reliability.md has the measured rates.
 
     Example:
         >>> old = [90] * 21 + [70] + [90] * 19
@@ -78,9 +79,8 @@ def verdicts(
         ('recovered', 20.0)
     """
     curves = checked_curves(values, switches, steps, unit, score)
-    if control is None:
-        return verdict_records(curves, variant, tolerance=tolerance)
-    return verdict_records(curves, variant, None, tolerance, checked_control(control, curves, unit))
+    other = None if control is None else checked_control(control, curves, unit)
+    return verdict_records(curves, variant, None, tolerance, other)
 
 
 def load_verdicts(
@@ -149,7 +149,7 @@ def headline(judged: Sequence[Verdict], curves: Curves) -> str:
         words += f" deeper than {_ruled_out(max(v.threshold for v in judged), curves)}"
     if judged[0].against_control:
         words = paired_words(words)
-    if curves.stops_early:
+    if curves.plan.stops_early:
         words += ", up to the run's early stop"
     return f"Verdict{_AGAINST * judged[0].against_control}: {words}."
 
@@ -221,7 +221,7 @@ def _change(verdict: Verdict, curves: Curves) -> str:
 
 def _advice(verdict: Verdict, curves: Curves) -> str:
     """Say what the verdict could not see, and what would decide it."""
-    is_cut_short = curves.stops_early and verdict.during == curves.tasks
+    is_cut_short = curves.plan.stops_early and verdict.during == curves.tasks
     if is_cut_short and verdict.kind in ("forgetting", "partly recovered"):
         return "The run stops early there, so the score may yet recover"
     if verdict.steady:

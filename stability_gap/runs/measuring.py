@@ -1,10 +1,7 @@
 """How a stored run was evaluated, and its metrics with the noise floor that follows from that."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from stability_gap.config.identity import IMPLIED, flatten, identity, show
 from stability_gap.errors import InputError
@@ -65,18 +62,7 @@ def control_curves(run: Run, control: Run) -> Curves:
                 f"The run and its control have other test sets: {key} is {show(value)} in "
                 f"{run.folder}, and {show(theirs[key])} in {control.folder}."
             )
-    values = control.curves.values.copy()
-    if repeated := first_repeated_task(control.config):
-        values[:, repeated:] = np.nan
-    return replace(control.curves, values=values)
-
-
-def first_repeated_task(config: Mapping[str, Any]) -> int | None:
-    """Return the first task, from 0, that repeats old data in a control of ours, or else None."""
-    settings = {} if "source" in config else flatten(config)
-    if settings.get("branch.scenario.control"):
-        return settings["branch.task"] - 1
-    return 1 if settings.get("scenario.control") else None
+    return control.curves
 
 
 def _test_set_facts(run: Run) -> dict[str, Any]:
@@ -88,7 +74,8 @@ def _test_set_facts(run: Run) -> dict[str, Any]:
             for key, value in (IMPLIED | identity(run.config)).items()
             if key.startswith(_TEST_SET_KEYS) and key not in _TRAINING_KEYS
         }
-        facts["data_sha256"] = run.record.get("data_sha256")
+        # A pretrained model brings its own tokenizer or preprocessing.
+        facts |= {key: run.record.get(key) for key in ("data_sha256", "pretrained_sha256")}
     first_tasks = max(run.curves.past_tasks, 1)
     for key in ("test_sizes", "test_sha256"):
         for task, value in enumerate(run.record.get(key, [])[:first_tasks], 1):

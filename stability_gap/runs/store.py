@@ -14,7 +14,7 @@ import numpy as np
 from stability_gap.config.identity import flatten
 from stability_gap.config.secrets import without_secrets
 from stability_gap.errors import InputError
-from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.curves import Curves, Plan
 from stability_gap.metrics.scores import score_of
 from stability_gap.runs.csv_files import Readings, curves_from_csv, reading_rows, readings_from_csv
 from stability_gap.runs.migrations import migrate_record
@@ -131,9 +131,21 @@ def read_run(folder: Path) -> Run:
         raise UnreadableRun(folder, "unreadable", f"{name}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise UnreadableRun(folder, "damaged", f"{name}: {error}") from error
-    config = record["config"]
-    stops_early = "source" not in config and bool(flatten(config).get("branch.steps"))
-    return Run(folder, record, replace(curves, stops_early=stops_early), probes)
+    return Run(folder, record, replace(curves, plan=_plan_of(record["config"])), probes)
+
+
+def _plan_of(config: Mapping[str, Any]) -> Plan:
+    if "source" in config:
+        is_control = config["source"] == "diagnosis" and config["name"] == "control"
+        return Plan(control_from=1 if is_control else None)
+    settings = flatten(config)
+    control_from = None
+    if settings.get("scenario.control"):
+        control_from = 1
+    elif settings.get("branch.scenario.control"):
+        control_from = settings["branch.task"] - 1
+    ramp = max(settings.get("scenario.ramp", 0), settings.get("branch.scenario.ramp", 0))
+    return Plan(bool(settings.get("branch.steps")), ramp, control_from)
 
 
 def find_runs(roots: Iterable[Path]) -> list[Path]:

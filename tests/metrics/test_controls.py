@@ -1,19 +1,20 @@
 """A verdict against a control, on the paired difference, and a budget."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT
+from helpers import ROOT, fake_run
 from scipy.signal import lfilter
 
 from stability_gap import InputError, load_verdicts, measure, verdicts
 from stability_gap.metrics.budget import find_breaches
-from stability_gap.metrics.curves import Curves
+from stability_gap.metrics.curves import Curves, Plan
 from stability_gap.metrics.definitions import compute_metrics
 from stability_gap.metrics.scores import LOSS
-from stability_gap.metrics.verdicts import FALLS
+from stability_gap.metrics.verdicts import FALLS, judge
 from stability_gap.runs.writer import RunWriter
 
 STEPS = np.arange(161)
@@ -129,6 +130,43 @@ def test_a_trained_control_pairs_only_the_task_that_it_repeats():
         load_verdicts(folder("whole_test_set", 0), control=folder("control", 1))
 
 
+def test_a_control_that_branches_late_says_nothing_on_earlier_switches():
+    values = np.c_[90 + NOISE[0] - 8 * DIP, 80 + NOISE.T]
+    run = Curves(STEPS, values, (80, 120))
+    control = replace(run, plan=Plan(control_from=2))
+    assert [(v.task, v.during) for v in judge(run, control=control)] == [(1, 3), (2, 3)]
+
+
+def test_a_control_needs_the_runs_pretrained_model(tmp_path):
+    run, control = (fake_run(tmp_path, overrides=[f"scenario.control={c}"]) for c in (False, True))
+    for folder in (run, control):
+        record = json.loads((folder / "run.json").read_text())
+        (folder / "run.json").write_text(json.dumps(record | {"pretrained_sha256": folder.name}))
+    with pytest.raises(InputError, match="pretrained_sha256 is"):
+        load_verdicts(run, control=control)
+
+
+@pytest.mark.parametrize("switch", [0, 160])
+def test_a_gap_late_in_a_ramp_is_found(switch):
+    steps = np.arange(switch + 161)
+    old = 90 + np.resize(NOISE, len(steps)) - 3 * np.exp(-(((steps - switch - 110) / 8) ** 2))
+    (verdict,) = judge(Curves(steps, np.c_[old, 80 + 0 * old], (switch,), plan=Plan(ramp=110)))
+    assert verdict.kind == "recovered"
+
+
+def test_a_brief_gap_late_in_a_ramp_is_found_against_a_control():
+    run, control = pair(5 * np.exp(-(((SINCE - 60) / 3) ** 2)))
+    ramped = Curves(STEPS, run, (80,), plan=Plan(ramp=60))
+    assert judge(ramped, control=Curves(STEPS, control, (80,)))[0].kind == "recovered"
+
+
+def test_no_gap_needs_dense_evaluations_throughout_a_ramp():
+    steps = STEPS[(STEPS <= 40) | (STEPS % 10 == 0)]
+    curves = Curves(steps, 90 + NOISE.T[steps], (0,))
+    assert judge(curves)[0].kind == "no gap"
+    assert judge(replace(curves, plan=Plan(ramp=100)))[0].kind == "too few"
+
+
 OLD = [90.0] * 11 + [88, 85, 89, 90, 90, 90, 90, 90, 90, 90]  # Its depth is 5, at step 12.
 
 
@@ -151,7 +189,8 @@ def test_a_breach_is_a_depth_above_the_budget_or_a_divergence():
     assert [breach.step for breach in find_breaches(curves, 9, diverged_at=120)] == [120, 120]
 
 
-def test_a_budget_that_cannot_be_checked_does_not_pass():
-    values = np.c_[np.where(STEPS <= 80, 90.0, np.nan), np.full(161, 80.0)]
+@pytest.mark.parametrize("last", [80, 90])
+def test_a_budget_that_cannot_be_checked_does_not_pass(last):
+    values = np.c_[np.where(last >= STEPS, 90.0, np.nan), np.full(161, 80.0)]
     with pytest.raises(InputError, match="cannot be checked"):
         find_breaches(Curves(STEPS, values, (80,)), 1)

@@ -266,4 +266,6 @@ def test_real_gaps_are_found_with_the_metrics_depth():
     ]
     assert all(verdict.depth == pytest.approx(gap.depth, abs=1e-12) for verdict, gap in pairs)
     assert all((v.depth > v.threshold) == (v.kind in FALLS) for v, _ in pairs)
-    assert sum(verdict.kind in FALLS for verdict, _ in pairs) == 141  # As docs/verdicts.md says.
+    assert (
+        sum(verdict.kind in FALLS for verdict, _ in pairs) == 141
+    )  # As docs/results/reliability.md says.

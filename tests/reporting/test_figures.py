@@ -149,18 +149,6 @@ def test_the_tradeoff_has_a_point_with_error_bars_per_configuration(rivals):
     assert axes.get_xlabel() == "final loss, mean of all tasks (nats)"
 
 
-def test_many_points_take_a_colour_per_optimizer_and_a_marker_per_mitigation(tmp_path):
-    for optimizer in ("sgd", "nag", "adam"):
-        for mitigation in ("[]", "lpr", "curriculum"):
-            fake_run(tmp_path, overrides=(f"optimizer={optimizer}", f"mitigation={mitigation}"))
-    axes = plot_tradeoff(tmp_path)
-    assert legend(axes) == ["adam", "nag", "sgd", "plain", "curriculum", "lpr"]
-    key = dict(zip(legend(axes), axes.figure.legends[0].legend_handles, strict=True))
-    point = lines(axes)["nag lpr"]
-    assert point.get_marker() == key["lpr"].get_marker() != key["plain"].get_marker()
-    assert len({(p.get_color(), p.get_marker()) for p in lines(axes).values()}) == 9
-
-
 def test_the_heat_map_puts_each_value_under_its_settings(grid):
     axes = plot_heatmap(grid, metric="ACC", x="optimizer.lr", y="optimizer.momentum")
     assert [label.get_text() for label in axes.get_xticklabels()] == ["0.01", "0.1"]

@@ -8,7 +8,7 @@ from helpers import ROOT, TINY, config, curves_of, fake_run
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stability_gap import train
+from stability_gap import report, train
 from stability_gap.config.identity import folder_name
 from stability_gap.metrics.definitions import VARIANTS, compute_metrics
 from stability_gap.metrics.scores import LOSS, Score
@@ -75,6 +75,18 @@ def test_the_sample_of_format_3_opens_with_its_names():
     assert (run.record["format_version"], folder.name) == (3, folder_name(run.config))
     assert run.curves.names == ("Español", None)
     assert compute_metrics(run.curves).overall["depth"] == 2
+
+
+def test_the_samples_of_format_3_with_its_optional_keys_open(call):
+    root = ROOT / "tests" / "samples" / "format_3_kinds"
+    pretrained, arm, recorded, guarded = map(store.read_run, store.find_runs([root]))
+    assert (arm.config["source"], arm.curves.plan.control_from) == ("diagnosis", 1)
+    assert len(pretrained.record["pretrained_sha256"]) == 64
+    assert len(pretrained.record["class_names"]) == 3
+    assert [breach["step"] for breach in recorded.record["breaches"]] == [1]
+    assert len(recorded.record["test_sha256"]) == 2
+    assert guarded.probes["learning rate"]["lr"] and guarded.probes["guard"]
+    assert call(report.main, root).status == 0
 
 
 @pytest.mark.parametrize("names", [None, "ab", [], ["a"], ["a", 1]])

@@ -27,7 +27,8 @@ _LABEL_WIDTH = 42  # Characters.
 
 def headline(record: DiagnosisRecord) -> str:
     if record["cause"] == "none":
-        return "No gap beyond the control's"
+        size = f"{record['tolerance']:.3g} {Score(**record['score']).difference_unit}".rstrip()
+        return f"No gap of {size} or more beyond the control's"
     also = f" (also: {', '.join(record['also'])})" if record["also"] else ""
     return f"Cause: {record['cause']}{also}"
 

@@ -51,7 +51,8 @@ def framed(
     if axes is not None:
         drawing = draw(axes)
         if drawing.handles:
-            legend_inside(axes, drawing.handles, drawing.title)
+            labels = [printable(str(handle.get_label())) for handle in drawing.handles]
+            _legend(axes, drawing.handles, labels, drawing.title, loc="best", edgecolor="none")
         return axes, drawing.notes
     figure = new_figure(height or _HEIGHT, width)
     axes = figure.subplots()
@@ -85,11 +86,6 @@ def _named_tasks(metric: str, summary: Summary) -> str:
     elif metric not in OF_ALL_TASKS:
         tasks = [task for task in tasks if task < last]
     return f": {task_list(namings, tasks)}" if 0 < len(tasks) <= _MOST_NAMES else ""
-
-
-def legend_inside(axes: Axes, handles: Sequence[Artist], title: str = "") -> Legend:
-    labels = [printable(str(handle.get_label())) for handle in handles]
-    return _legend(axes, handles, labels, title, loc="best", edgecolor="none")
 
 
 def legend_above(figure: Figure | SubFigure, handles: Sequence[Artist], title: str = "") -> Legend:

@@ -64,8 +64,8 @@ class Grid:
         return [key for key in keys if key not in (*self.x, *self.y)]
 
 
-def find_grid(groups: Sequence[Group[Any]], x: Keys = (), y: Keys = ()) -> Grid | None:
-    """Return the fullest grid with these axes, or None if there is none.
+def _find_grid(groups: Sequence[Group[Any]], x: Keys, y: Keys) -> Grid:
+    """Return the fullest grid with these axes, or raise `CannotDraw`.
 
     An axis that is not given gets one of the other settings, or all of them. If neither is given,
     the grid must be at least 2 by 2 and more than half full.
@@ -84,7 +84,15 @@ def find_grid(groups: Sequence[Group[Any]], x: Keys = (), y: Keys = ()) -> Grid 
         valid = [g for g in valid if len(g.rows) > 1 and len(g.columns) > 1 and g.filled > 0.5]
     elif not valid:
         raise InputError(_shared_cell_message(grids[-1]))
-    return max(valid, key=_preference, default=None)
+    if not valid:
+        raise CannotDraw("These configurations form no grid. To draw one anyway, name its axes.")
+    grid = max(valid, key=_preference)
+    if (longest := max(len(grid.rows), len(grid.columns))) > _MOST_ROWS:
+        raise CannotDraw(
+            f"A heat map takes {_MOST_ROWS} rows or columns, not {longest}. "
+            "Keep fewer configurations with a filter."
+        )
+    return grid
 
 
 def _place(group: Group[Any], keys: Keys) -> Place:
@@ -120,13 +128,11 @@ def _shared_cell_message(grid: Grid) -> str:
     )
 
 
-def draw_heatmap(
-    axes: Axes, selection: Selection, metric: str | None = None, x: Keys = (), y: Keys = ()
-) -> Drawing:
+def draw_heatmap(axes: Axes, selection: Selection, metric: str | None, x: Keys, y: Keys) -> Drawing:
     """Colour a cell per configuration by `metric`: by default depth, or ACC if there is none."""
     score = selection.score()
     groups = selection.summary.groups
-    grid = _checked_grid(groups, x, y)
+    grid = _find_grid(groups, x, y)
     metric = metric or ("depth" if is_defined(groups, "depth") else "ACC")
     if not is_defined(groups, metric):
         raise CannotDraw(f"{heading(metric, score)} is undefined for all of these runs.")
@@ -154,34 +160,15 @@ def draw_heatmap(
         mean = means[row, column]
         red, green, blue, _ = colours(mesh.norm(mean))
         dark = not math.isnan(mean) and 0.3 * red + 0.59 * green + 0.11 * blue < 0.5
-        text_colour = "white" if dark else "black"
-        axes.text(
-            column + 0.5,
-            row + 0.5,
-            text,
-            color=text_colour,
-            size=FONT - 2,
-            ha="center",
-            va="center",
-        )
+        colour = "white" if dark else "black"
+        centre = (column + 0.5, row + 0.5)
+        axes.text(*centre, text, color=colour, size=FONT - 2, ha="center", va="center")
     if grid.other_keys:
         notes.append(f"the cells of the heat map also differ in {', '.join(grid.other_keys)}")
     if any(group.faults for group in groups):
         notes.append("in the heat map, * marks a configuration with a flagged run")
     height = _MARGINS + max(1.0, _ROW_HEIGHT * len(rows))
     return Drawing(notes=[note(text) for text in notes], height=height)
-
-
-def _checked_grid(groups: Sequence[Group[Metrics]], x: Keys, y: Keys) -> Grid:
-    grid = find_grid(groups, x, y)
-    if grid is None:
-        raise CannotDraw("These configurations form no grid. To draw one anyway, name its axes.")
-    if (longest := max(len(grid.rows), len(grid.columns))) > _MOST_ROWS:
-        raise CannotDraw(
-            f"A heat map takes {_MOST_ROWS} rows or columns, not {longest}. "
-            "Keep fewer configurations with a filter."
-        )
-    return grid
 
 
 def _cell_text(group: Group[Metrics], metric: str, digits: int) -> str:

@@ -23,12 +23,7 @@ from stability_gap.reporting.figures.frame import Drawing
 from stability_gap.reporting.figures.selection import CannotDraw, Selection, error_caption
 from stability_gap.reporting.plots import draw_curve, step_range, style_axes, wrapped
 from stability_gap.reporting.probe_panels import PATH_AXIS_LABEL
-from stability_gap.reporting.styles import (
-    DASHES,
-    DISTINCT_LINES,
-    MARKERS,
-    LineStyle,
-)
+from stability_gap.reporting.styles import DASHES, DISTINCT_LINES, MARKERS, LineStyle
 
 _MAX_ZOOMS = 4
 _MOST_MARKERS = 30
@@ -192,21 +187,16 @@ def _limits_from(bands: Sequence[Band], switch: int) -> tuple[float, float]:
     return low - margin, high + margin
 
 
-def draw_curves(axes: Axes, selection: Selection, task: int = 1) -> Drawing:
+def draw_curves(axes: Axes, selection: Selection, task: int) -> Drawing:
     """Draw the mean curve of `task`, counted from 1, for each configuration."""
     score = selection.score()
     groups, notes = having_task(selection.drawable(DISTINCT_LINES), task)
     bounds = shared_bounds(groups)
     lines, own_notes = mean_bands(selection, groups, task, selection.labels(groups))
     handles = draw_bands(axes, lines, *step_range(bounds), width=0.7)
-    style_axes(
-        axes,
-        bounds[1:-1],
-        "Updates",
-        wrapped(f"{task_label(names_in(groups), task)} {score.label}"),
-    )
-    if len(bounds) > 2:
-        axes.set_xlabel("Updates (dashed: task switch)")
+    x_label = "Updates (dashed: task switch)" if len(bounds) > 2 else "Updates"
+    y_label = wrapped(f"{task_label(names_in(groups), task)} {score.label}")
+    style_axes(axes, bounds[1:-1], x_label, y_label)
     if task < len(bounds) - 1:
         low, high = _limits_from(lines, bounds[task])
         axes.set_ylim((max(low, 0), min(high, 100.5)) if score == ACCURACY else (low, high))
@@ -216,10 +206,10 @@ def draw_curves(axes: Axes, selection: Selection, task: int = 1) -> Drawing:
 def draw_switch(
     axes: Axes,
     selection: Selection,
-    task: int = 1,
-    new_task: int | None = None,
-    steps: int | None = None,
-    relative: bool = True,
+    task: int,
+    new_task: int | None,
+    steps: int | None,
+    relative: bool,
 ) -> Drawing:
     """Draw `task` for `steps` updates from where `new_task` starts, by default the next to do so.
 

@@ -9,7 +9,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from stability_gap import __version__
-from stability_gap.analysis.collect import Problem, collect
+from stability_gap.analysis.collect import Problem, collect, collect_diagnoses
 from stability_gap.analysis.filters import Tasks, Where
 from stability_gap.errors import printable
 from stability_gap.reporting.page.charts import chart_data
@@ -24,7 +24,6 @@ from stability_gap.reporting.page.experiment_tables import (
 from stability_gap.reporting.page.experiments import split_experiments, summarise
 from stability_gap.reporting.page.findings import finding_of
 from stability_gap.reporting.page.run_data import Request, pack_json
-from stability_gap.runs.diagnoses import find_diagnoses
 
 # They share one scope, and each uses only those before it.
 _SCRIPTS = ("dom", "unpack", "state", "lines", "legend", "figures", "chart", "table", "main")
@@ -37,15 +36,16 @@ def build_page(
     where: Where,
     metrics: Sequence[str] | None,
     baseline: Where,
-    tasks: Tasks = None,
-    tolerance: float | None = None,
-    control: Where | None = None,
+    tasks: Tasks,
+    tolerance: float | None,
+    control: Where,
 ) -> tuple[str, list[Problem]]:
     """Return the page on the runs below `folders`, and what its maker should be warned of."""
     request = Request(variant, tasks, tolerance)
     runs, run_problems = collect(folders, request.details, where, tasks)
-    runs, unpaired = with_controls(runs, control or {}, request)
-    run_problems += unpaired
+    runs, unpaired = with_controls(runs, control, request)
+    diagnoses, unreadable = collect_diagnoses(folders)
+    run_problems += unpaired + unreadable
     whole = summarise(runs, tasks)
     check_baseline(whole, baseline)
 
@@ -79,7 +79,7 @@ def build_page(
         runs=len(runs),
         configurations=len(whole.groups),
         warnings=[printable(str(problem)) for problem in run_problems],
-        diagnoses=[diagnosis_view(folder) for folder in find_diagnoses(folders)],
+        diagnoses=[diagnosis_view(folder, record) for folder, record in diagnoses.items()],
         experiments=texts,
         data=pack_json({"axes": request.lines.axes, "experiments": data}),
         values=request.lines.packed_values(),

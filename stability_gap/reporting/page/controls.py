@@ -11,10 +11,9 @@ from stability_gap.analysis.filters import Where, matches
 from stability_gap.errors import InputError
 from stability_gap.metrics.controls import control_values
 from stability_gap.reporting.page.run_data import Details, Request
-from stability_gap.runs.measuring import control_curves, first_repeated_task
+from stability_gap.runs.measuring import control_curves
 from stability_gap.runs.store import read_run
 
-_OF_A_DIAGNOSIS = {"source": ["diagnosis"], "name": ["control"]}
 # A control may differ from its run in these settings.
 _FREE_KEYS = {"name", "bounds", "scenario.control", "branch.scenario.control", "branch.steps"}
 
@@ -44,10 +43,9 @@ def with_controls(
             try:
                 details = _beside(run, found[0], request)
             except InputError as error:
-                if run.settings.get("source") != "diagnosis":  # Whose ladder has other steps.
-                    problems.append(
-                        Problem(str(run.folder), "note", f"no control is shown. {error}")
-                    )
+                if run.settings.get("source") != "diagnosis":  # Its ladder has other steps.
+                    detail = f"no control is shown. {error}"
+                    problems.append(Problem(str(run.folder), "note", detail))
         paired.append(run.with_value(details))
     is_named = any(matches(run.settings, chosen) for run in runs)
     if chosen and not (is_named and any(run.value.control for run in paired)):
@@ -57,8 +55,7 @@ def with_controls(
 
 
 def _is_control(run: Item[Details], chosen: Where) -> bool:
-    filters = [_OF_A_DIAGNOSIS, chosen] if chosen else [_OF_A_DIAGNOSIS]
-    return bool(first_repeated_task(run.settings)) or any(matches(run.settings, f) for f in filters)
+    return run.value.is_control or (bool(chosen) and matches(run.settings, chosen))
 
 
 def _pair_key(run: Item[Details], chosen: Where) -> str:

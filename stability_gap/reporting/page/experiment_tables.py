@@ -153,6 +153,7 @@ def _verdicts_table(experiment: Experiment) -> Table:
 
 def _differences_table(experiment: Experiment, tests: Tests) -> tuple[Table, list[list[int]]]:
     """Return the table, and the two configurations of each row."""
+    score = experiment.score
     labels = [group.label(experiment.summary.keys) for group in experiment.groups]
     index_of = {label: index for index, label in enumerate(labels)}
     metrics = {difference.metric for difference in tests.differences}
@@ -166,12 +167,10 @@ def _differences_table(experiment: Experiment, tests: Tests) -> tuple[Table, lis
         rows.append(
             [
                 *(experiment.configurations[index].name for index in pairs[-1]),
-                heading(metric, experiment.score),
+                heading(metric, score),
                 Number(difference.interval.n, decimals=0),
                 with_interval(difference.interval, metric, digits[metric]),
-                experiment.score.difference_unit
-                if metric in LEVELS
-                else unit(metric, experiment.score),
+                score.difference_unit if metric in LEVELS else unit(metric, score),
                 Number(difference.p, decimals=4, least=1e-4),
                 Number(difference.p_holm, decimals=4, least=1e-4),
                 size,

@@ -106,7 +106,7 @@ def _sentence_on_runs(experiment: Experiment, findings: Counter[str]) -> str:
         parts.append(f"{words}{bound} in {count}")
     return (
         f"The verdicts on {findings.total()} {'run' if findings.total() == 1 else 'runs'}: "
-        f"{'; '.join(parts)}. Chance gives a false gap in at most {ALPHA:.0%} of runs."
+        f"{'; '.join(parts)}. The rule aims at false gaps in at most {ALPHA:.0%} of runs."
     )
 
 

@@ -82,7 +82,7 @@ class Details:
     probes: dict[str, Probe]
     guard: dict[str, Line]  # The steps of each kind of intervention.
     guard_text: str
-    is_control: bool = False
+    is_control: bool
     # If the run has a control: that one's curves, the run's less those, and the verdicts on these.
     control: dict[int, Line] = field(default_factory=dict)
     difference: dict[int, Line] = field(default_factory=dict)
@@ -118,6 +118,7 @@ class Request:
             },
             guard={kind: _add_points(points, self.lines) for kind, points in interventions.items()},
             guard_text=describe_guard(guard, run.curves.score) if guard else "",
+            is_control=run.curves.plan.control_from is not None,
         )
 
 
