@@ -1,19 +1,26 @@
 """Hold a recording to its budget, as metrics/budget.py defines it, while the training goes on."""
 
+import functools
 import math
 import warnings
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor, nn
+
 from stability_gap.errors import InputError, RunWarning
+from stability_gap.evaluation.batches import map_tensors
 from stability_gap.evaluation.evaluator import Evaluation
 from stability_gap.evaluation.predictions import unwrapped
 from stability_gap.metrics.budget import Breach, baseline_at, budget_of, find_breaches, is_breach
 from stability_gap.recording.folder import RunFolder
 from stability_gap.recording.settings import RecorderSettings
-from stability_gap.recording.sharding import gathered, sharded_like
+from stability_gap.recording.sharding import gathered, is_shard, local_part, sharded_like
 from stability_gap.recording.state import State
 from stability_gap.recording.tasks import RecordedTasks
+from stability_gap.utils.isolation import swapped
 
 
 class BudgetStop(Exception):
@@ -57,6 +64,7 @@ class BudgetWatch:
         self._baselines: dict[int, float] = {}  # By old task that has a budget.
         self._warned: set[int] = set()  # The tasks that have had a warning since the switch.
         self._are_weights_saved = False
+        self._frozen: dict[Tensor, tuple[Tensor, Tensor]] = {}  # A matrix's sums and its copy.
 
     @property
     def breaches(self) -> list[Breach]:
@@ -74,6 +82,8 @@ class BudgetWatch:
     def restore(self) -> None:
         """Load `weights` into the model. The optimizer's state stays as it is.
 
+        A schedule-free optimizer is left in its eval mode, to which those weights belong.
+
         Example:
             gap.budget.restore()
             trainer.save_model()
@@ -83,11 +93,14 @@ class BudgetWatch:
                 "There are no weights within a budget. They are kept from the first switch on, and "
                 "a run that is resumed during a breach finds them only in its own folder."
             )
+        for optimizer in self._tasks.optimizers.schedule_free:
+            optimizer.eval()
         unwrapped(self._tasks.model).load_state_dict(self.weights)
 
     def start_window(self) -> None:
         """Take the baselines at a switch, where the model is within its budget by definition."""
         self._take_baselines()
+        self._frozen.clear()  # The model may have other layers now.
         if self._baselines:
             self._keep_weights()
 
@@ -130,7 +143,8 @@ class BudgetWatch:
     def _act_on(self, breach: Breach) -> None:
         action = self._settings.on_breach
         if callable(action):
-            self.should_stop |= action(breach) is True
+            answer = action(breach)
+            self.should_stop |= isinstance(answer, bool | np.bool_) and bool(answer)
         elif action == "stop":
             self.should_stop = True
             warnings.warn(f"{breach} The training stops.", RunWarning, stacklevel=2)
@@ -166,6 +180,29 @@ class BudgetWatch:
 
     def _keep_weights(self) -> None:
         self.weights = None  # So that there are never two copies.
-        self.weights = self._tasks.copy_weights()
+        with swapped(self._tasks.evaluator.weights()):
+            own = unwrapped(self._tasks.model).state_dict(keep_vars=True)
+            self.weights = map_tensors(functools.cache(self._copy), own)  # Tied ones only once.
         self.step = self._state.step
         self._are_weights_saved = False
+
+    @torch.no_grad()
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """Copy a tensor of the model, or take the earlier copy of a frozen matrix.
+
+        Such a matrix may change all the same, as a moving average does. Its sums show that.
+        """
+        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        if not is_frozen or tensor.ndim < 2 or tensor.is_meta:
+            return _copy_of(tensor)
+        precision = torch.float32 if tensor.element_size() < 4 else None
+        sums = local_part(tensor).sum(0, dtype=precision)
+        if tensor not in self._frozen or not torch.equal(sums, self._frozen[tensor][0]):
+            self._frozen[tensor] = sums, _copy_of(tensor)
+        return self._frozen[tensor][1]
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    """Return a copy on the CPU. A shard stays on its device, and an offloaded layer has none."""
+    tensor = tensor.detach()
+    return tensor.clone() if is_shard(tensor) or tensor.is_meta else tensor.to("cpu", copy=True)

@@ -6,9 +6,9 @@ others are `partial.1.csv`, `partial.2.csv`, and so on. What the values do not s
 switches, is beside each in `tasks.partial.json`, `tasks.partial.1.json`, and so on.
 """
 
-import io
 import itertools
 import json
+import os
 import time
 import warnings
 from contextlib import ExitStack, suppress
@@ -25,7 +25,7 @@ from stability_gap.runs import store
 from stability_gap.runs.csv_files import csv_row, curves_to_csv
 from stability_gap.runs.record import Record
 from stability_gap.runs.writer import Busy, RunWriter
-from stability_gap.utils.files import write_atomically
+from stability_gap.utils.files import staged, write_atomically
 
 PARTIAL = "partial.csv"
 WEIGHTS = "within_budget_step_"  # With the step and ".pt", the name of the weights' file.
@@ -111,13 +111,15 @@ class RunFolder:
         if not self._writes:
             return
         path = self.path / f"{WEIGHTS}{step}.pt"
-        content = io.BytesIO()
-        torch.save(weights, content)
         try:
-            write_atomically(path, content.getvalue())
+            with staged(path, b"") as temporary:  # The bytes would be another copy of the model.
+                with temporary.open("wb") as file:
+                    torch.save(weights, file)
+                    os.fsync(file)
+                temporary.replace(path)
             for other in set(self.path.glob(f"{WEIGHTS}*.pt")) - {path}:
                 other.unlink()
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # PyTorch raises either on a full disk.
             message = f"The weights within the budget are only in memory. {error}"
             warnings.warn(message, RunWarning, stacklevel=2)
 

@@ -17,6 +17,11 @@ def is_shard(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
+def local_part(tensor: Any) -> torch.Tensor:
+    """Return what this rank holds of a tensor."""
+    return tensor.to_local() if is_shard(tensor) else tensor
+
+
 def sharded_modules(model: nn.Module) -> list[Any]:
     """Return the modules that `fully_shard` was applied to."""
     return [module for module in model.modules() if hasattr(module, "set_reshard_after_backward")]

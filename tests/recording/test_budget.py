@@ -3,6 +3,7 @@
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -75,7 +76,7 @@ def test_a_function_gets_every_breach_and_may_restore_the_weights_or_stop(tmp_pa
     def react(breach):
         recorder.budget.restore()
         seen.append((breach.step, dial.value.item()))
-        return math.isnan(breach.drop)
+        return np.isnan(breach.drop)
 
     recorder = recorder_of(dial, tmp_path, budget={1: 1}, on_breach=react)
     recorder.start_task(name="new")
@@ -83,6 +84,26 @@ def test_a_function_gets_every_breach_and_may_restore_the_weights_or_stop(tmp_pa
         turn(dial, recorder, [80, 89.5, 80, 80, math.nan, 90])
     assert seen == [(1, 90), (3, 89.5), (4, 89.5), (5, 89.5)]
     assert store.read_run(recorder.folder).record["diverged_at"] == 5
+
+
+def test_tied_and_frozen_matrices_are_copied_once_unless_they_change(tmp_path):
+    dial = Dial()
+    for name in ("trained", "frozen", "teacher"):
+        setattr(dial, name, nn.Parameter(torch.eye(2), requires_grad=name == "trained"))
+    dial.tied = dial.trained
+    dial.offloaded = nn.Parameter(torch.eye(2, device="meta"), requires_grad=False)
+    with recorder_of(dial, tmp_path, budget=1, on_breach=lambda breach: True) as recorder:
+        recorder.start_task(name="new")
+        first = recorder.budget.weights
+        for value in (90, 80):
+            for parameter in (dial.trained, dial.frozen if value == 80 else dial.teacher):
+                parameter.data += 1
+            turn(dial, recorder, [value])
+    kept = recorder.budget.weights
+    assert kept["frozen"] is first["frozen"]
+    assert kept["tied"] is kept["trained"]
+    recorder.budget.restore()
+    assert [p.sum().item() for p in (dial.trained, dial.frozen, dial.teacher)] == [6, 2, 6]
 
 
 @pytest.mark.parametrize(
