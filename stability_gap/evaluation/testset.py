@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     DistributedSampler,
     IterableDataset,
@@ -165,9 +166,12 @@ def why_incomplete(data: Any) -> str | None:
     if not isinstance(data, DataLoader):
         return None
     sampler = getattr(data.batch_sampler, "sampler", data.sampler)
-    if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+    processes = getattr(data.batch_sampler, "num_processes", 1)  # Accelerate has prepared it.
+    if isinstance(sampler, DistributedSampler):
+        processes = sampler.num_replicas
+    if processes > 1:
         return (
-            f"yields only this process's share of the examples, one in {sampler.num_replicas}. "
+            f"yields only this process's share of the examples, one in {processes}. "
             "Pass its dataset instead"
         )
     if getattr(sampler, "replacement", False):
@@ -183,6 +187,26 @@ def why_incomplete(data: Any) -> str | None:
                 "examples. Set drop_last=False"
             )
     return None
+
+
+def with_all_shares(data: Any) -> Any:
+    """Replace a loader that yields this process's share by one that yields all examples."""
+    if not isinstance(data, DataLoader):
+        return data
+    batches: Any = data.batch_sampler
+    if type(data.sampler) is DistributedSampler and data.batch_size:
+        batches = BatchSampler(range(len(batches.sampler.dataset)), data.batch_size, False)
+    elif hasattr(batches, "num_processes"):
+        batches = batches.batch_sampler
+    else:
+        return data
+    kept = {name: getattr(data, name) for name in ("collate_fn", "num_workers", "worker_init_fn")}
+    return DataLoader(data.dataset, batch_sampler=batches, **kept)
+
+
+def holds_examples(data: Any) -> bool:
+    """Say whether test data are single examples or whole tensors, and not the user's batches."""
+    return isinstance(data, Mapping | IterableDataset) or _is_pair(data) or _is_dataset(data)
 
 
 def _choose(size: int, samples: int, rng: np.random.Generator) -> list[int]:

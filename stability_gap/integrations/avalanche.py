@@ -27,7 +27,7 @@ from stability_gap.errors import InputError, RunWarning
 from stability_gap.evaluation.batches import TestBatch
 from stability_gap.evaluation.predictions import FORWARD_ADVICE
 from stability_gap.evaluation.testset import Batching, Collate, collated
-from stability_gap.integrations.base import BaseCallback, Fit, open_folders
+from stability_gap.integrations.base import BaseCallback, Fit
 from stability_gap.integrations.plan import EACH_FIT
 from stability_gap.integrations.resuming import Saved, trainer_steps
 from stability_gap.integrations.trainer_settings import (
@@ -161,7 +161,7 @@ class GapCallback(BaseCallback, SupervisedPlugin, supports_distributed=True):  #
             step=step,
             last_step=None,
             saved=[self._loaded] if self._loaded else [],
-            other_folders=open_folders(strategy.plugins, self),
+            callbacks=strategy.plugins,
             is_distributed=self._is_distributed,
         )
         self._begin(fit)

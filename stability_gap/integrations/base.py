@@ -5,7 +5,7 @@ A subclass calls `_begin` before a fit's first update, `_recording.advance()` af
 """
 
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,6 +37,9 @@ from stability_gap.recording.tasks import RecordedTasks
 from stability_gap.runs.store import UnreadableRun, read_run
 from stability_gap.utils.isolation import Weights
 
+# How long rank 0 waits for the other ranks' callbacks, whose first batch may be slow to load.
+MEETING_SECONDS = 300
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -49,7 +52,7 @@ class Fit:
     step: int  # The trainer's count of updates now.
     last_step: int | None  # Its count at the end of this fit, if that is known.
     saved: Iterable[Mapping[str, Any]]  # By each callback, in the checkpoint that it resumes.
-    other_folders: Collection[Path]  # Those of its other callbacks that have begun.
+    callbacks: Sequence[object]  # All that the trainer has.
     is_distributed: bool  # Whether several processes train one model.
     seed: int = 0
     may_stop_early: bool = False
@@ -170,6 +173,7 @@ class BaseCallback:
         """Begin a fit. What can be refused is refused before the run's folder is touched."""
         self._abort(InterruptedError("the training was started again"))
         ranks = Ranks(fit.is_distributed)
+        ranks.meet(MEETING_SECONDS)
         fit = replace(fit, settings=ranks.first("the trainer's settings", fit.settings))
         seed = ranks.first("the seed", self._seed_for(fit.seed))
         if seed != self._settings.seed:
@@ -184,7 +188,7 @@ class BaseCallback:
         loaded = from_checkpoint(saved, fit.step, self._plan, self._settings, self._tests)
         state = self._state_to_continue(loaded.state if loaded else None)
         self._check_evaluation(tasks)
-        if not (state and self._recording):
+        if not (state and self._recording):  # Or this callback's first fit has tried them.
             self._try_later_tasks(tasks, must_be_finite=not (state and state.diverged_at))
         self._first_step = fit.step - (trainer_steps(state) if state else 0)
         self._last_step = None if fit.may_stop_early else fit.last_step
@@ -225,7 +229,7 @@ class BaseCallback:
 
     def _try_later_tasks(self, tasks: RecordedTasks, must_be_finite: bool) -> None:
         """Evaluate the tasks that start later once now, to find what is wrong with them."""
-        if self._settings.forward and self._heads_may_grow:  # It may choose a head to come.
+        if self._settings.forward and self._heads_may_grow:  # A later task's head may not exist.
             return
         for task in self._plan.later_tasks():
             if self._tests[task].batches:
@@ -235,7 +239,8 @@ class BaseCallback:
     def _open_recording(self, fit: Fit, tasks: RecordedTasks, state: State | None) -> None:
         """Go on from `state` or begin anew, and start the tasks that start with this fit."""
         settings = self._settings_for(fit, state)
-        if settings.folder in fit.other_folders:
+        ours = (callback for callback in fit.callbacks if isinstance(callback, BaseCallback))
+        if any(callback._open and callback.folder == settings.folder for callback in ours):
             raise InputError("Two callbacks would record to one folder. Give each a name.")
         new_tasks = 0  # Those that no switch starts.
         if self._switches != EACH_FIT:
@@ -330,12 +335,6 @@ class BaseCallback:
                 logs.setdefault(step + offset, {})[key] = value
             recording.new_values.clear()
         return logs
-
-
-def open_folders(callbacks: Iterable[object], other_than: BaseCallback) -> list[Path]:
-    """Return the folders that our callbacks among `callbacks` are recording to."""
-    ours = [callback for callback in callbacks if isinstance(callback, BaseCallback)]
-    return [callback.folder for callback in ours if callback._open and callback is not other_than]
 
 
 def _warn_of_replacing(folder: Path, state: State) -> None:

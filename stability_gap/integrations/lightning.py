@@ -15,7 +15,7 @@ from stability_gap.errors import InputError
 from stability_gap.evaluation.batches import TestBatch, map_tensors
 from stability_gap.evaluation.predictions import FORWARD_ADVICE
 from stability_gap.evaluation.testset import Batching
-from stability_gap.integrations.base import BaseCallback, Fit, open_folders
+from stability_gap.integrations.base import BaseCallback, Fit
 from stability_gap.integrations.lightning_validation import (
     FirstLayerCheck,
     Validation,
@@ -29,6 +29,7 @@ from stability_gap.integrations.trainer_settings import (
     arguments_of,
     optimizer_settings,
     relevant,
+    remedy_settings,
 )
 from stability_gap.recording.tasks import RecordedTasks
 from stability_gap.utils.isolation import Weights, eval_mode, isolated, tensors
@@ -158,7 +159,8 @@ class GapCallback(BaseCallback, Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         states = (Saved.from_dict(saved).state for saved in self._loaded.values())
         settings = replace(self._settings, seed=self._seed_for(_global_seed()))
-        if not self._has_begun and any(map(settings.has_made, states)):  # From its very end.
+        # A fit that is resumed from its last checkpoint has no batch, but must store its run.
+        if not self._has_begun and any(map(settings.has_made, states)):
             self._has_begun = True
             self._begin_fit(trainer, trainer.global_step)
             self.on_train_end(trainer, pl_module)
@@ -175,16 +177,21 @@ class GapCallback(BaseCallback, Callback):
         return self._test_data is not None and not self._settings.forward
 
     def _begin_fit(self, trainer: Trainer, last_step: int | None) -> None:
-        batch_size = getattr(trainer.train_dataloader, "batch_size", None)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        loader = trainer.train_dataloader
+        remedies = remedy_settings(callbacks, getattr(loader, "dataset", None))
+        settings = self._fit_settings | {"remedies": remedies}
+        if batch_size := getattr(loader, "batch_size", None):
+            settings["batch_size"] = batch_size
         fit = Fit(
             model=trainer.lightning_module,
             optimizers=trainer.optimizers,
-            settings=self._fit_settings | ({"batch_size": batch_size} if batch_size else {}),
-            batching=_LightningBatching(trainer),
+            settings=settings,
+            batching=LightningBatching(trainer),
             step=trainer.global_step,
             last_step=last_step,
             saved=self._loaded.values(),
-            other_folders=open_folders(trainer.callbacks, self),  # type: ignore[attr-defined]
+            callbacks=callbacks,
             is_distributed=trainer.world_size > 1,
             seed=_global_seed(),
             may_stop_early=bool(_callbacks(trainer, "EarlyStopping", "Timer")),
@@ -216,10 +223,13 @@ class GapCallback(BaseCallback, Callback):
         self._log_scores(trainer)
 
     def _is_over(self, trainer: Trainer) -> bool:
-        """Say whether this fit has made its last update. One that is out of time is to go on."""
+        """Say whether this fit's task has had its last update.
+
+        A task that has run out of time or of its budget has not, and goes on from its checkpoint.
+        """
         if self._had_last_batch or trainer.global_step == trainer.max_steps:
             return True
-        if not (trainer.should_stop and trainer.fit_loop._can_stop_early):
+        if self._should_stop or not (trainer.should_stop and trainer.fit_loop._can_stop_early):
             return False
         timers = _callbacks(trainer, "Timer")
         is_out_of_time = any((timer.time_remaining() or 0) < 0 for timer in timers)
@@ -256,7 +266,7 @@ class GapCallback(BaseCallback, Callback):
 
 
 @dataclass
-class _LightningBatching(Batching):
+class LightningBatching(Batching):
     """Pass each test batch through the hooks that a validation batch passes."""
 
     trainer: Trainer

@@ -4,10 +4,11 @@ import enum
 import inspect
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stability_gap.config.secrets import without_secrets
+from stability_gap.integrations.remedies_data import ReplayMix
 from stability_gap.recording.optimizers import innermost
 
 TrainerSettings = dict[str, Any]
@@ -61,6 +62,16 @@ def optimizer_settings(optimizer: Any, has_stepped: bool = True) -> TrainerSetti
                 values.append(value)
         settings[key] = values[0] if len(values) == 1 else values
     return relevant(settings)
+
+
+def remedy_settings(callbacks: Iterable[Any], train_dataset: Any) -> TrainerSettings | None:
+    """Return the settings of what `add_remedies` has given a trainer, and of a `ReplayMix`."""
+    settings: TrainerSettings = {}
+    for callback in callbacks:
+        settings |= getattr(callback, "recorded_settings", {})
+    if isinstance(train_dataset, ReplayMix):
+        settings["ReplayMix"] = {"old_share": train_dataset.old_share, "ramp": train_dataset.ramp}
+    return relevant(settings) or None
 
 
 def with_changes(earlier: TrainerSettings, now: TrainerSettings, step: int) -> TrainerSettings:

@@ -9,13 +9,14 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.evaluation.batches import TestBatch
-from stability_gap.integrations.base import BaseCallback, Fit, open_folders
+from stability_gap.integrations.base import BaseCallback, Fit
 from stability_gap.integrations.plan import Switches
 from stability_gap.integrations.resuming import CHECKPOINT_KEY
 from stability_gap.integrations.trainer_settings import (
     TrainerSettings,
     optimizer_settings,
     relevant,
+    remedy_settings,
 )
 from stability_gap.integrations.transformers_check import compare_with_trainer
 from stability_gap.integrations.transformers_trainer import (
@@ -70,26 +71,27 @@ class GapCallback(BaseCallback, TrainerCallback):
             raise InputError('own_loss=True needs score="loss".')
         self._own_loss = False if self._settings.forward and own_loss is None else own_loss
         self._refuses_differences = trainer is not None
-        self._trainer: Any = trainer
+        self._trainer: Any = None  # That of the latest training.
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        # A callback is not told its trainer, which is what calls this method.
-        self._trainer = next(caller for caller in callers() if isinstance(caller, Trainer))
-        _check_parallelism(self._trainer)
+        self._trainer = trainer = _trainer_of(state)
+        _check_parallelism(trainer)
+        callbacks = trainer.callback_handler.callbacks
         settings = _settings(args, given["model"], given["optimizer"])
+        settings["remedies"] = remedy_settings(callbacks, trainer.train_dataset)
         if self._own_loss:
             settings["own_loss"] = True
         fit = Fit(
             model=given["model"],
             optimizers=[given["optimizer"]],
             settings=settings,
-            batching=TrainerBatching(self._trainer, self._own_loss),
+            batching=TrainerBatching(trainer, self._own_loss),
             step=state.global_step,
             last_step=state.max_steps,
             saved=_checkpointed(state).values(),
-            other_folders=open_folders(self._trainer.callback_handler.callbacks, self),
+            callbacks=callbacks,
             is_distributed=args.world_size > 1,
             seed=args.seed,
         )
@@ -158,6 +160,17 @@ class GapCallback(BaseCallback, TrainerCallback):
             should_log = control.should_log  # Logging clears it, and the training loss is due too.
             Trainer.log(self._trainer, logs[max(logs)])  # TRL's own would drain its metrics.
             control.should_log = should_log
+
+
+def _trainer_of(state: TrainerState) -> Trainer:
+    """Return the trainer that is calling. A callback is not told it, but only it has this state."""
+    for caller in callers("train"):
+        if isinstance(caller, Trainer) and caller.state is state:
+            return caller
+    raise InputError(
+        "GapCallback works only within the train() of Hugging Face's Trainer or of a subclass. "
+        "In another loop, use stability_gap.Recorder."
+    )
 
 
 def _check_parallelism(trainer: Any) -> None:

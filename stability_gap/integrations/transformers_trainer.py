@@ -52,8 +52,7 @@ class TrainerBatching(Batching):
     def kept(self, batch: Any) -> Any:
         if not isinstance(batch, Mapping):
             return batch
-        if _is_of_trl(self._trainer) and not learns_preferences(self._trainer):
-            batch = _with_labels(batch, self._trainer.completion_only_loss)
+        batch = with_sft_labels(self._trainer, batch)
         is_text = "labels" in batch or (TOKENS in batch and "completion_mask" not in batch)
         has_preferences = learns_preferences(self._trainer) and not is_text
         if self._own_loss or (self._own_loss is None and has_preferences):
@@ -168,14 +167,16 @@ def _for_own_loss(batch: Mapping[str, Any]) -> TestBatch:
     return TestBatch(inputs, torch.zeros(rows, dtype=torch.long), for_trainer=True)
 
 
-def _with_labels(batch: Mapping[str, Any], only_completions: bool) -> Mapping[str, Any]:
-    """Turn the masks of a batch of tokens into labels, as `SFTTrainer` does with a dataset."""
+def with_sft_labels(trainer: Any, batch: Any) -> Any:
+    """Turn the masks of a batch or an example into labels, if the trainer is TRL's for SFT."""
+    if not _is_of_trl(trainer) or learns_preferences(trainer):
+        return batch
     masks = [key for key in ("assistant_masks", "completion_mask") if key in batch]
     if "labels" in batch or TOKENS not in batch or not masks:
         return batch
     labels = torch.as_tensor(batch[TOKENS])
     for key in masks:
-        if key == "assistant_masks" or only_completions:
+        if key == "assistant_masks" or trainer.completion_only_loss:
             labels = labels.masked_fill(torch.as_tensor(batch[key]) == 0, IGNORED)
     return {key: value for key, value in batch.items() if key not in masks} | {"labels": labels}
 

@@ -7,7 +7,6 @@ PyTorch has no hook for that, and a skipped step looks like a loop that has no o
 
 import functools
 import inspect
-import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -18,11 +17,11 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stability_gap.errors import InputError
+from stability_gap.recording.sharding import local_part
 from stability_gap.utils.isolation import Weights, contents_preserved, swapped
 
 _WATCHES: weakref.WeakSet["OptimizerWatch"] = weakref.WeakSet()
 _HOOKS = ExitStack()  # In place while there is a watch.
-_CALLERS = 7  # How many frames above the hook a wrapper of the optimizer is looked for.
 
 
 class OptimizerWatch:
@@ -95,7 +94,7 @@ class OptimizerWatch:
         """Let an optimizer that is about to step take over from those of the same parameters."""
         taken = set(_parameters(optimizer))
         self.schedule_free = [o for o in self.schedule_free if taken.isdisjoint(_parameters(o))]
-        wrappers = itertools.islice(callers(), _CALLERS)  # `ScheduleFreeWrapper` fires no hook.
+        wrappers = callers("step")  # `ScheduleFreeWrapper` fires no hook.
         owner = next(filter(_is_schedule_free, [optimizer, *wrappers]), None)
         if owner is None:
             return
@@ -109,8 +108,7 @@ class OptimizerWatch:
 
     def _sum_of_weights(self) -> float:
         trained = (p for p in self._model.parameters() if p.requires_grad and not p.is_meta)
-        first: Any = next(trained, torch.zeros(())).detach()
-        first = first.to_local() if hasattr(first, "to_local") else first  # This rank's shard.
+        first = local_part(next(trained, torch.zeros(())).detach())
         return float(first.double().sum().real)
 
 
@@ -137,11 +135,15 @@ def _is_schedule_free(optimizer: Any) -> bool:
     return has_mode and hasattr(optimizer, "param_groups")
 
 
-def callers() -> Iterator[Any]:
-    """Yield the objects whose methods are running, from the innermost call outwards."""
+def callers(method: str) -> Iterator[Any]:
+    """Yield the objects whose `method` is running, from the innermost call outwards.
+
+    No other function's variables are read: Python would keep them alive until it returns.
+    """
     frame = inspect.currentframe()
     while frame:
-        yield frame.f_locals.get("self")
+        if frame.f_code.co_name == method:
+            yield frame.f_locals.get("self")
         frame = frame.f_back
 
 
@@ -172,7 +174,7 @@ def _install_hooks() -> None:
                 watch._after_skip(optimizer, made_before)
         return result
 
-    vars(before_step)["only_watches"] = True
+    vars(before_step)["only_watches"] = True  # So that accel/ may still use its own optimizers.
     _HOOKS.callback(register_optimizer_step_pre_hook(before_step).remove)
     _HOOKS.callback(setattr, torch.amp.GradScaler, "step", scaler_step)
     torch.amp.GradScaler.step = watched_step  # type: ignore[method-assign, assignment]

@@ -7,6 +7,8 @@ Ranks talk through one collective, `exchange`. A rank that fails within `togethe
 others' next exchange with its error, wherever that is. So all raise, and none is left waiting.
 """
 
+import pickle
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,14 +16,15 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
+from torch.utils._pytree import tree_leaves
 
-from stability_gap.errors import InputError, describe
+from stability_gap.errors import InputError, RunWarning, describe
+from stability_gap.evaluation.batches import TestBatch, map_tensors
 from stability_gap.evaluation.predictions import Prediction
 from stability_gap.evaluation.testset import TestSet, are_alike, fingerprint
 from stability_gap.utils.isolation import swapped, with_copies
 
-MEETING_SECONDS = 30  # How long rank 0 waits for the other ranks' recorders.
 Value = TypeVar("Value")
 _FAILED = "an error"
 
@@ -35,8 +38,11 @@ class Ranks:
         self.rank = distributed.get_rank() if is_shared else 0
         self._failure: Exception | None = None  # Of which all ranks know, until `together` ends.
 
-    def meet(self) -> None:
-        """Raise `InputError` on rank 0, instead of waiting, if the others have no recorder."""
+    def meet(self, seconds: float) -> None:
+        """Raise `InputError` on rank 0 if the other ranks do not come here within `seconds`.
+
+        A collective would wait for them without an end, or be paired with one of the training.
+        """
         if self.count == 1:
             return
         store = distributed.distributed_c10d._get_default_store()
@@ -44,12 +50,12 @@ class Ranks:
         keys = [f"stability_gap/{rank}/{meeting}" for rank in range(self.count)]
         store.set(keys[self.rank], "")
         try:
-            store.wait(keys if self.rank == 0 else [], timedelta(seconds=MEETING_SECONDS))
+            store.wait(keys if self.rank == 0 else [], timedelta(seconds=seconds))
         except RuntimeError:
             store.add("stability_gap/0", -1)
             raise InputError(
-                "With a sharded model or distributed=True, every rank must make the recorder and "
-                f"call its methods, but not all have come within {MEETING_SECONDS} seconds. If "
+                "Every rank must have the callback, or the recorder if that has a sharded model or "
+                f"distributed=True, but not all have begun to record within {seconds} seconds. If "
                 "they are only late, call torch.distributed.barrier() before."
             ) from None
 
@@ -91,30 +97,36 @@ class Ranks:
         for start in range(0, len(items), self.count):
             group = items[start : start + self.count]
             result = function(group[min(self.rank, len(group) - 1)])
-            if self.count > 1 and isinstance(result, Prediction):
-                result = Prediction(result.outputs.cpu(), result.labels.cpu())
-            yield from self.exchange("a batch's result", result)[: len(group)]
+            if self.count == 1:
+                yield result
+                continue
+            device = result.outputs.device if isinstance(result, Prediction) else "cpu"
+            for one in self.exchange("a batch's result", _moved(result, "cpu"))[: len(group)]:
+                yield _moved(one, device)
 
-    def with_even_shares(self, test: TestSet) -> TestSet:
-        """Halve batches until each rank has as many. Refuse data that differ between the ranks."""
+    def agreed(self, test: TestSet, may_halve: bool) -> TestSet:
+        """Return rank 0's test set on every rank. Another rank may have shuffled its own otherwise.
+
+        With `may_halve`, batches are halved until each rank has as many to evaluate.
+        """
         if self.count == 1:
             return test
-        by_rank = self.exchange("test data", [fingerprint([batch]) for batch in test.batches])
-        for sums in by_rank:
-            if len(sums) != len(by_rank[0]) or not all(map(are_alike, sums, by_rank[0])):
-                raise InputError(
-                    "The ranks have different test batches. Give every rank the whole test set in "
-                    "the same order, without a distributed sampler: the recorder shares it out."
-                )
-        batches = list(test.batches)
-        while len(batches) % self.count:
-            sizes = [len(batch) if batch.is_divisible else 0 for batch in batches]
-            if max(sizes) < 2:
-                break
-            place = sizes.index(max(sizes))
-            half = torch.arange(max(sizes)) < max(sizes) // 2
-            batches[place : place + 1] = [batches[place].select(keep) for keep in (half, ~half)]
+        batches = _halved(test.batches, self.count) if may_halve else test.batches
+        sources = self.exchange("test data", test.source or [0])
+        if not all(are_alike(source, sources[0]) for source in sources):
+            message = "The ranks have different test data, and only those of rank 0 are evaluated."
+            warnings.warn(message, RunWarning, stacklevel=2)
+        first, *others = self.exchange("test batches", [fingerprint([batch]) for batch in batches])
+        if not all(len(sums) == len(first) and all(map(are_alike, sums, first)) for sums in others):
+            batches = [self._batch_of_rank_0(batches, place) for place in range(len(first))]
         return replace(test, batches=batches)
+
+    def _batch_of_rank_0(self, batches: list[TestBatch], place: int) -> TestBatch:
+        """Pickle the batch beforehand, since the other ranks would not learn of that failing."""
+        content = b""
+        if self.rank == 0:
+            content = pickle.dumps(map_tensors(Tensor.cpu, vars(batches[place])))
+        return TestBatch(**pickle.loads(self.first("a test batch", content)))
 
     @contextmanager
     def buffers_of_rank_0(self, model: nn.Module) -> Iterator[None]:
@@ -150,3 +162,27 @@ class Ranks:
                     f"is at {their_topic}, and rank {self.rank} at {topic}."
                 )
         return [value for _, value in messages]
+
+
+def _moved(result: Any, device: torch.device | str) -> Any:
+    if not isinstance(result, Prediction):
+        return result
+    return Prediction(result.outputs.to(device), result.labels.to(device))
+
+
+def _halved(batches: list[TestBatch], ranks: int) -> list[TestBatch]:
+    """Halve the largest batches until their number is a multiple of `ranks`, where that works."""
+    batches = list(batches)
+    while len(batches) % ranks:
+        sizes = [len(batch) if _can_be_halved(batch) else 0 for batch in batches]
+        if max(sizes) < 2:
+            break
+        place = sizes.index(max(sizes))
+        half = torch.arange(max(sizes)) < max(sizes) // 2
+        batches[place : place + 1] = [batches[place].select(keep) for keep in (half, ~half)]
+    return batches
+
+
+def _can_be_halved(batch: TestBatch) -> bool:
+    """Texts as strings and graphs have a row per example too, but no tensor that could be cut."""
+    return batch.is_divisible and all(map(torch.is_tensor, tree_leaves(batch.inputs)))

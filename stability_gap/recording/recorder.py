@@ -24,6 +24,8 @@ from stability_gap.recording.state import State
 from stability_gap.recording.tasks import RecordedTasks
 from stability_gap.utils.checks import check_int
 
+MEETING_SECONDS = 30  # How long rank 0 waits for the other ranks' recorders.
+
 
 class Recorder:
     """Record a model's score on every task during your own training loop, and store the run.
@@ -101,7 +103,7 @@ class Recorder:
         if optimizer is not None and not hasattr(optimizer, "param_groups"):
             raise InputError(f"The optimizer cannot be a {type(optimizer).__name__}.")
         ranks = Ranks(distributed or bool(sharded_modules(model)))
-        ranks.meet()
+        ranks.meet(MEETING_SECONDS)
         self._settings = RecorderSettings(
             output_dir=output_dir,
             name=name,
@@ -122,7 +124,7 @@ class Recorder:
         self._tasks = RecordedTasks(model, self._settings, partial(predict, forward), ranks)
         self._tasks.optimizers.use([] if optimizer is None else [optimizer])
         self._recording = Recording(self._tasks, self._settings)
-        self._unused: set[str] = set()  # The names from `evaluate` that no task has yet.
+        self._score_names: set[str] = set()  # Those that `evaluate` returns.
 
     def __enter__(self) -> Self:
         return self
@@ -191,8 +193,15 @@ class Recorder:
             )
             warnings.warn(message, RunWarning, stacklevel=2)
         name = task_name(name)
-        test = self._named_test(test_data, name) if self._settings.evaluate else None
-        recording.start_task(test or self._read(test_data, len(self._tasks.tests)), steps, name)
+        tasks = self._tasks
+        scores = tasks.named_scores() if self._settings.evaluate else {}
+        self._score_names = set(scores)
+        if test_data is None and name in scores:
+            test_data = TestSet([], key=name)
+        elif not tasks.tests:  # Then each of the scores is of a task in the past.
+            for key in scores:
+                recording.start_task(TestSet([], key=key), 0, key)
+        recording.start_task(tasks.read(test_data, len(tasks.tests), Batching()), steps, name)
         self._stop_if_asked()
 
     def step(self) -> None:
@@ -235,8 +244,8 @@ class Recorder:
         if self._recording.status in ("stored", "aborted"):
             return
         self._recording.store()
-        if self._unused:
-            message = f"No task was started under the names {sorted(self._unused)} of evaluate."
+        if unused := self._score_names.difference(self._recording.state.keys):
+            message = f"No task was started under the names {sorted(unused)} of evaluate."
             warnings.warn(f"{message} Their scores are not stored.", RunWarning, stacklevel=2)
         if self._settings.budget is not None and not self.budget.should_stop:
             try:  # Only now are all the tasks' names known.
@@ -324,31 +333,15 @@ class Recorder:
             self.close()
             raise BudgetStop(" ".join(map(str, self.budget.breaches)))
 
-    def _read(self, test_data: Any, task: int) -> TestSet:
-        return self._tasks.read(test_data, task, Batching())
-
     def _tests_of(self, state: State, test_data: Sequence[Any]) -> list[TestSet]:
-        """Read the test data of the tasks that `state` has begun, and whatever is given beyond."""
-        left = list(test_data)
-        tests = []
-        if len(left) == len(state.keys):  # With a place for those of `evaluate` too.
-            left = [data for data, key in zip(left, state.keys, strict=True) if key is None]
-        for key, (labels, *_) in zip(state.keys, state.tests, strict=True):
-            if key is not None or not (left or labels):
+        """Return a test set for each of `test_data`, and for each task of `state` that has none."""
+        given = list(test_data)
+        if len(given) == len(state.keys):  # The tasks of `evaluate` have a place in the list too.
+            given = [data for data, key in zip(given, state.keys, strict=True) if key is None]
+        tests: list[TestSet] = []
+        for key, (label_count, *_) in zip(state.keys, state.tests, strict=True):
+            if key is None and given:
+                tests.append(self._tasks.read(given.pop(0), len(tests), Batching()))
+            elif key is not None or label_count == 0:
                 tests.append(TestSet([], key=key))
-            elif left:
-                tests.append(self._read(left.pop(0), len(tests)))
-        return tests + [TestSet([])] * len(left)
-
-    def _named_test(self, test_data: Any, name: str | None) -> TestSet | None:
-        """Return the test by `evaluate` of the task that starts, if it has one.
-
-        If the first task has none, start a task in the past for each of the scores.
-        """
-        scores = self._tasks.named_scores()
-        test = TestSet([], key=name) if test_data is None and name in scores else None
-        if test is None and not self._tasks.tests:
-            for key in scores:
-                self._recording.start_task(TestSet([], key=key), 0, key)
-        self._unused = scores.keys() - {*self._recording.state.keys, test and test.key}
-        return test
+        return tests + [TestSet([])] * len(given)  # Too few or too many are refused afterwards.

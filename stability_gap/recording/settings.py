@@ -2,30 +2,25 @@
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from torch import nn
 
 from stability_gap.config.identity import folder_name
 from stability_gap.config.schema import EVAL_SCHEDULES
 from stability_gap.config.secrets import without_secrets
-from stability_gap.errors import InputError, RunWarning
+from stability_gap.errors import InputError
 from stability_gap.evaluation.batch_engine import Evaluate
-from stability_gap.evaluation.batches import with_class_numbers, with_ignored
 from stability_gap.evaluation.predictions import Forward
 from stability_gap.evaluation.scoring import checked_score
 from stability_gap.evaluation.steps import StepRule
-from stability_gap.evaluation.testset import Batching, TestSet, TestSetReader, why_incomplete
 from stability_gap.metrics.budget import Breach, Budget, check_budget
 from stability_gap.metrics.scores import ACCURACY
 from stability_gap.recording.state import State
 from stability_gap.utils.checks import check_choice, check_int
-from stability_gap.utils.streams import Stream, generator
 
 OnBreach = str | Callable[[Breach], Any]
 _RESERVED = ("source", "name", "seed", "eval", "bounds")
@@ -98,29 +93,10 @@ class RecorderSettings:
     def with_trainer(self, trainer: Mapping[str, Any], state: State | None) -> Self:
         """Add a trainer's settings. A run that goes on from its own `state` keeps its name."""
         trainer = without_secrets(trainer)
-        keeps_name = state and state.trainer == trainer and self.has_made(state)
-        kept_name = state.run if state and keeps_name else None
+        kept_name = None
+        if state and state.trainer == trainer and self.has_made(state):
+            kept_name = state.run
         return replace(self, trainer_settings=dict(trainer), kept_name=kept_name)
-
-    def read(self, data: Any, task: int, model: nn.Module, batching: Batching) -> TestSet:
-        """Read a task's test data, or raise `InputError`."""
-        if isinstance(data, TestSet):
-            return data
-        if data is None and task > 0:
-            return TestSet([])
-        checked_score(self.score)
-        if problem := why_incomplete(data):
-            warnings.warn(f"Task {task + 1}'s test loader {problem}.", RunWarning, stacklevel=3)
-        devices = {parameter.device for parameter in model.parameters()}
-        batch_size = self.batch_size or batching.default_size
-        reader = TestSetReader(self.samples, batch_size, batching, devices)
-        test = reader.read(data, task, generator(self.seed, Stream.EVALUATION, task))
-        batches = test.batches
-        if self.ignore_index is not None:
-            batches = [with_ignored(batch, self.ignore_index) for batch in batches]
-        if not self.score.function:
-            batches = list(map(with_class_numbers, batches))
-        return replace(test, batches=batches)
 
     def _config(self, trainer: Mapping[str, Any]) -> dict[str, Any]:
         config = dict(self.settings or {})

@@ -4,23 +4,33 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from stability_gap.errors import InputError, RunWarning
 from stability_gap.evaluation.batch_engine import BatchEngine, refuse_fractions
-from stability_gap.evaluation.batches import IGNORED, map_tensors
+from stability_gap.evaluation.batches import IGNORED, with_class_numbers, with_ignored
 from stability_gap.evaluation.evaluator import Evaluation, Evaluator
-from stability_gap.evaluation.predictions import Predict, Prediction, unwrapped
-from stability_gap.evaluation.testset import Batching, TestSet
+from stability_gap.evaluation.predictions import Predict, Prediction
+from stability_gap.evaluation.scoring import checked_score
+from stability_gap.evaluation.testset import (
+    Batching,
+    TestSet,
+    TestSetReader,
+    holds_examples,
+    why_incomplete,
+    with_all_shares,
+)
 from stability_gap.metrics.scores import ACCURACY
 from stability_gap.recording import sharding
 from stability_gap.recording.optimizers import OptimizerWatch
 from stability_gap.recording.ranks import Ranks
 from stability_gap.recording.settings import RecorderSettings
-from stability_gap.utils.isolation import Snapshot, Weights, swapped, tensors
+from stability_gap.utils.isolation import Snapshot, Weights, tensors
+from stability_gap.utils.streams import Stream, generator
 
 _VOID = 255  # What datasets for segmentation give a pixel without a class.
 
@@ -65,9 +75,29 @@ class RecordedTasks:
 
     def read(self, data: Any, task: int, batching: Batching) -> TestSet:
         """Read a task's test data, or raise `InputError`."""
+        if isinstance(data, TestSet):  # It stands for a score of the user's `evaluate`.
+            return data
         with self.ranks.together():
-            test = self._settings.read(data, task, self.model, batching)
-            return self.ranks.with_even_shares(test)
+            test = TestSet([]) if data is None and task > 0 else self._read(data, task, batching)
+            return self.ranks.agreed(test, may_halve=holds_examples(data))
+
+    def _read(self, data: Any, task: int, batching: Batching) -> TestSet:
+        settings = self._settings
+        checked_score(settings.score)
+        if self.ranks.count > 1:
+            data = with_all_shares(data)
+        if problem := why_incomplete(data):
+            warnings.warn(f"Task {task + 1}'s test loader {problem}.", RunWarning, stacklevel=4)
+        devices = {parameter.device for parameter in self.model.parameters()}
+        batch_size = settings.batch_size or batching.default_size
+        reader = TestSetReader(settings.samples, batch_size, batching, devices)
+        test = reader.read(data, task, generator(settings.seed, Stream.EVALUATION, task))
+        batches = test.batches
+        if settings.ignore_index is not None:
+            batches = [with_ignored(batch, settings.ignore_index) for batch in batches]
+        if not settings.score.function:
+            batches = list(map(with_class_numbers, batches))
+        return replace(test, batches=batches)
 
     @contextmanager
     def measuring(self, at: Snapshot | None = None) -> Iterator[None]:
@@ -120,21 +150,9 @@ class RecordedTasks:
 
     def snapshot(self) -> Snapshot:
         sharding.reshard(self.model)
-        return (
-            sharding.ShardedSnapshot(self.model) if self.is_sharded else self.evaluator.snapshot()
-        )
-
-    def copy_weights(self) -> dict[str, Any]:
-        """Return the model's state dict at the weights that are evaluated.
-
-        Whole tensors are copied to the CPU, and shards stay on their device.
-        """
-
-        def copy(tensor: Tensor) -> Tensor:
-            return tensor.clone() if sharding.is_shard(tensor) else tensor.to("cpu", copy=True)
-
-        with swapped(self.evaluator.weights()):
-            return map_tensors(copy, unwrapped(self.model).state_dict())
+        if self.is_sharded:
+            return sharding.ShardedSnapshot(self.model)
+        return self.evaluator.snapshot()
 
     def first_predictions(self, at: Snapshot | None = None) -> list[list[float]]:
         """Summarise the outputs on each task's first batch, as far as the score depends on them."""

@@ -5,21 +5,23 @@ Each launch is costly, so one launch runs all the checks.
 
 import copy
 import json
+import warnings
 from datetime import timedelta
 
 import pytest
 import schedulefree
 import torch
+from accelerate.data_loader import BatchSamplerShard
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn import functional
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset
 from torchmetrics.classification import MulticlassF1Score
 
-from stability_gap import InputError, Recorder
-from stability_gap.recording import ranks
+from stability_gap import InputError, Recorder, RunWarning
+from stability_gap.recording import recorder as recorder_module
 from stability_gap.runs import store
 
 INPUTS = torch.randn(101, 6, generator=torch.Generator().manual_seed(0))
@@ -113,10 +115,11 @@ def check_scores(folder, rank):
 
 
 def check_shares(folder, rank):
-    """Three batches become four. Three that cannot be divided leave rank 1 one to repeat."""
+    """Three batches of ours become four. The user's own stay whole, so rank 1 repeats one."""
     batches = list(zip(INPUTS.split(40), LABELS.split(40), strict=True))
-    packed = [({"x": x, "other": torch.zeros(1)}, y) for x, y in batches]
-    for test, expected in [(batches, [[20, 40], [20, 21]]), (packed, [[40, 21], [40, 21]])]:
+    texts = [({"x": x, "text": "a"}, int(y)) for x, y in zip(INPUTS, LABELS, strict=True)]
+    whole = [[40, 21], [40, 21]]
+    for test, expected in [(TEST, [[20, 40], [20, 21]]), (batches, whole), (texts, whole)]:
         sizes = []
 
         def forward(model, inputs, task, sizes=sizes):
@@ -125,9 +128,31 @@ def check_shares(folder, rank):
             return model(inputs)
 
         model = sharded()
-        recorder = Recorder(model, folder, score="loss", forward=forward, overwrite=True)
+        options = {"forward": forward, "batch_size": 40, "overwrite": True}
+        recorder = Recorder(model, folder, score="loss", **options)
         assert_curve(recorder, train(model, recorder, test))
         assert sizes[:2] == expected[rank]
+
+
+def check_test_data_that_differ_between_the_ranks(folder, rank):
+    def first_value(test):
+        recorder = Recorder(replicated(), folder, score="loss", distributed=True)
+        recorder.start_task(test)
+        recorder.abort(KeyboardInterrupt())
+        return recorder.latest[0]
+
+    dataset = TensorDataset(*TEST)
+    own = torch.Generator().manual_seed(rank)
+    order = torch.randperm(101, generator=own)
+    of_accelerate = BatchSamplerShard(BatchSampler(range(101), 10, False), 2, rank)
+    expected = pytest.approx(SCORES["loss"][1](network().eval()(INPUTS)).item())
+    with warnings.catch_warnings(action="error", category=RunWarning):
+        assert first_value(DataLoader(dataset, 10, sampler=DistributedSampler(dataset))) == expected
+        assert first_value(DataLoader(dataset, batch_sampler=of_accelerate)) == expected
+        assert first_value(DataLoader(dataset, 10, shuffle=True, generator=own)) == expected
+        assert first_value((INPUTS[order], LABELS[order])) == expected
+    with pytest.warns(RunWarning, match="only those of rank 0"):
+        assert first_value((INPUTS[rank:], LABELS[rank:])) == expected
 
 
 def check_other_forms_of_fsdp2(folder, rank):
@@ -200,10 +225,6 @@ def check_failures(folder, rank):
 
 
 def check_refusals(folder, rank):
-    dataset = TensorDataset(*TEST)
-    with pytest.raises(InputError, match="different test batches"), pytest.warns(match="share"):
-        loader = DataLoader(dataset, 10, sampler=DistributedSampler(dataset))
-        Recorder(sharded(), folder, name="sampler").start_task(loader)
     model = sharded()
     optimizer = schedulefree.SGDScheduleFree(model.parameters(), 0.1)
     with pytest.raises(InputError, match="averaged weights"):
@@ -212,10 +233,10 @@ def check_refusals(folder, rank):
     with pytest.raises(InputError, match="tensor parallelism"):
         Recorder(split, folder)
     if rank == 0:
-        ranks.MEETING_SECONDS = 1
-        with pytest.raises(InputError, match="every rank must make the recorder"):
+        recorder_module.MEETING_SECONDS = 1
+        with pytest.raises(InputError, match="Every rank must have"):
             Recorder(model, folder)
-        ranks.MEETING_SECONDS = 100
+        recorder_module.MEETING_SECONDS = 100
 
 
 def check_a_rank_that_dies(folder, rank):

@@ -33,6 +33,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import stability_gap
 from stability_gap import InputError, RunWarning
+from stability_gap.integrations import base
 from stability_gap.integrations.lightning import GapCallback
 from stability_gap.runs import store
 
@@ -638,6 +639,17 @@ def test_a_budget_stops_the_fit_whatever_its_least_length_and_survives_a_resume(
     assert_same_weights(model.net, copies.nets[-2])
 
 
+def test_a_task_that_its_budget_has_stopped_goes_on_under_a_larger_one():
+    tests = [(TESTS[0][0], (TESTS[0][1] + 1) % 3), TESTS[1]]
+    gap, model = loss_gap("each_fit", tests, budget=0, on_breach=lambda _: True), Classifier(0)
+    fit(gap, model=model, data=Sized(), max_epochs=1)
+    stop = fit(gap, all_checkpoints(every_n_train_steps=1), model=model, data=Sized()).global_step
+    assert stop < 8
+    resumed = loss_gap("each_fit", tests, budget=9)
+    fit(resumed, model=Classifier(0), data=Sized(), resume=f"saved/step={stop}.ckpt")
+    assert curves_of(resumed).bounds == (0, 4, 12)
+
+
 def test_a_fast_dev_run_records_nothing():
     gap = loss_gap([4])
     fit(gap, fast_dev_run=True)
@@ -736,5 +748,13 @@ def test_ddp_and_fsdp2_in_processes_that_a_launcher_has_started(tmp_path, in_two
             np.testing.assert_allclose(
                 curves_of(sharded).values, curves_of(replicated).values, 1e-5
             )
+
+        base.MEETING_SECONDS = 1
+        if rank == 0:  # Rank 1 waits in its first backward pass, until rank 0 has gone.
+            with pytest.raises(InputError, match="Every rank must have the callback"):
+                fit_ddp(loss_gap(name="alone"))
+        else:
+            with pytest.raises(RuntimeError):
+                fit_ddp()
 
     in_two_processes(work)

@@ -298,6 +298,22 @@ def test_without_trainer_a_difference_is_a_warning(tmp_path):
     np.testing.assert_allclose(curves_of(callback).values[:, 0], copies.losses("old"), 1e-5)
 
 
+def test_the_callback_never_takes_another_trainer_for_its_own(tmp_path):
+    """A trainer's callback starts a second trainer, and then a loop that only imitates one."""
+    inner = make_trainer(tmp_path, callback := gap(tmp_path, log=True), max_steps=1)
+
+    class Nesting(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **given):
+            inner.train()
+            gap(tmp_path, name="other").on_train_begin(args, hf.TrainerState(), control, **given)
+
+    outer = make_trainer(tmp_path, Nesting())
+    with pytest.raises(InputError, match="only within the train"):
+        outer.train()
+    assert inner.state.log_history[0]["gap/loss/old"] == curves_of(callback).values[0, 0]
+    assert not outer.state.log_history
+
+
 def test_a_trainer_that_loads_its_own_test_data_is_refused(tmp_path):
     class Fixed(hf.Trainer):
         def get_eval_dataloader(self, dataset=None):

@@ -1,6 +1,7 @@
 """Schedule-free optimizers and gradient scalers, which a loop does not tell the recorder of."""
 
 import copy
+import weakref
 
 import pytest
 import pytorch_optimizer
@@ -85,6 +86,30 @@ def test_an_optimizer_that_has_trained_before_the_recording(tmp_path, how):
         recorder.step()
         assert [first, recorder.latest[0]] == [evaluated("adamw", 5), evaluated("adamw", 6)]
     assert optimizer.param_groups[0]["train_mode"] == (how == "told")
+
+
+def test_restored_weights_are_those_that_the_optimizer_evaluates(tmp_path):
+    model, optimizer = trained("adamw", 0)
+    with Recorder(model, tmp_path, score="loss", budget=9) as recorder:
+        recorder.start_task(TEST)
+        recorder.start_task(None)
+        for _ in range(3):
+            update(model, optimizer)
+            recorder.step()
+    recorder.budget.restore()
+    optimizer.eval()
+    assert loss(model).item() == evaluated("adamw", 3)
+
+
+def test_finding_the_optimizer_keeps_no_variable_of_the_loop_alive(tmp_path):
+    model = nn.Linear(6, 3)
+    recorder = Recorder(model, tmp_path)
+    outputs = model(INPUTS)
+    reference = weakref.ref(outputs)
+    torch.optim.SGD(model.parameters()).step()
+    del outputs
+    recorder.abort(KeyboardInterrupt())
+    assert reference() is None
 
 
 def test_a_later_optimizer_takes_over_from_a_schedule_free_one(tmp_path):
