@@ -153,6 +153,7 @@ def test_what_cannot_work_is_refused_before_the_first_update(root, tmp_path):
         ((*on_images(root, "hf_backbone"), "scenario.steps_per_task=[0,3]"), "would only guess"),
         ((*on_images(root, "hf_vit"), "normalise=true"), "its own normalisation"),
         ((*on_text(root), f"model.id={root / 'hf_vit'}"), "needs a causal language model"),
+        ((*on_images(root, "hf_vit"), "adapter=lora", "freeze=[backbone]"), "leave out freeze"),
         ((*on_text(root), "probe=classes"), "needs a classifier"),
     ):
         job = Job(config(*words, f"output_dir={tmp_path}"))
