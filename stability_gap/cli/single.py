@@ -45,6 +45,7 @@ def run_single(
         if experiment.fallback != fallback:
             print(f"It went on in plain PyTorch, as {experiment.fallback}.")
     _print_result(run, details, tolerance)
+    _print_if_too_few_examples(run, job.settings.eval.samples, tolerance)
     if words is not None and not (run.diverged or job.settings.scenario.control):
         _print_next_step(run, words, job.settings.branch.task)
 
@@ -75,6 +76,32 @@ def _print_plan(job: Job, experiment: "Experiment") -> None:
         f"{phases[-1].stop:,} steps",
         flush=True,
     )
+    _print_pretrained_plan(experiment)
+
+
+def _print_pretrained_plan(experiment: "Experiment") -> None:
+    """Say what a pretrained model's run will cost, and how fast a new head learns."""
+    from stability_gap.evaluation.cost import describe_cost  # These import torch.
+    from stability_gap.models.pretrained import is_pretrained
+    from stability_gap.utils.hardware import torch_settings
+
+    if not is_pretrained(experiment.settings.model):
+        return
+    if factor := experiment.phases[0].default_factors.get("head"):
+        print(f"The head is new, and learns {factor:.3g} times as fast. lr_factors changes that.")
+    trained = sum(phase.length * phase.batch_size for phase in experiment.phases)
+    with torch_settings(experiment.threads, experiment.device):
+        test = experiment.tasks[0].test
+        print(describe_cost(experiment.model, test, experiment.schedule, trained), flush=True)
+
+
+def _print_if_too_few_examples(
+    run: store.Run, samples: int | None, tolerance: float | None
+) -> None:
+    most = max(run.record.get("test_sizes") or [0])
+    is_part = samples is not None and samples < most
+    if is_part and conclude(judge(run.curves, tolerance=tolerance)) == "undecided":
+        print(f"To decide it, raise eval.samples from {samples:,}, up to all {most:,}.")
 
 
 def _print_result(run: store.Run, details: bool, tolerance: float | None) -> None:
