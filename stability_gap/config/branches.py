@@ -14,6 +14,7 @@ UNCHANGED: dict[str, Any] = {
     "clip": None,
 }
 _OWN_KEYS = ("task", "steps", "seed")
+_COLLECTIONS = (*LIST_GROUPS, "hooks", "lr_factors")  # A branch empties these by `[]`.
 # The keys that no branch can change, by the reason.
 _FIXED = {
     "it decides the model": ("model", "adapter", "normalise", "init_seed", "init_weights"),
@@ -48,7 +49,9 @@ def branch_config(config: Mapping[str, Any]) -> dict[str, Any]:
     for key, change in changes.items():
         if key in _OWN_KEYS:
             continue
-        if key in (*LIST_GROUPS, "hooks") and change == []:
+        if key in _COLLECTIONS and change == {}:  # A run's identity has no empty mappings.
+            raise ConfigError(f"To remove the trunk's {key}, write 'branch.{key}=[]'.")
+        if key in _COLLECTIONS and change == []:
             changed[key] = {}
         elif key in LIST_GROUPS and _names_new_parts(change):  # As choosing the group would.
             changed[key] = {

@@ -169,13 +169,6 @@ class Settings:
         in_branch = self.branch.settings is not None and self.branch.settings.runs_user_code
         return in_branch or bool(self.hooks) or not all(part.is_builtin for part in parts)
 
-    def during(self, task: int) -> "Settings":
-        """Return the settings that hold during `task`, counted from 1."""
-        branch = self.branch
-        if branch.settings and branch.task and task >= branch.task:
-            return branch.settings
-        return self
-
 
 @dataclass(frozen=True)
 class UpdateConfig:
@@ -189,9 +182,8 @@ class UpdateConfig:
     lr_factors: tuple[tuple[str, float], ...] = ()
 
 
-def update_config(settings: Settings, task: int = 1) -> UpdateConfig:
-    """Return what the updater needs of the settings that hold during `task`, counted from 1."""
-    settings = settings.during(task)
+def update_config(settings: Settings) -> UpdateConfig:
+    """Return what the updater needs of a run's settings, or of a branch's."""
     return UpdateConfig(
         optimizer=settings.optimizer,
         switch=settings.switch,

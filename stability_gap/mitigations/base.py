@@ -23,6 +23,7 @@ class MitigationContext:
         is_first_pass: False when an optimizer with a closure asks for the gradient again.
         batch: In the stage `loss`, the examples that `compute` runs the model on.
         tasks: The training sets so far, the newest last. A user's own loop has none.
+        task_start: The number of the run's updates before this task. A user's own loop has 0.
     """
 
     model: nn.Module
@@ -32,6 +33,7 @@ class MitigationContext:
     is_first_pass: bool = True
     batch: Batch | None = None
     tasks: Sequence[Source] = ()
+    task_start: int = 0
 
 
 @dataclass(frozen=True)

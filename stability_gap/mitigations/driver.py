@@ -119,9 +119,12 @@ class Driver:
         step: int,
         old_inputs: Callable[[int], Inputs],
         tasks: Sequence[Source] = (),
+        task_start: int = 0,
     ) -> MitigationContext:
         """Begin the update after `step` updates of `task`, and return its context."""
-        context = MitigationContext(self._model, task, step, old_inputs, tasks=tasks)
+        context = MitigationContext(
+            self._model, task, step, old_inputs, tasks=tasks, task_start=task_start
+        )
         for mitigation in self.mitigations:
             mitigation.start_update(context)
         return context

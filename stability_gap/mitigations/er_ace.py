@@ -46,8 +46,9 @@ class ERACE(Mitigation):
 
     def batch(self, batch: Batch, context: MitigationContext) -> Batch:
         size = len(batch.labels)
-        if not self.updates:  # Earlier tasks lie in the past. They count as one pass.
-            self.updates = math.ceil(sum(map(len, context.tasks[:-1])) / size)
+        if not self.updates:  # A branch's trunk has made some. Tasks in the past count as a pass.
+            one_pass = math.ceil(sum(map(len, context.tasks[:-1])) / size)
+            self.updates = context.task_start or one_pass
         newest_share = context.step / max(self.updates, 1)
         self.updates += 1
         if context.task == 1 or not batch.sizes[-1]:

@@ -7,6 +7,7 @@ Classification Head, WACV 2025.
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -67,14 +68,16 @@ def init_from_class_means(model: nn.Module, batches: Iterable[tuple[Inputs, Tens
     Example:
         init_from_class_means(model, new_loader)  # At the switch, before the first update.
     """
+    device = next(model.parameters()).device
+    moved = ((select(inputs, slice(None), device), labels.to(device)) for inputs, labels in batches)
+    first = next(moved, None)
+    if first is None:
+        return
+    check_plain_head(model, first[0])  # It also finds the head.
     weight = head(model).weight
     sums = torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
     counts = sums.new_zeros(len(weight))
-    for number, (inputs, labels) in enumerate(batches):
-        inputs = select(inputs, slice(None), weight.device)
-        labels = labels.to(weight.device)
-        if number == 0:
-            check_plain_head(model, inputs)
+    for inputs, labels in chain([first], moved):
         sums.index_add_(0, labels, normalize(head_inputs(model, inputs).to(sums)))
         counts += labels.bincount(minlength=len(weight))
     found = counts > 0
@@ -96,23 +99,28 @@ class FrozenRows(Mitigation):
 
     def __init__(self, classes: Iterable[Iterable[int]] = ()) -> None:
         self.classes = [[int(label) for label in task] for task in classes]
-        self.rows: list[int] = []  # Those that are frozen in this update.
-        self.values: list[Tensor] = []  # Their weights and biases.
+        self.rows: list[int] = []  # Those that are frozen in this task.
+        self.values: list[Tensor] = []  # Their weights and biases before the update.
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
         require_classes(tasks)
         _check_rows_train(model, tasks)
-        self.classes = self.classes or [classes_of([task]) for task in tasks]
 
     def start_update(self, context: MitigationContext) -> None:
+        if context.step == 0:
+            self.rows = self._old_classes(context)
+        self.values = [p.detach()[self.rows] for p in head(context.model).parameters()]
+
+    def _old_classes(self, context: MitigationContext) -> list[int]:
+        if context.tasks and not self.classes:
+            return classes_of(context.tasks[:-1])
         old_tasks = context.task - 1
         if len(self.classes) < old_tasks:
             raise InputError(
                 f"FrozenRows needs the classes of task {old_tasks}. List each task's, as in "
                 "FrozenRows(classes=[[0, 1], [2, 3]])."
             )
-        self.rows = sorted({label for task in self.classes[:old_tasks] for label in task})
-        self.values = [p.detach()[self.rows] for p in head(context.model).parameters()]
+        return sorted({label for task in self.classes[:old_tasks] for label in task})
 
     def edit_gradients(self, context: MitigationContext) -> None:
         for parameter in head(context.model).parameters():

@@ -53,17 +53,18 @@ class RunMitigations:
         self._seed = seed
         self._devices = {parameter.device for parameter in model.parameters()}
         with preserve_rng_state(self._devices):
-            _check(driver, model, method, tasks)
+            _check_fit(driver, model, method, tasks)
         self.enter_task(1)
 
-    def enter_task(self, task: int) -> None:
-        """Go on in `task`, counted from 1, once the method has ended the one before."""
+    def enter_task(self, task: int, start: int = 0) -> None:
+        """Go on in `task`, counted from 1, which begins after `start` updates of the run."""
         self._task = task
+        self._start = start
         self._lacks_old_examples = False  # Whether none has been in any batch of the task.
 
     def end_task(self) -> None:
         if self._lacks_old_examples:
-            raise self._without_old_examples(f"no batch of task {self._task} had any")
+            raise self._no_old_examples_error(f"no batch of task {self._task} had any")
 
     def backward(
         self, training_model: Callable[[], nn.Module], batch: Batch, step: int
@@ -74,7 +75,8 @@ class RunMitigations:
         """
         self._check_batch(batch, step)
         old_inputs = partial(self._old_inputs, step)
-        context = self.driver.start_update(self._task, step, old_inputs, self._tasks[: self._task])
+        tasks = self._tasks[: self._task]
+        context = self.driver.start_update(self._task, step, old_inputs, tasks, self._start)
         self._context = context
         batch = self.driver.batch(batch, context)
         # The sparse pass would skip the layers' hooks, also any that have just been added.
@@ -95,7 +97,7 @@ class RunMitigations:
 
     def readout(self, model: nn.Module) -> None:
         with preserve_rng_state(self._devices):
-            self.driver.readout(model, self._examples)
+            self.driver.readout(model, self._readout_examples)
 
     def old_examples(self, step: int, count: int, among: Container[int]) -> Batch | None:
         """Draw up to `count` of the old examples that the method has at hand, or None without any.
@@ -118,11 +120,11 @@ class RunMitigations:
         if self._task == 1 or not any(map(_splits_batches, self.driver.mitigations)):
             return
         if len(batch.sizes) < 2:
-            raise self._without_old_examples(f"a batch of task {self._task} names no old task")
+            raise self._no_old_examples_error(f"a batch of task {self._task} names no old task")
         none_before = step == 0 or self._lacks_old_examples
         self._lacks_old_examples = none_before and not any(batch.sizes[:-1])
 
-    def _without_old_examples(self, finding: str) -> InputError:
+    def _no_old_examples_error(self, finding: str) -> InputError:
         names = " and ".join(name_of(m) for m in self.driver.mitigations if _needs_old_examples(m))
         return InputError(
             f"{type(self._method).__name__} must give old examples for {names}, but {finding}. "
@@ -134,7 +136,7 @@ class RunMitigations:
     ) -> Tensor:
         driver = self.driver
         if self._method.rehearses and len(batch.sizes) > 1 and driver.combines(context):
-            loss, gradients = self._parts(network, batch, context)
+            loss, gradients = self._gradient_parts(network, batch, context)
             driver.set_gradients(gradients, context)
             return loss
         if driver.acts_at("loss"):
@@ -149,7 +151,7 @@ class RunMitigations:
             driver.set_gradients(GradientParts([Part(1.0, gradient)], used), context)
         return loss
 
-    def _parts(
+    def _gradient_parts(
         self, network: nn.Module, batch: Batch, context: MitigationContext
     ) -> tuple[Tensor, GradientParts]:
         """Return the loss, and the gradients of its old and its new examples' parts.
@@ -199,11 +201,11 @@ class RunMitigations:
     def _old_inputs(self, step: int, count: int) -> Inputs:
         batch = self.old_examples(step, count, range(self._task - 1))
         if batch is None:
-            raise self._without_old_examples("its pool has none")
+            raise self._no_old_examples_error("its pool has none")
         return batch.inputs
 
-    def _examples(self, count: int) -> Batch:
-        """Each task has its own stream, so that a switch draws no others than it must."""
+    def _readout_examples(self, count: int) -> Batch:
+        """Draw up to `count` examples of each task. A switch keeps an old task's, if it can."""
         tasks, rows = self._method.available_rows(self._tasks[: self._task])
         chosen = []
         for task, own in enumerate(rows, self._task - len(rows) + 1):
@@ -264,7 +266,7 @@ def _splits_batches(mitigation: Mitigation) -> bool:
     return _needs_old_examples(mitigation) and overrides(mitigation, "batch", "combine")
 
 
-def _check(driver: Driver, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
+def _check_fit(driver: Driver, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
     method_name = type(method).__name__
     for mitigation in driver.mitigations:
         try:

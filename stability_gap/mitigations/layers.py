@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from stability_gap.data.batches import Batch, Source
 from stability_gap.errors import InputError
-from stability_gap.models.inspection import head
+from stability_gap.models.inspection import finding_head, head
 from stability_gap.objectives.base import Inputs
 from stability_gap.utils.isolation import evaluating
 
@@ -84,6 +84,8 @@ def head_inputs(model: nn.Module, inputs: Inputs) -> Tensor:
 
 def check_plain_head(model: nn.Module, inputs: Inputs) -> None:
     """Refuse a model unless each row of its head's weights gives one class's logit."""
+    with finding_head(model), evaluating(model):
+        run_model(model, inputs)
     layer = head(model)
     uses = sum(p is layer.weight for _, p in model.named_parameters(remove_duplicate=False))
     if uses != 1 or type(layer).forward is not nn.Linear.forward:
@@ -93,6 +95,4 @@ def check_plain_head(model: nn.Module, inputs: Inputs) -> None:
     with hook, evaluating(model):
         logits = run_model(model, inputs)
     if len(outputs) != 1 or not torch.equal(outputs[0], logits):
-        raise InputError(
-            "The model's outputs must come straight from a linear layer, the last that it defines."
-        )
+        raise InputError("The model's outputs must come straight from a linear layer.")

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from stability_gap.optimizers.moments import kind
 from stability_gap.utils.isolation import get_rng_state, set_rng_state
 
-_WITHOUT = ("pytorch_optimizer.Lion", "pytorch_optimizer.SOAP", "schedulefree.AdamWScheduleFree")
+# These accept a closure, and need none.
+_ONE_PASS = ("pytorch_optimizer.Lion", "pytorch_optimizer.SOAP", "schedulefree.AdamWScheduleFree")
 
 
 def takes_closure(optimizer: Any) -> bool:
     """Say whether a step gets a closure. An unknown class that accepts one may well need it."""
     name = kind(optimizer)
-    if name in _WITHOUT or (name.startswith("torch.") and name != "torch.LBFGS"):
+    if name in _ONE_PASS or (name.startswith("torch.") and name != "torch.LBFGS"):
         return False
     return "closure" in inspect.signature(optimizer.step).parameters
 
@@ -33,14 +34,15 @@ def step_with_closure(optimizer: Any, model: nn.Module, gradient: Callable[[], T
     loss = gradient().detach()
     buffers = [buffer.clone() for buffer in model.buffers()]
 
-    def seen() -> list[Tensor]:
+    def weights_and_gradients() -> list[Tensor]:
         return [*parameters, *(p.grad for p in parameters if p.grad is not None)]
 
-    first = [tensor.detach().clone() for tensor in seen()]
+    first = [tensor.detach().clone() for tensor in weights_and_gradients()]
 
     def closure() -> Tensor:
-        if len(now := seen()) == len(first) and all(map(torch.equal, now, first)):
-            return loss
+        now = weights_and_gradients()
+        if len(now) == len(first) and all(map(torch.equal, now, first)):
+            return loss  # Nothing has changed since the first pass.
         set_rng_state(rng)
         with torch.enable_grad():
             again = gradient().detach()

@@ -31,11 +31,14 @@ _ENTRIES: dict[str, dict[str, tuple[str, ...]]] = {
 
 
 def kind(optimizer: Any) -> str:
+    """Return the optimizer's package and class, as in `torch.Adam`."""
     return f"{type(optimizer).__module__.partition('.')[0]}.{type(optimizer).__name__}"
 
 
 def can_reset(optimizer: Any, policy: str) -> bool:
-    def can(leaf: optim.Optimizer) -> bool:
+    """Say whether the optimizer has the moment that `policy` names, and it can be reset alone."""
+
+    def has_moment(leaf: optim.Optimizer) -> bool:
         entries = _ENTRIES.get(kind(leaf), {}).get(policy, ())
         if "momentum_buffer" in entries:
             return bool(leaf.defaults["momentum"])
@@ -44,11 +47,12 @@ def can_reset(optimizer: Any, policy: str) -> bool:
             leaf.defaults.get("centered") or leaf.defaults.get("momentum")
         )
 
-    return all(map(can, leaves(optimizer)))
+    return all(map(has_moment, leaves(optimizer)))
 
 
 @torch.no_grad()
 def reset(optimizer: Any, policy: str) -> None:
+    """Give the moment that `policy` names its initial value."""
     for leaf in leaves(optimizer):
         starts = {"mu_product": 1, "sum": leaf.defaults.get("initial_accumulator_value", 0)}
         for state in leaf.state.values():
@@ -81,7 +85,10 @@ def floor_second(optimizer: Any, first_age: int) -> None:
 def corrections(
     leaf: optim.Optimizer, group: dict[str, Any], ages: dict[str, int], updates: int
 ) -> dict[str, float]:
-    """The settings of `group` for an update that will be the `ages[...]`-th of each moment."""
+    """Return the settings that correct `group`'s next update for the moments' ages.
+
+    `ages` counts each moment's updates since its reset, and `updates` all. Both include this one.
+    """
     name = kind(leaf)
     second = 1.0
     if name == "torch.RMSprop":  # It has no correction of its own.
@@ -98,7 +105,7 @@ def corrections(
     return {"lr": group["lr"] * factor, "eps": group["eps"] * second, "weight_decay": decay}
 
 
-def complete(leaf: optim.Optimizer) -> None:
+def add_missing_state(leaf: optim.Optimizer) -> None:
     """Add the state that torch makes only in a first step, where a branch has switched it on."""
     needs = {"torch.RMSprop": {"momentum": "momentum_buffer", "centered": "grad_avg"}}
     for group in leaf.param_groups:

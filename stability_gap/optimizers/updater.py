@@ -88,10 +88,11 @@ class Updater:
         self._calls = calls or OptimizerCalls()
         self.watch_gradient = False
         self.gradient_norm: Tensor | None = None
-        self._begin(config)
+        self._start_anew(config)
         self._check()
 
-    def _begin(self, config: UpdateConfig) -> None:
+    def _start_anew(self, config: UpdateConfig) -> None:
+        """Make a new optimizer, with an empty state."""
         self.config = config
         self.optimizer = make_optimizer(config.optimizer, self._model, self._calls)
         self._needs_closure = takes_closure(self.optimizer)
@@ -99,7 +100,7 @@ class Updater:
         self.is_schedule_free = all(hasattr(self.optimizer, mode) for mode in ("train", "eval"))
         self._updates = 0
         self._ages = {FIRST: 0, SECOND: 0}  # The updates since each moment was last reset.
-        self._initial = [dict(group) for group in self._groups()]
+        self._initial_groups = [dict(group) for group in self._groups()]
         self._split_groups()
         if self.is_schedule_free:
             self.optimizer.train()
@@ -142,7 +143,7 @@ class Updater:
         self.gradient_norm = None
         self._updates += 1
         self._ages = {moment: age + 1 for moment, age in self._ages.items()}
-        with self._adjusted(rate(self.config, done, length)):
+        with self._adjusted_groups(rate(self.config, done, length)):
             if self._needs_closure:
                 return step_with_closure(
                     self.optimizer, self._model, lambda: self._gradient(backward)
@@ -168,7 +169,7 @@ class Updater:
         return loss
 
     @contextmanager
-    def _adjusted(self, share: float) -> Iterator[None]:
+    def _adjusted_groups(self, share: float) -> Iterator[None]:
         """Change the groups' settings for one update only, so that no rounding builds up."""
         corrected = min(self._ages.values()) < self._updates
         before = []
@@ -198,32 +199,33 @@ class Updater:
         if config.switch == "reset" or not same:
             if self.is_schedule_free:
                 self.optimizer.eval()  # What was learnt is the average.
-            self._begin(config)
+            self._start_anew(config)
             return
         before = self.config
         self.config = config
         if (config.optimizer, config.lr_factors) != (before.optimizer, before.lr_factors):
             merge_groups(self.optimizer)
             if config.optimizer != before.optimizer:
-                self._inherit(config)
+                self._change_arguments(config)
             self._split_groups()
         if config.switch != "keep":
             moments.reset(self.optimizer, config.switch)
             self._ages[config.switch] = 0
 
-    def _inherit(self, config: UpdateConfig) -> None:
-        """Keep the state and what the groups count, but take the settings that have changed."""
+    def _change_arguments(self, config: UpdateConfig) -> None:
+        """Take a branch's changed arguments. The state stays, and so do the groups' counters."""
         new = Updater(self._model, replace(config, lr_factors=()), self._calls)
         if self._shapes() != new._shapes():
             raise InputError("The branch groups the parameters otherwise. Use branch.switch=reset.")
         with self.evaluation_point(restore=False):  # The other point may depend on the settings.
-            for group, old, wanted in zip(self._groups(), self._initial, new._initial, strict=True):
+            groups = zip(self._groups(), self._initial_groups, new._initial_groups, strict=True)
+            for group, old, wanted in groups:
                 changed = (k for k in wanted if k != "params" and wanted[k] != old.get(k))
                 group.update({key: wanted[key] for key in changed})
         for leaf, fresh in zip(leaves(self.optimizer), leaves(new.optimizer), strict=True):
             leaf.defaults = fresh.defaults
-            moments.complete(leaf)
-        self._initial = new._initial
+            moments.add_missing_state(leaf)
+        self._initial_groups = new._initial_groups
 
     @contextmanager
     def evaluation_point(self, restore: bool = True) -> Iterator[None]:
@@ -245,7 +247,7 @@ class Updater:
         return {"optimizer": self.optimizer.state_dict(), **counts}
 
     def load_state_dict(self, state: dict[str, Any], config: UpdateConfig) -> None:
-        self._begin(config)
+        self._start_anew(config)
         self.optimizer.load_state_dict(state["optimizer"])
         self._updates = state["updates"]
         self._ages = state["ages"]

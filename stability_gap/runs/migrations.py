@@ -138,7 +138,7 @@ def migrate_checkpoint(
     absent: dict[str, Any] = {"hooks": {}, "origin": {}, "frozen": {}}
     absent |= {"model_attributes": [], "optimizer_attributes": {}, "other_attributes": {}}
     absent |= dict.fromkeys(["average", "gradients", "invocation", "structure", "task_start"])
-    absent |= dict.fromkeys(["rows", "last_batch", "next_task"])
+    absent |= dict.fromkeys(["rows", "last_batch", "next_task", "guard_history"])
     state = absent | state
     if "correct" in state:
         state["scores"] = [

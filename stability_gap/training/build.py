@@ -1,7 +1,7 @@
 """From settings to the parts of one run. All that can be checked before training is checked."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -18,12 +18,14 @@ from stability_gap.evaluation.schedule import EvalSchedule
 from stability_gap.evaluation.scheduled import ScheduledEvaluator
 from stability_gap.evaluation.steps import StepRule
 from stability_gap.evaluation.weights import EvaluatedWeights
-from stability_gap.guard.in_run import GuardedRun, guard_among, hold_out
+from stability_gap.guard.in_run import GuardedRun, GuardedUpdates, guard_among, hold_out
+from stability_gap.guard.keeper import BudgetKeeper
 from stability_gap.methods.base import Method
 from stability_gap.methods.gradients import trained
 from stability_gap.mitigations.in_run import RunMitigations
+from stability_gap.models.adapters import check_adapters_train
 from stability_gap.models.perceptron import linear_layers
-from stability_gap.models.pretrained import is_pretrained
+from stability_gap.models.pretrained import default_lr_factors, is_pretrained
 from stability_gap.optimizers.updater import OptimizerCalls, Updater
 from stability_gap.probes.base import Probe
 from stability_gap.runs.record import Record
@@ -57,7 +59,6 @@ class Experiment:
     phases: list[Phase]
     schedule: EvalSchedule
     model: nn.Module
-    can_copy_model: bool  # Whether a fork may copy it. A user's model may hold closures.
     frozen: list[str]  # The parameters and layers that the settings have frozen.
     parts: Parts  # Those that act now.
     branch: Parts | None  # Those that are still to take their place.
@@ -65,6 +66,7 @@ class Experiment:
     evaluated: EvaluatedWeights
     evaluator: Evaluator
     engine: ReferenceEngine
+    guard: GuardedUpdates | None  # The one that acts now, or else the trunk's.
     guard_engine: ReferenceEngine  # Scores the examples that a guard has held out, if any.
     acceleration: "Acceleration | None"
     plain_reason: str | None  # Why nothing of `accel` serves the run.
@@ -85,6 +87,10 @@ class Experiment:
     @property
     def probes(self) -> dict[str, Probe]:
         return self.parts.probes
+
+    @property
+    def guard_keeper(self) -> BudgetKeeper | None:
+        return self.guard.keeper if self.guard else None
 
     @property
     def bounds(self) -> tuple[int, ...]:
@@ -138,6 +144,11 @@ class Experiment:
             self.evaluator.weights = self.evaluated.current
         self.evaluator.readout = self.parts.readout
         self.attach_guard(self.parts)
+        before = self.guard_keeper
+        self.guard = guard_among(self.mitigations) or self.guard
+        if before and (keeper := self.guard_keeper) and keeper is not before:
+            # The counts go on under the new budget, but the largest drop belongs to the old one.
+            keeper.history = replace(before.history, largest_drop=0.0)
 
     def attach_guard(self, parts: Parts) -> None:
         """Give the guard among `parts`, if there is one, what it works with."""
@@ -160,8 +171,8 @@ def build(
     Args:
         settings: The run's settings.
         copies: How many copies of the run the memory must hold.
-        tasks: Takes the place of the dataset and the scenario.
-        model: Takes the place of the model, its adapter and its initial weights. It is trained.
+        tasks: What the scenario gives, if a fork has them from its parent.
+        model: Likewise a copy of the model, with its adapter.
         is_checked: Whether the kernels are known to agree with PyTorch on these tasks and model.
     """
     device = hardware.choose_device(settings.device)
@@ -174,11 +185,14 @@ def build(
     check_memory = partial(_check_memory, settings, tasks, phases, device, copies)
     parts = make_parts(settings)
 
-    can_copy_model = model is not None or not settings.runs_user_code
     if model is None:
         check_memory(*network.least_bytes(settings, tasks[0]))
         model = network.make_model(settings, tasks[0], device)
+    if factors := default_lr_factors(settings, model):
+        phases = [replace(phase, default_factors=factors) for phase in phases]
     frozen = network.freeze(model, settings)
+    if settings.adapter and all(phase.settings.freeze == settings.freeze for phase in phases):
+        check_adapters_train(model)
     example_bytes = network.try_model(model, tasks[0], settings.scenario.batch_size)
     # A weight that trains has a gradient, two moments and a temporary too.
     check_memory(4 * sum(parameter.nbytes for parameter in trained(model)), example_bytes)
@@ -221,7 +235,6 @@ def build(
         phases=phases,
         schedule=EvalSchedule(settings.eval, bounds, [len(task.test) for task in tasks], rules),
         model=model,
-        can_copy_model=can_copy_model,
         frozen=frozen,
         parts=parts,
         branch=branch,
@@ -229,6 +242,7 @@ def build(
         evaluated=evaluated,
         evaluator=Evaluator(model, engine, evaluated.current, parts.readout),
         engine=engine,
+        guard=guard_among(parts.mitigations),
         guard_engine=_guard_engine(held_out, acceleration),
         acceleration=acceleration,
         plain_reason=plain_reason,

@@ -40,12 +40,15 @@ class CannotResume(Exception):
         self.suffix = suffix
 
 
-def describe(model: nn.Module, optimizer: Any, is_users: bool) -> dict[str, Any]:
-    """Return the plain attributes, and what the checks compare. Our own models keep rule 2."""
+def describe(model: nn.Module, optimizer: Any, runs_user_code: bool) -> dict[str, Any]:
+    """Return the plain attributes, and what the checks compare.
+
+    A model that no user's code touches keeps rule 2, so its other attributes are not hashed.
+    """
     return {
         "model_attributes": [plain_attributes(module) for module in model.modules()],
         "optimizer_attributes": plain_attributes(optimizer),
-        "other_attributes": _digest_other_attributes(model if is_users else None, optimizer),
+        "other_attributes": _digest_other_attributes(model if runs_user_code else None, optimizer),
         "structure": _structure(model, optimizer),
     }
 

@@ -19,7 +19,8 @@ from stability_gap.data.examples import Examples, Task
 from stability_gap.errors import InputError, suggest
 from stability_gap.methods.gradients import trained
 from stability_gap.models import pretrained
-from stability_gap.models.inspection import head
+from stability_gap.models.adapters import check_adapters_are_called
+from stability_gap.models.inspection import finding_head, head, recording_calls
 from stability_gap.models.normalising import Normalise
 from stability_gap.objectives.classification import Classification
 from stability_gap.utils.isolation import (
@@ -50,8 +51,15 @@ def make_model(settings: Settings, first: Task, device: torch.device) -> nn.Modu
     fitting = [m for m in (network, model) if state and state.keys() == m.state_dict().keys()]
     if fitting:
         _load_weights(settings, fitting[0], state)
+    if not settings.model.is_builtin:  # It may define its head before other layers.
+        with finding_head(model):
+            try_model(model, first, 2)
     if settings.adapter:
         model = instantiate(settings.adapter, model)
+        if settings.adapter.arguments.get("targets"):
+            with recording_calls(model) as called:
+                try_model(model, first, 2)
+            check_adapters_are_called(model, called)
     if state and not fitting:
         _load_weights(settings, model, state)
     return model
@@ -108,13 +116,13 @@ def try_model(model: nn.Module, task: Task, batch_size: int) -> int:
     """Check the model's outputs, and return the bytes that a backward pass needs per example."""
     saved: dict[int, int] = {}
 
-    def note(tensor: Tensor) -> Tensor:
+    def count_saved(tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided:
             saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
     with isolated(model, with_copies(trained(model))):
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        with torch.autograd.graph.saved_tensors_hooks(count_saved, lambda tensor: tensor):
             logits = _check_outputs(model, task, batch_size)
         for parameter in model.parameters():
             saved.pop(parameter.untyped_storage().data_ptr(), None)

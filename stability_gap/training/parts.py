@@ -15,6 +15,7 @@ from stability_gap.methods.base import Method
 from stability_gap.mitigations.driver import Driver
 from stability_gap.mitigations.head import FrozenRows, HeadStart, HeadWarmup
 from stability_gap.mitigations.in_run import RunMitigations
+from stability_gap.mitigations.ncm import NearestClassMean
 from stability_gap.mitigations.ngm import NGM
 from stability_gap.optimizers.moments import FIRST, SECOND
 from stability_gap.optimizers.updater import Updater
@@ -33,17 +34,17 @@ class Parts:
 
     Attributes:
         settings: The settings that the parts were made from.
-        made: Each part by its key in the config, such as `mitigation.lpr`, with its settings.
-        changed_state: If a branch gives the trunk's method other arguments, the keys of its state
-            that follow from them. The branch takes the others over.
+        by_key: Each part by its key in the config, such as `mitigation.lpr`, with its settings.
+        changed_keys: If a branch gives the trunk's method other arguments, the keys of the method's
+            state that those arguments set. The branch takes the rest of the trunk's state over.
     """
 
     settings: Settings
     method: Method
     hooks: dict[str, Hook]
     probes: dict[str, Probe]
-    made: dict[str, tuple[TargetConfig, Any]]
-    changed_state: list[str] | None = None
+    by_key: dict[str, tuple[TargetConfig, Any]]
+    changed_keys: list[str] | None = None
     mitigations: RunMitigations | None = None  # Set by `bind`.
 
     def bind(
@@ -63,10 +64,10 @@ class Parts:
         if not self.settings.mitigation:
             return
         names = sorted(self.settings.mitigation)
-        driver = Driver(model, [self.made[f"mitigation.{name}"][1] for name in names])
+        driver = Driver(model, [self.by_key[f"mitigation.{name}"][1] for name in names])
         seed = self.settings.seed
         self.mitigations = RunMitigations(driver, model, self.method, train_sets, seed)
-        _check_mitigations(driver, self.probes.values(), updater)
+        _check_mitigations(driver, self.probes.values(), updater, phases)
 
     @property
     def readout(self) -> Callable[[nn.Module], None] | None:
@@ -81,12 +82,14 @@ def make_parts(settings: Settings, trunk: Parts | None = None) -> Parts:
 
     Hooks and mitigations are sorted by name, so that the order of their list does not matter.
     """
-    made = {}
+    by_key = {}
 
     def make(config: TargetConfig) -> Any:
-        old_config, old_part = (trunk.made if trunk else {}).get(config.group, (None, None))
-        made[config.group] = config, old_part if config == old_config else instantiate(config)
-        return made[config.group][1]
+        trunk_config, part = (trunk.by_key if trunk else {}).get(config.group, (None, None))
+        if config != trunk_config:
+            part = instantiate(config)
+        by_key[config.group] = config, part
+        return part
 
     def make_all(configs: Mapping[str, TargetConfig]) -> dict[str, Any]:
         return {name: make(config) for name, config in configs.items()}
@@ -103,22 +106,29 @@ def make_parts(settings: Settings, trunk: Parts | None = None) -> Parts:
         if all(getattr(type(hook), event) is getattr(Hook, event) for event in _EVENTS):
             raise InputError(f"{target} overrides none of {', '.join(_EVENTS)}.")
     make_all(settings.mitigation)
-    parts = Parts(settings, method, hooks, probes, made)
+    parts = Parts(settings, method, hooks, probes, by_key)
     if trunk and method is not trunk.method and type(method) is type(trunk.method):
         initial = trunk.method.state_dict()
         new = method.state_dict()
-        parts.changed_state = [key for key in new if not are_equal(new[key], initial.get(key))]
+        parts.changed_keys = [key for key in new if not are_equal(new[key], initial.get(key))]
     return parts
 
 
-def _check_mitigations(driver: Driver, probes: Iterable[Probe], updater: Updater) -> None:
-    """Refuse the probes and optimizers that a mitigation would mislead."""
+def _check_mitigations(
+    driver: Driver, probes: Iterable[Probe], updater: Updater, phases: Sequence[Phase]
+) -> None:
+    """Refuse the probes, optimizers and tasks that a mitigation would give wrong results with."""
 
     def has(*kinds: type) -> bool:
         return any(isinstance(mitigation, kinds) for mitigation in driver.mitigations)
 
     if has(NGM) and any(isinstance(probe, Angles) for probe in probes):
         raise InputError("probe=angles would take its gradients without NGM's gain. Leave it out.")
+    if has(NearestClassMean) and sum(not phase.length for phase in phases) > 1:
+        raise InputError(
+            "Before training, ncm has the class means of the first task only, so only one task "
+            "can have 0 steps."
+        )
     is_lbfgs = isinstance(updater.optimizer, torch.optim.LBFGS)
     if is_lbfgs and driver.acts_at("combine", "transform", "edit_gradients"):
         raise InputError("LBFGS needs the loss's true gradient, so no mitigation may change it.")

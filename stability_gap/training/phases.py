@@ -1,7 +1,7 @@
 """The plan of a run: which tasks it trains, for which steps, and under which settings."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
 import torch
@@ -24,6 +24,7 @@ class Phase:
         settings: Those of the run, or of its branch.
         seed: Fixes the batches.
         schedule: The steps that the warm-up and the decay are laid over.
+        default_factors: The `lr_factors` that the model brings, to which a branch may add.
     """
 
     task: int
@@ -32,6 +33,7 @@ class Phase:
     settings: Settings
     seed: int
     schedule: range
+    default_factors: dict[str, float] = field(default_factory=dict)
 
     @property
     def length(self) -> int:
@@ -44,7 +46,11 @@ class Phase:
 
     @property
     def update(self) -> UpdateConfig:
-        return update_config(self.settings, self.task + 1)
+        update = update_config(self.settings)
+        if not self.default_factors:
+            return update
+        factors = self.default_factors | dict(update.lr_factors)
+        return replace(update, lr_factors=tuple(sorted(factors.items())))
 
 
 def plan(
@@ -53,26 +59,8 @@ def plan(
     """Return a run's tasks and a phase for each, from the tasks that its `scenario` has given."""
     tasks = [scenario[0]] * len(scenario) if settings.scenario.control else list(scenario)
     phases = _lay_out(settings, task_steps(settings, scenario), settings.seed)
-    branch = settings.branch
-    if branch.task and branch.settings:
-        past = branch.task - 1
-        later = _branch_tasks(settings, branch.settings, scenario, past, device)
-        changed = branch.settings.scenario
-        if (
-            changed.epochs is not None
-            and changed.steps_per_task != settings.scenario.steps_per_task
-        ):
-            raise InputError("Tasks are counted in epochs, so change branch.scenario.epochs.")
-        lengths = [phase.length for phase in phases[:past]]
-        lengths += task_steps(branch.settings, later)[past:]
-        if 0 in lengths[past:] and any(lengths[:past]):
-            raise InputError("A task of the branch has 0 steps, but follows one that is trained.")
-        phases[past:] = _lay_out(branch.settings, lengths, _branch_seed(settings))[past:]
-        if changed.control:  # No new data: the trunk's last task goes on.
-            later = [tasks[past - 1]] * len(later)
-        tasks[past:] = later[past:]
-        if branch.steps:
-            phases = _stop_early(phases, phases[past].start, branch.steps)
+    if settings.branch.task:
+        tasks, phases = _with_branch(settings, scenario, tasks, phases, device)
     for phase in phases:
         warmup = phase.settings.schedule.warmup
         if phase.length and warmup > len(phase.schedule):
@@ -80,7 +68,34 @@ def plan(
             raise InputError(
                 f"A warm-up of {warmup} steps outlasts a {span} of {len(phase.schedule)}."
             )
-    return tasks[: len(phases)], phases
+    return tasks, phases
+
+
+def _with_branch(
+    settings: Settings,
+    scenario: Sequence[Task],
+    tasks: list[Task],
+    phases: list[Phase],
+    device: torch.device,
+) -> tuple[list[Task], list[Phase]]:
+    """Return the trunk's `tasks` and `phases` up to the branch's switch, and then the branch's."""
+    branch = settings.branch
+    assert branch.task and branch.settings
+    past = branch.task - 1
+    changed = branch.settings.scenario
+    if changed.epochs is not None and changed.steps_per_task != settings.scenario.steps_per_task:
+        raise InputError("Tasks are counted in epochs, so change branch.scenario.epochs.")
+    branch_tasks = _branch_tasks(settings, branch.settings, scenario, past, device)
+    lengths = [phase.length for phase in phases[:past]]
+    lengths += task_steps(branch.settings, branch_tasks)[past:]
+    if not lengths[past]:
+        raise InputError(f"Task {branch.task} has 0 steps, so no branch can start there.")
+    phases = phases[:past] + _lay_out(branch.settings, lengths, _branch_seed(settings))[past:]
+    if branch.steps:
+        phases = _stop_early(phases, phases[past].start, branch.steps)
+    if changed.control:  # No new data: the trunk's last task goes on.
+        branch_tasks = [tasks[past - 1]] * len(branch_tasks)
+    return [*tasks[:past], *branch_tasks[past : len(phases)]], phases
 
 
 def _branch_tasks(
@@ -91,7 +106,7 @@ def _branch_tasks(
     if branch.scenario.tasks != trunk.scenario.tasks:
         tasks, _ = make_tasks(branch, device)
         for number, (old, new) in enumerate(zip(scenario[:past], tasks, strict=False), 1):
-            if (old.classes, old.test.digest()) != (new.classes, new.test.digest()):
+            if _content(old) != _content(new):
                 raise InputError(
                     f"The branch's scenario gives another task {number} than the trunk has "
                     "trained. It may change only the tasks from branch.task on."
@@ -99,6 +114,10 @@ def _branch_tasks(
     if past >= (count := min(len(scenario), len(tasks))):
         raise InputError(f"branch.task is {past + 1}, but there are {count} tasks.")
     return tasks
+
+
+def _content(task: Task) -> tuple[int, str, str]:
+    return task.classes, task.train.digest(), task.test.digest()
 
 
 def _lay_out(settings: Settings, lengths: Sequence[int], seed: int) -> list[Phase]:

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from stability_gap.data.examples import Examples
-from stability_gap.guard.in_run import guard_among
 from stability_gap.methods.base import Method
 from stability_gap.methods.memory import ProjectingMethod
 from stability_gap.metrics.curves import Curves, Values
@@ -80,7 +79,7 @@ def collect_result(experiment: Experiment, losses: Tensor, scores: Values) -> Tr
     if experiment.final or experiment.evaluator.readout or experiment.evaluator.weights():
         (experiment.final or experiment.evaluator.snapshot()).apply()
     readings = _learning_rates(experiment)
-    if (guard := guard_among(experiment.mitigations)) and guard.keeper:
+    if (guard := experiment.guard) and guard.keeper and guard.keeper.history.updates:
         record["guard"] = guard.keeper.record()
         readings |= guard.readings()
     return TrainingResult(curves, record, experiment.model, readings)

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from stability_gap.training.build import Experiment
     from stability_gap.training.checkpoints import Checkpointing
     from stability_gap.training.result import TrainingResult
-    from stability_gap.training.state import TrainState
 
 TRUNKS = ".trunks"
 
@@ -60,7 +59,7 @@ class Job:
     def finished(self) -> store.Run | None:
         """Return the stored run, or None if it has to be trained."""
         run = self._stored()
-        if run is None or self._is_own(run):
+        if run is None or self._is_from_this_command(run):
             return run
         if self.settings.overwrite or self._outdated_reason(run):
             return None
@@ -100,20 +99,6 @@ class Job:
         from stability_gap.training.single_run import train
 
         files = self._checkpointing(experiment)
-        return self._make(experiment, partial(train, experiment, progress, files), wait)
-
-    def run_fork(
-        self, fork: "TrainState", progress: Callable[[int], None] | None = None
-    ) -> store.Run:
-        """Train a state that was forked with this job's settings to its end, and store the run."""
-        from stability_gap.training.single_run import finish
-
-        self.origin.own_data = fork.experiment.own_data
-        return self._make(fork.experiment, partial(finish, fork, progress), wait=True)
-
-    def _make(
-        self, experiment: "Experiment", train: Callable[[], "TrainingResult"], wait: bool
-    ) -> store.Run:
         config = self.config
         if (score := experiment.tasks[0].test.objective.score) != ACCURACY:
             config = {**config, "eval": config["eval"] | {"score": score.to_config()}}
@@ -122,7 +107,7 @@ class Job:
                 return run
             self.begin(writer)
             start = time.perf_counter()
-            result = train()
+            result = train(experiment, progress, files)
             self.write(writer, result, time.perf_counter() - start)
             (self.folder / store.CHECKPOINT).unlink(missing_ok=True)
         return store.read_run(self.folder)
@@ -167,8 +152,8 @@ class Job:
             raise InputError(f"{self.folder} holds a run with other settings. Move it elsewhere.")
         return run
 
-    def _is_own(self, run: store.Run) -> bool:
-        """Say whether this very command has made the run, here or in one of its workers."""
+    def _is_from_this_command(self, run: store.Run) -> bool:
+        """Say whether this command has made the run, here or in one of its workers."""
         return run.record.get("invocation") == self._invocation
 
     def _check_root(self, run: store.Run) -> None:
@@ -202,15 +187,8 @@ class Job:
 
     def _checkpointing(self, experiment: "Experiment") -> "Checkpointing":
         from stability_gap.training.checkpoints import Checkpointing, checksums
-        from stability_gap.training.result import conditions
 
-        trunk = None
-        if task := self.settings.branch.task:  # Branches share it if all else agrees.
-            shared = {"task": task, "conditions": conditions(experiment)}
-            shared["origin"] = self._trunk_origin.record() | Record(code_edited_at=0)
-            shared |= self._bearing_on_trunk(experiment, task - 1)
-            name = folder_name({**self.config, "branch": shared})
-            trunk = self.folder.with_name(TRUNKS) / f"{name}.pt"
+        trunk = self._trunk_path(experiment)
         return Checkpointing(
             checkpoint=self.folder / store.CHECKPOINT,
             stamp=self._stamp(self.config),
@@ -222,26 +200,32 @@ class Job:
             initial=checksums(experiment.model) if trunk or self.settings.checkpoint_every else {},
         )
 
-    def _bearing_on_trunk(self, experiment: "Experiment", past: int) -> dict[str, Any]:
-        """Return those of a branch's settings that reach back into its trunk."""
-        found: dict[str, Any] = {}
-        if len(experiment.tasks[0].train) < len(experiment.scenario_tasks[0].train):  # A guard.
-            found["training_sizes"] = [len(task.train) for task in experiment.tasks[:past]]
-        if self.settings.runs_user_code:  # Its trunk keeps the last gradients.
-            found["gradients"] = True
-        if self.settings.hooks:  # They may change the model after the switch has been measured.
-            found["scenario"] = self.config["branch"].get("scenario", {})
-        return found
+    def _trunk_path(self, experiment: "Experiment") -> Path | None:
+        """Name the trunk of a branch by all that it depends on. Branches with one name share it."""
+        from stability_gap.training.result import conditions
 
-    @property
-    def _trunk_origin(self) -> Origin:
-        """The origin without a branch's own parts, which have no part in the trunk."""
+        if not (task := self.settings.branch.task):
+            return None
+        # The code of the branch's own parts has no share in the trunk.
         origin = Origin({**self.config, "branch": None}, self.settings, self._invocation)
         origin.files = self.origin.files
         origin.own_data = self.origin.own_data
-        return origin
+        shared = {
+            "task": task,
+            "conditions": conditions(experiment),
+            "origin": origin.record() | Record(code_edited_at=0),
+        }
+        if len(experiment.tasks[0].train) < len(experiment.scenario_tasks[0].train):  # A guard.
+            shared["training_sizes"] = [len(past.train) for past in experiment.tasks[: task - 1]]
+        if self.settings.runs_user_code:  # Its trunk keeps the last gradients.
+            shared["gradients"] = True
+        if self.settings.hooks:  # They may change the model after the switch has been measured.
+            shared["scenario"] = self.config["branch"].get("scenario", {})
+        name = folder_name({**self.config, "branch": shared})
+        return self.folder.with_name(TRUNKS) / f"{name}.pt"
 
     def _stamp(self, config: Mapping[str, Any]) -> str:
+        """Return what a checkpoint must agree in: the input files, and our last correction."""
         digests = "".join(map(str, self.origin.files.values()))
         revision = corrections.latest_correction(config)[0]
         return f"{digests} revision {revision}" if revision else digests

@@ -12,8 +12,8 @@ from stability_gap.training import checkpoints
 from stability_gap.training.build import Experiment, build
 from stability_gap.training.checkpoints import Checkpointing
 from stability_gap.training.contract import CannotResume
-from stability_gap.training.result import TrainingResult, collect_result
-from stability_gap.training.state import OnStep, TrainState
+from stability_gap.training.result import TrainingResult
+from stability_gap.training.state import OnStep, TrainState, do_nothing
 from stability_gap.utils import hardware
 
 
@@ -21,7 +21,7 @@ def train(
     experiment: Experiment, progress: OnStep | None = None, files: Checkpointing | None = None
 ) -> TrainingResult:
     """Train to the end. Without `files`, nothing is read from disk or written to it."""
-    progress = progress or (lambda step: None)
+    progress = progress or do_nothing
     with hardware.torch_settings(experiment.training_threads, experiment.device):
         _keep_freed_memory()
         state = _initial_state(experiment)
@@ -31,16 +31,9 @@ def train(
             resumed_at = state.step or None
             state = _reach_branch(state, files, progress)
             _train_with_checkpoints(state, experiment.bounds[-1], files, progress)
-        result = finish(state, progress)
+        state.train(progress=progress)
+        result = state.result()
     result.record["resumed_at"] = resumed_at
-    return result
-
-
-def finish(state: TrainState, progress: OnStep | None = None) -> TrainingResult:
-    """Train what is left of a run, and sum it up."""
-    state.train(progress=progress or (lambda step: None))
-    result = collect_result(state.experiment, state.losses, state.scores)
-    result.readings.update(state.probes.readings)
     return result
 
 

@@ -5,7 +5,7 @@ updater (optimizers/updater.py).
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from stability_gap.config.schema import Settings
 from stability_gap.config.targets import instantiate
 from stability_gap.data.batches import Batch, BatchStream
 from stability_gap.errors import InputError
+from stability_gap.guard.keeper import History
 from stability_gap.methods.gradients import accumulating
 from stability_gap.probes.base import Probe
 from stability_gap.probes.runner import ProbeRunner
@@ -26,6 +27,7 @@ from stability_gap.training.build import Experiment, build
 from stability_gap.training.contract import CannotResume
 from stability_gap.training.hooks import HookContext
 from stability_gap.training.phases import Phase
+from stability_gap.training.result import TrainingResult, collect_result
 from stability_gap.training.tasks import open_batches
 from stability_gap.utils import hardware
 from stability_gap.utils.isolation import (
@@ -42,7 +44,7 @@ from stability_gap.utils.streams import Stream, generator, torch_seed
 OnStep = Callable[[int], None]
 
 
-def _do_nothing(step: int) -> None:
+def do_nothing(step: int) -> None:
     pass
 
 
@@ -82,7 +84,7 @@ class TrainState:
             seed_global_rngs(torch_seed(experiment.settings.seed, Stream.TRAINING))
             self._rng = get_rng_state([experiment.device])  # The global generators, between calls.
 
-    def train(self, until: int | None = None, progress: OnStep = _do_nothing) -> None:
+    def train(self, until: int | None = None, progress: OnStep = do_nothing) -> None:
         """Train and measure up to the step `until`, or to the end of the run."""
         experiment = self.experiment
         until = experiment.bounds[-1] if until is None else until
@@ -103,10 +105,10 @@ class TrainState:
             self.scores = evaluator.scores()
             self._rng = get_rng_state([experiment.device])
 
-    def update(self, measure: OnStep = _do_nothing) -> None:
+    def update(self, measure: OnStep = do_nothing) -> None:
         """Make one update. `measure` gets the new step before the hooks of a task's end."""
         experiment = self.experiment
-        phase = self._phase_of(self.step + 1)
+        phase = self._phase_of_update(self.step + 1)
         step_in_task = self.step - phase.start
         if step_in_task == 0:
             self._start_task(phase)
@@ -138,6 +140,12 @@ class TrainState:
         if self.step == phase.stop:
             self._end_task(phase)
 
+    def result(self) -> TrainingResult:
+        """Sum up a run that has ended."""
+        result = collect_result(self.experiment, self.losses, self.scores)
+        result.readings.update(self.probes.readings)
+        return result
+
     def _start_task(self, phase: Phase) -> None:
         experiment = self.experiment
         before = experiment.method
@@ -155,12 +163,15 @@ class TrainState:
                     method.end_task(experiment.training_model(), seen, rng)
             experiment.updater.switch(phase.update)
         if experiment.mitigations:
-            experiment.mitigations.enter_task(phase.task + 1)
+            experiment.mitigations.enter_task(phase.task + 1, phase.start)
         for hook in experiment.hooks.values():
             hook.on_task_start(self._hook_context(phase))
         self._task_start = None
         if self._resumable and not phase.settings.method.is_builtin:
-            self._task_start = {"method": self._copy(method.state_dict()), "rng": get_rng_state()}
+            self._task_start = {
+                "method": self._copy_method_state(method.state_dict()),
+                "rng": get_rng_state(),
+            }
         self._batches = self._open_batches(phase)
 
     def _start_branch(self, phase: Phase) -> None:
@@ -169,9 +180,11 @@ class TrainState:
         trunk = experiment.parts
         assert experiment.branch
         probes = experiment.branch.probes
-        self._read_now({name: p for name, p in probes.items() if p is not trunk.probes.get(name)})
+        self._add_readings(
+            {name: p for name, p in probes.items() if p is not trunk.probes.get(name)}
+        )
         self._enter_branch()
-        if (changed := experiment.parts.changed_state) is not None:
+        if (changed := experiment.parts.changed_keys) is not None:
             learnt = {k: v for k, v in trunk.method.state_dict().items() if k not in changed}
             experiment.method.load_state_dict(experiment.method.state_dict() | learnt)
         if phase.seed != experiment.settings.seed:
@@ -185,18 +198,10 @@ class TrainState:
 
     def _make_runner(self, probes: Mapping[str, Probe]) -> ProbeRunner:
         run = self.experiment
-        only_trained = not run.settings.runs_user_code
-        return ProbeRunner(
-            probes,
-            run.evaluator,
-            run.updater,
-            run.tasks,
-            run.bounds,
-            run.settings.seed,
-            only_trained,
-        )
+        given = run.evaluator, run.updater, run.tasks, run.bounds, run.settings.seed
+        return ProbeRunner(probes, *given, only_trained=not run.settings.runs_user_code)
 
-    def _read_now(self, probes: Mapping[str, Probe]) -> None:
+    def _add_readings(self, probes: Mapping[str, Probe]) -> None:
         """Add the readings that `probes` take of the present weights."""
         runner = self._make_runner(probes)
         self.probes.readings = runner.readings = runner.readings | self.probes.readings
@@ -212,7 +217,7 @@ class TrainState:
         for hook in experiment.hooks.values():
             hook.on_task_end(self._hook_context(phase))
 
-    def _phase_of(self, update: int) -> Phase:
+    def _phase_of_update(self, update: int) -> Phase:
         """Return the phase of the update that leads to the step `update`."""
         phases = self.experiment.phases
         return next((phase for phase in phases if update <= phase.stop), phases[-1])
@@ -247,7 +252,7 @@ class TrainState:
         if self.step == parent.bounds[-1]:
             raise InputError("A run that has ended cannot be forked.")
         model = None
-        if parent.can_copy_model:
+        if not parent.settings.runs_user_code:  # A user's model may hold closures.
             model = deep_copy(parent.model, {})
             network.set_training(model, parent.frozen, True)
         changed = replace(settings or parent.settings, threads=parent.threads)
@@ -269,11 +274,13 @@ class TrainState:
         """Return the whole state. Its keys are part of the checkpoints' format."""
         experiment = self.experiment
         model = experiment.model
+        keeper = experiment.guard_keeper
+        runs_user_code = experiment.settings.runs_user_code
         state: dict[str, Any] = {
             "step": self.step,
             "losses": self.losses[: self.step].clone(),
             "scores": self.scores.tolist(),
-            "next_task": _task_settings(self._phase_of(self.step + 1).settings),
+            "next_task": _task_settings(self._phase_of_update(self.step + 1).settings),
             "probes": self.probes.state_dict(),
             "rng": self._rng,
             "model": model.state_dict(),
@@ -285,11 +292,12 @@ class TrainState:
             "task_start": self._task_start,
             "rows": self._batches.rows_digest,
             "last_batch": None,
-            **contract.describe(model, experiment.updater.optimizer, not experiment.can_copy_model),
+            "guard_history": asdict(keeper.history) if keeper else None,  # A branch may end it.
+            **contract.describe(model, experiment.updater.optimizer, runs_user_code),
         }
         if not experiment.parts.settings.method.is_builtin:
             state["last_batch"] = self._batches.last_digest()
-        if with_gradients or experiment.settings.runs_user_code:  # Ours reads no old gradient.
+        if with_gradients or runs_user_code:  # Our own parts read no gradient of a past update.
             state["gradients"] = [parameter.grad for parameter in model.parameters()]
         if experiment.parts.settings.eval.average:
             state["average"] = experiment.evaluated.state_dict()
@@ -302,7 +310,7 @@ class TrainState:
         experiment = self.experiment
         model = experiment.model
         updater = experiment.updater
-        phase = self._phase_of(state["step"])
+        phase = self._phase_of_update(state["step"])
         if phase.settings is not experiment.parts.settings:
             self._enter_branch()
         contract.check_structure(state, model, phase.update.optimizer)
@@ -322,8 +330,10 @@ class TrainState:
         else:
             experiment.method.load_state_dict(state["method"])
         if experiment.mitigations:
-            experiment.mitigations.enter_task(phase.task + 1)
+            experiment.mitigations.enter_task(phase.task + 1, phase.start)
             experiment.mitigations.driver.load_state_dict(state["mitigations"])
+        if experiment.guard_keeper and state["guard_history"]:
+            experiment.guard_keeper.history = History(**state["guard_history"])
         model.load_state_dict(state["model"])
         for parameter, gradient in zip(model.parameters(), state["gradients"], strict=False):
             parameter.grad = gradient
@@ -333,7 +343,9 @@ class TrainState:
             hook.load_state_dict(state["hooks"][name])
         experiment.evaluated.load_state_dict(state["average"], updater)
         measured_under = state["next_task"] or _task_settings(experiment.settings)
-        is_other_task = measured_under != _task_settings(self._phase_of(self.step + 1).settings)
+        is_other_task = measured_under != _task_settings(
+            self._phase_of_update(self.step + 1).settings
+        )
         if is_other_task and self.step:
             self._measure_next_task()
 
@@ -345,7 +357,12 @@ class TrainState:
             *_, new = experiment.evaluator.evaluate(picks)
             self.scores[experiment.schedule.rows[self.step], len(picks) - 1] = new.value
             configs = experiment.parts.settings.probe  # Fresh probes, as some have a state.
-            self._read_now({name: instantiate(config) for name, config in configs.items()})
+            probes = {name: instantiate(config) for name, config in configs.items()}
+            for name in (name for name, probe in probes.items() if not probe.of_update):
+                # A series that begins here is of the other task, such as one of its classes.
+                readings = self.probes.readings[name].items()
+                self.probes.readings[name] = {k: v for k, v in readings if list(v) != [self.step]}
+            self._add_readings(probes)
 
     def _resume_batches(self, state: dict[str, Any], phase: Phase) -> None:
         """Bring the method and its batches to `self.step`.
@@ -354,7 +371,7 @@ class TrainState:
         """
         method = self.experiment.method
         start = state["task_start"] or {"method": state["method"], "rng": state["rng"]}
-        method.load_state_dict(self._copy(start["method"]))
+        method.load_state_dict(self._copy_method_state(start["method"]))
         set_rng_state(start["rng"])
         self._batches = self._open_batches(phase)
         self._batches.skip(self.step - phase.start)
@@ -368,7 +385,7 @@ class TrainState:
         }
         method.load_state_dict(state["method"] | refilled)
 
-    def _copy(self, method_state: dict[str, Any]) -> dict[str, Any]:
+    def _copy_method_state(self, method_state: dict[str, Any]) -> dict[str, Any]:
         """Copy a method's state, but not the model's own tensors that it may hold."""
         shared = {id(tensor): tensor for tensor in tensors(self.experiment.model)}
         return deep_copy(method_state, shared)

@@ -164,10 +164,47 @@ def test_a_branch_is_the_same_run_unbroken_from_a_trunk_resumed_and_forked(tmp_p
 
     parent = TrainState(small(*words(trunk)).prepare())
     parent.train(8)
-    job = small(*given, f"output_dir={tmp_path / 'forks'}")
-    for run in (resumed, job.run_fork(parent.fork(job.settings))):
-        assert_same_run(run, unbroken)
-        assert run.probes == {name: series for name, series in unbroken.readings.items() if series}
+    fork = parent.fork(job.settings)
+    fork.train()
+    forked = fork.result()
+    assert_same_run(forked, unbroken)
+    assert forked.readings == unbroken.readings
+    assert_same_run(resumed, unbroken)
+    assert resumed.probes == {name: series for name, series in unbroken.readings.items() if series}
+
+
+def test_a_trunk_keeps_nothing_of_the_branch_that_has_trained_it(tmp_path):
+    given = "scenario=split_class", "model.hidden=[8]", f"output_dir={tmp_path}", "branch.task=2"
+    given += "mitigation=frozen_rows", "probe=classes", "probe.classes.every=4"
+    for more in (["branch.scenario.control=true"], []):
+        job = small(*given, *more)
+        run = job.run(job.prepare())
+    unbroken = small_run(*given)
+    assert len(list(tmp_path.glob(".trunks/*.pt"))) == 1
+    assert_same_run(run, unbroken)
+    assert run.probes == unbroken.readings
+
+
+def test_er_ace_counts_the_updates_of_the_trunk_that_it_joins():
+    given = "scenario=split_class", "scenario.tasks=2", "model.hidden=[8]", "method=replay"
+    given += ("scenario.steps_per_task=[20,4]",)  # More than one pass over the first task.
+    branch = small_run(*given, "branch.task=2", "branch.mitigation=er_ace")
+    assert_same_run(branch, small_run(*given, "mitigation=er_ace"))
+
+
+@pytest.mark.parametrize(
+    ("change", "budget", "updates"), [("mitigation=[]", 1, 4), ("mitigation.guard.budget=2", 2, 8)]
+)
+def test_a_branch_keeps_what_its_trunks_guard_has_done(tmp_path, change, budget, updates):
+    given = words("mitigation=guard optimizer.lr=0.1 checkpoint_every=3")
+    job = small(*given, f"output_dir={tmp_path}", "branch.task=3", f"branch.{change}")
+    killed_at(job, 10)
+    run = job.run(job.prepare())
+    assert (run.record["guard"]["budget"], run.record["guard"]["updates"]) == (budget, updates)
+    for series, shares in small_run(*given).readings["guard"].items():
+        in_trunk = {step: share for step, share in shares.items() if step <= 8}
+        assert in_trunk.items() <= run.probes["guard"].get(series, {}).items()
+    assert min(map(min, run.probes["guard"].values())) <= 8
 
 
 def test_a_method_with_other_arguments_keeps_what_it_has_learnt():
@@ -217,11 +254,24 @@ def test_a_short_branch_is_the_start_of_the_long_one_and_a_seed_changes_only_the
         ("branch.scenario.angles=[0,60,100]", "another task 2"),
         ("branch.method=finetune branch.mitigation=curriculum", "needs old examples"),
         ("branch.freeze=[typo]", "matches no parameter"),
+        ("lr_factors={head:2} branch.lr_factors={}", r"write 'branch.lr_factors=\[\]'"),
+        ("scenario.steps_per_task=[0,0,0,4] scenario.angles=[0,1,2,3]", "Task 3 has 0 steps"),
     ],
 )
 def test_a_branch_that_cannot_be_right_is_refused_before_training(changes, cause):
     with pytest.raises(stability_gap.InputError, match=cause):
         small(*words(f"branch.task=3 {changes}")).prepare()
+
+
+def test_a_branch_cannot_deal_the_trunks_training_examples_anew():
+    given = "scenario=more_data", "scenario.shares=[0.5,0.5]", "branch.task=2"
+    with pytest.raises(stability_gap.InputError, match="another task 1"):
+        small(*given, "branch.scenario.shares=[0.2,0.8]").prepare()
+
+
+def test_a_branch_removes_the_trunks_factors():
+    run = small(*words("lr_factors={head:2} branch.task=2 branch.lr_factors=[]")).prepare()
+    assert [phase.update.lr_factors for phase in run.phases] == [(("head", 2),), (), ()]
 
 
 def test_a_fork_is_refused_for_another_trunk_and_after_the_switch():

@@ -61,6 +61,7 @@ def test_frozen_batch_norm_keeps_its_statistics_until_a_branch_lets_them_go_on()
         ("freeze=[*]", "nothing would train"),
         (f"{BATCH_NORM} accumulate=2", "Set freeze_batch_norm=true"),
         ("scenario.steps_per_task=[3,0]", "Only the first tasks may have 0 steps"),
+        ("mitigation=ncm scenario.angles=[0,1,2] scenario.steps_per_task=[0,0,3]", "only one task"),
         ("freeze=[1] switch=reset_first branch.task=2 branch.freeze=[]", "no moments yet"),
     ],
 )

@@ -71,6 +71,10 @@ def test_a_stack_reads_nothing_back_while_it_trains(monkeypatch):
         ("optimizer=adafactor", "element-wise"),
         ("optimizer=sam", "element-wise"),
         ("optimizer._target_=targets.Closed", "element-wise"),
+        (
+            "optimizer._target_=stability_gap.optimizers.sgd_with_plain_head",
+            "by their shapes",
+        ),
         ("method=gem", "only joint"),
         ("probe=loss", "probes"),
         ("lr_factors={head:2}", "lr_factors"),

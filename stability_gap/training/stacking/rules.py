@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stability_gap.config.schema import UpdateConfig
+from stability_gap.config.targets import resolve
 from stability_gap.data.examples import Examples, as_inputs
 from stability_gap.methods import Finetune, Joint
 from stability_gap.models.inspection import customisation, plain_attributes
@@ -29,6 +30,8 @@ def unsupported_reason(run: Experiment) -> str | None:
     options = settings.optimizer.arguments.keys()
     if kind(run.updater.optimizer) not in _ELEMENT_WISE or options & _NOT_ELEMENT_WISE:
         return "the optimizer is not known to be element-wise"
+    if resolve(settings.optimizer) is not type(run.updater.optimizer):
+        return "a function makes the optimizer, and may group the parameters by their shapes"
     if type(run.method) not in (Joint, Finetune):
         return "only joint training and fine-tuning are stacked"
     parts = (part for task in run.tasks for part in (task.train, task.test))
