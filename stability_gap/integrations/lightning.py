@@ -187,7 +187,7 @@ class GapCallback(BaseCallback, Callback):
             model=trainer.lightning_module,
             optimizers=trainer.optimizers,
             settings=settings,
-            batching=LightningBatching(trainer),
+            batching=_LightningBatching(trainer),
             step=trainer.global_step,
             last_step=last_step,
             saved=self._loaded.values(),
@@ -266,7 +266,7 @@ class GapCallback(BaseCallback, Callback):
 
 
 @dataclass
-class LightningBatching(Batching):
+class _LightningBatching(Batching):
     """Pass each test batch through the hooks that a validation batch passes."""
 
     trainer: Trainer

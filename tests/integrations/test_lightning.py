@@ -35,6 +35,7 @@ import stability_gap
 from stability_gap import InputError, RunWarning
 from stability_gap.integrations import base
 from stability_gap.integrations.lightning import GapCallback
+from stability_gap.integrations.remedies import ReplayMix, add_remedies
 from stability_gap.runs import store
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::stability_gap.RunWarning")
@@ -648,6 +649,26 @@ def test_a_task_that_its_budget_has_stopped_goes_on_under_a_larger_one():
     resumed = loss_gap("each_fit", tests, budget=9)
     fit(resumed, model=Classifier(0), data=Sized(), resume=f"saved/step={stop}.ckpt")
     assert curves_of(resumed).bounds == (0, 4, 12)
+
+
+def test_a_guard_acts_before_the_budget_is_checked_and_tells_its_run_from_others():
+    old = TESTS[0][0], (TESTS[0][1] + 1) % 3
+    runs = []
+    for is_guarded in (False, True):
+        gap = loss_gap(tests=[old], budget=0.0101, on_breach=lambda breach: True)
+        trainer = make_trainer(gap)
+        if is_guarded:
+            add_remedies(trainer, probe=old, budget=0.01, score="loss")
+        trainer.fit(Classifier(0), Sized())
+        runs.append(store.read_run(gap.folder))
+    assert [run.record["steps"] < 8 for run in runs] == [True, False]
+    assert ["breaches" in run.record for run in runs] == [True, False]
+    assert runs[1].config["trainer"]["remedies"]["guard"]["budget"] == 0.01
+
+    mix = ReplayMix(TensorDataset(*old), TensorDataset(*TESTS[1]), old_share=0.25, ramp=16)
+    make_trainer(gap := loss_gap(), max_steps=1).fit(Classifier(), DataLoader(mix, 8))
+    remedies = store.read_run(gap.folder).config["trainer"]["remedies"]
+    assert remedies == {"ReplayMix": {"old_share": 0.25, "ramp": 16}}
 
 
 def test_a_fast_dev_run_records_nothing():

@@ -23,6 +23,7 @@ from transformers.distributed import DistributedConfig
 
 import stability_gap
 from stability_gap import InputError, RunWarning
+from stability_gap.integrations.remedies import add_remedies
 from stability_gap.integrations.transformers import GapCallback
 from stability_gap.runs import store
 
@@ -448,6 +449,20 @@ def test_a_breach_stops_the_trainer_and_the_last_weights_within_the_budget_are_a
         make_trainer(tmp_path, callback, model=model).train()
 
 
+def test_a_guard_that_is_added_later_acts_before_the_budget_is_checked(tmp_path):
+    """The probe is the test set, so the curve must keep the guard's budget."""
+    callback = gap(tmp_path, switches="each_fit", budget=0.0501, on_breach="stop")
+    model = tiny_model()
+    make_trainer(tmp_path, callback, model=model, max_steps=1, learning_rate=0.0).train()
+    trainer = make_trainer(tmp_path, callback, model=model, max_steps=4)
+    added = add_remedies(trainer, probe=TESTS["old"], budget=0.05, score="loss")
+    trainer.train()
+    run = store.read_run(callback.folder)
+    assert (run.curves.bounds, callback.budget.breaches) == ((0, 1, 5), [])
+    assert added.guard.record()["kept"] < 1
+    assert run.config["trainer"]["from_step_1"]["remedies"]["guard"]["budget"] == 0.05
+
+
 def broken_model():
     model = tiny_model()
     model.transformer.wpe.weight.data[0] = math.nan
@@ -462,6 +477,7 @@ def broken_model():
         ({"tests": [TESTS["old"], [{"input_ids": [2]}]], "switches": [5]}, tiny_model, "empty"),
         ({"tests": [TESTS["old"], iter([1])], "switches": [5]}, tiny_model, "test batch must"),
         ({"budget": {"new": 1}}, tiny_model, "'new', which is no old task"),
+        ({"tests": TESTS["old"], "switches": "each_fit", "budget": 1}, tiny_model, "only one task"),
         ({"switches": [STEPS]}, tiny_model, "would never come"),
     ],
 )
