@@ -31,21 +31,19 @@ class ReplayData:
             self._collate = data.collate_fn
             data = data.dataset
         elif isinstance(data, Mapping):
-            data = StackDataset(**{key: torch.as_tensor(column) for key, column in data.items()})
-        elif isinstance(data, tuple | list) and all(
-            isinstance(x, Tensor | np.ndarray) for x in data
-        ):
+            columns: dict[str, Any] = {key: torch.as_tensor(values) for key, values in data.items()}
+            data = StackDataset(**columns)
+        elif _holds_arrays(data):
             if len(data) != 2 or len(data[0]) != len(data[1]):
                 raise InputError("replay needs inputs and labels, with a row per example in each.")
             data = TensorDataset(*map(torch.as_tensor, data))
-        if isinstance(data, IterableDataset | Tensor) or not (
-            isinstance(data, Sized) and len(data)
-        ):
+        has_rows = isinstance(data, Sized) and not isinstance(data, IterableDataset | Tensor)
+        if not has_rows or not len(data):
             raise InputError(
                 "replay must be a pair (inputs, labels), a dict of tensors, or a dataset with a "
                 "length or its loader. It must not be empty."
             )
-        self._dataset: Any = data
+        self._dataset = data
         with seeded(0):  # The dataset may have random transforms.
             first = self._dataset[0]
         is_text = isinstance(first, Mapping) and TOKENS in first
@@ -60,6 +58,10 @@ class ReplayData:
                 return unpack(self._collate([self._dataset[row] for row in rows]))
             (batch,) = Batching().batches(Subset(self._dataset, rows), size)
             return unpack(batch)
+
+
+def _holds_arrays(data: Any) -> bool:
+    return isinstance(data, tuple | list) and all(isinstance(x, Tensor | np.ndarray) for x in data)
 
 
 def as_given(batch: TestBatch) -> Any:

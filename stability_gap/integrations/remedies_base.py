@@ -9,9 +9,12 @@ from torch import Tensor, distributed, nn
 from stability_gap.errors import InputError
 from stability_gap.evaluation.batch_engine import on_device
 from stability_gap.evaluation.predictions import Forward, unwrapped
+from stability_gap.evaluation.scoring import checked_score
 from stability_gap.guard.own_loop import Guard, Loss, replicated, take_from_first_process
 from stability_gap.guard.replay_data import ReplayData, as_given
-from stability_gap.methods.gradients import current_gradient, set_gradient
+from stability_gap.integrations.trainer_settings import arguments_of
+from stability_gap.methods.gradients import current_gradient, set_gradient, trained
+from stability_gap.metrics.scores import LOSS, PERPLEXITY
 from stability_gap.mitigations.base import Mitigation, MitigationContext, overrides
 from stability_gap.mitigations.driver import Driver, GradientParts, Part, name_of
 from stability_gap.objectives.base import Inputs
@@ -43,8 +46,8 @@ class Remedies:
         self._replay = replay
         self._old_share = check_float("old_share", old_share, 0, 1)
         self._probe = probe
-        self._budget = budget
-        self._score = score
+        self._budget = None if budget is None else check_float("budget", budget, 0, ends=False)
+        self._score = checked_score(score)
         self._forward = forward
         self.guard: Guard | None = None
         self._check()
@@ -65,7 +68,23 @@ class Remedies:
                     f"The guard and {name} do not stack: it would move what that holds."
                 )
 
-    def begin(self, model: nn.Module, optimizer: Any, loss: Loss, passes: int) -> None:
+    def settings(self) -> dict[str, Any]:
+        """Return what tells a training with these remedies from others, for a `GapCallback`."""
+        settings: dict[str, Any] = {name_of(m): arguments_of(m) or True for m in self._mitigations}
+        if self._mitigations and self._replay is not None:
+            settings["old_share"] = self._old_share
+        if self._budget is not None:
+            steers = self._replay is not None
+            settings["guard"] = {
+                "budget": self._budget,
+                "score": self._score.name,
+                "steers": steers,
+            }
+        return settings
+
+    def begin(
+        self, model: nn.Module, optimizer: Any, loss: Loss, passes: int, converts: bool = False
+    ) -> None:
         """Begin a training, which is one new task.
 
         Args:
@@ -73,7 +92,15 @@ class Remedies:
             optimizer: The trainer's optimizer.
             loss: The trainer's own loss on a batch.
             passes: The number of batches that the trainer accumulates per update.
+            converts: Whether the trainer changes batches on their way to the model, as `loss` does.
         """
+        calls_model = self._forward is None and self._score not in (LOSS, PERPLEXITY)
+        if converts and calls_model and self._budget is not None:
+            raise InputError(
+                "The trainer converts each batch, by a transfer hook or to its precision. Pass "
+                'score="loss", or a forward= that converts the inputs of the probe too.'
+            )
+        self._converts = converts
         self._wrapper = replicated(model)
         self._model = unwrapped(model)
         self._loss = loss
@@ -144,13 +171,22 @@ class Remedies:
             (scale / self._passes * loss).backward()
         gradient, used = current_gradient(self._model)
         if self._wrapper:
-            distributed.all_reduce(gradient, group=self._wrapper.process_group)
-            gradient /= distributed.get_world_size(self._wrapper.process_group)
+            group = self._wrapper.process_group
+            parameters = trained(self._model)
+            users = gradient.new_tensor([parameter in used for parameter in parameters])
+            distributed.all_reduce(gradient, group=group)
+            distributed.all_reduce(users, group=group)
+            gradient /= distributed.get_world_size(group)
+            used = {p for p, count in zip(parameters, users.tolist(), strict=True) if count}
         return gradient, used
 
     def _old_inputs(self, count: int) -> Inputs:
         if self._old_data is None:
             raise InputError("A mitigation needs old examples. Pass them as replay=.")
+        if self._converts:
+            raise InputError(
+                "A mitigation calls the model itself, but the trainer converts batches."
+            )
         rng = generator(0, Stream.MITIGATION, NEW_TASK, self._step)
         batch = on_device(self._old_data.draw(rng, count), self._model)
         if batch.label_key is None:

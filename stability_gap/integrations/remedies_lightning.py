@@ -16,6 +16,7 @@ except ModuleNotFoundError:
 
 _SERVED = {"SingleDeviceStrategy", "DDPStrategy"}
 _NOT_SERVED = {"DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"}  # Their subclasses.
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 
 
 def batched(trainer: Trainer, data: Any) -> Any:
@@ -26,7 +27,7 @@ def batched(trainer: Trainer, data: Any) -> Any:
 def attach(trainer: Any, remedies: Remedies) -> None:
     if any(isinstance(other, RemedyCallback) for other in trainer.callbacks):
         raise InputError("This trainer has remedies already. Give them all in one call.")
-    kinds = [kind.__name__ for kind in type(trainer.strategy).__mro__]
+    kinds = _class_names(trainer.strategy)
     if _SERVED.isdisjoint(kinds) or not _NOT_SERVED.isdisjoint(kinds):
         raise InputError(f"Remedies serve one device or DDP, and not {kinds[0]}.")
     trainer.callbacks.insert(0, RemedyCallback(remedies))  # The others see the guarded weights.
@@ -37,6 +38,7 @@ class RemedyCallback(Callback):
 
     def __init__(self, remedies: Remedies) -> None:
         self._remedies = remedies
+        self.recorded_settings = remedies.settings()
         self._saved: dict[str, Any] | None = None  # From the checkpoint that the fit resumes.
         self._step: int | None = None  # The trainer's, after the last update.
 
@@ -46,7 +48,11 @@ class RemedyCallback(Callback):
         (optimizer,) = trainer.optimizers
         model = trainer.strategy.model
         assert model
-        self._remedies.begin(model, optimizer, _training_loss, trainer.accumulate_grad_batches)
+        passes = trainer.accumulate_grad_batches
+        self._remedies.begin(model, optimizer, _training_loss, passes, _converts_batches(trainer))
+        averages = ("WeightAveraging" in _class_names(other) for other in trainer.callbacks)  # type: ignore[attr-defined]
+        if self._remedies.guard and any(averages):
+            raise InputError("The guard holds the weights in training, and not WeightAveraging's.")
         if self._saved:
             self._remedies.load_state_dict(self._saved)
         self._saved = None
@@ -74,9 +80,27 @@ class RemedyCallback(Callback):
         self._saved = state_dict
 
 
+def _class_names(part: object) -> list[str]:
+    """Name the class and its bases, which may be of `lightning` or of `pytorch_lightning`."""
+    return [kind.__name__ for kind in type(part).__mro__]
+
+
+def _converts_batches(trainer: Any) -> bool:
+    """Say whether a batch changes between the loader and `training_step`."""
+    owners = [part for part in (trainer.lightning_module, trainer.datamodule) if part is not None]
+    hooks = (getattr(owner, name) for owner in owners for name in _TRANSFER_HOOKS)
+    has_own_hook = any(
+        getattr(hook, "__qualname__", "").split(".")[0] != "DataHooks" for hook in hooks
+    )
+    return has_own_hook or trainer.precision in ("16-true", "bf16-true", "64-true")
+
+
 def _training_loss(module: Any, batch: Any) -> Tensor:
     """Run `training_step` as the trainer does, but without what it logs."""
     trainer = module.trainer
+    batch = (
+        list(batch) if type(batch) is tuple else batch
+    )  # As from a loader: a hook may write to it.
     batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
     batch = trainer.strategy.batch_to_device(batch)
     takes_index = len(inspect.signature(module.training_step).parameters) > 1

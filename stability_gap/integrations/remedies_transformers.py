@@ -11,6 +11,7 @@ from transformers import Trainer, TrainerCallback
 
 from stability_gap.errors import InputError
 from stability_gap.integrations.remedies_base import Remedies
+from stability_gap.integrations.transformers_trainer import with_sft_labels
 
 STATE_FILE = "remedies.pt"
 
@@ -20,7 +21,11 @@ def batched(trainer: Trainer, data: Any) -> Any:
     if data is None or isinstance(data, DataLoader):
         return data
     collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
-    return DataLoader(data, trainer.args.per_device_train_batch_size, collate_fn=collate)
+
+    def collate_examples(examples: list[Any]) -> Any:
+        return collate([with_sft_labels(trainer, example) for example in examples])
+
+    return DataLoader(data, trainer.args.per_device_train_batch_size, collate_fn=collate_examples)
 
 
 def attach(trainer: Trainer, remedies: Remedies) -> None:
@@ -48,6 +53,7 @@ class RemedyCallback(TrainerCallback):
     def __init__(self, trainer: Trainer, remedies: Remedies) -> None:
         self._trainer = trainer
         self._remedies = remedies
+        self.recorded_settings = remedies.settings()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer = self._trainer
@@ -73,7 +79,7 @@ class RemedyCallback(TrainerCallback):
         if self._remedies.guard and state.is_world_process_zero:
             print(self._remedies.guard.summary())
 
-    def _loss(self, model: nn.Module, batch: Any) -> Tensor:
+    def _loss(self, model: nn.Module, batch: Any) -> Any:
         trainer = self._trainer
         # TRL's trainers count each loss into the metrics that they log next.
         counts = {

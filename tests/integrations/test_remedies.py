@@ -25,7 +25,7 @@ lightning = pytest.importorskip("lightning")
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 from integrations.lightning_parts import FileDDP  # noqa: E402
-from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging  # noqa: E402
 from lightning.pytorch.plugins import MixedPrecision  # noqa: E402
 from lightning.pytorch.plugins.environments import LightningEnvironment  # noqa: E402
 
@@ -193,6 +193,21 @@ def test_the_guard_leaves_what_trl_logs_alone(tmp_path):
         return trainer.state.log_history[:2], trainer.evaluate()["eval_mean_token_accuracy"]
 
     assert logged(guarded=True) == logged(guarded=False)
+
+
+def test_trls_completion_mask_counts_on_the_probe(tmp_path):
+    from integrations.test_trl import sft, table
+
+    def baseline(example):
+        trainer = sft(tmp_path, table(masked), max_steps=1, completion_only_loss=True)
+        added = add_remedies(trainer, probe=table(example), budget=100, score="loss")
+        trainer.train()
+        return added.guard.baselines
+
+    def masked(text):
+        return {"input_ids": text, "completion_mask": [0] * 3 + [1] * (len(text) - 3)}
+
+    assert baseline(masked) == baseline(lambda t: {"input_ids": t, "labels": [-100] * 3 + t[3:]})
 
 
 def test_a_guards_own_loss_on_texts_is_the_models():
@@ -382,6 +397,30 @@ def test_what_cannot_work_is_refused(given, cause):
         add_remedies(**{"trainer": lightning.Trainer(accelerator="cpu", logger=False)} | given)
 
 
+class Doubling(Module):
+    def on_after_batch_transfer(self, batch, index):
+        batch[0] = 2 * batch[0]
+        return batch
+
+
+def test_lightnings_transfer_hooks_are_applied_or_refused():
+    def guarded(*mitigations, **options):
+        trainer = lightning.Trainer(max_steps=1, accelerator="cpu", barebones=True)
+        given = {"probe": PROBE_POINTS, "budget": 1, "replay": OLD_POINTS}
+        added = add_remedies(trainer, mitigations, **given | options)
+        trainer.fit(Doubling(), DataLoader(NEW_POINTS, 8))
+        return added.guard
+
+    inputs, labels = default_collate(PROBE_POINTS)
+    wanted = point_loss(Module(), (2 * inputs, labels)).item()
+    assert guarded(score="loss").baselines == pytest.approx([wanted])
+    assert guarded(forward=lambda module, x, task: module.net(4 * x)).baselines[0] > 50
+    with pytest.raises(InputError, match="converts each batch"):
+        guarded()
+    with pytest.raises(InputError, match="converts batches"):
+        guarded(LPR(), score="loss")
+
+
 def test_what_has_not_run_is_refused(tmp_path):
     trainer = hugging_face(tmp_path, language_model())
     trainer.is_deepspeed_enabled = True
@@ -391,3 +430,5 @@ def test_what_has_not_run_is_refused(tmp_path):
     module.configure_optimizers = lambda: torch.optim.LBFGS(module.parameters())
     with pytest.raises(InputError, match="one finished gradient"):
         fit(module)
+    with pytest.raises(InputError, match="WeightAveraging"):
+        fit(Module(), 1, callbacks=[WeightAveraging()])
