@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 from helpers import ROOT, SAMPLES, SMALL, config
+from matplotlib.figure import Figure
 
-from stability_gap.leaderboard import cost
+from stability_gap.leaderboard import cost, page
 from stability_gap.leaderboard.__main__ import main
 from stability_gap.leaderboard.admission import has_other_readout
 from stability_gap.leaderboard.page import PAGE, render
@@ -42,8 +43,9 @@ def made(tmp_path_factory):
 
 
 @pytest.fixture
-def board(call, made, tmp_path):
-    """Call the command on a copy of the tiny leaderboard."""
+def board(call, made, tmp_path, monkeypatch):
+    """Call the command on a copy of the tiny leaderboard. `made` has drawn its figure already."""
+    monkeypatch.setattr(page, "_draw_ranking", lambda *given: Figure((1, 1)))
     shutil.copytree(made / "runs", tmp_path / "runs")
     (tmp_path / "plan.yaml").write_text(PLAN)
     return lambda *words: call(main, *words, "--plan=plan.yaml", "--runs=runs", "--out=out")
@@ -81,12 +83,12 @@ def test_a_finished_plan_trains_nothing(board, made, tmp_path):
 def test_the_page_describes_the_users_plan(board, tmp_path):
     (tmp_path / "plan.yaml").write_text(PLAN.replace("title: Tiny", "title: <b>My</b> *blobs*"))
     assert board("page").status == 0
-    page = (tmp_path / "out" / PAGE).read_text()
-    assert "crossed with `adam`, on 1 scenario." in page
-    assert r"## &lt;b&gt;My&lt;/b&gt; \*blobs\*" in page
-    assert "leaderboard run --plan=plan.yaml --runs=runs --out=out " in page
-    assert "scored in the variant `equations`" in page
-    assert not re.findall(r"MNIST|NAG|RMSprop|thesis|ncm|split\b[^=]|make |\.md", page)
+    text = (tmp_path / "out" / PAGE).read_text()
+    assert "crossed with `adam`, on 1 scenario." in text
+    assert r"## &lt;b&gt;My&lt;/b&gt; \*blobs\*" in text
+    assert "leaderboard run --plan=plan.yaml --runs=runs --out=out " in text
+    assert "scored in the variant `equations`" in text
+    assert not re.findall(r"MNIST|NAG|RMSprop|thesis|ncm|split\b[^=]|make |\.md", text)
 
 
 def test_a_foreign_page_is_kept_and_nothing_is_trained(board, tmp_path):
