@@ -22,6 +22,7 @@ class MitigationContext:
         old_inputs: Draws up to so many inputs from the old examples that the method has at hand.
         is_first_pass: False when an optimizer with a closure asks for the gradient again.
         batch: In the stage `loss`, the examples that `compute` runs the model on.
+        method: In the stage `loss`, the method whose loss `compute` gives.
         tasks: The training sets so far, the newest last. A user's own loop has none.
         task_start: The number of the run's updates before this task. A user's own loop has 0.
     """
@@ -34,6 +35,7 @@ class MitigationContext:
     batch: Batch | None = None
     tasks: Sequence[Source] = ()
     task_start: int = 0
+    method: Method | None = None
 
 
 @dataclass(frozen=True)

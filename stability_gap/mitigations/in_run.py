@@ -195,7 +195,7 @@ class RunMitigations:
 
         for part_share, part in parts(batch):
             factor = share * part_share
-            in_part = replace(context, batch=part)
+            in_part = replace(context, batch=part, method=self._method)
             yield self.driver.loss(partial(compute, part, factor), in_part, factor)
 
     def _old_inputs(self, step: int, count: int) -> Inputs:

@@ -50,12 +50,10 @@ class NGM(Mitigation):
         self.gain = 1.0
         self.layers: list[str] = []  # The names of those that have the gain.
         self.entropies: list[Tensor] = []  # Of each example in the last batch.
-        self.uses_all_classes = False  # Whether H ignores the batch's `outputs`.
 
     def check(self, model: nn.Module, method: Method, tasks: Sequence[Source]) -> None:
         if not (method.rehearses or isinstance(method, Finetune)):
             raise InputError("It works only with method=finetune or a method that rehearses.")
-        self.uses_all_classes = isinstance(method, DERPlusPlus)  # As its stored logits do.
         inputs = trial_inputs(tasks)
         layers = matrix_layers(model)
         if any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in model.modules()):
@@ -86,7 +84,8 @@ class NGM(Mitigation):
             if not context.is_first_pass:
                 return
             logits = getattr(outputs, "logits", outputs).detach()
-            if context.batch and not self.uses_all_classes:
+            # DER++ takes its batch in several passes, and its stored logits cover all classes.
+            if context.batch and not isinstance(context.method, DERPlusPlus):
                 logits = context.batch.allowed(logits)
             self.entropies.append(torch.special.entr(logits.softmax(-1)).sum(-1).flatten())
 

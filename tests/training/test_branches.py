@@ -185,6 +185,12 @@ def test_a_trunk_keeps_nothing_of_the_branch_that_has_trained_it(tmp_path):
     assert run.probes == unbroken.readings
 
 
+def test_ngm_in_the_trunk_follows_the_trunks_method():
+    given = "scenario=split_task", "model.hidden=[8]", "method=derpp", "mitigation=ngm"
+    branch = small_run(*given, "branch.task=2", "branch.method=replay", "branch.steps=1")
+    np.testing.assert_array_equal(branch.curves.values[:5], small_run(*given).curves.values[:5, :2])
+
+
 def test_er_ace_counts_the_updates_of_the_trunk_that_it_joins():
     given = "scenario=split_class", "scenario.tasks=2", "model.hidden=[8]", "method=replay"
     given += ("scenario.steps_per_task=[20,4]",)  # More than one pass over the first task.
