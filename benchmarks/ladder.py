@@ -7,6 +7,8 @@ University of Groningen. His values are the mean and the SD of the depth over fi
 """
 
 from collections import defaultdict
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -24,10 +26,15 @@ SEEDS = 5
 STEPS = 30
 
 
+@cache
+def with_more(given: tuple[str, ...], more: tuple[str, ...]) -> dict[str, Any]:
+    return compose([*given, *more])
+
+
 def main() -> None:
     print("| Momentum | c | Ours | Reuss | z |\n| --- | --: | --: | --: | --: |")
     for momentum, rungs in PUBLISHED.items():
-        depths = defaultdict(list)
+        depths: dict[int, list[float]] = defaultdict(list)
         for seed in range(SEEDS):
             given = [
                 "experiment=reuss",
@@ -35,8 +42,7 @@ def main() -> None:
                 f"optimizer.momentum={momentum}",
                 f"seed={seed}",
             ]
-            config = compose(given)
-            switch = RunSwitch(lambda more, config=config: config, task=2)
+            switch = RunSwitch(partial(with_more, tuple(given)), task=2)
             switch.train_trunk()
             runner = ArmRunner(switch, orders=1, folder=None, bar=tqdm(disable=True))
             for stretch in rungs:

@@ -69,8 +69,8 @@ class LanguageModel(nn.Module):
 
     def forward(self, input_ids: Tensor) -> Tensor:
         states = self.embedding(input_ids)
-        parts = self.attention(states).chunk(3, dim=-1)
-        states = states + scaled_dot_product_attention(*parts, is_causal=True)
+        query, key, value = self.attention(states).chunk(3, dim=-1)
+        states = states + scaled_dot_product_attention(query, key, value, is_causal=True)
         return self.head(self.mix(states).relu())
 
 
@@ -174,8 +174,8 @@ def moving_head(world: World) -> dict[str, Any]:
     """The head learns other labels in short steps, and the features a thousand times slower."""
     head = list(world.head.parameters())
     features = list(set(world.model.parameters()) - set(head))
-    optimizer = SGD([{"params": head}, {"params": features, "lr": 0.0001}], 0.1)
-    return {"optimizer": optimizer, "new": "conflict"}
+    groups: list[dict[str, Any]] = [{"params": head}, {"params": features, "lr": 0.0001}]
+    return {"optimizer": SGD(groups, 0.1), "new": "conflict"}
 
 
 def opposed_gradient(world: World) -> dict[str, Any]:

@@ -210,9 +210,8 @@ def _with_more_old(
             continue
         if batch.weights is None:
             count = max(old_count, new_count)
-            weights = torch.full([len(batch.labels)], 1 / (count + new_count)).to(
-                batch.labels.device
-            )
+            weights = torch.ones(len(batch.labels), device=batch.labels.device)
+            weights /= count + new_count
             old_share = count * weights[0]
         else:
             count = old_count
@@ -225,11 +224,12 @@ def _with_more_old(
         new_rows = np.tile(old_count + np.arange(new_count), repeats)
         new = batch.select(new_rows)
         old_weights = (old_share / len(old.labels)).expand(len(old.labels))
+        outputs = [part.outputs for part in (old, new) if part.outputs is not None]
         yield replace(
             batch,
             inputs=tree_map(lambda *parts: torch.cat(parts), old.inputs, new.inputs),
             labels=torch.cat([old.labels, new.labels]),
-            outputs=None if new.outputs is None else torch.cat([old.outputs, new.outputs]),
+            outputs=torch.cat(outputs) if outputs else None,
             weights=torch.cat([old_weights, weights[new_rows] / repeats]),
             sizes=(*old.sizes[:-1], len(new_rows)),
         )

@@ -48,7 +48,7 @@ for layer in model.modules():  # Again after each model.train().
     if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
         layer.eval()
 """,
-    # Adam-Rel, of Ellis et al. (2024): the bias correction then bounds the next updates.
+    # Adam's bias correction then keeps the next updates from growing with the gradient.
     "reset_second": """\
 for state in optimizer.state.values():
     state["step"].zero_()
@@ -105,14 +105,15 @@ def as_settings(
         if buffer := settings.method.arguments.get("buffer"):
             changes = {**changes, "method.buffer": MORE_OLD * buffer}
     else:
-        changes = {
+        fixed: dict[str, dict[str, Any]] = {
             "keep_state": {"switch": "keep"},
             "freeze_batch_norm": {"freeze_batch_norm": True},
             "reset_second": {"switch": moments.SECOND},
             "emptied": {"switch": moments.FIRST},
             "ramp": {"scenario.ramp": steps},
             "replay": {"method": "replay"},
-        }[kind]
+        }
+        changes = fixed[kind]
     overrides = [f"branch.{key}={_spell(value)}" for key, value in changes.items()]
     label = _LABELS[kind].format(divisor=divisor, steps=steps)
     return Remedy(label, settings=[f"branch.task={task}", *overrides])

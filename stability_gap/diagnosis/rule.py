@@ -14,6 +14,17 @@ from stability_gap.metrics.curves import Values
 from stability_gap.runs.diagnoses import Estimate
 
 Answer = Literal["yes", "no", "unclear"]
+# By precedence. Shorter steps also cure most of the causes before `overshoot`. The head comes after
+# it, since it says only where the damage is.
+_ARMS_BY_CAUSE = {
+    "restart": ("restart_only", "no_restart"),
+    "batch_norm": ("rate_0", "old_statistics"),
+    "second_moment": ("refreshed",),
+    "momentum": ("no_momentum", "emptied"),
+    "replay_noise": ("more_old",),
+    "overshoot": ("ladder_3", "ladder_10"),
+    "head": ("old_head",),
+}
 _LAST = 5  # Evaluations whose mean is the level that an arm ends on.
 
 
@@ -124,31 +135,18 @@ def counts(share: Estimate | None) -> bool:
 
 
 def deciding_arms(shares: Mapping[str, Estimate | None]) -> dict[str, str]:
-    """Return the arm that decides on each tested cause, in the order of the causes' precedence.
-
-    Shorter steps also cure most of the causes before `overshoot`. The head comes after it, since
-    it says only where the damage is.
-    """
+    """Return the arm that decides on each tested cause, in the order of their precedence."""
 
     def size(name: str) -> float:
         share = shares[name]
         return -np.inf if share is None else share["mean"]
 
-    choices = {
-        "restart": (max, "restart_only", "no_restart"),
-        # Statistics that lag behind long steps can be estimated again too, so both must agree.
-        "batch_norm": (min, "rate_0", "old_statistics"),
-        "second_moment": (max, "refreshed"),
-        "momentum": (max, "no_momentum", "emptied"),
-        "replay_noise": (max, "more_old"),
-        "overshoot": (max, "ladder_3", "ladder_10"),
-        "head": (max, "old_head"),
-    }
-    return {
-        cause: choose(tested, key=size)
-        for cause, (choose, *names) in choices.items()
-        if (tested := [name for name in names if name in shares])
-    }
+    arms = {}
+    for cause, names in _ARMS_BY_CAUSE.items():
+        if tested := sorted((name for name in names if name in shares), key=size, reverse=True):
+            # Statistics that lag behind long steps can be estimated again too, so both must agree.
+            arms[cause] = tested[-1] if cause == "batch_norm" else tested[0]
+    return arms
 
 
 def name_cause(shares: Mapping[str, Estimate | None], follows_path: bool) -> tuple[str, str | None]:

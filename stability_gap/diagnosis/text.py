@@ -141,6 +141,8 @@ class _Wording:
 
     def _interval(self, found: Estimate) -> str:
         mean, low, high = map(self._number, (found["mean"], found["low"], found["high"]))
+        if math.isclose(found["low"], found["high"]):  # Equal values give no interval.
+            return f"{mean} (in every order)"
         return f"{mean} [{low}, {high}]"
 
 

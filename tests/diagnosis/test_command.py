@@ -74,6 +74,24 @@ def test_an_arm_is_the_branch_that_a_user_would_write(arm, branch):
     assert old_scores_of(switch_of(*REWARMED), arm) == wanted
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "scenario.angles=[0,45,90] branch.task=3 optimizer=sam scenario.ramp=2",
+        "scenario.epochs=1 mitigation=curriculum schedule.restart=false schedule.decay=linear",
+        "method=derpp optimizer=schedulefree",
+        "mitigation=guard mitigation.guard.samples=40 optimizer=muon",
+    ],
+)
+def test_every_arm_fits_other_parts_and_starts_from_the_same_model(settings):
+    switch = switch_of(*RUN, *settings.split())
+    chosen = [arms.CONTROL, arms.PLAIN, arms.ladder(3), *arms.choose_arms(switch)[0]]
+    runner = ArmRunner(switch, 1, None, tqdm(disable=True))
+    found = np.array([runner.run(arm, 2).old[0] for arm in chosen])
+    assert np.isfinite(found).all()
+    assert len(set(found[:, 0])) == 1
+
+
 def test_a_pretrained_models_control_stays_as_it_is():
     switch = switch_of(*RUN, "scenario.steps_per_task=[0,8]")
     assert len(set(old_scores_of(switch, arms.CONTROL))) == 1

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from schedulefree import AdamWScheduleFree
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.optim import SGD, Adam
@@ -286,6 +287,19 @@ def test_padded_texts_are_trained_on_their_next_tokens():
         # After a 2 come two 3s among 3 old tokens, and two 1s among 4 new ones. Each half counts.
         wanted = (torch.eye(4)[3] - 0.25) * 2 / 3 / 2 + (torch.eye(4)[1] - 0.25) * 2 / 4 / 2
         torch.testing.assert_close(model.weight[2], wanted)
+
+
+def test_a_schedule_free_optimizer_is_scored_at_its_average():
+    def make_optimizer(parameters):
+        optimizer = AdamWScheduleFree(parameters, 0.05)
+        optimizer.train()
+        return optimizer
+
+    model, optimizer = trained(make_optimizer)
+    found = losses_of(switch_of(model, optimizer), arms.PLAIN)
+    plain_loop(model, optimizer)
+    optimizer.eval()
+    assert found[-1] == pytest.approx(old_loss(model), rel=1e-3)
 
 
 def test_weights_outside_the_optimizer_count_as_frozen():
