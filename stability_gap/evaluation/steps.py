@@ -17,6 +17,7 @@ class StepRule:
 
     schedule: str
     every: int
+    ramp: int = 0  # The steps over which the new data arrive, and in which a gap may begin.
 
     @property
     def final_steps(self) -> int:
@@ -32,8 +33,11 @@ class StepRule:
             return True
         if self.schedule == "regular":
             return step % self.every == 0
+        since_switch = step - start
+        if since_switch <= self.ramp + DENSE_STEPS and since_switch % SPAN == 0:
+            return True
         spacing = self.every if self.every > 1 else BACKGROUND
-        return step % spacing == 0 or step - start in _near_times()
+        return step % spacing == 0 or since_switch in _near_times()
 
 
 @cache

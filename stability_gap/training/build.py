@@ -224,7 +224,10 @@ def build(
 
     evaluated = EvaluatedWeights(model, settings.eval.average)
     bounds = (0, *(phase.stop for phase in phases))
-    rules = [StepRule(p.settings.eval.schedule, p.settings.eval.every) for p in phases]
+    rules = [
+        StepRule(chosen.eval.schedule, chosen.eval.every, chosen.scenario.ramp)
+        for chosen in (phase.settings for phase in phases)
+    ]
     experiment = Experiment(
         settings=settings,
         device=device,

@@ -2,7 +2,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from helpers import ROOT, config, small_run
+from helpers import ROOT, config, small, small_run
 
 from stability_gap.config.schema import parse_settings
 from stability_gap.evaluation.schedule import EvalSchedule
@@ -18,6 +18,12 @@ def schedule(bounds, sizes, *overrides):
 def test_the_last_two_steps_of_each_task_are_always_evaluated():
     assert schedule([0, 1, 2], [9, 9], "eval.every=9").steps.tolist() == [0, 1, 2]
     assert schedule([0, 7, 14], [9, 9], "eval.every=5").steps.tolist() == [0, 5, 6, 7, 10, 13, 14]
+
+
+def test_near_switch_evaluates_every_fifth_step_of_a_ramp():
+    given = "eval.schedule=near_switch", "scenario.angles=[0,50]", "scenario.steps_per_task=300"
+    steps = small(*given, "scenario.ramp=200").prepare().schedule.steps
+    assert np.diff(steps[(steps >= 300) & (steps <= 540)]).max() == 5
 
 
 def test_the_images_stay_the_same_by_default():
