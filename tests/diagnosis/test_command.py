@@ -79,8 +79,9 @@ def test_an_arm_is_the_branch_that_a_user_would_write(arm, branch):
     [
         "scenario.angles=[0,45,90] branch.task=3 optimizer=sam scenario.ramp=2",
         "scenario.epochs=1 mitigation=curriculum schedule.restart=false schedule.decay=linear",
+        "optimizer=muon",
         "method=derpp optimizer=schedulefree",
-        "mitigation=guard mitigation.guard.samples=40 optimizer=muon",
+        "mitigation=guard mitigation.guard.samples=40",
     ],
 )
 def test_every_arm_fits_other_parts_and_starts_from_the_same_model(settings):
