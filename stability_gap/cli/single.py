@@ -60,7 +60,7 @@ def _print_plan(job: Job, experiment: "Experiment") -> None:
     if phases[0].update.optimizer.target != phases[-1].update.optimizer.target:
         task = settings.branch.task
         print(f"At task {task}, another class of optimizer begins, with an empty state.")
-    fallback = f" (fell back, as {experiment.fallback})" if experiment.fallback else ""
+    fallback = f" (no fast path, as {experiment.fallback})" if experiment.fallback else ""
     print(
         f"Training on {experiment.device}, threads: {experiment.threads}, "
         f"engine: {experiment.engine.name}{fallback}"

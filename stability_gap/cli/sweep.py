@@ -32,7 +32,7 @@ def run_sweep(composer: Composer) -> bool:
         f"{len(failures)} failed."
     )
     for reason in sorted({run.record.get("fallback") or "" for run in finished.values()} - {""}):
-        print(f"Runs fell back to the reference engine: {reason}.")
+        print(f"Runs took no fast path, as {reason}.")
     if any(map(_has_small_test_sets, finished.values())):
         print("Tasks with fewer test examples than eval.samples were evaluated on all.")
     for entry, run in finished.items():

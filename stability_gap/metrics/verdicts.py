@@ -292,7 +292,8 @@ def _decide(
     beyond = scan.falls > scan.drift_limits
 
     if not beyond.any():
-        ruled_out = max(verdict.depth + max(median_excess, 0) + limit(ALPHA, 1), 0)
+        upper_bound = verdict.depth + max(median_excess, 0) + limit(ALPHA, 1)
+        ruled_out = max(upper_bound, jitter.example)  # A test set shows nothing finer.
         has_fallen = (scan.falls > scan.jitter_limits).any()
         ends_worse = verdict.lasting > limit(chance, final_count, int(lags[-1]))
         steady = jitter.drift > 0 and bool(has_fallen or ends_worse)

@@ -91,7 +91,7 @@ def test_the_same_perceptron_unaltered_is_served():
 )
 def test_a_fallback_is_announced(call, override, reason):
     out = call(train.main, *SMALL, *override.split()).out
-    assert "engine: reference (fell back, as " in out and reason in out
+    assert "engine: reference (no fast path, as " in out and reason in out
 
 
 @pytest.mark.parametrize(("mean", "spread"), [(0.9, 0.1), (0.5, 1)])

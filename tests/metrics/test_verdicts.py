@@ -37,6 +37,11 @@ def stored(name):
     return [store.read_run(f).curves for f in store.find_runs([ROOT / "multirun_outputs" / name])]
 
 
+def test_no_gap_rules_out_nothing_finer_than_one_test_example():
+    (verdict,) = judge(two_tasks([95, 95.5] * 10))
+    assert (verdict.kind, verdict.depth, verdict.threshold) == ("no gap", -5, 0.5)
+
+
 def test_jitter_is_split_into_noise_and_wander():
     # About the line 2t, the residuals' squares sum to 8, and those of their 7 changes to 8.
     jitter = fit_jitter(np.arange(8), 2 * np.arange(8) + np.array([1, 1, -1, -1, -1, -1, 1, 1.0]))
