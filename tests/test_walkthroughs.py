@@ -6,6 +6,7 @@ import sys
 from glob import glob
 
 import pytest
+import tiny_models
 from helpers import ROOT
 
 from stability_gap import load_summary
@@ -55,9 +56,12 @@ def follow(call, capsys, tmp_path, monkeypatch):
 
 
 def test_the_tutorial(follow, tmp_path):
+    tiny_models.timm_resnet(tmp_path / "resnet18.a1_in1k")  # A folder goes before the hub.
     follow("tutorial.md")
     depth = load_summary("outputs/tutorial").set_index("optimizer").depth
     assert depth["rmsprop"] < 0.7 * depth["sgd"]
+    assert load_summary("outputs/guarded").depth.item() < 0.4 * depth["sgd"]
+    assert list(load_summary("outputs/pretrained").windows) == [1]
     for name in ("report.html", "figures/switch.pdf", "figures/table.tex"):
         assert (tmp_path / name).stat().st_size
 
