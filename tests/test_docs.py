@@ -19,6 +19,16 @@ DOCS = {
 }
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", DOCS[ROOT / "docs" / "extending.md"], re.DOTALL)
 STORED = ROOT / "multirun_outputs"
+# The docs say of these experiments that they have not been run, or only in part.
+NOT_FINISHED = (
+    "closed_gap_cheaper",
+    "closed_gap_soap",
+    "de_lange_cifar",
+    "guard_language",
+    "pacs",
+    "rewarming",
+    "rodriguez_garcia_cifar",
+)
 
 
 @pytest.mark.parametrize("command", [text for kind, text in BLOCKS if kind == "sh"])
@@ -46,8 +56,9 @@ def test_the_generated_pages_are_what_the_runs_give(page):
 @pytest.mark.parametrize("name", options("experiment"))
 def test_the_stored_runs_are_those_of_the_experiment_file(name):
     entries = Composer([f"experiment={name}"]).sweep()
-    stored = [folder.name for folder in store.find_runs([STORED / name])]
-    assert sorted(folder_name(entry.config) for entry in entries) == stored
+    stored = sorted(record.parent.name for record in STORED.glob(f"{name}/*/{store.RECORD}"))
+    planned = sorted(folder_name(entry.config) for entry in entries)
+    assert set(stored) < set(planned) if name in NOT_FINISHED else stored == planned
 
 
 def test_every_link_leads_somewhere():
