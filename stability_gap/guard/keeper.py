@@ -313,7 +313,7 @@ def _evaluation_point(optimizer: Any) -> Iterator[Callable[[], None]]:
     The way there and back rounds, so the weights in training are put back bit for bit, unless the
     yielded function is called to keep what the block has changed.
     """
-    groups = optimizer.param_groups
+    groups = [group for leaf in leaves(optimizer) for group in leaf.param_groups]
     if not getattr(optimizer, "train_mode", groups[0].get("train_mode")):
         yield lambda: None
         return

@@ -19,6 +19,7 @@ from stability_gap.evaluation.testset import Batching, TestSet, TestSetReader, w
 from stability_gap.guard.keeper import BudgetKeeper
 from stability_gap.guard.replay_data import ReplayData, as_given
 from stability_gap.metrics.scores import LOSS, PERPLEXITY
+from stability_gap.optimizers.composites import leaves
 from stability_gap.reporting.guard import GuardRecord, describe_guard
 from stability_gap.utils.checks import check_float, check_int
 from stability_gap.utils.isolation import evaluating, seeded
@@ -124,7 +125,7 @@ class Guard:
             optimizer: One that takes over from here on.
         """
         optimizer = self._optimizer if optimizer is None else optimizer
-        if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "state")):
+        if not all(hasattr(leaf, "param_groups") for leaf in leaves(optimizer)):
             raise InputError(f"The optimizer cannot be a {type(optimizer).__name__}.")
         if replay is not None and (probe is None or replay is probe):
             raise InputError("replay needs a probe of its task, with other examples.")

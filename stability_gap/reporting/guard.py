@@ -3,6 +3,7 @@
 import textwrap
 from typing import TypedDict
 
+from stability_gap.metrics.definitions import decimals
 from stability_gap.metrics.scores import Score
 from stability_gap.reporting.brief import WIDTH
 
@@ -27,9 +28,11 @@ class GuardRecord(TypedDict):
 
 def describe_guard(record: GuardRecord, score: Score) -> str:
     """Say what the guard has kept the probes to, what it has undone, and what that cost."""
-    budget = f"{record['budget']:g} {score.difference_unit}".strip()
+    digits = decimals("depth", score)
+    drop = f"{record['largest_drop']:.{digits}f}"
+    budget = f"{record['budget']:.{digits}f} {score.difference_unit}".strip()
     text = (
-        f"The guard kept the probes' drop to {record['largest_drop']:.3g}, for a budget of "
+        f"The guard kept the probes' drop to {drop}, for a budget of "
         f"{budget}. Of {record['updates']} updates, it undid {record['undone']}, shortened "
         f"{record['shortened']} and steered {record['steered']}. That cost "
         f"{1 - record['kept']:.0%} of the updates' length, and {record['seconds']:.1f} s."

@@ -48,6 +48,7 @@ def largest_drop(experiment):
         "",
         "method=finetune accelerate=false",
         "method=replay mitigation=[guard,curriculum] mitigation.curriculum.steps=3",
+        "optimizer=muon optimizer.adamw_lr=0.1 mitigation.guard.budget=0.1",
         "accumulate=2 precision=bf16 switch=reset",
     ],
 )
@@ -127,7 +128,7 @@ def test_a_branch_goes_on_with_its_trunks_guard():
 
 def test_the_terminal_says_what_was_undone(call):
     finished = call(main, *SMALL, *GUARDED)
-    assert "for a budget of 5 points. Of 24 updates, it undid" in " ".join(finished.out.split())
+    assert "for a budget of 5.00 points. Of 24 updates, it undid" in " ".join(finished.out.split())
 
 
 @pytest.mark.parametrize(
