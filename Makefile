@@ -55,9 +55,9 @@ tables figures reproduce reproduce-quick: $(VENV)/.installed
 
 docs: $(VENV)/.installed
 	$(PY) -m studies.thesis docs --out docs
-	$(PY) -m studies.findings --out docs
-	$(PY) -m studies.replications --out docs
-	$(PY) -m stability_gap.leaderboard page --out docs
+	$(PY) -m studies.findings --out docs/results
+	$(PY) -m studies.replications --out docs/results
+	$(PY) -m stability_gap.leaderboard page --out docs/results
 	$(PY) -m stability_gap.plot multirun_outputs/benchmark --kind switch --format png \
 		--out docs/images --where optimizer=sgd,rmsprop,adam --best \
 		--name SGD optimizer=sgd --name RMSprop optimizer=rmsprop --name Adam optimizer=adam

@@ -3,7 +3,7 @@
     python examples/language_model.py [--model NAME_OR_FOLDER] [--seeds 0 1 2]
 
 Each seed trains on English, and then branches into one run per share of German. A second call
-skips finished runs and resumes the others. docs/language-model.md has the results. It needs
+skips finished runs and resumes the others. docs/results/language-model.md has the results. It needs
 `pip install '.[transformers]'`, and the texts of Debian's `fortunes` and `fortunes-de`.
 """
 

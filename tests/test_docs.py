@@ -50,7 +50,9 @@ def test_the_examples_of_extending_it(call, tmp_path, monkeypatch, command):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_generated_pages_are_what_the_runs_give(page):
-    assert DOCS[ROOT / "docs" / page].startswith(render(page, STORED)[0] + "\n<!-- Written by")
+    assert DOCS[ROOT / "docs" / "results" / page].startswith(
+        render(page, STORED)[0] + "\n<!-- Written by"
+    )
 
 
 @pytest.mark.parametrize("name", options("experiment"))

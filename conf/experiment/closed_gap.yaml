@@ -1,6 +1,6 @@
 # @package _global_
 # The winner of closed_gap_search, on the whole test set and on seeds that no choice has seen.
-# docs/closed-gap.md has the results.
+# docs/results/closed-gap.md has the results.
 defaults:
   - override /optimizer: soap
   - override /mitigation: [curriculum]

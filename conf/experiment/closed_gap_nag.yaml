@@ -1,6 +1,6 @@
 # @package _global_
 # The winner of the first round of closed_gap_search. It is cheaper than closed_gap, and just misses
-# its goals. docs/closed-gap.md has the results.
+# its goals. docs/results/closed-gap.md has the results.
 defaults:
   - override /optimizer: nag
   - override /mitigation: [lpr]

@@ -1,7 +1,7 @@
 # @package _global_
 # Experience replay on class-incremental Split CIFAR-10, with the settings that De Lange, van de Ven
 # and Tuytelaars (ICLR 2023) publish at github.com/Mattdl/ContinualEvaluation.
-# docs/papers.md lists how it differs.
+# docs/results/papers.md lists how it differs.
 defaults:
   - override /scenario: split_class
   - override /method: replay

@@ -1,6 +1,6 @@
 # @package _global_
 # Replay with and without a curriculum, as Reuss runs it at github.com/Arthurreuss/ValleyWalk.
-# docs/papers.md has the results, and lists how it differs.
+# docs/results/papers.md has the results, and lists how it differs.
 defaults:
   - override /method: replay
 output_dir: multirun_outputs/reuss

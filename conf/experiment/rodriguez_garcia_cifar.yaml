@@ -1,6 +1,6 @@
 # @package _global_
 # Gain modulation and two optimizers at the first switch of split CIFAR-10, as Rodriguez-Garcia,
-# Ghosh and Ramaswamy run them at github.com/alejandrorg00/ngm-sgd_project. docs/papers.md lists
+# Ghosh and Ramaswamy run them at github.com/alejandrorg00/ngm-sgd_project. docs/results/papers.md lists
 # how it differs.
 defaults:
   - override /scenario: split_class

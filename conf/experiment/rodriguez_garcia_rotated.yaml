@@ -1,6 +1,6 @@
 # @package _global_
 # Gain modulation and three optimizers on rotated MNIST, as Rodriguez-Garcia, Ghosh and Ramaswamy
-# run them at github.com/alejandrorg00/ngm-sgd_project. docs/papers.md has the results.
+# run them at github.com/alejandrorg00/ngm-sgd_project. docs/results/papers.md has the results.
 defaults:
   - override /method: joint_iid
 output_dir: multirun_outputs/rodriguez_garcia_rotated

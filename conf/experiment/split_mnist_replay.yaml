@@ -1,7 +1,7 @@
 # @package _global_
 # Experience replay on class-incremental Split-MNIST, with the settings that De Lange, van de Ven
 # and Tuytelaars (ICLR 2023) publish at github.com/Mattdl/ContinualEvaluation.
-# docs/studies.md lists how it differs.
+# docs/results/studies.md lists how it differs.
 defaults:
   - override /scenario: split_class
   - override /method: replay

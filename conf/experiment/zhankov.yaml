@@ -1,6 +1,6 @@
 # @package _global_
 # Joint training with and without neuronal decay, as Zhankov runs it at
-# github.com/zkkv/neuronal-decay. docs/papers.md has the results, and lists how it differs.
+# github.com/zkkv/neuronal-decay. docs/results/papers.md has the results, and lists how it differs.
 defaults:
   - override /optimizer: adam
 output_dir: multirun_outputs/zhankov

@@ -1,1 +1,1 @@
-"""The mitigations, ranked under one tuning budget. docs/leaderboard.md is its page."""
+"""The mitigations, ranked under one tuning budget. docs/results/leaderboard.md is its page."""

@@ -34,7 +34,7 @@ from stability_gap.reporting.tables import (
 from stability_gap.utils.files import write_outputs
 
 PAGE = "leaderboard.md"
-_LINK_TO_MANUAL = re.compile(r"\[([^][\\]+)\]\([\w-]+\.md[^)]*\)")
+_LINK_TO_MANUAL = re.compile(r"\[([^][\\]+)\]\([\w./-]+\.md[^)]*\)")
 _MARKERS = "os^vD<>PX*phdH"
 
 

@@ -9,7 +9,7 @@ from studies.findings import causes, closed, guard, language, noise, reach, smal
 
 PAGES = {
     "closed-gap.md": [closed.section],
-    "guard-results.md": [guard.section],
+    "guard.md": [guard.section],
     "language-model.md": [language.section],
     "noise.md": [noise.section],
     "studies.md": [

@@ -41,12 +41,12 @@ def write_docs(results: Results, out: Path) -> None:
     gap = figures.compared(results, list(CHOSEN.values()))
     write_outputs(
         {
-            out / "reproduction.md": render_page(results),
+            out / "results" / "reproduction.md": render_page(results),
             out / "images" / "gap.png": plots.rendered(gap, "png"),
             out / "images" / "metrics.png": plots.rendered(drawings.metric_definitions(), "png"),
         }
     )
-    print(f"Wrote reproduction.md and the images in {out}.")
+    print(f"Wrote results/reproduction.md and the images in {out}.")
 
 
 def main(argv: list[str] | None = None) -> None:

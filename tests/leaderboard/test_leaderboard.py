@@ -210,7 +210,11 @@ def test_the_page_is_what_the_stored_runs_give(tmp_path):
     plan = load_plan()
     ours, users = Board(plan, ROOT / "multirun_outputs" / "leaderboard"), Board(plan, tmp_path)
     boards = {scenario: standings(ours, users, scenario) for scenario in plan.scenarios}
-    assert (ROOT / "docs" / PAGE).read_text(encoding="utf-8").startswith(render(plan, boards))
+    assert (
+        (ROOT / "docs" / "results" / PAGE)
+        .read_text(encoding="utf-8")
+        .startswith(render(plan, boards))
+    )
     results = [result for board in boards.values() for result in board.results]
     assert {result.trials for result in results} == {plan.budget}
 

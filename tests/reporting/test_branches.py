@@ -152,5 +152,5 @@ def test_bold_goes_to_the_leaderboards_winner(call):
         "--columns=mitigation,optimizer,depth",
     ).out
     (bold,) = (row.split(" | ") for row in table.splitlines() if "**" in row)
-    first = (ROOT / "docs/leaderboard.md").read_text().partition("\n| 1 | ")[2].split(" | ")
+    first = (ROOT / "docs/results/leaderboard.md").read_text().partition("\n| 1 | ")[2].split(" | ")
     assert [bold[0].lstrip("| "), bold[1]] == first[:2]

@@ -15,7 +15,7 @@ THREE = curves_of([10, 50, 90, 92, 70, 80, 60, 75, 85, 40], [70] * 7, [40] * 4, 
 def test_the_docs_page_is_what_the_runs_give(call, tmp_path):
     assert call(main, "--runs", ROOT / "multirun_outputs").status == 0
     written = (tmp_path / "results" / "papers.md").read_text(encoding="utf-8")
-    assert written == (ROOT / "docs" / "papers.md").read_text(encoding="utf-8")
+    assert written == (ROOT / "docs" / "results" / "papers.md").read_text(encoding="utf-8")
 
 
 def test_missing_runs_are_refused(call, tmp_path):

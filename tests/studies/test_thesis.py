@@ -62,7 +62,7 @@ def test_a_whole_run_of_today_lands_where_the_thesis_says(call, tmp_path):
 
 
 def test_the_docs_page_is_what_the_runs_give(results):
-    page = (ROOT / "docs" / "reproduction.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "results" / "reproduction.md").read_text(encoding="utf-8")
     assert page.startswith(render_page(results) + "\n<!-- Written by")
 
 
