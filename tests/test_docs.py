@@ -24,7 +24,6 @@ NOT_FINISHED = (
     "closed_gap_cheaper",
     "closed_gap_soap",
     "de_lange_cifar",
-    "guard_language",
     "pacs",
     "rewarming",
     "rodriguez_garcia_cifar",

@@ -13,7 +13,7 @@ model:
 data:
   files: [downloads/english.txt, downloads/german.txt]
 scenario:
-  steps_per_task: [30, 16]
+  steps_per_task: [20, 12]
   batch_size: 4
 method:
   alpha: 0.9
@@ -22,7 +22,7 @@ optimizer:
 clip: 1
 eval:
   schedule: regular
-  every: 30
+  every: 20
   samples: 16
 branch:
   task: 2

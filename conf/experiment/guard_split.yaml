@@ -1,5 +1,5 @@
 # @package _global_
-# The guard on class-incremental Split-MNIST, beside plain training. guard-results.md has the results.
+# The guard on class-incremental Split-MNIST, beside plain training. docs/results/guard.md has the results.
 defaults:
   - override /scenario: split_class
 output_dir: multirun_outputs/guard_split

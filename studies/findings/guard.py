@@ -25,6 +25,7 @@ def section(root: Path) -> Section:
         "deepest": f"{deepest:.2f}",
         "thesis": _thesis(Study(root, "whole_test_set"), guarded),
         "split": _split(Study(root, "guard_split")),
+        "language": _language(Study(root, "guard_language")),
     }
     return Section(parts, {})
 
@@ -72,3 +73,12 @@ def _split(study: Study) -> Table:
         stalled = sum(record["stalled_at"] is not None for record in records)
         remarks.append(f"{stalled} of {len(records)}" if records else "")
     return Table(["Budget", *metrics], rows).with_remarks("Warned of a stall", remarks)
+
+
+def _language(study: Study) -> Table:
+    rows: dict[str, list[Cell]] = {}
+    for group in study.groups:
+        name = "guard" if "guard" in study.runs(group)[0].record else "plain"
+        rows[name] = [name, *(_metric(group, key, 3) for key in ("depth", "old-ACC", "new-ACC"))]
+    header = ["Run", "depth", "Final English loss", "Final German loss"]
+    return Table(header, [rows["plain"], rows["guard"]])
