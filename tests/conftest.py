@@ -15,6 +15,11 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest tests first, so that no core waits for them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_walkthroughs.py")
+
+
 def pytest_collection_finish():
     """Keep the libraries' millions of objects out of every later garbage collection."""
     gc.freeze()
