@@ -3,6 +3,7 @@
 docs/diagnosing.md states the rule. Intervals come from the data orders, which pair the arms.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -25,7 +26,10 @@ _ARMS_BY_CAUSE = {
     "overshoot": ("ladder_3", "ladder_10"),
     "head": ("old_head",),
 }
-_LAST = 5  # Evaluations whose mean is the level that an arm ends on.
+# An arm ends on the mean of its last evaluations. They must be a small part of a short arm too, or
+# that level is one from its middle, and matching progress there hides the depth that came later.
+_MOST_LAST = 5
+_LAST_SHARE = 1 / 6
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,9 @@ class ArmCurves:
 
     @property
     def final_gains(self) -> Values:
-        return self.gains[:, 1:][:, -_LAST:].mean(axis=1)
+        steps = self.gains.shape[1] - 1
+        count = min(math.ceil(_LAST_SHARE * steps), _MOST_LAST)
+        return self.gains[:, -count:].mean(axis=1)
 
     def depths_until(self, gains: Values) -> Values:
         """Return each order's depth until the new task has passed its entry of `gains` for good."""

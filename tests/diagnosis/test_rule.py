@@ -91,3 +91,10 @@ def test_the_path_needs_more_than_the_failure_of_the_others():
 def test_other_causes_count_from_a_clear_quarter():
     shares = {"ladder_10": share(0.6), "old_head": share(0.3), "more_old": share(0.3, 0.4)}
     assert rule.other_causes(shares, "overshoot") == ["head", "path"]
+
+
+def test_a_short_arm_is_matched_at_its_end_and_not_in_its_middle():
+    gains = [0, 20, 40, 60, 80, 100]
+    plain = curves([90, 90, 90, 89, 80, 70], gains)
+    gentle = curves([90, 90, 90, 89, 88, 86], gains)
+    assert rule.removed_depths(plain, gentle, tolerance=3) == [20 - 4]
