@@ -7,7 +7,7 @@ from helpers import ROOT, config, small
 from stability_gap import train
 from stability_gap.config.composer import Composer
 from stability_gap.config.fields import walk
-from stability_gap.config.identity import folder_name
+from stability_gap.config.identity import folder_name, without_score
 from stability_gap.config.schema import Settings, parse_settings
 from stability_gap.runs import store
 
@@ -28,9 +28,10 @@ def test_keys_on_how_a_run_is_made_keep_its_name():
 def test_every_stored_run_keeps_its_name_and_its_config_is_accepted():
     for folder in store.find_runs([ROOT / "multirun_outputs"]):
         stored = store.read_run(folder).config
-        assert folder_name(stored) == folder.name
         if "source" not in stored:  # A recording has no settings of ours.
+            stored = without_score(stored)
             assert parse_settings(stored).seed == stored["seed"]
+        assert folder_name(stored) == folder.name
 
 
 @pytest.mark.parametrize(
