@@ -31,7 +31,8 @@ from stability_gap.analysis.filters import (
     short_names,
     with_implied,
 )
-from stability_gap.config.identity import flatten, identity, show
+from stability_gap.config.identity import identity, show
+from stability_gap.config.values import flatten
 from stability_gap.errors import InputError, suggest
 from stability_gap.metrics.collapse import has_collapsed
 from stability_gap.metrics.scores import ACCURACY, Score

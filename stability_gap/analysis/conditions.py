@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from stability_gap.analysis.filters import Tasks
-from stability_gap.config.identity import flatten
+from stability_gap.config.values import flatten
 from stability_gap.metrics.curves import Curves, Steps
 from stability_gap.metrics.scores import ACCURACY, Score
 from stability_gap.runs.corrections import outdated_reason

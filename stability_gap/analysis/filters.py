@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from stability_gap.config.identity import canonical, implied
+from stability_gap.config.identity import implied
+from stability_gap.config.values import canonical
 from stability_gap.errors import InputError
 from stability_gap.metrics.definitions import LEVELS
 

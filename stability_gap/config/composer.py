@@ -34,7 +34,6 @@ from tqdm import tqdm
 
 from stability_gap.config import job_secrets
 from stability_gap.config.fields import defaults
-from stability_gap.config.identity import flatten
 from stability_gap.config.overrides import CONF
 from stability_gap.config.schema import NUMBERED_GPUS, Settings
 from stability_gap.config.secrets import Mask
@@ -46,7 +45,7 @@ from stability_gap.config.typed_overrides import (
     quote_path,
     unknown_key,
 )
-from stability_gap.config.values import LIST_GROUPS
+from stability_gap.config.values import LIST_GROUPS, flatten
 from stability_gap.errors import InputError, suggest
 
 MAX_RUNS = 100_000  # Of one sweep.

@@ -8,8 +8,7 @@ from typing import Any
 
 from stability_gap.config.fields import REQUIRED, Identity, walk
 from stability_gap.config.schema import Settings
-from stability_gap.config.values import canonical as canonical
-from stability_gap.config.values import flatten as flatten
+from stability_gap.config.values import flatten
 
 _IN_NAME = ("method.name", "data.name", "switch")
 RECORDED_ONLY = frozenset(name for name, key in walk(Settings) if key.identity is Identity.NEVER)

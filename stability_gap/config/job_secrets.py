@@ -13,8 +13,8 @@ from typing import Any
 from hydra.core.utils import env_override
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from stability_gap.config.identity import flatten
 from stability_gap.config.secrets import Mask, without_secrets
+from stability_gap.config.values import flatten
 
 _VARIABLE = "STABILITY_GAP_SECRETS"
 

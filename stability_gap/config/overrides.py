@@ -10,16 +10,9 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from stability_gap.config.fields import defaults
-from stability_gap.config.identity import (
-    IMPLIED,
-    RECORDED_ONLY,
-    canonical,
-    flatten,
-    show,
-    without_score,
-)
+from stability_gap.config.identity import IMPLIED, RECORDED_ONLY, show, without_score
 from stability_gap.config.schema import Settings
-from stability_gap.config.values import LIST_GROUPS
+from stability_gap.config.values import LIST_GROUPS, canonical, flatten
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the checkout's top-level conf/ inside the package.

@@ -19,10 +19,9 @@ from omegaconf import DictConfig
 
 from stability_gap.config.branches import branch_config
 from stability_gap.config.fields import declared
-from stability_gap.config.identity import flatten
 from stability_gap.config.schema import OWN_DATA_KEYS, ScenarioConfig, Settings
 from stability_gap.config.targets import TargetConfig, resolve
-from stability_gap.config.values import LIST_GROUPS
+from stability_gap.config.values import LIST_GROUPS, flatten
 from stability_gap.errors import InputError
 
 _GROUPS = (name for name, key in declared(Settings).items() if key.is_group)

@@ -16,6 +16,7 @@ from torch import Tensor, nn, optim
 
 from stability_gap.evaluation.evaluator import Evaluator
 from stability_gap.metrics.scores import Score
+from stability_gap.models.inspection import training_batch_norms
 from stability_gap.optimizers import moments
 from stability_gap.optimizers.composites import leaves
 
@@ -194,10 +195,7 @@ OLD_HEAD = Arm("old_head", "low point, old head put back", "head")
 
 def batch_norms(model: nn.Module) -> list[Any]:
     """Return the batch norm layers whose running statistics move as the model is now."""
-    kind = nn.modules.batchnorm._BatchNorm
-    return [
-        m for m in model.modules() if isinstance(m, kind) and m.training and m.track_running_stats
-    ]
+    return [norm for norm in training_batch_norms(model).values() if norm.track_running_stats]
 
 
 def choose_arms(switch: Switch) -> tuple[list[Arm], Any]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from stability_gap.diagnosis.arms import OLD_HEAD, OLD_STATISTICS, Arm, Switch, Trial, batch_norms
 from stability_gap.errors import InputError
+from stability_gap.methods.gradients import trained_by_name
 from stability_gap.models.inspection import finding_head, head
 from stability_gap.utils.isolation import isolated, swapped, with_copies
 
@@ -56,7 +57,9 @@ class LowPoint:
         """Call it within each evaluation, from the switch on."""
         if self._switch.score.sign * old_score < self._worst:
             self._worst = self._switch.score.sign * old_score
-            self._low = dict(with_copies([*self._trained().values(), *self._model.buffers()]))
+            self._low = dict(
+                with_copies([*trained_by_name(self._model).values(), *self._model.buffers()])
+            )
             self._start = self._start or self._low
 
     def operate(self, order: int) -> Surgery:
@@ -77,11 +80,8 @@ class LowPoint:
                 if own_head:
                     with swapped([(weight, self._start[weight]) for weight in own_head]):
                         scores[OLD_HEAD] = self._switch.scores(self._model)[0]
-        features_train = len(own_head) < len(self._trained())
+        features_train = len(own_head) < len(trained_by_name(self._model))
         return Surgery(scores, features_train, low_loss - start_loss, layers, float(ratio))
-
-    def _trained(self) -> dict[str, Tensor]:
-        return {name: p for name, p in self._model.named_parameters() if p.requires_grad}
 
     def _own_head(self) -> list[Tensor]:
         """Return the head's trained weights, unless it shares any or is the whole model."""
@@ -100,7 +100,7 @@ class LowPoint:
 
     @torch.enable_grad()
     def _gradients(self, batches: Sequence[Any]) -> list[Tensor]:
-        weights = list(self._trained().values())
+        weights = list(trained_by_name(self._model).values())
         totals = [torch.zeros_like(weight) for weight in weights]
         for batch in batches:
             loss = self._switch.loss(self._model, batch) / len(batches)
@@ -124,7 +124,9 @@ class LowPoint:
         That is the loss change allocation of Lan et al. (2019), on a line in place of the steps.
         The buffers have no gradient, so they move first, and their part is measured.
         """
-        with swapped([(weight, self._start[weight]) for weight in self._trained().values()]):
+        with swapped(
+            [(weight, self._start[weight]) for weight in trained_by_name(self._model).values()]
+        ):
             from_buffers = self._loss(old) - start_loss
         known = {"running statistics": from_buffers} if from_buffers else {}
         for nodes in _NODES:
@@ -135,7 +137,7 @@ class LowPoint:
         return parts | {"no layer": rest}
 
     def _integrate(self, old: Sequence[Any], nodes: int) -> dict[str, float]:
-        trained = self._trained()
+        trained = trained_by_name(self._model)
         ends = [(weight, self._start[weight], self._low[weight]) for weight in trained.values()]
         layer_of = _layer_names(trained)
         parts: dict[str, float] = defaultdict(float)

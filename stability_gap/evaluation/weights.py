@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stability_gap.models.inspection import training_batch_norms
 from stability_gap.optimizers.updater import Updater
 from stability_gap.utils.isolation import Weights, eval_mode, isolated, swapped
 
@@ -75,8 +76,7 @@ class EvaluatedWeights:
     def _batch_norm_statistics(self, point: dict[str, Tensor], inputs: Any) -> dict[str, Tensor]:
         """Estimate the buffers at `point`, since the model's belong to the weights in training."""
         model = self._model
-        norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-        norms = [norm for norm in norms if norm.training]  # A frozen one keeps its statistics.
+        norms = list(training_batch_norms(model).values())  # A frozen one keeps its statistics.
         if not norms:
             return {}
         weights = [(tensor, point[name]) for name, tensor in _named_tensors(model).items()]

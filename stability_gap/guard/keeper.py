@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from stability_gap.errors import RunWarning
+from stability_gap.methods.gradients import trained_by_name
 from stability_gap.metrics.scores import Score
 from stability_gap.optimizers.composites import leaves
 from stability_gap.reporting.guard import STALL_SHARE, STALL_UPDATES, GuardRecord, describe_stall
@@ -107,7 +108,7 @@ class BudgetKeeper:
         """Whether every parameter that trains is among those that were remembered."""
         return all(
             name in self._accepted and self._accepted[name].shape == parameter.shape
-            for name, parameter in _trained(self._model).items()
+            for name, parameter in trained_by_name(self._model).items()
         )
 
     def measure(self, optimizer: Any) -> list[float]:
@@ -146,7 +147,7 @@ class BudgetKeeper:
         if old_loss is None:
             self._correction = {}
             return
-        parameters = _trained(self._model)
+        parameters = trained_by_name(self._model)
         self._correction = {
             name: MOMENTUM * self._correction[name].to(parameter)
             for name, parameter in parameters.items()
@@ -213,7 +214,7 @@ class BudgetKeeper:
         After two undone updates in a row the state goes on instead, unless it has overflowed. Its
         momentum may be what the probes reject, and would never change.
         """
-        parameters = (proposed[name] for name in _trained(self._model))
+        parameters = (proposed[name] for name in trained_by_name(self._model))
         if self.history.shares.get(step - 1) == 0 and all(p.isfinite().all() for p in parameters):
             return
         for leaf, state in zip(leaves(optimizer), self._accepted_state, strict=True):
@@ -285,13 +286,9 @@ class BudgetKeeper:
         self._accepted = {}
 
 
-def _trained(model: nn.Module) -> Tensors:
-    return {name: p for name, p in model.named_parameters() if p.requires_grad}
-
-
 def _tensors(model: nn.Module) -> Tensors:
     """Return all that an update may change: the parameters that train, and the buffers."""
-    return _trained(model) | dict(model.named_buffers())
+    return trained_by_name(model) | dict(model.named_buffers())
 
 
 def _copied(tensors: dict[Any, Any]) -> dict[Any, Any]:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from stability_gap.config.composer import Composer, SweepEntry, compose
-from stability_gap.config.identity import flatten, folder_name
+from stability_gap.config.identity import folder_name
 from stability_gap.config.schema import parse_settings
 from stability_gap.config.targets import instantiate, resolve
+from stability_gap.config.values import flatten
 from stability_gap.errors import InputError
 from stability_gap.leaderboard.plan import Entry, Plan, key_of
 from stability_gap.mitigations import NGM

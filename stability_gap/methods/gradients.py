@@ -44,6 +44,10 @@ def parts(batch: Batch) -> Iterator[tuple[float, Batch]]:
         yield share, replace(part, weights=weights, sizes=sizes, memories=batch.memories)
 
 
+def trained_by_name(model: nn.Module) -> dict[str, Tensor]:
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+
 def trained(model: nn.Module) -> list[nn.Parameter]:
     """Return the parameters that are not frozen, in the order of the gradient's vector."""
     return [parameter for parameter in model.parameters() if parameter.requires_grad]

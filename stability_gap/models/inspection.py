@@ -19,6 +19,12 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _called_last: WeakSet[nn.Module] = WeakSet()  # The heads that `finding_head` has seen.
 
 
+def training_batch_norms(model: nn.Module) -> dict[str, Any]:
+    """Return the batch norm layers that are in training mode, by their names."""
+    kind = nn.modules.batchnorm._BatchNorm
+    return {name: m for name, m in model.named_modules() if isinstance(m, kind) and m.training}
+
+
 def head(model: nn.Module) -> nn.Linear:
     """Return the linear layer that gives the model's outputs.
 

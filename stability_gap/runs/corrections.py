@@ -7,7 +7,7 @@ the `REVISION` that it was trained under.
 from collections.abc import Mapping
 from typing import Any
 
-from stability_gap.config.identity import flatten
+from stability_gap.config.values import flatten
 from stability_gap.runs.migrations import unchecked_model_reason
 from stability_gap.runs.store import Run
 

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from stability_gap.config.identity import IMPLIED, flatten, identity, show
+from stability_gap.config.identity import IMPLIED, identity, show
+from stability_gap.config.values import flatten
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import Metrics

@@ -12,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stability_gap.config.identity import IMPLIED, flatten
+from stability_gap.config.identity import IMPLIED
 from stability_gap.config.secrets import hidden_digest, without_secrets
+from stability_gap.config.values import flatten
 from stability_gap.utils.files import write_atomically
 
 # Files that the training command puts beside an old run.

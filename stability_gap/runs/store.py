@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from stability_gap.config.identity import flatten
 from stability_gap.config.secrets import without_secrets
+from stability_gap.config.values import flatten
 from stability_gap.errors import InputError
 from stability_gap.metrics.curves import Curves, Plan
 from stability_gap.metrics.scores import score_of

@@ -20,7 +20,12 @@ from stability_gap.errors import InputError, suggest
 from stability_gap.methods.gradients import trained
 from stability_gap.models import pretrained
 from stability_gap.models.adapters import check_adapters_are_called
-from stability_gap.models.inspection import finding_head, head, recording_calls
+from stability_gap.models.inspection import (
+    finding_head,
+    head,
+    recording_calls,
+    training_batch_norms,
+)
 from stability_gap.models.normalising import Normalise
 from stability_gap.objectives.classification import Classification
 from stability_gap.utils.isolation import (
@@ -30,8 +35,6 @@ from stability_gap.utils.isolation import (
     with_copies,
 )
 from stability_gap.utils.streams import Stream, torch_seed
-
-_BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
 def make_model(settings: Settings, first: Task, device: torch.device) -> nn.Module:
@@ -172,11 +175,11 @@ def freeze(model: nn.Module, settings: Settings) -> list[str]:
     chosen = {p for pattern in settings.freeze for p in select(model, "freeze", pattern)}
     names = [name for name, p in model.named_parameters() if p.requires_grad and p in chosen]
     if settings.freeze_batch_norm:
-        names += _training_batch_norms(model)
+        names += training_batch_norms(model)
     set_training(model, names, False)
     if not trained(model):
         raise InputError("All of the model's parameters are frozen, so nothing would train.")
-    if settings.accumulate > 1 and _training_batch_norms(model):
+    if settings.accumulate > 1 and training_batch_norms(model):
         raise InputError(
             "Batch norm would take its statistics from each part of a batch, so accumulate would "
             "change the update. Set freeze_batch_norm=true, or use a smaller scenario.batch_size."
@@ -192,10 +195,6 @@ def set_training(model: nn.Module, names: Iterable[str], is_training: bool) -> N
             parameters[name].requires_grad_(is_training)
         else:
             model.get_submodule(name).train(is_training)
-
-
-def _training_batch_norms(model: nn.Module) -> list[str]:
-    return [name for name, m in model.named_modules() if isinstance(m, _BatchNorm) and m.training]
 
 
 @contextmanager
