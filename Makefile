@@ -9,7 +9,7 @@ PAPERS := reuss rodriguez_garcia_rotated rodriguez_garcia_split zhankov
 CIFAR := rodriguez_garcia_cifar de_lange_cifar
 CLOSED := closed_gap closed_gap_nag closed_gap_search closed_gap_soap closed_gap_cheaper
 GUARD := guard guard_split
-BENCHMARKS := speed start_up exactness conv_exactness scaling frozen intervals growth probe_costs \
+BENCHMARKS := speed start_up exactness scaling frozen intervals growth probe_costs \
 	training_cost folder_memory subset_size verdicts gpu report_speed planted_causes ladder
 
 # What `make test-quick` runs: the numbers, the stored formats, and a short run of every part.

@@ -5,14 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.signal import lfilter
 
+from stability_gap.config.schema import EvalConfig
+from stability_gap.evaluation.schedule import EvalSchedule
 from stability_gap.evaluation.steps import StepRule
-from stability_gap.metrics.curves import Curves, Steps, Values
+from stability_gap.metrics.curves import Curves, Values
 from stability_gap.metrics.verdicts import FALLS, conclude, judge
 from stability_gap.reporting.tables import align
 from stability_gap.runs import store
@@ -20,6 +22,7 @@ from stability_gap.runs import store
 STORED = Path(__file__).parents[1] / "multirun_outputs"
 DENSE = StepRule("regular", 1)
 NEAR_SWITCH = StepRule("near_switch", 1)
+NEW_EVERY = StepRule("near_switch", 1, new_every=50)
 SD = 0.3  # Of the simulated jitter, in points.
 LEVEL = 80
 # The steps of each task, and when they are evaluated.
@@ -27,6 +30,7 @@ LAYOUTS = {
     "2 × 500": ([500] * 2, DENSE),
     "4 × 500": ([500] * 4, DENSE),
     "4 × 500, near_switch": ([500] * 4, NEAR_SWITCH),
+    "4 × 500, and new_every": ([500] * 4, NEW_EVERY),
     "10 × 100": ([100] * 10, DENSE),
     "10 × 500": ([500] * 10, DENSE),
     "120 + 80": ([120, 80], DENSE),
@@ -72,14 +76,20 @@ CASES = {name: (simulation, 0.0) for name, simulation in WITHOUT_GAP.items()} | 
 
 
 @cache
-def due_steps(bounds: tuple[int, ...], rule: StepRule) -> Steps:
-    due = [s for a, b in pairwise(bounds) for s in range(a, b + 1) if rule.is_due(s, a, b)]
-    return np.unique(due)
+def due_values(bounds: tuple[int, ...], rule: StepRule) -> NDArray[np.bool_]:
+    """Mark what the rule evaluates, as [steps, tasks]."""
+    tasks = len(bounds) - 1
+    schedule = EvalSchedule(EvalConfig(), bounds, [1] * tasks, [rule] * tasks)
+    counts = [len(schedule.tasks_at(step)) for step in range(bounds[-1] + 1)]
+    return np.arange(tasks) < np.array(counts)[:, None]
 
 
 def thinned(curves: Curves, rule: StepRule) -> Curves:
-    kept = np.isin(curves.steps, due_steps(curves.bounds, rule))
-    return replace(curves, steps=curves.steps[kept], values=curves.values[kept])
+    due = due_values(curves.bounds, rule)[curves.steps]
+    kept = due.any(1)
+    return replace(
+        curves, steps=curves.steps[kept], values=np.where(due, curves.values, np.nan)[kept]
+    )
 
 
 def simulate(simulation: Simulation, layout: str, gap: float, trials: int) -> tuple[float, float]:
@@ -139,20 +149,20 @@ def paired(trials: int) -> str:
 
 
 def stored() -> str:
-    rows = [["runs", "optimizer", "windows found", "on near_switch", "findings of the runs"]]
+    rows = [["runs", "optimizer", "windows found", "on near_switch", "and new_every", "findings"]]
     for experiment in ("control", "whole_test_set", "benchmark"):
         runs = defaultdict(list)
         for folder in store.find_runs([STORED / experiment]):
             runs[folder.name.split("_")[0]].append(store.read_run(folder).curves)
         for optimizer, group in runs.items():
             found = []
-            for rule in (DENSE, NEAR_SWITCH):
+            for rule in (DENSE, NEAR_SWITCH, NEW_EVERY):
                 kinds = [v.kind for curves in group for v in judge(thinned(curves, rule))]
                 found.append(f"{np.isin(kinds, FALLS).sum()} of {len(kinds)}")
             findings = Counter(conclude(judge(curves)) for curves in group)
             tally = ", ".join(f"{count} {finding}" for finding, count in findings.most_common())
             rows.append([experiment, optimizer, *found, tally])
-    return align(rows, left=[0, 1, 4])
+    return align(rows, left=[0, 1, 5])
 
 
 if __name__ == "__main__":

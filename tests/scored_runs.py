@@ -49,7 +49,9 @@ def scored_run(
         values[diverged_at:] = np.nan
     rule, steps = StepRule(schedule, 1), [0]
     for start, stop in zip((0, *switches), (*switches, end), strict=True):
-        steps += [step for step in range(start + 1, stop + 1) if rule.is_due(step, start, stop)]
+        steps += [
+            step for step in range(start + 1, stop + 1) if rule.due_tasks(step, start, stop, 1)
+        ]
     evaluation = {"every": 1, "samples": "all", "resample": False}
     if schedule != "regular":
         evaluation["schedule"] = schedule

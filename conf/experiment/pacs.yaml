@@ -19,6 +19,7 @@ scenario:
 eval:
   schedule: regular
   every: 10
+  new_every: 20
   samples: 300
 branch:
   task: 2

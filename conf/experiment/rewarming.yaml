@@ -22,6 +22,7 @@ clip: 1
 eval:
   schedule: regular
   every: 20
+  new_every: 20
   samples: 24
 branch:
   task: 2

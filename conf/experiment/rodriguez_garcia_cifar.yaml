@@ -32,6 +32,7 @@ branch: # Only to evaluate every step after the switch, and to stop early.
   steps: 100
   eval:
     every: 1
+    new_every: 50
 grid:
   - seed=range(3)
   - optimizer=adam optimizer.betas=[0.9,0.999] seed=range(3)

@@ -1,4 +1,4 @@
-"""All compiled and low-precision code. `accelerate` is the only way in.
+"""All code that is compiled, has low precision or skips work. Only training/build.py calls it.
 
 Without this package, everything runs in plain PyTorch. docs/speed.md explains the methods.
 """
@@ -8,28 +8,37 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from stability_gap.accel.screening import ScreeningEngine, is_worth_screening
 from stability_gap.accel.support import unsupported_reason
 from stability_gap.config.schema import Settings
 from stability_gap.data.examples import Task
 from stability_gap.errors import describe
+from stability_gap.evaluation.reference import ReferenceEngine
+from stability_gap.models.pretrained import is_pretrained
 
 if TYPE_CHECKING:
     from stability_gap.accel.acceleration import Acceleration
-    from stability_gap.accel.convolution.engine import ConvolutionEngine
 
 
 def accelerate(
     settings: Settings, model: nn.Module, tasks: Sequence[Task], is_checked: bool = False
-) -> "Acceleration | ConvolutionEngine | str":
+) -> "Acceleration | ReferenceEngine | str":
     """Return quicker parts for a run, or the reason why it has to stay in plain PyTorch.
 
-    A convolutional model gets only an engine, and trains as it does without this package.
+    A convolutional or pretrained model gets only an engine.
     `is_checked` says that the kernels have agreed with PyTorch on this model, as for a fork.
     """
-    if tasks[0].test.labels.is_cpu and any(isinstance(m, nn.Conv2d) for m in model.modules()):
+    tests = [task.test for task in tasks]
+    is_on_cpu = tests[0].labels.is_cpu
+    screens = is_on_cpu and is_worth_screening(settings.eval, tests)
+    if settings.adapter or is_pretrained(settings.model):
+        if screens and not settings.runs_user_code:
+            return ScreeningEngine(tests)
+        return "the model is pretrained or has an adapter"
+    if is_on_cpu and any(isinstance(m, nn.Conv2d) for m in model.modules()):
         from stability_gap.accel.convolution.engine import ConvolutionEngine
 
-        engine = ConvolutionEngine([task.test for task in tasks], settings.runs_user_code)
+        engine = ConvolutionEngine(tests, settings.runs_user_code, screens)
         engine.check(model)
         return engine.fallback or engine
     try:

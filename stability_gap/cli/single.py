@@ -71,9 +71,11 @@ def _print_plan(job: Job, experiment: "Experiment") -> None:
     examples = f"{most:,}" if least == most else f"{least:,} to {most:,}"
     if list(schedule.samples) == list(schedule.sizes):
         examples = f"all {examples}"
+    new_every = phases[-1].settings.eval.new_every
     print(
         f"A task is evaluated on {examples} test examples, at {len(schedule.steps) - 1:,} of "
-        f"{phases[-1].stop:,} steps",
+        f"{phases[-1].stop:,} steps"
+        + (f", but only every {new_every:,} steps while it trains" if new_every else ""),
         flush=True,
     )
     _print_pretrained_plan(experiment)

@@ -32,6 +32,7 @@ _MNIST = {"name": "mnist", "_target_": "stability_gap.data.embedded_mnist"}
 class EvalConfig:
     every: int = setting(1, integer(1), ALWAYS)
     schedule: str = setting("regular", one_of(*EVAL_SCHEDULES))
+    new_every: int | None = setting(None, optional(integer(1)))
     samples: int | None = setting(3000, values.sample_count, ALWAYS)  # None is the whole set.
     resample: bool = setting(False, check_bool, ALWAYS)
     split: str = setting("test", one_of("test", "validation"))

@@ -84,13 +84,7 @@ class Source(ABC):
     def fetch_together(parts: Sequence[tuple["Source", Rows]], make_rng: MakeRng) -> "Batch":
         """Fetch some rows of each source, as one batch. A subclass may know a quicker way."""
         rng = make_rng()
-        batches = [source.fetch(rows, rng) for source, rows in parts]
-        outputs = [batch.outputs for batch in batches if batch.outputs is not None]
-        return Batch(
-            _concatenate([batch.inputs for batch in batches]),
-            _concatenate([batch.labels for batch in batches]),
-            torch.cat(outputs) if outputs else None,
-        )
+        return concatenate([source.fetch(rows, rng) for source, rows in parts])
 
 
 class _Subset(Source):
@@ -237,10 +231,20 @@ def ramped(tasks: Sequence[Source], rows: Sequence[Rows]) -> list[Rows]:
     return list(mixed[1] if mixed else rows)
 
 
-def _concatenate(parts: list[Any]) -> Any:
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    """Join batches as sources give them: their inputs, labels and outputs."""
+    outputs = [batch.outputs for batch in batches if batch.outputs is not None]
+    return Batch(
+        _join([batch.inputs for batch in batches]),
+        _join([batch.labels for batch in batches]),
+        torch.cat(outputs) if outputs else None,
+    )
+
+
+def _join(parts: list[Any]) -> Any:
     """Join tensors, or dicts of them, along the examples."""
     if isinstance(parts[0], Mapping):
-        return {name: _concatenate([part[name] for part in parts]) for name in parts[0]}
+        return {name: _join([part[name] for part in parts]) for name in parts[0]}
     return torch.cat(parts)
 
 

@@ -36,7 +36,7 @@ _NEW_TEST_EXAMPLES = 1000  # They show the progress, which needs fewer than the 
 _SAMPLE_EXAMPLES = 256
 _MOST_SAMPLE_BATCHES = 4
 # The arms are evaluated by the diagnosis, and the trunk not at all.
-_UNMEASURED = {"eval.every": 10**9, "eval.schedule": "regular", "probe": {}}
+_UNMEASURED = {"eval.every": 10**9, "eval.schedule": "regular", "eval.new_every": None, "probe": {}}
 
 
 class RunSwitch(Switch):

@@ -28,20 +28,24 @@ class FeatureCache:
         self, model: nn.Module, test: Source, pick: Rows, batches: Iterable[Batch]
     ) -> tuple[nn.Module, Iterable[Batch]]:
         """Return the head and its batches if only the head trains, and else what was given."""
-        layer = _only_trained_head(model) if isinstance(test.objective, Classification) else None
+        layer = only_trained_head(model) if isinstance(test.objective, Classification) else None
         if layer is None:
             return model, batches
-        logits, witness = _run(model, layer, test.fetch(pick[:WITNESSES], None))
+        logits, witness = logits_and_features(model, layer, test.fetch(pick[:WITNESSES], None))
         if witness is None or not torch.equal(layer(witness), logits):
             return model, batches
         kept = self._kept.get(id(test))
         if not (kept and kept[0] == pick.tobytes() and torch.equal(kept[1], witness)):
-            features = [replace(batch, inputs=_run(model, layer, batch)[1]) for batch in batches]
+            features = [
+                replace(batch, inputs=logits_and_features(model, layer, batch)[1])
+                for batch in batches
+            ]
             kept = self._kept[id(test)] = pick.tobytes(), witness, features
         return layer, kept[2]
 
 
-def _only_trained_head(model: nn.Module) -> nn.Linear | None:
+def only_trained_head(model: nn.Module) -> nn.Linear | None:
+    """Return the model's head if all its other parameters are frozen."""
     try:
         layer = head(model)
     except InputError:
@@ -51,7 +55,9 @@ def _only_trained_head(model: nn.Module) -> nn.Linear | None:
     return layer if is_frozen else None
 
 
-def _run(model: nn.Module, layer: nn.Linear, batch: Batch) -> tuple[Tensor, Tensor | None]:
+def logits_and_features(
+    model: nn.Module, layer: nn.Linear, batch: Batch
+) -> tuple[Tensor, Tensor | None]:
     """Return the logits, and the head's input if the model calls its head once."""
     inputs: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, given: inputs.extend(given), prepend=True):

@@ -55,11 +55,15 @@ class ReferenceEngine(Generic[SourceT]):
         self: "ReferenceEngine[Examples]", model: nn.Module, task: int, pick: Rows
     ) -> Tensor:
         """Classify the picked images of one task in plain PyTorch."""
+        return mask_logits(self.logits(model, task, pick), self.tests[task].outputs).argmax(-1)
+
+    def logits(
+        self: "ReferenceEngine[Examples]", model: nn.Module, task: int, pick: Rows
+    ) -> Tensor:
         test = self.test(task)
         device = test.labels.device
         batches = (torch.from_numpy(rows).to(device) for rows in _split(pick, model, test))
-        logits = [model(as_inputs(test.take(rows))) for rows in batches]
-        return mask_logits(torch.cat(logits), test.outputs).argmax(-1)
+        return torch.cat([model(as_inputs(test.take(rows))) for rows in batches])
 
     def _scores(self, model: nn.Module, picks: Sequence[Rows]) -> list[float]:
         scores = []

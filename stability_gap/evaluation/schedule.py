@@ -36,16 +36,23 @@ class EvalSchedule:
         self.bounds = bounds
         self.sizes = sizes
         self.samples = [min(config.samples or size, size) for size in sizes]
-        rules = rules or [StepRule(config.schedule, config.every)] * (len(bounds) - 1)
-        steps = [0]
-        for (start, end), rule in zip(pairwise(bounds), rules, strict=False):
-            steps += [step for step in range(start + 1, end + 1) if rule.is_due(step, start, end)]
-        self.steps = np.array(steps)
+        rule = StepRule(config.schedule, config.every, new_every=config.new_every)
+        rules = rules or [rule] * (len(bounds) - 1)
+        self._due = dict.fromkeys(bounds, len(sizes))  # By step: how many tasks, at most.
+        for task, (start, end) in enumerate(pairwise(bounds)):
+            for step in range(start + 1, end):
+                if count := rules[task].due_tasks(step, start, end, started=task + 1):
+                    self._due[step] = count
+        self.steps = np.array(sorted(self._due))
         self.rows = {step: row for row, step in enumerate(self.steps.tolist())}
 
+    def started_at(self, step: int) -> int:
+        """Count the tasks that have started, one that starts at this step among them."""
+        return sum(start <= step for start in self.bounds[:-1])
+
     def tasks_at(self, step: int) -> range:
-        """Return the tasks that have started, one that starts at this step among them."""
-        return range(sum(start <= step for start in self.bounds[:-1]))
+        """Return the tasks that are evaluated at this step."""
+        return range(min(self._due.get(step, 0), self.started_at(step)))
 
     def images(self, seed: int, step: int, task: int) -> Rows:
         """Return the rows of the test images that evaluate `task` at `step`."""
@@ -58,11 +65,11 @@ class EvalSchedule:
         return _choose_once(seed, size, samples, task)
 
     def picks(self, seed: int, step: int) -> list[Rows]:
-        """Return the rows of each task that has started by `step`."""
+        """Return the rows of each task that is evaluated at `step`."""
         return [self.images(seed, step, task) for task in self.tasks_at(step)]
 
     def accuracies(self, correct: Tensor) -> Values:
-        """Turn counts of right answers [evaluated steps, tasks], -1 before a task, into percent."""
+        """Turn counts of right answers [evaluated steps, tasks] into percent, and -1 into NaN."""
         counts = correct.cpu().numpy()
         return np.where(counts < 0, np.nan, 100 * counts / np.array(self.samples))
 

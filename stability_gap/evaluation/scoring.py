@@ -18,6 +18,7 @@ from stability_gap.evaluation.predictions import FORWARD_ADVICE, Prediction
 from stability_gap.metrics.scores import ACCURACY, PERPLEXITY, SCORES, Score, as_score
 
 _NOT_IN_NAME = ("num_classes", "num_labels", "validate_args")
+_VALUES_AT_ONCE = 2**22  # So that the loss never makes a copy of a language model's logits.
 
 
 class UnknownClass(InputError):
@@ -106,7 +107,7 @@ def _right_answers(prediction: Prediction) -> Sums:
 
 
 def _losses(prediction: Prediction) -> Sums:
-    outputs = _at_least_float32(prediction.outputs)
+    outputs = prediction.outputs
     if outputs.ndim == 0:  # The model's own mean over this batch.
         return Sums(float(outputs) * prediction.count, prediction.count)
     if not prediction.has_logits:
@@ -117,13 +118,17 @@ def _losses(prediction: Prediction) -> Sums:
             f"{outputs.shape[1] - 1}, so the loss is infinite. If that label does not count, "
             f"pass ignore_index={largest}."
         )
-    losses = functional.cross_entropy(outputs, prediction.labels, reduction="none")
-    total = float(losses.cpu().double().sum())
+    rows = math.ceil(_VALUES_AT_ONCE / outputs.shape[1])
+    losses = [
+        functional.cross_entropy(_at_least_float32(logits), labels, reduction="none")
+        for logits, labels in zip(outputs.split(rows), prediction.labels.split(rows), strict=True)
+    ]
+    total = float(torch.cat(losses).cpu().double().sum())
     return Sums(total, prediction.count, are_probabilities=_are_probabilities(outputs))
 
 
 def _are_probabilities(outputs: Tensor) -> bool:
-    some = outputs[:16]
+    some = _at_least_float32(outputs[:16])
     return bool((some >= 0).all() and ((some.sum(1) - 1).abs() < 0.01).all())
 
 

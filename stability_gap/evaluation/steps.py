@@ -13,11 +13,20 @@ BACKGROUND = 50  # Its regular spacing, unless `every` is set.
 
 @dataclass(frozen=True)
 class StepRule:
-    """Say which steps of a task are evaluated. `schedule` is "regular" or "near_switch"."""
+    """Say which steps of a task are evaluated.
+
+    Attributes:
+        schedule: "regular" or "near_switch".
+        every: The spacing of a regular schedule, and the largest one of `near_switch`.
+        ramp: The steps over which the new data arrive, and in which a gap may begin.
+        new_every: If set, the task in training has this spacing, and only the old tasks follow
+            the schedule.
+    """
 
     schedule: str
     every: int
-    ramp: int = 0  # The steps over which the new data arrive, and in which a gap may begin.
+    ramp: int = 0
+    new_every: int | None = None
 
     @property
     def final_steps(self) -> int:
@@ -25,12 +34,21 @@ class StepRule:
 
         ACC and FORG read the last two, and the baselines of both variants together the last six.
         """
-        return 2 if self.schedule == "regular" else SPAN + 1
+        return 2 if self.schedule == "regular" and not self.new_every else SPAN + 1
 
-    def is_due(self, step: int, start: int, end: int | None) -> bool:
-        """Say whether to evaluate `step` of a task from `start` to `end`, which may be unknown."""
-        if end is not None and 0 <= end - step < self.final_steps:
-            return True
+    def due_tasks(self, step: int, start: int, end: int | None, started: int) -> int:
+        """Return how many of the `started` tasks to evaluate: all, the old ones or none.
+
+        The last of them trains from `start` to `end`, which may be unknown.
+        """
+        is_final = end is not None and 0 <= end - step < self.final_steps
+        if is_final or (self.new_every and step % self.new_every == 0):
+            return started
+        if not self._is_scheduled(step, start):
+            return 0
+        return started - 1 if self.new_every else started
+
+    def _is_scheduled(self, step: int, start: int) -> bool:
         if self.schedule == "regular":
             return step % self.every == 0
         since_switch = step - start

@@ -80,7 +80,7 @@ class RunFolder:
 
     def add_row(self, state: State, step: int) -> None:
         """Write the row of `step`: by appending it if possible, and else with the whole file."""
-        row = state.rows[step]
+        row = state.rows[step] + [None] * (len(state.starts) - len(state.rows[step]))
         if self._file and self._written and not self._overtakes(step):
             last_step, tasks = self._written
             if last_step < step and tasks == len(row):

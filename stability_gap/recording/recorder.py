@@ -51,6 +51,8 @@ class Recorder:
         score: "accuracy", "loss", "perplexity", a torchmetrics metric, or a `Score`.
         schedule: "regular", or "near_switch": dense around each switch, and then thinning out
             to every 50th step, or to `every` if that is above 1.
+        new_every: If set, the task in training is evaluated only at this spacing and at its last
+            six steps. The old tasks, which the gap is measured on, keep their schedule.
         evaluate: `evaluate(model)` returns a score for each task by its name, in place of test
             data. `score` says what these numbers are.
         ignore_index: A label that does not count, such as 255 for pixels without a class.
@@ -91,6 +93,7 @@ class Recorder:
         overwrite: bool = False,
         score: Any = "accuracy",
         schedule: str = "regular",
+        new_every: int | None = None,
         evaluate: Evaluate | None = None,
         ignore_index: int | None = None,
         optimizer: Any = None,
@@ -116,6 +119,7 @@ class Recorder:
             overwrite=overwrite,
             score=score,
             schedule=schedule,
+            new_every=new_every,
             evaluate=evaluate,
             ignore_index=ignore_index,
             budget=budget,
@@ -153,7 +157,7 @@ class Recorder:
 
     @property
     def latest(self) -> dict[int, float]:
-        """The score of each task, counted from 0, if this step was evaluated. Else it is empty."""
+        """The score of each task, counted from 0, that was evaluated at this step."""
         state = self._recording.state
         row = state.rows.get(state.step, [])
         return {task: value for task, value in enumerate(row) if value is not None}

@@ -62,7 +62,7 @@ class Recording:
             for step, row in state.skipped.items()
         }
         self.last_steps = LastSteps(tasks, evaluated)
-        if state.starts and state.end is None and state.step not in {*state.rows, *evaluated}:
+        if state.end is None and not state.is_evaluated and state.step not in evaluated:
             self.last_steps.add(state.step)
         self._began = time.perf_counter() - state.wall_time_s
         tasks.evaluator.seconds += state.evaluation_time_s
@@ -77,7 +77,7 @@ class Recording:
     @property
     def ends_early(self) -> bool:
         """Whether the task is short of its announced length, at a step that was not evaluated."""
-        return self.state.step < (self.state.end or 0) and self.state.step not in self.state.rows
+        return self.state.step < (self.state.end or 0) and not self.state.is_evaluated
 
     def start_task(self, test: TestSet, steps: int | None, name: str | None) -> None:
         """End the current task, and add one that is to last `steps`, if that is known."""
@@ -116,11 +116,10 @@ class Recording:
             state.step += 1
             self.tasks.note_update()
             self.last_steps.forget(state.step - rule.final_steps)
-        if state.step in state.rows:
-            return
-        if rule.is_due(state.step, state.starts[-1], state.end):
-            self._add_row(state.step, self.tasks.evaluate_all())
-        elif state.end is None or state.step > state.end:
+        due = rule.due_tasks(state.step, state.starts[-1], state.end, len(state.starts))
+        if due > len(state.rows.get(state.step, [])):
+            self._add_row(state.step, self.tasks.evaluate_first(due))
+        if not state.is_evaluated and (state.end is None or state.step > state.end):
             self.last_steps.add(state.step)
 
     def end_task(self) -> None:
@@ -180,11 +179,15 @@ class Recording:
         self.folder.unlock()
 
     def _add_row(self, step: int, evaluations: list[Evaluation], is_current: bool = True) -> None:
-        self.state.rows[step] = without_nan([evaluation.value for evaluation in evaluations])
+        """Add a step's evaluations. Those of the old tasks may be there already, and then stay."""
+        known = self.state.rows.get(step, [])
+        added = evaluations[len(known) :]
+        self.state.rows[step] = known + without_nan([evaluation.value for evaluation in added])
         self.folder.add_row(self.state, step)
-        for task, evaluation in enumerate(evaluations):
+        for task, evaluation in enumerate(added, len(known)):
             self._note(step, task, evaluation)
-        self.budget.check(step, evaluations, is_current)
+        if not known:
+            self.budget.check(step, evaluations, is_current)
 
     def _note(self, step: int, task: int, evaluation: Evaluation) -> None:
         """Take in what an evaluation shows beside its place in the curves."""

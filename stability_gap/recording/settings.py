@@ -41,6 +41,7 @@ class RecorderSettings:
     overwrite: bool = False
     score: Any = "accuracy"
     schedule: str = "regular"
+    new_every: int | None = None
     evaluate: Evaluate | None = None
     ignore_index: int | None = None
     budget: Budget | None = None
@@ -54,7 +55,10 @@ class RecorderSettings:
         self.settings = _plain(self.settings or {})
         self.every = check_int("every", self.every, 1)
         self.score = checked_score(self.score, needs_function=False)
-        self.rule = StepRule(check_choice("schedule", self.schedule, *EVAL_SCHEDULES), self.every)
+        check_choice("schedule", self.schedule, *EVAL_SCHEDULES)
+        if self.new_every is not None:
+            self.new_every = check_int("new_every", self.new_every, 1)
+        self.rule = StepRule(self.schedule, self.every, new_every=self.new_every)
         if self.samples is not None:
             self.samples = check_int("samples", self.samples, 1)
         if self.batch_size is not None:
@@ -78,6 +82,8 @@ class RecorderSettings:
         config = {"every": self.every, "samples": self.samples or "all", "resample": False}
         if self.schedule != "regular":
             config["schedule"] = self.schedule
+        if self.new_every:
+            config["new_every"] = self.new_every
         if self.score != ACCURACY:
             config["score"] = self.score.to_config()
         if self.ignore_index is not None:

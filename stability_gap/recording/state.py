@@ -14,7 +14,7 @@ from stability_gap.metrics.scores import Score
 from stability_gap.runs.migrations import migrate_recording_state
 
 STATE_VERSION = 2
-Row = list[float | None]  # A value for each task so far. None stands for one that is not finite.
+Row = list[float | None]  # The first tasks' values. None stands for one that is not finite.
 
 
 @dataclass
@@ -64,6 +64,11 @@ class State:
     @property
     def task_has_ended(self) -> bool:
         return self.end is not None and self.step >= self.end
+
+    @property
+    def is_evaluated(self) -> bool:
+        """Whether this step has a value for every task. `new_every` may leave out the last."""
+        return len(self.rows.get(self.step, [])) == len(self.starts)
 
     def curves(self, score: Score, end: int) -> Curves:
         """Return the curves up to step `end`, without a task that has had no update by then."""

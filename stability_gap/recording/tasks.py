@@ -145,8 +145,11 @@ class RecordedTasks:
 
     def evaluate_all(self, at: Snapshot | None = None) -> list[Evaluation]:
         """Score every task so far, with the model as it is now or as it was `at` a snapshot."""
+        return self.evaluate_first(len(self.tests), at)
+
+    def evaluate_first(self, count: int, at: Snapshot | None = None) -> list[Evaluation]:
         with self.measuring(at):
-            return self.ranks.first("scores", self.engine.evaluate(self.model, self.tests))
+            return self.ranks.first("scores", self.engine.evaluate(self.model, self.tests[:count]))
 
     def snapshot(self) -> Snapshot:
         sharding.reshard(self.model)

@@ -25,7 +25,7 @@ from stability_gap.methods.gradients import trained
 from stability_gap.mitigations.in_run import RunMitigations
 from stability_gap.models.adapters import check_adapters_train
 from stability_gap.models.perceptron import linear_layers
-from stability_gap.models.pretrained import default_lr_factors, is_pretrained
+from stability_gap.models.pretrained import default_lr_factors
 from stability_gap.optimizers.updater import OptimizerCalls, Updater
 from stability_gap.probes.base import Probe
 from stability_gap.runs.record import Record
@@ -41,6 +41,7 @@ from stability_gap.utils.streams import Stream, torch_seed
 
 if TYPE_CHECKING:
     from stability_gap.accel.acceleration import Acceleration
+    from stability_gap.accel.head_training import HeadTraining
 
 # Evaluation is at most a few times the work of training, so more helpers would only wait.
 MAX_HELPERS = 15
@@ -70,6 +71,7 @@ class Experiment:
     guard_engine: ReferenceEngine  # Scores the examples that a guard has held out, if any.
     acceleration: "Acceleration | None"
     plain_reason: str | None  # Why nothing of `accel` serves the run.
+    head_training: "HeadTraining | None" = None  # Serves the parts that act now, if any.
     final: Snapshot | None = None  # The model that the curves end on, if hooks change it later.
 
     @property
@@ -118,8 +120,16 @@ class Experiment:
             return ScheduledEvaluator(*given, helpers + 1, in_rounds=True, can_copy=lambda: True)
         return ScheduledEvaluator(*given)
 
+    def training_sources(self, count: int) -> Sequence[Source]:
+        """Return the first tasks' training data, in the form that `training_model` takes."""
+        if self.head_training:
+            return self.head_training.sources[:count]
+        return [task.train for task in self.tasks[:count]]
+
     def training_model(self) -> nn.Module:
-        """Return the model that the method is to call: the run's own, or the quicker sparse one."""
+        """Return the model that the method is to call: the run's own, or a quicker stand-in."""
+        if self.head_training:
+            return self.head_training
         # Not inherited: a subclass may take second derivatives where its base takes none.
         is_first_order = vars(type(self.method)).get("first_order_only", False)
         can_be_sparse = is_first_order and self.parts.settings.precision == "fp32"
@@ -137,6 +147,7 @@ class Experiment:
         if (new.freeze, new.freeze_batch_norm) != (old.freeze, old.freeze_batch_norm):
             network.set_training(self.model, self.frozen, True)
             self.frozen = network.freeze(self.model, new)
+        self.head_training = _head_training(new, self.model, self.tasks)
         if new.eval.average != old.eval.average:
             average = self.evaluated.state_dict() if new.eval.average else None
             self.evaluated = EvaluatedWeights(self.model, new.eval.average)
@@ -225,8 +236,8 @@ def build(
     evaluated = EvaluatedWeights(model, settings.eval.average)
     bounds = (0, *(phase.stop for phase in phases))
     rules = [
-        StepRule(chosen.eval.schedule, chosen.eval.every, chosen.scenario.ramp)
-        for chosen in (phase.settings for phase in phases)
+        StepRule(own.eval.schedule, own.eval.every, own.scenario.ramp, own.eval.new_every)
+        for own in (phase.settings for phase in phases)
     ]
     experiment = Experiment(
         settings=settings,
@@ -249,10 +260,21 @@ def build(
         guard_engine=_guard_engine(held_out, acceleration),
         acceleration=acceleration,
         plain_reason=plain_reason,
+        head_training=_head_training(settings, model, tasks),
     )
     for own in filter(None, (branch, parts)):  # The branch's is only checked by now.
         experiment.attach_guard(own)
     return experiment
+
+
+def _head_training(
+    settings: Settings, model: nn.Module, tasks: Sequence[Task]
+) -> "HeadTraining | None":
+    if not (settings.accelerate and settings.freeze):
+        return None
+    from stability_gap.accel.head_training import head_training
+
+    return head_training(settings, model, [task.train for task in tasks])
 
 
 def _guard_engine(held_out: list[Source], acceleration: "Acceleration | None") -> ReferenceEngine:
@@ -298,10 +320,9 @@ def _accelerate(
     """Return the quicker parts for training, the quicker engine, and why if there is neither."""
     if not settings.accelerate:
         return None, None, "accelerate is false"
-    if not all(isinstance(part, Examples) for task in tasks for part in (task.train, task.test)):
+    sources = [source for task in tasks for source in (task.train, task.test)]
+    if not all(type(source).fetch is Examples.fetch for source in sources):
         return None, None, "the data are not images in memory"
-    if settings.adapter or is_pretrained(settings.model):
-        return None, None, "the model is pretrained or has an adapter"
     from stability_gap.accel import accelerate
 
     answer = accelerate(settings, model, tasks, is_checked)

@@ -77,7 +77,6 @@ class TrainState:
         self.losses = torch.zeros(experiment.bounds[-1], device=experiment.device)
         self.scores = np.full((len(experiment.schedule.steps), len(experiment.tasks)), np.nan)
         self.probes = self._make_runner(experiment.probes)
-        self._train_sets = [task.train for task in experiment.tasks]
         self._batches = self._open_batches(experiment.phases[0])
         self._task_start: dict[str, Any] | None = None  # What a user's batches are drawn from.
         with preserve_rng_state([experiment.device]):
@@ -159,7 +158,7 @@ class TrainState:
             with experiment.updater.evaluation_point():
                 for ended in range(1 if is_new else phase.task, phase.task + 1):
                     rng = generator(experiment.settings.seed, Stream.METHOD, ended)
-                    seen = self._train_sets[:ended]
+                    seen = experiment.training_sources(ended)
                     method.end_task(experiment.training_model(), seen, rng)
             experiment.updater.switch(phase.update)
         if experiment.mitigations:
@@ -231,7 +230,7 @@ class TrainState:
 
     def _open_batches(self, phase: Phase) -> BatchStream:
         method = self.experiment.method
-        tasks = self._train_sets[: phase.task + 1]
+        tasks = self.experiment.training_sources(phase.task + 1)
         return open_batches(
             phase.settings, method, tasks, phase.batch_size, phase.seed, phase.start
         )
@@ -320,7 +319,7 @@ class TrainState:
         self.losses[: self.step] = state["losses"][: self.step]
         # Another branch of the same trunk may have other tasks and evaluations from here on.
         rows = np.searchsorted(experiment.schedule.steps, self.step, "right")
-        tasks = len(experiment.schedule.tasks_at(self.step))
+        tasks = experiment.schedule.started_at(self.step)
         self.scores[:rows, :tasks] = np.array(state["scores"], np.float64)[:rows, :tasks]
         self.probes.load_state_dict(state["probes"])
         self._rng = state["rng"]

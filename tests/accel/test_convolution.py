@@ -115,7 +115,8 @@ def test_images_of_floats_stay_in_float32(digits, models):
 def test_8_bits_are_close_and_decide_most_images(digits, models, name):
     model, images = models[name, "trained"], digits.take(torch.arange(IMAGES))
     network, expected = trace(model, as_inputs(images[:2])), model(as_inputs(images))
-    logits = verification.verified_logits(network, images, torch.ones(IMAGES, 1, dtype=torch.bool))
+    allowed = torch.ones(IMAGES, 1, dtype=torch.bool)
+    logits, _ = verification.verified_logits(network, images, allowed)
     errors = (logits - expected).abs().amax(1) / expected.abs().max()
     assert errors.max() < 0.1
     assert IMAGES / 2 < (errors > 1e-5).sum() <= IMAGES - 64

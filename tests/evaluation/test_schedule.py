@@ -71,3 +71,17 @@ def test_a_run_on_near_switch_has_the_dense_runs_values_and_weights():
     assert len(sparse.curves.steps) < len(dense.curves.steps)
     np.testing.assert_array_equal(sparse.curves.values, dense.curves.values[sparse.curves.steps])
     assert sparse.record["weights_sha256"] == dense.record["weights_sha256"]
+
+
+def test_new_every_thins_out_only_the_task_in_training():
+    given = "scenario.angles=[0,50,100]", "scenario.steps_per_task=12"
+    dense = small_run(*given).curves
+    thin = small_run(*given, "eval.new_every=4").curves
+    assert thin.task(0)[0].tolist() == [0, 4, *range(7, 37)]
+    assert thin.task(1)[0].tolist() == [12, 16, *range(19, 37)]
+    assert thin.task(2)[0].tolist() == [24, 28, *range(31, 37)]
+    for task in range(3):
+        steps, values = thin.task(task)
+        assert values.tolist() == dense.values[steps, task].tolist()
+    for name in ("depth", "ACC", "FORG"):
+        assert compute_metrics(thin).overall[name] == compute_metrics(dense).overall[name]

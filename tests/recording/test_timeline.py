@@ -162,3 +162,34 @@ def test_a_state_from_a_tasks_end_keeps_the_baseline(tmp_path):
     curves = store.read_run(recorder.folder).curves
     assert curves.steps[-8:].tolist() == [92, *range(94, 101)]
     assert_values_are_steps(curves)
+
+
+@pytest.mark.parametrize("announce", [False, True])
+def test_new_every_thins_out_only_the_task_in_training(tmp_path, announce):
+    model = clock()
+    with Recorder(model, tmp_path, score=STEP, new_every=10) as recorder:
+        for length in (27, 25):
+            recorder.start_task(DATA, length if announce else None)
+            advance(recorder, model, length - 8)
+            assert recorder.latest == ({0: 44} if length == 25 else {})
+            advance(recorder, model, 8)
+        lines = (recorder.folder / "partial.csv").read_text().splitlines()
+        assert "44,44.0," in lines
+    curves = store.read_run(recorder.folder).curves
+    assert [*map(list, curves.task(0))] == [[0, 10, 20, *range(22, 53)]] * 2
+    assert [*map(list, curves.task(1))] == [[27, 30, 40, *range(47, 53)]] * 2
+
+
+def test_a_recording_under_new_every_goes_on_from_a_step_that_lacks_the_new_task(tmp_path):
+    model = clock()
+    options = {"score": STEP, "new_every": 10}
+    first = Recorder(model, tmp_path, **options)
+    for length in (7, 5):
+        first.start_task(DATA)
+        advance(first, model, length)
+    state = json.loads(json.dumps(first.state_dict()))
+    first.abort(RuntimeError())
+    with Recorder(model, tmp_path, **options) as recorder:
+        recorder.load_state_dict(state, [DATA, DATA])
+        advance(recorder, model, 2)
+    assert store.read_run(recorder.folder).curves.task(1)[1].tolist() == [7, *range(9, 15)]

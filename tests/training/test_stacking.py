@@ -29,6 +29,7 @@ def flat(run):
         "optimizer=adam switch=reset_first schedule.warmup=2",
         "optimizer=adamw scenario=permuted eval.samples=all normalise=true",
         "optimizer=rmsprop method=finetune switch=reset eval.resample=true",
+        "eval.resample=true eval.new_every=5 scenario.steps_per_task=9 optimizer.lr=0.01",
         "optimizer=adagrad scenario=split_class scenario.growing=false",
         "optimizer=radam model=cnn model.channels=[3]",
     ],
@@ -36,7 +37,7 @@ def flat(run):
 def test_each_seed_of_a_stack_is_its_single_run(settings, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no cuda device")
-    given = *BASE, *settings.split(), "scenario.steps_per_task=6"
+    given = *BASE, "scenario.steps_per_task=6", *settings.split()
     stacked = [small(*given, f"seed={seed}", f"device={device}").prepare() for seed in (0, 5, 2)]
     assert rules.unsupported_reason(stacked[0]) is None
     for run, result in zip(stacked, train_stack(stacked), strict=True):

@@ -1,7 +1,8 @@
 """The engine for convolutions: 8 bits decide clear images, float32 close ones, the model ties."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +11,8 @@ from stability_gap.accel.convolution import int8
 from stability_gap.accel.convolution.network import Network
 from stability_gap.accel.convolution.stateless import refusing_state
 from stability_gap.accel.convolution.tracing import Inexact, Unsupported, trace
-from stability_gap.accel.convolution.verification import (
-    in_batches,
-    margins,
-    spread,
-    verified_logits,
-)
+from stability_gap.accel.convolution.verification import in_batches, margins, verified_logits
+from stability_gap.accel.screening import Screens, spread
 from stability_gap.data.examples import Examples, Rows, as_inputs
 from stability_gap.errors import describe
 from stability_gap.evaluation.reference import IMAGE_BATCH, PredictingEngine
@@ -40,12 +37,20 @@ class ConvolutionEngine(PredictingEngine):
     """Evaluate a convolutional model on the CPU. docs/speed.md explains the method.
 
     Each evaluation traces the model anew, and so sees whatever has changed in it.
+
+    Args:
+        tests: Each task's test set.
+        runs_user_code: Whether the model may keep a state between its passes.
+        screens: Whether to skip the images whose class cannot have changed.
     """
 
     name = "tuned"
 
-    def __init__(self, tests: Sequence[Examples], runs_user_code: bool) -> None:
+    def __init__(
+        self, tests: Sequence[Examples], runs_user_code: bool, screens: bool = False
+    ) -> None:
         super().__init__(tests)
+        self._screens = Screens(tests) if screens else None
         self._runs_user_code = runs_user_code
         self._has_bytes = all(test.pixels.dtype == torch.uint8 for test in tests)
 
@@ -89,29 +94,40 @@ class ConvolutionEngine(PredictingEngine):
         latest = self.test(len(picks) - 1)
         network, error = self._network(model, latest.take(spread(len(latest), COMPARED)))
         found = []
-        for first in range(0, len(picks), TASKS_AT_ONCE):
-            group = dict(enumerate(picks[first : first + TASKS_AT_ONCE], first))
-            found += self._classes(network, error, group)
-        for task, (classes, pick) in enumerate(zip(found, picks, strict=True)):
+        for task, logits in enumerate(self._logits_by_task(network, picks)):
+            allowed = self._allowed(task)
+            rounding = (TIE_SHARE * logits.abs().amax(1)).clamp(min=TIE_ERRORS * error)
+            is_tie = ~(margins(logits, allowed) > rounding)
+            classes = mask_logits(logits, allowed).argmax(1)
             # PyTorch's rounding depends on the batch, so a tie takes the reference engine's own.
-            for number in ((classes < 0).nonzero() // IMAGE_BATCH).unique().tolist():
+            for number in (is_tie.nonzero() // IMAGE_BATCH).unique().tolist():
                 batch = slice(number * IMAGE_BATCH, (number + 1) * IMAGE_BATCH)
-                classes[batch] = self.classes(model, task, pick[batch])
+                classes[batch] = self.classes(model, task, picks[task][batch])
+            found.append(classes)
         return found
 
-    def _classes(self, network: Network, error: float, picks: dict[int, Rows]) -> list[Tensor]:
-        """Classify the picked images of some tasks, with -1 for a tie."""
-        tests = [self.test(task) for task in picks]
-        sizes = [len(pick) for pick in picks.values()]
-        rows = map(torch.from_numpy, picks.values())
-        images = torch.cat([test.take(part) for test, part in zip(tests, rows, strict=True)])
-        masks = [torch.tensor([True]) if test.outputs is None else test.outputs for test in tests]
-        allowed = torch.stack(torch.broadcast_tensors(*masks))
-        allowed = allowed.repeat_interleave(torch.tensor(sizes), dim=0)
-        if self._has_bytes and len(images) >= FEWEST_FOR_8_BITS and int8.is_quick():
-            logits = verified_logits(network, images, allowed)
-        else:
-            logits = in_batches(network, images)
-        rounding = (TIE_SHARE * logits.abs().amax(1)).clamp(min=TIE_ERRORS * error)
-        is_clear = margins(logits, allowed) > rounding
-        return list(mask_logits(logits, allowed).argmax(1).where(is_clear, -1).split(sizes))
+    def _logits_by_task(self, network: Network, picks: Sequence[Rows]) -> Iterator[Tensor]:
+        if self._screens:
+            for task, pick in enumerate(picks):
+                yield self._screens.logits(task, pick, partial(self._compute, network, [task]))
+            return
+        for first in range(0, len(picks), TASKS_AT_ONCE):
+            group = picks[first : first + TASKS_AT_ONCE]
+            logits, _ = self._compute(network, range(first, first + len(group)), *group)
+            yield from logits.split(list(map(len, group)))
+
+    def _compute(
+        self, network: Network, tasks: Sequence[int], *picks: Rows
+    ) -> tuple[Tensor, float]:
+        """Return the logits of some tasks' picked images, and a limit for their error."""
+        rows = map(torch.from_numpy, picks)
+        images = torch.cat([self.test(t).take(part) for t, part in zip(tasks, rows, strict=True)])
+        if not (self._has_bytes and len(images) >= FEWEST_FOR_8_BITS and int8.is_quick()):
+            return in_batches(network, images), 0.0
+        allowed = torch.stack(torch.broadcast_tensors(*map(self._allowed, tasks)))
+        sizes = torch.tensor(list(map(len, picks)))
+        return verified_logits(network, images, allowed.repeat_interleave(sizes, dim=0))
+
+    def _allowed(self, task: int) -> Tensor:
+        outputs = self.tests[task].outputs
+        return torch.tensor([True]) if outputs is None else outputs

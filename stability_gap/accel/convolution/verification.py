@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stability_gap.accel.convolution.int8 import Int8Network
 from stability_gap.accel.convolution.network import Network
+from stability_gap.accel.screening import spread
 from stability_gap.evaluation.reference import IMAGE_BATCH
 from stability_gap.objectives.classification import mask_logits
 
@@ -14,11 +15,6 @@ SAMPLE = 32  # Images, spread evenly, that give the ranges of the layers and the
 CLOSEST = 32  # At least so many of the closest calls are verified too,
 CLOSEST_SHARE = 1 / 100  # and at least this share of all images.
 SAFETY = 1.3  # Times the largest error seen: the margin that 8 bits may decide.
-
-
-def spread(size: int, count: int) -> Tensor:
-    """Return up to `count` rows of `size`, at even distances."""
-    return torch.linspace(0, size - 1, min(size, count), dtype=torch.float64).round().long()
 
 
 def margins(logits: Tensor, allowed: Tensor) -> Tensor:
@@ -33,13 +29,16 @@ def in_batches(
     return torch.cat([network(batch) for batch in images.split(size)])
 
 
-def verified_logits(network: Network, images: Tensor, allowed: Tensor) -> Tensor:
-    """Return logits from float32, or from 8 bits where the top class is beyond doubt."""
+def verified_logits(network: Network, images: Tensor, allowed: Tensor) -> tuple[Tensor, float]:
+    """Return logits from float32, or from 8 bits where the top class is beyond doubt.
+
+    The second result is the margin beyond which 8 bits have decided.
+    """
     sample = spread(len(images), SAMPLE)
     rough = Int8Network(network, images[sample])
     threshold = _threshold(rough(images[sample]), rough.sample_logits)
     if margins(rough.sample_logits, allowed[sample]).median() <= threshold:
-        return in_batches(network, images)  # Most would need it anyway.
+        return in_batches(network, images), 0.0  # Most would need it anyway.
 
     logits = in_batches(rough, images, 2 * IMAGE_BATCH)  # Each call of oneDNN has a fixed cost.
     leads = margins(logits, allowed)
@@ -53,7 +52,7 @@ def verified_logits(network: Network, images: Tensor, allowed: Tensor) -> Tensor
         # Clipped images, whose lead is 0, show no error, so they do not count towards `least`.
         count = max(int((leads <= threshold).sum()), least + int((leads == 0).sum()))
         if not count:
-            return logits
+            return logits, threshold
         rows = leads.argsort()[:count]
         least = 0
         exact = in_batches(network, images[rows])

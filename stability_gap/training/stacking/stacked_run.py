@@ -112,7 +112,7 @@ class StackEvaluator:
         schedule = self._schedule
         seeds = self._seeds
         device = self._first.device
-        steps = (step for step in schedule.rows if step >= schedule.bounds[task])
+        steps = (step for step in schedule.rows if task in schedule.tasks_at(step))
         drawn = ([schedule.images(seed, step, task) for seed in seeds] for step in steps)
         size = schedule.samples[task] * len(seeds)
         if schedule.config.resample and schedule.samples[task] < schedule.sizes[task]:
