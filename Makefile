@@ -10,7 +10,8 @@ CIFAR := rodriguez_garcia_cifar de_lange_cifar
 CLOSED := closed_gap closed_gap_nag closed_gap_search closed_gap_soap closed_gap_cheaper
 GUARD := guard guard_split
 BENCHMARKS := speed start_up exactness scaling frozen intervals growth probe_costs \
-	training_cost folder_memory subset_size verdicts gpu report_speed planted_causes ladder
+	training_cost folder_memory subset_size verdicts gpu report_speed planted_causes ladder \
+	watching head_only
 
 # What `make test-quick` runs: the numbers, the stored formats, and a short run of every part.
 QUICK := metrics runs config data evaluation methods models optimizers probes recording utils \
@@ -18,7 +19,7 @@ QUICK := metrics runs config data evaluation methods models optimizers probes re
 
 .PHONY: run test test-quick lint benchmark grid tables figures docs site reproduce reproduce-quick noise \
 	split_mnist_replay $(STUDIES) studies $(PAPERS) $(CIFAR) papers leaderboard $(CLOSED) \
-	$(GUARD) guard_language language_model pacs rewarming avalanche $(BENCHMARKS)
+	$(GUARD) guard_language pacs rewarming avalanche $(BENCHMARKS)
 
 run: $(VENV)/.installed
 	$(PY) -m stability_gap.train optimizer=rmsprop $(ARGS)
@@ -68,8 +69,8 @@ site: $(VENV)/.dev
 	$(PY) -m sphinx --quiet --fail-on-warning --conf-dir docs/site . build/site $(ARGS)
 	@echo 'Open build/site/index.html in a browser.'
 
-language_model: $(VENV)/.transformers
-	$(PY) examples/language_model.py $(ARGS)
+watching: $(VENV)/.transformers downloads/english.txt downloads/german.txt
+head_only: $(VENV)/.timm downloads/PACS
 
 pacs: $(VENV)/.timm $(VENV)/.lora downloads/PACS
 	$(PY) -m stability_gap.train experiment=$@ $(ARGS)

@@ -5,14 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.signal import lfilter
 
-from stability_gap.config.schema import EvalConfig
-from stability_gap.evaluation.schedule import EvalSchedule
 from stability_gap.evaluation.steps import StepRule
 from stability_gap.metrics.curves import Curves, Values
 from stability_gap.metrics.verdicts import FALLS, conclude, judge
@@ -22,7 +21,7 @@ from stability_gap.runs import store
 STORED = Path(__file__).parents[1] / "multirun_outputs"
 DENSE = StepRule("regular", 1)
 NEAR_SWITCH = StepRule("near_switch", 1)
-NEW_EVERY = StepRule("near_switch", 1, new_every=50)
+LIGHT = StepRule("light", 1, new_every=100)
 SD = 0.3  # Of the simulated jitter, in points.
 LEVEL = 80
 # The steps of each task, and when they are evaluated.
@@ -30,7 +29,7 @@ LAYOUTS = {
     "2 × 500": ([500] * 2, DENSE),
     "4 × 500": ([500] * 4, DENSE),
     "4 × 500, near_switch": ([500] * 4, NEAR_SWITCH),
-    "4 × 500, and new_every": ([500] * 4, NEW_EVERY),
+    "4 × 500, light": ([500] * 4, LIGHT),
     "10 × 100": ([100] * 10, DENSE),
     "10 × 500": ([500] * 10, DENSE),
     "120 + 80": ([120, 80], DENSE),
@@ -78,10 +77,13 @@ CASES = {name: (simulation, 0.0) for name, simulation in WITHOUT_GAP.items()} | 
 @cache
 def due_values(bounds: tuple[int, ...], rule: StepRule) -> NDArray[np.bool_]:
     """Mark what the rule evaluates, as [steps, tasks]."""
-    tasks = len(bounds) - 1
-    schedule = EvalSchedule(EvalConfig(), bounds, [1] * tasks, [rule] * tasks)
-    counts = [len(schedule.tasks_at(step)) for step in range(bounds[-1] + 1)]
-    return np.arange(tasks) < np.array(counts)[:, None]
+    counts = np.zeros(bounds[-1] + 1, int)
+    for task, (start, end) in enumerate(pairwise(bounds)):
+        counts[start : end + 1] = task + 1
+        counts[start + 1 : end] = [
+            rule.due_tasks(step, start, end, task + 1) for step in range(start + 1, end)
+        ]
+    return np.arange(len(bounds) - 1) < counts[:, None]
 
 
 def thinned(curves: Curves, rule: StepRule) -> Curves:
@@ -149,14 +151,14 @@ def paired(trials: int) -> str:
 
 
 def stored() -> str:
-    rows = [["runs", "optimizer", "windows found", "on near_switch", "and new_every", "findings"]]
+    rows = [["runs", "optimizer", "windows found", "on near_switch", "on light", "findings"]]
     for experiment in ("control", "whole_test_set", "benchmark"):
         runs = defaultdict(list)
         for folder in store.find_runs([STORED / experiment]):
             runs[folder.name.split("_")[0]].append(store.read_run(folder).curves)
         for optimizer, group in runs.items():
             found = []
-            for rule in (DENSE, NEAR_SWITCH, NEW_EVERY):
+            for rule in (DENSE, NEAR_SWITCH, LIGHT):
                 kinds = [v.kind for curves in group for v in judge(thinned(curves, rule))]
                 found.append(f"{np.isin(kinds, FALLS).sum()} of {len(kinds)}")
             findings = Counter(conclude(judge(curves)) for curves in group)

@@ -19,7 +19,7 @@ from stability_gap.utils.checks import check_bool, check_mapping
 ALWAYS = Identity.ALWAYS
 NEVER = Identity.NEVER
 NUMBERED_GPUS = tuple(f"cuda:{number}" for number in range(16))
-EVAL_SCHEDULES = ("regular", "near_switch")
+EVAL_SCHEDULES = ("regular", "near_switch", "light")
 AUGMENTATIONS = ("crop", "flip", "resized_crop")
 TEST_SHARE = 0.2
 _DEVICE = one_of("cpu", "cuda", "mps", "auto", *NUMBERED_GPUS)

@@ -6,9 +6,9 @@ from functools import cache
 
 from stability_gap.metrics.windows import SPAN
 
-DENSE_STEPS = 40  # After a switch, `near_switch` evaluates this many steps in a row.
+DENSE_STEPS = {"near_switch": 40, "light": 10}  # Evaluated in a row after a switch, by schedule.
 GROWTH = 1.12  # Of the distance from the switch, from one later evaluation to the next.
-BACKGROUND = 50  # Its regular spacing, unless `every` is set.
+BACKGROUND = 50  # Their regular spacing, unless `every` is set.
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,8 @@ class StepRule:
     """Say which steps of a task are evaluated.
 
     Attributes:
-        schedule: "regular" or "near_switch".
-        every: The spacing of a regular schedule, and the largest one of `near_switch`.
+        schedule: "regular", or one of `DENSE_STEPS`.
+        every: The spacing of a regular schedule, and the largest one of the others.
         ramp: The steps over which the new data arrive, and in which a gap may begin.
         new_every: If set, the task in training has this spacing, and only the old tasks follow
             the schedule.
@@ -52,15 +52,16 @@ class StepRule:
         if self.schedule == "regular":
             return step % self.every == 0
         since_switch = step - start
-        if since_switch <= self.ramp + DENSE_STEPS and since_switch % SPAN == 0:
+        dense_steps = DENSE_STEPS[self.schedule]
+        if since_switch <= self.ramp + dense_steps and since_switch % SPAN == 0:
             return True
         spacing = self.every if self.every > 1 else BACKGROUND
-        return step % spacing == 0 or since_switch in _near_times()
+        return step % spacing == 0 or since_switch in _near_times(dense_steps)
 
 
 @cache
-def _near_times() -> frozenset[int]:
-    times = list(range(DENSE_STEPS + 1))
+def _near_times(dense_steps: int) -> frozenset[int]:
+    times = list(range(dense_steps + 1))
     while times[-1] < 2**63:
         times.append(math.ceil(times[-1] * GROWTH))
     return frozenset(times)

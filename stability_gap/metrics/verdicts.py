@@ -224,7 +224,7 @@ class _TaskJudge:
         """
         switch, end = self._bounds[during : during + 2]
         _, before = self._halves(self._bounds[max(during - 1, 0)], switch)
-        if len(before) >= FEWEST and not self._is_paired:
+        if _are_spread(self.steps[before]) and not self._is_paired:
             return self._fit(before)
         # A plunge must not pass for its own jitter, and nor must a brief gap within a ramp.
         reach = min(self._ramp // 10, EARLY // 2)
@@ -265,6 +265,14 @@ class _TaskJudge:
         """Return the rows of the first and of the last half of the steps from `start` to `end`."""
         edges = np.searchsorted(self.steps, [start, math.ceil((start + end) / 2), end + 1])
         return np.arange(edges[0], edges[1]), np.arange(edges[1], edges[2])
+
+
+def _are_spread(steps: Steps) -> bool:
+    """Say whether evaluations lie in enough tenths of their stretch to show its wander.
+
+    A line runs through a cluster and one distant value, however far the curve strays between them.
+    """
+    return len(steps) >= FEWEST and np.count_nonzero(np.histogram(steps, 10)[0]) >= FEWEST
 
 
 def _decide(

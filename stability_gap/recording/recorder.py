@@ -50,7 +50,7 @@ class Recorder:
         overwrite: Whether a stored run of this name, seed and settings may be replaced.
         score: "accuracy", "loss", "perplexity", a torchmetrics metric, or a `Score`.
         schedule: "regular", or "near_switch": dense around each switch, and then thinning out
-            to every 50th step, or to `every` if that is above 1.
+            to every 50th step, or to `every` if that is above 1. "light" thins out sooner.
         new_every: If set, the task in training is evaluated only at this spacing and at its last
             six steps. The old tasks, which the gap is measured on, keep their schedule.
         evaluate: `evaluate(model)` returns a score for each task by its name, in place of test

@@ -5,12 +5,11 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from stability_gap.reporting.tables import fill
-from studies.findings import causes, closed, guard, language, noise, reach, smallest
+from studies.findings import causes, closed, guard, noise, reach, smallest
 
 PAGES = {
     "closed-gap.md": [closed.section],
     "guard.md": [guard.section],
-    "language-model.md": [language.section],
     "noise.md": [noise.section],
     "studies.md": [
         *(causes.momentum, causes.moments, reach.ten_tasks, reach.ranking),

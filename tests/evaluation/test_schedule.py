@@ -85,3 +85,9 @@ def test_new_every_thins_out_only_the_task_in_training():
         assert values.tolist() == dense.values[steps, task].tolist()
     for name in ("depth", "ACC", "FORG"):
         assert compute_metrics(thin).overall[name] == compute_metrics(dense).overall[name]
+
+
+def test_light_thins_out_after_ten_steps():
+    steps = schedule([0, 0, 80], [9, 9], "eval.schedule=light").steps
+    later = [12, 14, 16, 18, 21, 24, 27, 31, 35, 40, 45, 50, 51, 58, 65, 73]
+    assert steps.tolist() == [*range(11), *later, *range(75, 81)]

@@ -4,8 +4,6 @@ import copy
 import json
 import math
 import os
-import runpy
-import sys
 from datetime import timedelta
 
 import numpy as np
@@ -14,7 +12,6 @@ import torch
 import transformers as hf
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, PartialState
-from helpers import ROOT
 from integrations import test_trl
 from integrations.stored import OLD_SETTINGS, curves_of, old_saved
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -572,27 +569,3 @@ def test_deepspeed_is_refused(tmp_path):
     trainer.args.deepspeed = {"zero_optimization": {"stage": 2}}
     with pytest.raises(InputError, match="not DeepSpeed"):
         trainer.train()
-
-
-def test_a_tiny_version_of_the_example(tmp_path, monkeypatch, capsys):
-    script = ROOT / "examples" / "language_model.py"
-    for part in (tiny_model(), tokenizer()):
-        part.save_pretrained(tmp_path / "tiny")
-    (tmp_path / "texts" / "de").mkdir(parents=True)
-    for low, names in zip((2, 16), runpy.run_path(str(script))["FILES"].values(), strict=True):
-        for seed, name in enumerate(names.split()):
-            quotations = (" ".join(map(str, text["input_ids"])) for text in texts(400, low, seed))
-            (tmp_path / "texts" / name).write_text("\n%\n".join(quotations))
-    monkeypatch.chdir(tmp_path)
-    arguments = "--model tiny --texts texts --seeds 0 --before 8 --after 8 --tokens 8"
-    monkeypatch.setattr(sys, "argv", [script.name, *arguments.split(), "--precision", "float32"])
-    runpy.run_path(str(script), run_name="__main__")
-    runs = list(map(store.read_run, store.find_runs([tmp_path / "multirun_outputs"])))
-    values = np.array([run.curves.values for run in runs])  # By German's share, step and task.
-    assert values.shape == (3, 17, 2)
-    assert (values[:, :9, 0] == values[0, :9, 0]).all()
-    assert (np.diff(values[:, -1], axis=0) * [1, -1] > 0).all()
-    assert capsys.readouterr().out.count("german_7_of_8") == 1
-    stored = [json.dumps(run.record) for run in runs]
-    runpy.run_path(str(script), run_name="__main__")  # Finds its runs, and trains nothing.
-    assert [json.dumps(store.read_run(run.folder).record) for run in runs] == stored

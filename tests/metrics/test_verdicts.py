@@ -28,7 +28,7 @@ def two_tasks(window, history=(90,) * 21):
 
 def thinned(curves, rule):
     phases = pairwise(curves.bounds)
-    due = [s for a, b in phases for s in range(a, b + 1) if rule.is_due(s, a, b)]
+    due = [s for a, b in phases for s in range(a, b + 1) if rule.due_tasks(s, a, b, 1)]
     kept = np.isin(curves.steps, due)
     return replace(curves, steps=curves.steps[kept], values=curves.values[kept])
 
@@ -40,6 +40,15 @@ def stored(name):
 def test_no_gap_rules_out_nothing_finer_than_one_test_example():
     (verdict,) = judge(two_tasks([95, 95.5] * 10))
     assert (verdict.kind, verdict.depth, verdict.threshold) == ("no gap", -5, 0.5)
+
+
+def test_a_cluster_and_one_distant_value_are_no_calm_stretch():
+    """The curve wanders by 2 points, which the six steps before the switch do not show."""
+    steps = np.array([0, 100, *range(195, 281)])
+    wave = 80 + np.cos((steps - 200) * 2 * np.pi / 50) + 0.01 * (-1) ** steps
+    (verdict,) = judge(Curves(steps, np.c_[wave, wave * np.nan], (200,), PLAIN))
+    assert verdict.depth == pytest.approx(2, abs=0.1)
+    assert verdict.kind not in FALLS
 
 
 def test_jitter_is_split_into_noise_and_wander():
