@@ -13,3 +13,5 @@ def test_a_notebook_runs_to_a_table_and_a_figure(path, tmp_path):
     NotebookClient(notebook, timeout=600, resources=place).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert {"text/html", "image/png"} <= {kind for o in outputs for kind in o.get("data", {})}
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "error:" not in printed and "Traceback" not in printed  # A command fails silently.

@@ -9,7 +9,7 @@ defaults:
 output_dir: multirun_outputs/pacs
 model:
   id: resnet18.a1_in1k
-  size: 112 # A quarter of the work of its own 224.
+  size: 96 # A fifth of the work of its own 224.
 data:
   path: downloads/PACS
 scenario:

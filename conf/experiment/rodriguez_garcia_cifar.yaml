@@ -29,7 +29,7 @@ eval:
   samples: all
 branch: # Only to evaluate every step after the switch, and to stop early.
   task: 2
-  steps: 100
+  steps: 70 # The lowest value of each of their 15 runs lies within 68 steps.
   eval:
     every: 1
     new_every: 50
