@@ -77,9 +77,7 @@ def main() -> None:
     plain_loop(options, curves)
     plain = time.process_time()  # With its imports, as ours is.
     ratio = plain / ours.cpu_seconds
-    print(
-        f"Plain: {plain:.0f} s. Ours: {ours.cpu_seconds:.0f} s, {ratio:.1f} times as fast."
-    )
+    print(f"Plain: {plain:.0f} s. Ours: {ours.cpu_seconds:.0f} s, {ratio:.1f} times as fast.")
 
 
 if __name__ == "__main__":

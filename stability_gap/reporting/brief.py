@@ -5,6 +5,8 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from stability_gap.metrics.collapse import has_collapsed
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import Metrics, heading
@@ -88,10 +90,17 @@ def _notes(curves: Curves, metrics: Metrics) -> list[str]:
         notes.append("The noise floor is unknown: it depends on how test examples were drawn.")
     if metrics.counts["windows"] < len(metrics.windows):
         notes.append("Evaluation was too sparse to see the gap.")
-    elif metrics.windows and metrics.resolution > 1:
-        notes.append(
-            f"Evaluations up to {metrics.resolution} steps apart can miss the gap's bottom."
-        )
+    elif metrics.windows and (spacing := _window_spacing(curves)) > 1:
+        notes.append(f"Evaluations up to {spacing} steps apart can miss the gap's bottom.")
     if has_collapsed(curves):
         notes.append("The run ends near chance, so a small gap says nothing.")
     return notes
+
+
+def _window_spacing(curves: Curves) -> int:
+    """Return the most steps between two evaluations of a task after its own training."""
+    spacing = 1
+    for task, switch in enumerate(curves.switches):
+        steps, _ = curves.task(task)
+        spacing = np.diff(steps[steps >= switch]).max(initial=spacing)
+    return int(spacing)

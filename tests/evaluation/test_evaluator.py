@@ -25,7 +25,7 @@ POINTS = Examples(
     torch.tensor([[1.0, 0], [0, 1], [2, 1], [3, 1]]), torch.tensor([0, 1, 1, 0]), (2,)
 )
 ALL = [np.arange(4)]
-EVERY_STEP = EvalConfig(1, "regular", None, False, "test", "auto", None)
+EVERY_STEP = EvalConfig(1, "regular", None, None, False, "test", "auto", None)
 
 
 def identity():

@@ -8,6 +8,7 @@ from stability_gap.config.schema import parse_settings
 from stability_gap.evaluation.schedule import EvalSchedule
 from stability_gap.metrics.curves import Curves
 from stability_gap.metrics.definitions import compute_metrics
+from stability_gap.reporting.brief import summarise_briefly
 from stability_gap.runs import store
 
 
@@ -83,6 +84,7 @@ def test_new_every_thins_out_only_the_task_in_training():
     for task in range(3):
         steps, values = thin.task(task)
         assert values.tolist() == dense.values[steps, task].tolist()
+    assert "can miss" not in summarise_briefly(thin)
     for name in ("depth", "ACC", "FORG"):
         assert compute_metrics(thin).overall[name] == compute_metrics(dense).overall[name]
 

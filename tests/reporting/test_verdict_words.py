@@ -96,7 +96,8 @@ def test_a_summary_speaks_of_its_own_score():
 
 def test_a_summary_names_what_sparse_steps_bias():
     def summary(rule):
-        steps = [s for s in range(1001) if rule.is_due(s, s // 500 * 500, s // 500 * 500 + 500)]
+        starts = {s: s // 500 * 500 for s in range(1001)}
+        steps = [s for s, start in starts.items() if rule.due_tasks(s, start, start + 500, 1)]
         return summarise(Curves(np.array(steps), table([90.0] * len(steps)), (500,)))
 
     assert f"are up to 10 steps apart: {SPARSE_BIAS}" in summary(StepRule("regular", 10))
