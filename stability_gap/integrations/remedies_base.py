@@ -106,6 +106,7 @@ class Remedies:
         self._loss = loss
         self._passes = passes
         self._driver = Driver(self._model, self._mitigations)
+        self._driver.find_head_before_first_update()
         self._old_data = None if self._replay is None else ReplayData(self._replay)
         self._step = 0
         self._context: MitigationContext | None = None  # Of the update that is being made.

@@ -4,6 +4,7 @@ Its callers only supply the losses: `RunMitigations` from a method's batch, `Mit
 user's own loop, and `add_remedies` from a trainer.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,6 +22,7 @@ from stability_gap.mitigations.curriculum import AdaptiveCurriculum, Curriculum
 from stability_gap.mitigations.lpr import LPR
 from stability_gap.mitigations.ngm import NGM
 from stability_gap.mitigations.projection import Projection
+from stability_gap.models.inspection import watch_for_head
 from stability_gap.objectives.base import Inputs
 
 STAGES = (
@@ -83,6 +85,7 @@ class Driver:
 
     def __init__(self, model: nn.Module, mitigations: Iterable[Mitigation]) -> None:
         self._model = model
+        self._stop_watching: Callable[[], object] = lambda: None
         given = list(mitigations)
         for mitigation in given:
             if not isinstance(mitigation, Mitigation):
@@ -113,6 +116,11 @@ class Driver:
                     "Projection(reweight=False), and in task t, weights=[1 - 1 / t, 1 / t]."
                 )
 
+    def find_head_before_first_update(self) -> None:
+        """Watch a user's loop for the layer that gives the outputs, if a mitigation may need it."""
+        if self.acts_at("edit_gradients"):
+            self._stop_watching = weakref.finalize(self, watch_for_head(self._model).remove)
+
     def start_update(
         self,
         task: int,
@@ -122,6 +130,7 @@ class Driver:
         task_start: int = 0,
     ) -> MitigationContext:
         """Begin the update after `step` updates of `task`, and return its context."""
+        self._stop_watching()
         context = MitigationContext(
             self._model, task, step, old_inputs, tasks=tasks, task_start=task_start
         )

@@ -61,6 +61,7 @@ class Mitigator:
         self._driver.require_gradients_only()
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise InputError("A Mitigator's gradients would not be averaged over the processes.")
+        self._driver.find_head_before_first_update()
         self._task = 1
         self._step = 0
         self._old: Inputs | None = None

@@ -8,6 +8,7 @@ from weakref import WeakSet
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.nn.utils import parametrize
+from torch.utils.hooks import RemovableHandle
 
 from stability_gap.data.batches import Source
 from stability_gap.errors import InputError
@@ -16,7 +17,7 @@ from stability_gap.models.perceptron import linear_layers
 from stability_gap.utils.isolation import tensors
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_called_last: WeakSet[nn.Module] = WeakSet()  # The heads that `finding_head` has seen.
+_called_last: WeakSet[nn.Module] = WeakSet()  # The heads that forward passes have shown.
 
 
 def training_batch_norms(model: nn.Module) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def head(model: nn.Module) -> nn.Linear:
     """Return the linear layer that gives the model's outputs.
 
     timm and Hugging Face models name it. In any other model it is the one that was called last
-    under `finding_head`, or else the last one that is defined.
+    under `finding_head` or `watch_for_head`, or else the last one that is defined.
     """
     get_head = getattr(model, "get_classifier", getattr(model, "get_output_embeddings", None))
     named = get_head() if get_head else None
@@ -53,6 +54,24 @@ def finding_head(model: nn.Module) -> Iterator[None]:
     linear = [layer for layer in called if isinstance(layer, nn.Linear)]
     _called_last.difference_update(linear)
     _called_last.update(linear[-1:])
+
+
+def watch_for_head(model: nn.Module) -> RemovableHandle:
+    """Let `head` learn from the forward passes of a user's loop, until the handle is removed.
+
+    The hook is global, so that the user can still copy and pickle the model. Only a layer's first
+    call counts, since gradient checkpointing repeats early layers in the backward pass.
+    """
+    layers = {layer for layer in model.modules() if isinstance(layer, nn.Linear)}
+    uncalled = set(layers)
+
+    def note(layer: nn.Module, *_: Any) -> None:
+        if layer in uncalled:
+            uncalled.remove(layer)
+            _called_last.difference_update(layers)
+            _called_last.add(layer)
+
+    return torch_module.register_module_forward_hook(note)
 
 
 @contextmanager

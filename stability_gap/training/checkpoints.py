@@ -1,7 +1,8 @@
 """The state of a run under way, as one file. Loading one runs no code from it.
 
 A frozen parameter that still has its initial values is left out, since building the model again
-brings it back. Its checksum takes its place.
+brings it back. Its checksum takes its place, and its name that of a copy which a method or a probe
+keeps.
 """
 
 import copy
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from stability_gap.config.secrets import Mask
 from stability_gap.errors import InputError
@@ -28,6 +30,8 @@ from stability_gap.utils.files import write_atomically
 FORMAT_VERSION = 4
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By their bytes.
 _HOST_GENERATORS = ("python", "numpy", "cpu")
+_COPY_OF = "a copy of the frozen parameter "
+_KEEP_COPIES = ("method", "probes")
 _ADVICE = (
     "The state_dict() of the method, the optimizer and the hooks must give tensors, numbers, "
     "text, and lists or dicts of them."
@@ -73,7 +77,20 @@ def without_frozen(
             state[key] = copy.copy(state[key])  # A state dict has attributes too.
             for name in frozen:
                 state[key].pop(name, None)
-    return state
+    if not frozen:
+        return state
+    own = dict(model.named_parameters(remove_duplicate=False))
+
+    def name_if_frozen(tensor: Tensor) -> Tensor | str:
+        names = (name for name in frozen if _is_copy(tensor, own[name]))
+        return next((_COPY_OF + name for name in names), tensor)
+
+    return state | {key: tree_map_only(Tensor, name_if_frozen, state[key]) for key in _KEEP_COPIES}
+
+
+def _is_copy(tensor: Tensor, parameter: Tensor) -> bool:
+    kinds = {(t.dtype, t.device, t.layout, t.requires_grad) for t in (tensor, parameter)}
+    return type(tensor) is Tensor and len(kinds) == 1 and torch.equal(tensor, parameter)
 
 
 def _add_frozen(state: dict[str, Any], model: nn.Module) -> None:
@@ -87,6 +104,13 @@ def _add_frozen(state: dict[str, Any], model: nn.Module) -> None:
     for key in ("model", "average"):
         if state[key] is not None:
             state[key].update(left_out)
+    originals = {_COPY_OF + name: own[name].detach() for name in state["frozen"]}
+
+    def copy_if_named(text: str) -> Tensor | str:
+        return originals[text].clone() if text in originals else text
+
+    if originals:
+        state |= {key: tree_map_only(str, copy_if_named, state[key]) for key in _KEEP_COPIES}
 
 
 def save(path: Path, state: dict[str, Any], stamp: str) -> None:

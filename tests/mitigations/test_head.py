@@ -108,6 +108,28 @@ def test_the_trainer_and_a_mitigator_follow_the_plain_loop():
     assert_close(own.state_dict(), plain.state_dict())
 
 
+class HeadFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 2)
+        self.body = nn.Linear(4, 3)
+
+    def forward(self, inputs):
+        return self.head(self.body(inputs))
+
+
+def test_an_own_loops_head_is_the_layer_that_is_called_last():
+    model = HeadFirst()
+    mitigator = Mitigator(model, [HeadWarmup()])
+    mitigator.switch()
+    loss = model(torch.ones(4)).sum()
+    model.body(torch.ones(4))  # As gradient checkpointing would.
+    mitigator.backward([loss, loss])
+    assert model.body.weight.grad is None
+    assert_close(model.head.bias.grad, tensor([2.0, 2.0]))
+    assert not nn.modules.module._global_forward_hooks
+
+
 @pytest.mark.parametrize(
     ("mitigation", "advice"),
     [(HeadStart(), "init_from_class_means"), (FrozenRows(), "classes of task 1")],

@@ -9,6 +9,7 @@ import torch
 from helpers import killed_at, small, small_run, trained
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector
+from torch.utils._pytree import tree_leaves
 
 from stability_gap import InputError, RunWarning
 from stability_gap.runs import store
@@ -170,6 +171,22 @@ def test_a_checkpoint_leaves_out_the_frozen_weights_that_building_brings_back(tm
         record = run.run(run.prepare()).record
         assert record["resumed_at"] == 6
         assert record["weights_sha256"] == trained(run.prepare()).record["weights_sha256"]
+
+
+def test_a_checkpoint_leaves_out_the_copies_of_frozen_weights_too(tmp_path):
+    settings = "freeze=[backbone] method=lwf probe=path scenario.steps_per_task=6"
+    run = job(f"{settings} checkpoint_every=3 output_dir={tmp_path}")
+    killed_at(run, 10)
+    state = torch.load(run.folder / store.CHECKPOINT)["state"]
+    shapes = {leaf.shape for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor)}
+    assert (10, 12) in shapes
+    assert run.prepare().model[1].weight.shape not in shapes
+    resumed = run.run(run.prepare())
+    whole = job(f"{settings} output_dir={tmp_path / 'whole'}")
+    unbroken = whole.run(whole.prepare())
+    assert resumed.record["resumed_at"] == 9
+    assert resumed.record["weights_sha256"] == unbroken.record["weights_sha256"]
+    assert (run.folder / "probes.csv").read_text() == (whole.folder / "probes.csv").read_text()
 
 
 def test_a_checkpoint_is_not_put_on_top_of_other_frozen_weights(tmp_path):
