@@ -229,7 +229,9 @@ class _Investigation:
 
     def carry_out(self, arms: Sequence[Arm], optimizer: Any) -> DiagnosisRecord:
         record = self._record
-        has_gap = rule.has_gap(self._gaps, self._tolerance)
+        old_size = self._switch.test_sizes[0]
+        example = 100 / old_size if old_size and self._plain.is_accuracy else 0.0
+        has_gap = rule.has_gap(self._gaps, self._tolerance, example)
         control_falls = self._control.drops.mean() > self._tolerance
         deciding_arm = None
         if has_gap == "yes":

@@ -116,12 +116,17 @@ def removed_depths(plain: ArmCurves, arm: ArmCurves, tolerance: float) -> Values
     return plain.depths_until(levels) - arm.depths_until(levels)
 
 
-def has_gap(gaps: Values, tolerance: float) -> Answer:
-    """Say whether the depths beyond the control's are a gap. "No" must rule out the `tolerance`."""
+def has_gap(gaps: Values, tolerance: float, example: float = 0.0) -> Answer:
+    """Say whether the depths beyond the control's are a gap. "No" must rule out the `tolerance`.
+
+    `example` is the weight of one test example. All orders share the test set, so they may agree
+    only because a single example lies at a boundary.
+    """
     gap = estimate(gaps)
     # One wild order widens the interval. Five that all agree have a chance of 1 in 32.
     all_agree = len(gaps) >= 5 and gaps.min() > tolerance
-    if all_agree or (gap["low"] > 0 and gap["mean"] > tolerance / 3):
+    is_clear = all_agree or (gap["low"] > 0 and gap["mean"] > tolerance / 3)
+    if is_clear and gap["mean"] > 1.5 * example:
         return "yes"
     return "no" if gap["high"] < tolerance else "unclear"
 

@@ -32,7 +32,7 @@ def reason_for(record: DiagnosisRecord, has_gap: str, deciding_arm: str | None) 
     if has_gap == "no":
         return "The old score falls about as far without the new data."
     if has_gap == "unclear":
-        return "The data orders differ too much to show a gap or rule one out. Try more orders."
+        return "A gap is neither shown nor ruled out. Try more orders, or more test examples."
     if deciding_arm:
         cause = next(arm["cause"] for arm in record["arms"] if arm["name"] == deciding_arm)
         return f"There is a gap, but the test of {cause} is unclear. Try more orders."

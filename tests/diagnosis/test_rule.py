@@ -63,6 +63,13 @@ def test_a_gap_must_be_clear_and_large_enough(gaps, answer):
 
 
 @pytest.mark.parametrize(
+    ("size", "flipped", "answer"), [(50, 1, "no"), (50, 2, "yes"), (25, 1, "unclear")]
+)
+def test_one_test_example_that_flips_in_every_order_is_no_gap(size, flipped, answer):
+    assert rule.has_gap(np.full(5, flipped * 100 / size), 3, example=100 / size) == answer
+
+
+@pytest.mark.parametrize(
     ("shares", "cause"),
     [
         ({"ladder_3": share(0.9), "more_old": share(0.1)}, "overshoot"),
