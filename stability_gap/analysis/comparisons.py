@@ -244,9 +244,9 @@ def _notes(
     notes = []
     seeds = [[{run.seed for run in group.runs} for group in pair] for pair in pairs]
     if few := sum(len(a & b) < 2 for a, b in seeds):
-        notes.append(f"{few} pairs of configurations share under two seeds and cannot be tested")
+        notes.append(f"{few} of the pairs cannot be tested, for lack of two shared seeds")
     if uneven := sum(a != b and len(a & b) >= 2 for a, b in seeds):
-        notes.append(f"{uneven} pairs differ in their seeds; only the shared ones are compared")
+        notes.append(f"{uneven} of the pairs differ in seeds; only the shared ones are compared")
     for aspect, number in Counter(a for pair in pairs for a in differing_aspects(*pair)).items():
         notes.append(f"{number} pairs differ in {aspect}, which by itself moves the metrics")
     if any(difference.censored for difference in differences):
