@@ -7,6 +7,7 @@ import argparse
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -25,14 +26,14 @@ SAMPLES = 128
 
 def plain_loop(options: argparse.Namespace, curves: Curves) -> None:
     """Train jointly, and evaluate wherever `curves` has a value."""
-    model = timm.create_model(options.model, pretrained=True, num_classes=7).eval()
+    model: Any = timm.create_model(options.model, pretrained=True, num_classes=7).eval()
     model.requires_grad_(False)
     head = model.get_classifier().requires_grad_(True)
     optimizer = torch.optim.AdamW(head.parameters(), 0.001)
     data = timm.data.resolve_model_data_config(model, {"input_size": (3, *[options.size] * 2)})
     transform = timm.data.create_transform(**data)
     trains = []
-    tests = []
+    tests: list[list[torch.Tensor]] = []
 
     @torch.no_grad()
     def evaluate(step: int) -> list[float]:
@@ -45,7 +46,7 @@ def plain_loop(options: argparse.Namespace, curves: Curves) -> None:
         tests.append(next(iter(DataLoader(test, SAMPLES))))
         start = task * options.steps
         evaluate(start)
-        joint = ConcatDataset(trains)
+        joint: ConcatDataset[Any] = ConcatDataset(trains)
         sampler = RandomSampler(joint, num_samples=options.steps * BATCH)
         for step, (images, labels) in enumerate(DataLoader(joint, BATCH, sampler=sampler), 1):
             optimizer.zero_grad()

@@ -272,7 +272,7 @@ def _are_spread(steps: Steps) -> bool:
 
     A line runs through a cluster and one distant value, however far the curve strays between them.
     """
-    return len(steps) >= FEWEST and np.count_nonzero(np.histogram(steps, 10)[0]) >= FEWEST
+    return len(steps) >= FEWEST and int(np.count_nonzero(np.histogram(steps, 10)[0])) >= FEWEST
 
 
 def _decide(
