@@ -5,12 +5,13 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from stability_gap.reporting.tables import fill
-from studies.findings import causes, closed, guard, noise, reach, smallest
+from studies.findings import causes, closed, guard, noise, pretrained, reach, smallest
 
 PAGES = {
     "closed-gap.md": [closed.section],
     "guard.md": [guard.section],
     "noise.md": [noise.section],
+    "pretrained.md": [pretrained.section],
     "studies.md": [
         *(causes.momentum, causes.moments, reach.ten_tasks, reach.ranking),
         *(smallest.smallest_gap, reach.split_mnist),

@@ -47,7 +47,10 @@ def cifar_parts(root: Path) -> dict[str, Table | str]:
         values = published(CIFAR).items()
         rows: list[list[Cell]] = [[*key, Number(value.mean, value.se)] for key, value in values]
         table = Table(["Configuration", "Measure", "Published"], rows)
-        return {CIFAR: table, "cifar_finding": "We have not run it yet, so these are their values."}
+        return {
+            CIFAR: table,
+            "cifar_finding": "Our runs are not complete, so these are their values.",
+        }
     distances = "; ".join(
         f"{c.ours.mean - c.published.mean:+.1f} for {c.configuration}"
         for c in found
