@@ -51,7 +51,7 @@ def test_ngm_is_a_gain_on_a_head_without_momentum_or_bias():
 def test_the_page_gives_every_distance_once_all_runs_exist(tmp_path):
     for number, entry in enumerate(Composer([f"experiment={CIFAR}"]).sweep()):
         if number == 6:
-            assert "We have not run it yet" in cifar_parts(tmp_path)["cifar_finding"]
+            assert "Our runs are not complete" in cifar_parts(tmp_path)["cifar_finding"]
         old = np.array([10, 50, 95, 70, 90]) + entry.config["seed"] * np.array([0, 0, 0.1, 0, 0])
         with RunWriter(tmp_path / CIFAR / folder_name(entry.config), entry.config) as writer:
             curves = curves_of(old, [0, 50, 90], switches=[2])
