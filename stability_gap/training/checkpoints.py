@@ -1,8 +1,8 @@
 """The state of a run under way, as one file. Loading one runs no code from it.
 
 A frozen parameter that still has its initial values is left out, since building the model again
-brings it back. Its checksum takes its place, and its name that of a copy which a method or a probe
-keeps.
+brings it back. Its checksum takes its place. A method's or a probe's copy of such a parameter is
+replaced by the parameter's name.
 """
 
 import copy
@@ -66,9 +66,10 @@ def without_frozen(
     state: dict[str, Any], model: nn.Module, initial: dict[str, int]
 ) -> dict[str, Any]:
     """Return `state` without the frozen parameters that still have their `initial` checksums."""
+    own = dict(model.named_parameters(remove_duplicate=False))
     frozen = {
         name: initial[name]
-        for name, parameter in model.named_parameters(remove_duplicate=False)
+        for name, parameter in own.items()
         if not parameter.requires_grad and initial.get(name) == _checksum(parameter)
     }
     state = state | {"frozen": frozen}
@@ -79,7 +80,6 @@ def without_frozen(
                 state[key].pop(name, None)
     if not frozen:
         return state
-    own = dict(model.named_parameters(remove_duplicate=False))
 
     def name_if_frozen(tensor: Tensor) -> Tensor | str:
         names = (name for name in frozen if _is_copy(tensor, own[name]))
