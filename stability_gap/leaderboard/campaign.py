@@ -1,7 +1,7 @@
 """Tune entries, train each one's chosen trial on the result's seeds, and time it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,29 +64,51 @@ class Campaign:
     def _tune(self, entry: Entry) -> list[Trial]:
         if self.is_tuned(entry):
             return self.board.trials(entry)
-        planned = planned_trials(self.board.plan, entry, self.config_dir)
-        runs = self._sweep(self.board.plan.tuning(entry), self.scratch)
-        by_name = {_trial_name(run.config): run for run in runs}
-        trials = [_trial(entry, trial, by_name[_trial_name(trial.config)]) for trial in planned]
-        self.board.write_trials(entry, trials)
-        return trials
+        planned = self._planned(entry)
+        trials = self._still_valid(entry, planned)
+        runs = self._sweep(
+            self.board.plan.tuning(entry),
+            self.scratch,
+            only=lambda trial: _trial_name(trial.config) not in trials,
+        )
+        for run in runs:
+            name = _trial_name(run.config)
+            trials[name] = _trial(entry, planned[name], run)
+        self.board.write_trials(entry, [trials[name] for name in planned])
+        return self.board.trials(entry)
 
     def is_tuned(self, entry: Entry) -> bool:
         """Say whether the stored trials are the planned ones, from today's code and data."""
-        stored = self.board.trials(entry)
-        planned = planned_trials(self.board.plan, entry, self.config_dir)
-        if [trial.run for trial in stored] != [_trial_name(trial.config) for trial in planned]:
-            return False
-        return not any(
-            Job(wanted.config).origin.change_since(trial.origin, self.board.tuned_at(entry))
-            for trial, wanted in zip(stored, planned, strict=True)
-        )
+        planned = self._planned(entry)
+        stored = [trial.run for trial in self.board.trials(entry)]
+        return stored == list(planned) == list(self._still_valid(entry, planned))
 
-    def _sweep(self, overrides: Sequence[str], folder: Path) -> list[Run]:
+    def _planned(self, entry: Entry) -> dict[str, SweepEntry]:
+        trials = planned_trials(self.board.plan, entry, self.config_dir)
+        return {_trial_name(trial.config): trial for trial in trials}
+
+    def _still_valid(self, entry: Entry, planned: dict[str, SweepEntry]) -> dict[str, Trial]:
+        """Return the stored trials that are planned, and are from today's code and data."""
+        _, stored = self.board.stored_tuning(entry)
+        return {
+            trial.run: replace(trial, overrides=_own_overrides(entry, planned[trial.run]))
+            for trial in stored
+            if trial.run in planned
+            and not Job(planned[trial.run].config).origin.change_since(
+                trial.origin, self.board.tuned_at(entry)
+            )
+        }
+
+    def _sweep(
+        self,
+        overrides: Sequence[str],
+        folder: Path,
+        only: Callable[[SweepEntry], bool] | None = None,
+    ) -> list[Run]:
         where = [f"output_dir={typed(str(folder))}", "threads=1"]
         if self.workers:
             where.append(f"hydra.launcher.n_jobs={self.workers}")
-        sweep = Sweep(Composer([*overrides, *where], True, self.config_dir))
+        sweep = Sweep(Composer([*overrides, *where], True, self.config_dir), only)
         if sweep.pending:
             sweep.launch()
         for failed, failure in sweep.failures.items():
@@ -110,9 +132,13 @@ def _trial_name(config: dict[str, Any]) -> str:
     return f"{folder_name(config)} revision {latest_correction(config)[0]}"
 
 
-def _trial(entry: Entry, planned: SweepEntry, run: Run) -> Trial:
+def _own_overrides(entry: Entry, planned: SweepEntry) -> tuple[str, ...]:
     keys = set(map(key_of, entry.sweep))
-    overrides = tuple(word for word in planned.overrides if key_of(word) in keys)
+    return tuple(word for word in planned.overrides if key_of(word) in keys)
+
+
+def _trial(entry: Entry, planned: SweepEntry, run: Run) -> Trial:
+    overrides = _own_overrides(entry, planned)
     scores = {variant: rule.scores_of(run, variant) for variant in VARIANTS}
     origin = {key: value for key, value in run.record.items() if key in _ORIGIN}
     return Trial(_trial_name(run.config), overrides, has_other_readout(run.config), scores, origin)

@@ -64,17 +64,22 @@ class Board:
         return entries
 
     def trials(self, entry: Entry) -> list[Trial]:
-        if not (path := self.folder(entry) / TRIALS).exists():
-            return []
-        with _reading(path) as content:
-            trials = list(map(_read_trial, content["trials"]))
-            is_current = content["overrides"] == self.plan.tuning(entry)
+        overrides, trials = self.stored_tuning(entry)
+        is_current = overrides == self.plan.tuning(entry)
         return trials if is_current and len(trials) <= self.plan.budget else []
 
+    def stored_tuning(self, entry: Entry) -> tuple[list[str], list[Trial]]:
+        """Return the overrides of the entry's last tuning, under any plan, and its trials."""
+        if not (path := self.folder(entry) / TRIALS).exists():
+            return [], []
+        with _reading(path) as content:
+            return content["overrides"], list(map(_read_trial, content["trials"]))
+
     def write_trials(self, entry: Entry, trials: Sequence[Trial]) -> None:
-        """Store an entry's trials, and forget any costs of theirs: the code may have changed."""
+        """Store an entry's trials, and forget the costs of new ones: the code may have changed."""
         costs = self.costs()
-        ids = {trial.id for trial in trials}
+        _, stored = self.stored_tuning(entry)
+        ids = {trial.id for trial in trials if trial not in stored}
         if ids & costs.keys():
             self._write_costs({key: cost for key, cost in costs.items() if key not in ids})
         content = {"sweep": entry.sweep, "overrides": self.plan.tuning(entry)}

@@ -24,9 +24,12 @@ _OTHER_CODE = (
 
 
 class Sweep:
-    """Making one checks every run's settings, and raises a `ConfigError` before any starts."""
+    """Making one checks every run's settings, and raises a `ConfigError` before any starts.
 
-    def __init__(self, composer: Composer) -> None:
+    `only` restricts it to some of the composer's entries.
+    """
+
+    def __init__(self, composer: Composer, only: Callable[[SweepEntry], bool] | None = None):
         self.pending: dict[SweepEntry, Job] = {}
         self.failures: dict[SweepEntry, Failure] = {}
         self.unstacked_reasons: set[str] = set()
@@ -34,7 +37,7 @@ class Sweep:
         self._invocation = uuid.uuid4().hex
         self._jobs: dict[SweepEntry, Job] = {}
         self._by_folder: dict[Path, Job] = {}
-        for entry in composer.sweep():
+        for entry in filter(only, composer.sweep()):
             try:
                 self._add(entry)
             except ConfigError:

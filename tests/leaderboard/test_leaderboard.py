@@ -80,6 +80,17 @@ def test_a_finished_plan_trains_nothing(board, made, tmp_path):
     assert rows(tmp_path / "out") == rows(made / "first")
 
 
+def test_a_wider_range_trains_only_its_new_trials(board, made, tmp_path):
+    wider = PLAN.replace("budget: 2", "budget: 3").replace("[0.001, 1]", "[0.001, 0.002, 1]")
+    (tmp_path / "plan.yaml").write_text(wider)
+    assert board("run", "--workers=1").status == 0
+    assert configs(tmp_path / "out") == [(1e-4, "validation", 7)]
+    stored = json.loads((tmp_path / "runs/tiny/plain/adam/trials.json").read_text())["trials"]
+    rates = [trial["overrides"][1] for trial in stored]
+    assert rates == ["optimizer.lr=5e-05", "optimizer.lr=0.0001", "optimizer.lr=0.05"]
+    assert rows(tmp_path / "out") == rows(made / "first")
+
+
 def test_the_page_describes_the_users_plan(board, tmp_path):
     (tmp_path / "plan.yaml").write_text(PLAN.replace("title: Tiny", "title: <b>My</b> *blobs*"))
     assert board("page").status == 0
