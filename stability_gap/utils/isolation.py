@@ -12,7 +12,7 @@ import copy
 import operator
 import random
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType, NoneType
@@ -52,7 +52,11 @@ def set_rng_state(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
     torch.set_rng_state(state["cpu"].cpu())
     for device in map(torch.device, state.keys() - {"python", "numpy", "cpu"}):
-        torch.get_device_module(device).set_rng_state(state[str(device)].cpu(), device)
+        module = torch.get_device_module(device)
+        wanted = state[str(device)].cpu()
+        # Setting a GPU's state, even to what it is, restarts the dropout of cuDNN's RNNs.
+        if not torch.equal(module.get_rng_state(device), wanted):
+            module.set_rng_state(wanted, device)
 
 
 @contextmanager
@@ -167,6 +171,7 @@ def evaluating(model: nn.Module, weights: Weights = ()) -> Iterator[None]:
     with isolated(model, weights, undo_hooks=False), torch.no_grad():
         for module in model.modules():
             module.training = False
+        _keep_rnns_differentiable(model)
         yield
 
 
@@ -184,7 +189,23 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
             if isinstance(module, DistributedDataParallel):
                 # Its own forward broadcasts the buffers, which the other ranks do not expect.
                 vars(module)["forward"] = module.module
+        _keep_rnns_differentiable(model)
         yield
+
+
+def _keep_rnns_differentiable(model: nn.Module) -> None:
+    """Within `isolated`, let an RNN avoid cuDNN, which gives no gradient in eval mode."""
+
+    def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        cudnn = torch.backends.cudnn
+        with ExitStack() as stack:
+            stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
+            cudnn.enabled = cudnn.enabled and not torch.is_grad_enabled()
+            return original(*args, **kwargs)
+
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            vars(module)["forward"] = partial(forward, module.forward)
 
 
 def _has_own_modes(module: nn.Module) -> bool:
