@@ -102,13 +102,12 @@ def weights(model):
 
 def hugging_face(folder, model, data=NEW, **options):
     defaults = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-    defaults |= {"save_strategy": "no", "max_steps": STEPS}
+    defaults |= {"save_strategy": "no", "max_steps": STEPS, "use_cpu": True}
     arguments = transformers.TrainingArguments(
         folder,
         **defaults | options,
         lr_scheduler_type="constant",
         max_grad_norm=CLIP,
-        use_cpu=True,
         report_to=[],
         disable_tqdm=True,
     )
@@ -260,9 +259,8 @@ class Module(lightning.LightningModule):
 def fit(module, budget=None, batch_size=4, resume=None, **options):
     defaults = {"max_epochs": STEPS, "enable_checkpointing": False, "accumulate_grad_batches": 2}
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(
-        accelerator="cpu", gradient_clip_val=CLIP, **quiet, **defaults | options
-    )
+    defaults |= {"accelerator": "cpu", "gradient_clip_val": CLIP}
+    trainer = lightning.Trainer(**quiet, **defaults | options)
     remedies(trainer, OLD_POINTS, PROBE_POINTS, budget)
     trainer.fit(module, DataLoader(NEW_POINTS, batch_size), ckpt_path=resume)
     return trainer
