@@ -2,7 +2,7 @@
 # After an edit, `make leaderboard` trains what has changed.
 
 # The most tuning trials that an entry gets, for each scenario and optimizer.
-budget: 6
+budget: 10
 tuning_seed: 100
 result_seeds: [0, 1, 2, 3, 4]
 
@@ -31,7 +31,7 @@ scenarios:
     lr: {nag: 0.05, rmsprop: 0.001, adam: 0.001}
 
 # An entry's trials are the values that it sweeps over, each at these multiples of `lr`.
-rates: [0.5, 1, 2]
+rates: [0.5, 1, 2, 4]
 
 entries:
   plain:
@@ -42,16 +42,17 @@ entries:
     sweep: mitigation=[adaptive_curriculum] mitigation.adaptive_curriculum.floor=0.1,0.3
   balanced:
     sweep: mitigation=[balanced]
-    rates: [0.0625, 0.125, 0.25, 0.5, 1, 2]
+    rates: [0.0625, 0.125, 0.25, 0.5, 1, 2, 4, 8]
   lpr:
     sweep: mitigation=[lpr] mitigation.lpr.strength=0.5,4
   projection:
     sweep: mitigation=[projection] mitigation.projection.rule=agem,gem
   neuronal_decay:
     sweep: mitigation=[neuronal_decay] mitigation.neuronal_decay.strength=1e-6,1e-5
+    rates: [0.25, 0.5, 1, 2, 4]
   ngm:
     sweep: mitigation=[ngm] mitigation.ngm.rate=0.1,0.4
-    rates: [0.1, 0.3, 1]
+    rates: [0.1, 0.3, 1, 3]
   er_ace:
     sweep: mitigation=[er_ace] schedule.warmup=0,30
     scenarios: [split]

@@ -227,7 +227,8 @@ def test_the_page_is_what_the_stored_runs_give(tmp_path):
         .startswith(render(plan, boards))
     )
     results = [result for board in boards.values() for result in board.results]
-    assert {result.trials for result in results} == {plan.budget}
+    assert len(results) == sum(len(plan.own_entries(scenario)) for scenario in plan.scenarios)
+    assert {result.trials for result in results} == {8, 10}
 
 
 MINE = """
