@@ -20,7 +20,7 @@ DOCS = {
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", DOCS[ROOT / "docs" / "extending.md"], re.DOTALL)
 STORED = ROOT / "multirun_outputs"
 # The docs say of these experiments that they have not been run, or only in part.
-NOT_FINISHED = ("closed_gap_cheaper", "de_lange_cifar", "rodriguez_garcia_cifar")
+NOT_FINISHED = ("de_lange_cifar", "rodriguez_garcia_cifar")
 
 
 @pytest.mark.parametrize("command", [text for kind, text in BLOCKS if kind == "sh"])

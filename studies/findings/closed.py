@@ -74,22 +74,19 @@ def section(root: Path) -> Section:
         rows.append([measure, GOALS.get(measure, ""), *cells])
     parts: dict[str, Table | str] = {
         "results": Table(["", "Goal", *runs], rows),
-        "trials": _trials(Study(root, "closed_gap_search")),
+        "trials": _trials(Study(root, "closed_gap_search"), Study(root, "closed_gap_cheaper")),
     }
     return Section(parts, {PRESET: _figure(runs)})
 
 
-def _trials(search: Study) -> Table:
+def _trials(search: Study, cheaper: Study) -> Table:
+    rounds = [(search, group, _search_round(group)) for group in search.groups]
+    rounds += [(cheaper, group, "3") for group in cheaper.groups]
+    measured = [(name, group, _measures(study, group)[0]) for study, group, name in rounds]
     rows: list[list[Cell]] = []
-    measured = []
-    for group in search.groups:
-        (found,) = _measures(search, group)
-        measured.append((group, found))
-    for group, found in sorted(
-        measured, key=lambda trial: (_search_round(trial[0]), trial[1]["depth"])
-    ):
-        cells = (Number(found[name], decimals=DECIMALS[name]) for name in GOALS)
-        rows.append([_search_round(group), *_settings(group), *cells])
+    for name, group, found in sorted(measured, key=lambda trial: (trial[0], trial[2]["depth"])):
+        cells = (Number(found[goal], decimals=DECIMALS[goal]) for goal in GOALS)
+        rows.append([name, _optimizer(group), *_mitigations(group), *cells])
     return Table(["Round", "Optimizer", "Curriculum", "LPR", *GOALS], rows)
 
 
@@ -97,10 +94,22 @@ def _search_round(trial: Measured) -> str:
     return "1" if trial.setting("eval.schedule") == "near_switch" else "2"
 
 
-def _settings(trial: Measured) -> list[str]:
-    optimizer = f"{trial.setting('optimizer')} at {trial.setting('optimizer.lr')}"
+def _optimizer(trial: Measured) -> str:
+    words = [f"{trial.setting('optimizer')} at {trial.setting('optimizer.lr')}"]
     if trial.setting("schedule.warmup"):
-        optimizer += f", warm-up, {trial.setting('schedule.decay')} decay"
+        words.append("warm-up")
+    if trial.setting("schedule.decay") == "linear":
+        spans_the_run = trial.setting("schedule.restart") is False
+        words.append("one linear decay" if spans_the_run else "linear decay in each task")
+    if iterations := trial.setting("optimizer.ns_steps"):
+        words.append(f"{iterations} Newton-Schulz steps")
+    if width := trial.setting("optimizer.max_precondition_dim"):
+        every = trial.setting("optimizer.precondition_frequency")
+        words.append(f"bases up to {width} wide, renewed every {every} steps")
+    return ", ".join(words)
+
+
+def _mitigations(trial: Measured) -> list[str]:
     steps = trial.setting("mitigation.curriculum.steps")
     strength, only_new, fade, samples = (
         trial.setting(f"mitigation.lpr.{key}")
@@ -111,7 +120,7 @@ def _settings(trial: Measured) -> list[str]:
     lpr += f", fade {fade}" if fade else ""
     lpr += f", {samples} samples" if samples not in (None, 1000) else ""
     lpr += ", then projection" if trial.setting("mitigation.projection.rule") else ""
-    return [optimizer, f"{steps} steps" if steps else "", lpr]
+    return [f"{steps} steps" if steps else "", lpr]
 
 
 def _figure(runs: Mapping[str, list[Run]]) -> Figure:
