@@ -5,8 +5,7 @@ SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 STUDIES := momentum moments ten_tasks ranking search smallest_gap
-PAPERS := reuss rodriguez_garcia_rotated rodriguez_garcia_split zhankov
-CIFAR := rodriguez_garcia_cifar de_lange_cifar
+PAPERS := reuss rodriguez_garcia_rotated rodriguez_garcia_split rodriguez_garcia_cifar zhankov
 CLOSED := closed_gap closed_gap_nag closed_gap_search closed_gap_soap closed_gap_cheaper
 GUARD := guard guard_split
 BENCHMARKS := speed start_up exactness scaling frozen intervals growth probe_costs \
@@ -18,7 +17,7 @@ QUICK := metrics runs config data evaluation methods models optimizers probes re
 	training/test_pinned_runs.py
 
 .PHONY: run test test-quick lint benchmark grid tables figures docs site reproduce reproduce-quick noise \
-	split_mnist_replay $(STUDIES) studies $(PAPERS) $(CIFAR) papers leaderboard $(CLOSED) \
+	split_mnist_replay $(STUDIES) studies $(PAPERS) de_lange_cifar papers leaderboard $(CLOSED) \
 	$(GUARD) guard_language pacs rewarming avalanche $(BENCHMARKS)
 
 run: $(VENV)/.installed
@@ -36,7 +35,7 @@ lint: $(VENV)/.dev
 	$(PY) -m mypy
 	$(VENV)/bin/lint-imports --no-logo
 
-benchmark grid split_mnist_replay $(CLOSED) $(GUARD) $(STUDIES) $(PAPERS) $(CIFAR): $(VENV)/.installed
+benchmark grid split_mnist_replay $(CLOSED) $(GUARD) $(STUDIES) $(PAPERS) de_lange_cifar: $(VENV)/.installed
 	$(PY) -m stability_gap.train experiment=$@ $(ARGS)
 
 studies: $(STUDIES)

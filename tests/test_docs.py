@@ -19,8 +19,7 @@ DOCS = {
 }
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", DOCS[ROOT / "docs" / "extending.md"], re.DOTALL)
 STORED = ROOT / "multirun_outputs"
-# The docs say of these experiments that they have not been run, or only in part.
-NOT_FINISHED = ("de_lange_cifar", "rodriguez_garcia_cifar")
+NOT_RUN = "de_lange_cifar"  # A preset, as the docs say.
 
 
 @pytest.mark.parametrize("command", [text for kind, text in BLOCKS if kind == "sh"])
@@ -52,7 +51,7 @@ def test_the_stored_runs_are_those_of_the_experiment_file(name):
     entries = Composer([f"experiment={name}"]).sweep()
     stored = sorted(record.parent.name for record in STORED.glob(f"{name}/*/{store.RECORD}"))
     planned = sorted(folder_name(entry.config) for entry in entries)
-    assert set(stored) < set(planned) if name in NOT_FINISHED else stored == planned
+    assert planned and stored == ([] if name == NOT_RUN else planned)
 
 
 def test_every_link_leads_somewhere():

@@ -14,12 +14,6 @@ from studies.findings.common import Study
 from studies.replications import measures
 from studies.thesis.agreement import LIMIT, spread
 
-CIFAR = "rodriguez_garcia_cifar"
-
-
-class MissingRuns(InputError):
-    """A configuration of a replication has no finished run."""
-
 
 @dataclass(frozen=True)
 class Replication:
@@ -60,7 +54,7 @@ REPLICATIONS = {
     ),
     "rodriguez_garcia_rotated": _rodriguez_garcia("rotated", 0.5),
     "rodriguez_garcia_split": _rodriguez_garcia("split", 0.4),
-    CIFAR: Replication(
+    "rodriguez_garcia_cifar": Replication(
         "Rodriguez-Garcia et al., CIFAR-10",
         measures.rodriguez_garcia_first_switch,
         ("optimizer", "mitigation.ngm.rate"),
@@ -107,13 +101,13 @@ def published(name: str) -> dict[tuple[str, str], Estimate]:
 def compare(root: Path, name: str) -> list[Comparison]:
     replication = REPLICATIONS[name]
     if not any((root / name).glob("*/run.json")):
-        raise MissingRuns(f"{root / name} holds no runs. Make them with experiment={name}.")
+        raise InputError(f"{root / name} holds no runs. Make them with experiment={name}.")
     study = Study(root, name)
     measured = {}
     for row, wanted in replication.rows.items():
         groups = [g for g in study.groups if tuple(map(g.setting, replication.keys)) == wanted]
         if len(groups) != 1:
-            raise (InputError if groups else MissingRuns)(
+            raise InputError(
                 f"{root / name} must hold one configuration for '{row}', not {len(groups)}. "
                 f"Make it with experiment={name}."
             )

@@ -3,18 +3,21 @@
 import copy
 
 import numpy as np
+import pytest
 import torch
 from helpers import curves_of, trained
 from torch.nn.functional import cross_entropy
 
 from stability_gap.config.composer import Composer
 from stability_gap.config.identity import folder_name
+from stability_gap.errors import InputError
 from stability_gap.runs.corrections import REVISION
 from stability_gap.runs.writer import RunWriter
 from stability_gap.training.run import Job
 from stability_gap.training.tasks import open_batches
-from studies.replications.comparisons import CIFAR
-from studies.replications.page import cifar_parts
+from studies.replications.comparisons import compare
+
+CIFAR = "rodriguez_garcia_cifar"
 
 
 def test_ngm_is_a_gain_on_a_head_without_momentum_or_bias():
@@ -48,14 +51,15 @@ def test_ngm_is_a_gain_on_a_head_without_momentum_or_bias():
         torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-3)
 
 
-def test_the_page_gives_every_distance_once_all_runs_exist(tmp_path):
+def test_each_optimizer_is_compared_with_its_own_published_depth(tmp_path):
     for number, entry in enumerate(Composer([f"experiment={CIFAR}"]).sweep()):
         if number == 6:
-            assert "Our runs are not complete" in cifar_parts(tmp_path)["cifar_finding"]
+            with pytest.raises(InputError, match="one configuration for 'NGM-SGD', not 0"):
+                compare(tmp_path, CIFAR)
         old = np.array([10, 50, 95, 70, 90]) + entry.config["seed"] * np.array([0, 0, 0.1, 0, 0])
         with RunWriter(tmp_path / CIFAR / folder_name(entry.config), entry.config) as writer:
             curves = curves_of(old, [0, 50, 90], switches=[2])
             writer.finish(curves, {"diverged_at": None, "revision": REVISION})
-    page = cifar_parts(tmp_path)["cifar_finding"]
-    assert "3 of these 6 values" in page
-    assert "+0.4 for NGM-SGD; -21.0 for SGD with momentum; -65.1 for Adam" in page
+    depths = [c for c in compare(tmp_path, CIFAR) if c.measure == "depth"]
+    distances = {c.configuration: round(c.ours.mean - c.published.mean, 1) for c in depths}
+    assert distances == {"NGM-SGD": 0.4, "SGD with momentum": -21.0, "Adam": -65.1}
