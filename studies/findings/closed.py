@@ -80,13 +80,16 @@ def section(root: Path) -> Section:
 
 
 def _trials(search: Study, cheaper: Study) -> Table:
-    rounds = [(search, group, _search_round(group)) for group in search.groups]
-    rounds += [(cheaper, group, "3") for group in cheaper.groups]
-    measured = [(name, group, _measures(study, group)[0]) for study, group, name in rounds]
+    measured = []
+    for study in (search, cheaper):
+        for group in study.groups:
+            (found,) = _measures(study, group)
+            measured.append(("3" if study is cheaper else _search_round(group), group, found))
+    measured.sort(key=lambda trial: (trial[0], trial[2]["depth"]))
     rows: list[list[Cell]] = []
-    for name, group, found in sorted(measured, key=lambda trial: (trial[0], trial[2]["depth"])):
+    for search_round, group, found in measured:
         cells = (Number(found[goal], decimals=DECIMALS[goal]) for goal in GOALS)
-        rows.append([name, _optimizer(group), *_mitigations(group), *cells])
+        rows.append([search_round, _optimizer(group), *_mitigations(group), *cells])
     return Table(["Round", "Optimizer", "Curriculum", "LPR", *GOALS], rows)
 
 

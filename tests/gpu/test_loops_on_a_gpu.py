@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import stability_gap
 from stability_gap import Guard, Recorder, mitigations
+from stability_gap.evaluation.batch_engine import device_of
 from stability_gap.runs import store
 from stability_gap.utils.hardware import torch_settings
 
@@ -47,7 +48,7 @@ def normed(dropout=0.0):
 
 
 def loss_on(model, data):
-    device = next(model.parameters()).device
+    device = device_of(model)
     return cross_entropy(model(data[0].to(device)), data[1].to(device))
 
 

@@ -5,11 +5,14 @@ import copy
 import numpy as np
 import pytest
 import torch
+from gpu.test_loops_on_a_gpu import NEW, OLD, loss_on, normed, trained, update
 from integrations import test_remedies as remedied
 from integrations import test_transformers as recorded
 from integrations.test_remedies import fresh_accelerate  # noqa: F401
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, default_collate
 
+from stability_gap import Recorder
 from stability_gap.integrations.lightning import GapCallback
 from stability_gap.runs import store
 
@@ -80,11 +83,6 @@ def test_lightning_records_a_guarded_run_within_its_budget(tmp_path, precision):
 
 def test_a_sharded_model_is_recorded_over_nccl(tmp_path, monkeypatch):
     """One GPU allows only one rank, but NCCL still refuses whatever is not on the GPU."""
-    from gpu.test_loops_on_a_gpu import NEW, OLD, loss_on, normed, trained, update
-    from torch.distributed.fsdp import fully_shard
-
-    from stability_gap import Recorder
-
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("nccl", f"file://{tmp_path}/ranks", world_size=1, rank=0)
     try:

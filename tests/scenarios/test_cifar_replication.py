@@ -60,6 +60,8 @@ def test_each_optimizer_is_compared_with_its_own_published_depth(tmp_path):
         with RunWriter(tmp_path / CIFAR / folder_name(entry.config), entry.config) as writer:
             curves = curves_of(old, [0, 50, 90], switches=[2])
             writer.finish(curves, {"diverged_at": None, "revision": REVISION})
-    depths = [c for c in compare(tmp_path, CIFAR) if c.measure == "depth"]
+    found = compare(tmp_path, CIFAR)
+    assert (sum(c.agrees for c in found), len(found)) == (3, 6)
+    depths = [c for c in found if c.measure == "depth"]
     distances = {c.configuration: round(c.ours.mean - c.published.mean, 1) for c in depths}
     assert distances == {"NGM-SGD": 0.4, "SGD with momentum": -21.0, "Adam": -65.1}
