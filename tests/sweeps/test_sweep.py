@@ -140,8 +140,10 @@ def test_a_killed_sweep_takes_its_workers_along_and_resumes(call, tmp_path):
 
 def test_a_sweep_killed_while_its_workers_start_leaves_none(tmp_path):
     def workers():
-        children = psutil.Process(process.pid).children()
-        return [child for child in children if "LokyProcess" in " ".join(child.cmdline())]
+        # The sweep has short-lived children too. process_iter copes with those that have ended.
+        found = [each.info for each in psutil.process_iter(["ppid", "cmdline"], ad_value=[])]
+        children = [" ".join(info["cmdline"]) for info in found if info["ppid"] == process.pid]
+        return [command for command in children if "LokyProcess" in command]
 
     process = start_training(tmp_path, *TROUBLED, "optimizer.lr=0.5", "seed=0,1", TWO)
     wait_until(lambda: len(workers()) == 2, process)
