@@ -6,7 +6,7 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do \
 	$$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 STUDIES := momentum moments ten_tasks ranking search smallest_gap
 PAPERS := reuss rodriguez_garcia_rotated rodriguez_garcia_split rodriguez_garcia_cifar zhankov
-CLOSED := closed_gap closed_gap_nag closed_gap_search closed_gap_soap closed_gap_cheaper
+CLOSED := closed_gap closed_gap_nag closed_gap_search closed_gap_soap closed_gap_cheaper closed_gap_lpr
 GUARD := guard guard_split
 BENCHMARKS := speed start_up exactness scaling frozen intervals growth probe_costs \
 	training_cost folder_memory subset_size verdicts gpu report_speed planted_causes ladder \

@@ -27,7 +27,7 @@ GOALS = {
 }
 DECIMALS = {"depth": 2, "ACC": 2, BEFORE: 2, STEPS: 0, "area": 0, "anytime-ACC": 2}
 PRESET = "closed_gap"
-PRESETS = (PRESET, "closed_gap_soap", "closed_gap_nag")
+PRESETS = (PRESET, "closed_gap_lpr", "closed_gap_soap", "closed_gap_nag")
 PLAIN = {"NAG": "nag", "RMSprop": "rmsprop"}
 COLOURS = {PRESET: "0.1", **{label: OPTIMIZER_COLOURS[name] for label, name in PLAIN.items()}}
 
