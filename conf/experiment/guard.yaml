@@ -7,4 +7,4 @@ output_dir: multirun_outputs/guard
 eval:
   samples: all
 grid:
-  - optimizer=sgd,nag,adagrad,rmsprop,adam seed=0,1
+  - optimizer=sgd,nag,adagrad,rmsprop,adam seed=2,3,4

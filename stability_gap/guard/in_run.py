@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from stability_gap.config.schema import Settings
 from stability_gap.config.targets import instantiate, resolve
@@ -15,7 +15,7 @@ from stability_gap.data.examples import Examples, Task
 from stability_gap.errors import InputError
 from stability_gap.evaluation.evaluator import Evaluator
 from stability_gap.evaluation.reference import ReferenceEngine
-from stability_gap.guard.keeper import BudgetKeeper
+from stability_gap.guard.keeper import BudgetKeeper, OldLoss
 from stability_gap.mitigations.base import Mitigation, MitigationContext, overrides
 from stability_gap.mitigations.driver import name_of
 from stability_gap.mitigations.head import HeadStart
@@ -26,7 +26,7 @@ from stability_gap.utils.checks import check_float, check_int
 from stability_gap.utils.streams import Stream, generator
 
 LARGEST_PROBE = 0.2  # Of a task's training examples.
-STEERING_EXAMPLES = 256  # At most. Never more than one pass of training takes.
+STEERING_EXAMPLES = 256  # In a batch, at most. Never more than one pass of training takes.
 
 
 @dataclass(frozen=True)
@@ -107,11 +107,11 @@ class GuardedUpdates(Mitigation):
         evaluations = self._evaluator.evaluate([np.arange(len(probe)) for probe in probes])
         return [evaluation.value for evaluation in evaluations]
 
-    def _draw_old_loss(self, tasks: Sequence[int]) -> Callable[[], Tensor] | None:
+    def _draw_old_loss(self, tasks: Sequence[int], draw: int) -> OldLoss | None:
         settings = self._run.settings
         size = settings.scenario.batch_size * (2 if settings.scenario.growing else 1)
         count = min(math.ceil(size / settings.accumulate), STEERING_EXAMPLES)
-        batch = self._run.mitigations.old_examples(self._context.step, count, tasks)
+        batch = self._run.mitigations.old_examples([self._context.step, draw], count, tasks)
         if batch is None:
             return None
         network = self._run.training_model()

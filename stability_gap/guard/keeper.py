@@ -24,8 +24,9 @@ from stability_gap.optimizers.composites import leaves
 from stability_gap.reporting.guard import STALL_SHARE, STALL_UPDATES, GuardRecord, describe_stall
 from stability_gap.utils.isolation import evaluating, swapped
 
-# Shares of the budget. Up to FREE, a drop is left alone. Beyond it, updates are steered, and one
-# update may add at most JUMP: a probe misjudges a large change more than a small one.
+# Shares of the budget. Beyond a drop of STEER, updates are steered. Beyond FREE, one update may add
+# at most JUMP: a probe misjudges a large change more than a small one.
+STEER = 0.3
 FREE = 0.75
 JUMP = 0.5
 # The pace is the share of an update that is tried first. It follows whether that was accepted.
@@ -33,10 +34,12 @@ SLOWER = 0.7
 FASTER = 1.3
 SLOWEST = 0.01
 MOMENTUM = 0.7  # Of the correction, which averages the noise of its batches.
+MOST_BATCHES = 3  # That steer one update. The lower the pace, the more are worth their time.
 
 Tensors = dict[str, Tensor]
-# Draws training examples of some old tasks, and returns what computes their loss, or None.
-DrawOldLoss = Callable[[Sequence[int]], Callable[[], Tensor] | None]
+OldLoss = Callable[[], Tensor]
+# Draws an update's n-th batch of training examples from some old tasks, or gives None without any.
+DrawOldLoss = Callable[[Sequence[int], int], OldLoss | None]
 
 
 @dataclass
@@ -140,11 +143,12 @@ class BudgetKeeper:
         It is a gradient step of Polyak's length, the excess loss over the squared norm of the
         gradient, and so needs no learning rate.
         """
-        tasks = [task for task, drop in enumerate(self.drops) if drop > FREE * self._budget]
+        tasks = [task for task, drop in enumerate(self.drops) if drop > STEER * self._budget]
         if not tasks and self._pace < 1:
             tasks = list(range(len(self.drops)))
-        old_loss = self._draw_old_loss(tasks) if tasks else None
-        if old_loss is None:
+        batches = min(round(1 / self._pace), MOST_BATCHES) if tasks else 0
+        old_losses = [loss for n in range(batches) if (loss := self._draw_old_loss(tasks, n))]
+        if not old_losses:
             self._correction = {}
             return
         parameters = trained_by_name(self._model)
@@ -154,15 +158,7 @@ class BudgetKeeper:
             if name in self._correction
         }
         self._move(proposed, self._pace)
-        with evaluating(self._model):
-            with swapped(_paired(_tensors(self._model), self._anchor)):
-                at_switch = old_loss()
-            with torch.enable_grad():
-                excess = old_loss() - at_switch
-                gradients = torch.autograd.grad(
-                    excess, list(parameters.values()), materialize_grads=True
-                )
-        gradients = tuple(gradient.to_dense() for gradient in gradients)
+        excess, gradients = self._excess_loss(old_losses, list(parameters.values()))
         length = excess / nn.utils.get_total_norm(gradients).float().square()
         self._agree(length)
         if not 0 < float(length) < math.inf:  # These examples are no worse than at the switch.
@@ -171,6 +167,23 @@ class BudgetKeeper:
             step = -float(length) * gradient
             self._agree(step)
             self._correction[name] = step + self._correction.get(name, 0)
+
+    def _excess_loss(
+        self, old_losses: Sequence[OldLoss], parameters: Sequence[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return how much the losses' sum has risen since the switch, and its gradient."""
+        gradients = [torch.zeros_like(parameter) for parameter in parameters]
+        with evaluating(self._model):
+            with swapped(_paired(_tensors(self._model), self._anchor)):
+                excess = -torch.stack([old_loss() for old_loss in old_losses]).sum()
+            for old_loss in old_losses:  # One at a time, so that memory does not grow.
+                with torch.enable_grad():
+                    loss = old_loss()
+                    parts = torch.autograd.grad(loss, parameters, materialize_grads=True)
+                excess += loss
+                for gradient, part in zip(gradients, parts, strict=True):
+                    gradient.add_(part)
+        return excess, gradients
 
     def _keep_largest_share(self, proposed: Tensors) -> float:
         """Try ever less of the update, leave the first that the probes allow, and return it."""

@@ -16,7 +16,7 @@ from stability_gap.evaluation.evaluator import Evaluator
 from stability_gap.evaluation.predictions import Forward, predict, unwrapped
 from stability_gap.evaluation.scoring import checked_score
 from stability_gap.evaluation.testset import Batching, TestSet, TestSetReader, why_incomplete
-from stability_gap.guard.keeper import BudgetKeeper
+from stability_gap.guard.keeper import BudgetKeeper, OldLoss
 from stability_gap.guard.replay_data import ReplayData, as_given
 from stability_gap.metrics.scores import LOSS, PERPLEXITY
 from stability_gap.optimizers.composites import leaves
@@ -198,13 +198,13 @@ class Guard:
             evaluations = self._evaluator.evaluate(self._probes)
         return [math.nan if found.diverged else found.value for found in evaluations]
 
-    def _draw_old_loss(self, tasks: Sequence[int]) -> Callable[[], Tensor] | None:
+    def _draw_old_loss(self, tasks: Sequence[int], draw: int) -> OldLoss | None:
         """Draw one batch, from one of the `tasks` that have examples to replay."""
         choices = [(task, data) for task in tasks if (data := self._replays[task])]
         if not choices:
             return None
         update = self._keeper.history.updates
-        rng = generator(0, Stream.MITIGATION, update)
+        rng = generator(0, Stream.MITIGATION, update, draw)
         task, data = choices[rng.integers(len(choices))]
         return seeded(update, self._devices)(partial(self._old_loss, data.draw(rng), task))
 

@@ -99,17 +99,17 @@ class RunMitigations:
         with preserve_rng_state(self._devices):
             self.driver.readout(model, self._readout_examples)
 
-    def old_examples(self, step: int, count: int, among: Container[int]) -> Batch | None:
+    def old_examples(self, key: Sequence[int], count: int, among: Container[int]) -> Batch | None:
         """Draw up to `count` of the old examples that the method has at hand, or None without any.
 
-        They are from the tasks `among`, counted from 0, and are fixed by the task's `step`.
+        They are from the tasks `among`, counted from 0, and are fixed by the task and `key`.
         """
         tasks, rows = self._method.available_rows(self._tasks[: self._task])
         first = self._task - len(rows)  # A method's pool may lack the earliest tasks.
         sizes = [len(own) if task in among else 0 for task, own in enumerate(rows[:-1], first)]
         if not sum(sizes):
             return None
-        rng = generator(self._seed, Stream.MITIGATION, self._task, step)
+        rng = generator(self._seed, Stream.MITIGATION, self._task, *key)
         picks = np.sort(rng.choice(sum(sizes), min(count, sum(sizes)), replace=False))
         chosen = [own[pick] for own, pick in zip(rows, by_task(picks, sizes), strict=False)]
         return Batch.of(tasks, [*chosen, rows[-1][:0]])
@@ -199,7 +199,7 @@ class RunMitigations:
             yield self.driver.loss(partial(compute, part, factor), in_part, factor)
 
     def _old_inputs(self, step: int, count: int) -> Inputs:
-        batch = self.old_examples(step, count, range(self._task - 1))
+        batch = self.old_examples([step], count, range(self._task - 1))
         if batch is None:
             raise self._no_old_examples_error("its pool has none")
         return batch.inputs

@@ -58,6 +58,38 @@ def test_steering_takes_back_only_what_harms_the_old_loss():
     assert guard.record()["steered"] == 2
 
 
+def test_steering_begins_beyond_three_tenths_of_the_budget():
+    _, push = on_a_plane(steers=True)
+    assert push(0.25) == [1, 0.25, 0.25]
+    assert push(0.1) == [1, 0.35, 0.35]
+    assert push(0.1) == [1, 0, 0.45]
+
+
+@pytest.mark.parametrize(("undone", "batches"), [(1, 1), (2, 2), (3, 3), (5, 3)])
+def test_a_lower_pace_steers_by_the_sum_of_more_batches(undone, batches):
+    """The loss is linear, so Polyak's step projects the weights off the sum of the examples."""
+    model, drawn = nn.Embedding(1, 2, sparse=True), []
+    nn.init.zeros_(model.weight)
+
+    def loss(model, batch):
+        if torch.is_grad_enabled():
+            drawn.append(batch[0][0])
+        return model(batch[1])[0] @ batch[0][0]
+
+    rows = torch.stack([torch.ones(1000), torch.linspace(0, 1, 1000)], 1)
+    replay = rows, torch.zeros(1000, dtype=torch.long)
+    optimizer = optim.SGD(model.parameters(), 1)
+    guard = Guard(model, optimizer, ONE, 1, replay=replay, score="loss", loss=loss, batch_size=1)
+    for length in [math.nan] * undone + [1.0]:
+        drawn.clear()
+        model.weight.grad = torch.full((1, 2), -length)
+        optimizer.step()
+        guard.step()
+    assert len({row[1].item() for row in drawn}) == len(drawn) == batches
+    moved, total = torch.full((2,), 0.7**undone), sum(drawn)
+    assert_close(model.weight[0], moved - (moved @ total) / (total @ total) * total)
+
+
 @pytest.mark.parametrize("wild", [100.0, math.nan])
 def test_a_wild_gradient_leaves_no_trace_in_the_momentum(wild):
     _, push = on_a_plane(momentum=0.5)
