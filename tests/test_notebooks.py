@@ -11,6 +11,7 @@ def test_a_notebook_runs_to_a_table_and_a_figure(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     for cell in notebook.cells:  # The tutorial's test runs such commands at their full length.
         cell.source = cell.source.replace("steps_per_task=100", "steps_per_task=20")
+        cell.source = cell.source.replace("_gap diagnose", "_gap diagnose --steps 10")
     place = {"metadata": {"path": tmp_path / "notebooks"}}
     NotebookClient(notebook, timeout=600, resources=place).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

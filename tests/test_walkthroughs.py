@@ -32,6 +32,8 @@ def follow(call, capsys, tmp_path, monkeypatch):
         for line in block.replace("\\\n", "").splitlines():
             program, *words = shlex.split(line, comments=True)
             assert program == "stability-gap"
+            if words[0] == "train" and "eval.samples" not in line:
+                words.append("eval.samples=1000")  # Evaluation takes most of a run's time.
             done = call(main, *(found for word in words for found in sorted(glob(word)) or [word]))
             assert done.status == 0, done.err
             output += done.out
