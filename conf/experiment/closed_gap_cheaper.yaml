@@ -32,3 +32,10 @@ grid:
   - >-
     optimizer=soap optimizer.lr=0.0012 mitigation=[curriculum,lpr] mitigation.curriculum.steps=250
     mitigation.lpr.strength=10 mitigation.lpr.only_new=true mitigation.lpr.fade=300
+  - >-
+    optimizer=soap optimizer.lr=0.0012 mitigation=[curriculum,lpr] mitigation.curriculum.steps=250
+    mitigation.lpr.strength=10 mitigation.lpr.only_new=true mitigation.lpr.fade=600
+  - >-
+    optimizer=soap optimizer.lr=0.002 schedule.restart=false,true schedule.decay=linear
+    mitigation=[curriculum,lpr] mitigation.curriculum.steps=250
+    mitigation.lpr.strength=10 mitigation.lpr.only_new=true mitigation.lpr.fade=300
