@@ -1,6 +1,6 @@
 # @package _global_
-# The guard with its defaults under the thesis's five optimizers. It was developed on the seeds 100
-# to 102. whole_test_set has the plain runs, and docs/results/guard.md the results.
+# The guard with its defaults under the thesis's five optimizers. These seeds had no part in its
+# design. whole_test_set has the plain runs, and docs/results/guard.md the results.
 defaults:
   - override /mitigation: [guard]
 output_dir: multirun_outputs/guard

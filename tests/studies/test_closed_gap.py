@@ -1,5 +1,6 @@
 import math
 
+import pytest
 from helpers import ROOT, curves_of
 
 from studies.findings.closed import accuracy_before_switches, steps_to_learn
@@ -18,10 +19,11 @@ def test_steps_count_from_each_switch_to_the_first_90_percent():
     assert steps_to_learn(curves_of(FIRST, SECOND, [5, 89, 89], switches=[2, 4])) == math.inf
 
 
-def test_the_preset_is_a_trial_of_the_search_on_other_seeds_and_data():
-    search, final = (
-        Study(ROOT / "multirun_outputs", n) for n in ("closed_gap_search", "closed_gap")
-    )
+@pytest.mark.parametrize(
+    "names", [("closed_gap_search", "closed_gap"), ("closed_gap_cheaper", "closed_gap_lpr")]
+)
+def test_the_preset_is_a_trial_of_the_search_on_other_seeds_and_data(names):
+    search, final = (Study(ROOT / "multirun_outputs", name) for name in names)
     results = final.runs(final.one({}))
     trials = [run.config for group in search.groups for run in search.runs(group)]
     keys = ("optimizer", "mitigation", "schedule", "scenario", "model", "method")
