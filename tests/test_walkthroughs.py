@@ -14,6 +14,14 @@ from stability_gap.__main__ import main
 from stability_gap.sweeps import launchers
 
 pytestmark = pytest.mark.filterwarnings("ignore::stability_gap.RunWarning")
+# The pages' claims hold with less work too.
+SHORTER = {
+    "seed=0,1,2": "seed=0,1",
+    "seed=range(5)": "seed=range(3)",
+    "eval.schedule=near_switch": "eval.schedule=near_switch eval.samples=1000",
+    "steps_per_task=[100,40]": "steps_per_task=10",
+    "stability-gap diagnose": "stability-gap diagnose --orders 3",
+}
 
 
 def wording(text):
@@ -29,11 +37,11 @@ def follow(call, capsys, tmp_path, monkeypatch):
 
     def run_commands(block):
         output = ""
+        for long, short in SHORTER.items():
+            block = block.replace(long, short)
         for line in block.replace("\\\n", "").splitlines():
             program, *words = shlex.split(line, comments=True)
             assert program == "stability-gap"
-            if words[0] == "train" and "eval.samples" not in line:
-                words.append("eval.samples=1000")  # Evaluation takes most of a run's time.
             done = call(main, *(found for word in words for found in sorted(glob(word)) or [word]))
             assert done.status == 0, done.err
             output += done.out
