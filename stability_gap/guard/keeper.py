@@ -183,6 +183,7 @@ class BudgetKeeper:
                 excess += loss
                 for gradient, part in zip(gradients, parts, strict=True):
                     gradient.add_(part)
+                del parts  # Before the next batch's are made.
         return excess, gradients
 
     def _keep_largest_share(self, proposed: Tensors) -> float:
