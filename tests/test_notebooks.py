@@ -9,7 +9,7 @@ def test_a_notebook_runs_to_a_table_and_a_figure(path, tmp_path):
     (tmp_path / "notebooks").mkdir()
     (tmp_path / "multirun_outputs").symlink_to(ROOT / "multirun_outputs")
     notebook = nbformat.read(path, as_version=4)
-    for cell in notebook.cells:  # The tutorial's test runs such commands at their full length.
+    for cell in notebook.cells:  # The tutorial's test checks what such commands find.
         cell.source = cell.source.replace("steps_per_task=100", "steps_per_task=20")
         cell.source = cell.source.replace("_gap diagnose", "_gap diagnose --steps 10")
     place = {"metadata": {"path": tmp_path / "notebooks"}}
